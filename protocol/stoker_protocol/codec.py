@@ -1,0 +1,168 @@
+"""Turns frames into typed messages and back, in MessagePack or JSON."""
+
+import re
+from enum import Enum
+from functools import cache
+from typing import Any, TypeVar, get_args
+
+import msgspec
+
+from stoker_protocol.errors import InvalidRequestError, RequestTooLargeError, StokerError
+from stoker_protocol.messages import Request, Throw, WorkerRequest, WorkerResponse
+from stoker_protocol.requests import without_noise
+from stoker_protocol.results import Thrown
+from stoker_protocol.settings import Limits
+
+T = TypeVar("T")
+
+MAX_VALUES = 2_000_000
+"""Checking a frame takes time for each value in it, and no one else is served meanwhile."""
+
+_KINDS: dict[str, type[WorkerRequest]] = {
+    kind.__struct_config__.tag: kind for kind in get_args(WorkerRequest)
+}
+_MSGPACK_MAP = frozenset([*range(0x80, 0x90), 0xDE, 0xDF])
+_UUID = re.compile(rb'"uuid"\s*:\s*("[^"\\]{1,256}")|\xa4uuid([\xa1-\xbf\xd9])')
+
+
+class Encoding(Enum):
+    MSGPACK = "msgpack"
+    JSON = "json"
+
+    @classmethod
+    def of(cls, frame: bytes) -> "Encoding":
+        return cls.MSGPACK if frame and frame[0] in _MSGPACK_MAP else cls.JSON
+
+    def encode(self, message: object) -> bytes:
+        if self is Encoding.JSON:
+            return msgspec.json.encode(message)
+        return msgspec.msgpack.encode(message)
+
+    def decode(self, frame: bytes) -> Any:
+        if self is Encoding.JSON:
+            return msgspec.json.decode(frame)
+        return msgspec.msgpack.decode(frame)
+
+
+class BadFrameError(Exception):
+    """Holds the reply that a frame has earned by being no valid request."""
+
+    def __init__(self, encoding: Encoding, uuid: object, error: StokerError) -> None:
+        super().__init__(error.message)
+        self.reply = encoding.encode(throw(uuid if isinstance(uuid, str) else "", error))
+
+
+def throw(uuid: str, error: StokerError) -> Throw:
+    # A file name that is not UTF-8 must not cost the caller its reply.
+    message = error.message.encode(errors="replace").decode()
+    return Throw(uuid, Thrown(type(error).__name__, message, error.details))
+
+
+def decode_request(frame: bytes, limits: Limits) -> WorkerRequest:
+    encoding = Encoding.of(frame)
+    if len(frame) > limits.max_frame_bytes:
+        error = too_large(len(frame), limits.max_frame_bytes)
+        raise BadFrameError(encoding, _find_uuid(frame, encoding), error)
+    try:
+        envelope = encoding.decode(frame)
+    except RecursionError:
+        deep = _too_deep(limits.max_nesting)
+        raise BadFrameError(encoding, _find_uuid(frame, encoding), deep) from None
+    except (msgspec.DecodeError, ValueError, TypeError, OverflowError) as cause:
+        reason = f"The frame is neither a MessagePack map nor a JSON object: {cause}"
+        raise BadFrameError(Encoding.JSON, "", InvalidRequestError(reason)) from None
+    if not isinstance(envelope, dict):
+        raise BadFrameError(encoding, "", InvalidRequestError("The frame is not a JSON object"))
+    try:
+        check_shape(envelope, limits.max_nesting)
+        return _typed(envelope)
+    except StokerError as error:
+        raise BadFrameError(encoding, envelope.get("uuid"), error) from None
+
+
+def encode_request(request: Request) -> bytes:
+    try:
+        return Encoding.MSGPACK.encode(request)
+    except (UnicodeEncodeError, OverflowError) as cause:
+        raise InvalidRequestError(f"The request cannot be encoded: {cause}") from None
+
+
+def decode_response(frame: bytes) -> WorkerResponse:
+    response: WorkerResponse = _response_decoder(Encoding.of(frame)).decode(frame)
+    return response
+
+
+def validate(value: object, kind: type[T]) -> T:
+    """Check plain data against a type. The error's `param` is the path to the value at fault."""
+    try:
+        return msgspec.convert(value, kind, str_keys=True)
+    except msgspec.ValidationError as cause:
+        text = str(cause)
+        place = re.search(r"`\$\.?([^`]*)`$", text)
+        field = re.search(r"(unknown|required) field `([^`]*)`", text)
+        param = ".".join(filter(None, [place and place[1], field and field[2]]))
+        text = text.replace("Object contains unknown field", "Stoker does not support the field")
+        raise InvalidRequestError(text, param=param or None) from None
+
+
+def check_shape(value: object, max_nesting: int) -> None:
+    """Refuse plain data that is too deep or has too many values."""
+    level, values = [value], 0
+    for _ in range(max_nesting + 1):
+        containers = [each for each in level if isinstance(each, dict | list)]
+        if not containers:
+            return
+        values += sum(map(len, containers))
+        if values > MAX_VALUES:
+            message = f"The request holds more than {MAX_VALUES} values"
+            raise RequestTooLargeError(message, limit=MAX_VALUES)
+        level = [
+            child
+            for each in containers
+            for child in (each.values() if isinstance(each, dict) else each)
+        ]
+    raise _too_deep(max_nesting)
+
+
+def too_large(size: int, limit: int) -> RequestTooLargeError:
+    message = f"The request is {size} bytes, and the limit is {limit} (max_frame_bytes)"
+    return RequestTooLargeError(message, size=size, limit=limit)
+
+
+def _too_deep(limit: int) -> InvalidRequestError:
+    message = f"The request is nested more than {limit} levels deep (max_nesting)"
+    return InvalidRequestError(message, limit=limit)
+
+
+def _typed(envelope: dict[Any, Any]) -> WorkerRequest:
+    kind = envelope.get("kind")
+    if not isinstance(kind, str) or kind not in _KINDS:
+        message = f"Unknown request kind {kind!r:.80}. The kinds are: {', '.join(_KINDS)}"
+        raise InvalidRequestError(message, param="kind")
+    content = envelope.get("content")
+    if isinstance(content, dict) and "request" in content:
+        content["request"] = without_noise(content["request"])
+    return validate(envelope, _KINDS[kind])
+
+
+def _find_uuid(frame: bytes, encoding: Encoding) -> object:
+    """Look for the uuid in a frame that is unsafe to decode, so its sender can match the error."""
+    found = _UUID.search(frame)
+    if found is None:
+        return ""
+    start, end = found.span(1) if found[1] else found.span(2)
+    if found[2] == b"\xd9":
+        end += 1 + int.from_bytes(frame[end : end + 1])
+    elif found[2]:
+        end += found[2][0] - 0xA0
+    try:
+        return encoding.decode(frame[start:end])
+    except (msgspec.DecodeError, ValueError):
+        return ""
+
+
+@cache
+def _response_decoder(encoding: Encoding) -> Any:
+    if encoding is Encoding.JSON:
+        return msgspec.json.Decoder(WorkerResponse)
+    return msgspec.msgpack.Decoder(WorkerResponse)

@@ -1,0 +1,157 @@
+"""OpenAI's response objects, whole and in chunks."""
+
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+FinishReason = Literal["stop", "length", "abort"]
+Part = Literal["content", "reasoning", "tool_call"]
+
+
+class Response(Struct):
+    """Gives every response object the conversions that the OpenAI SDK's have."""
+
+    def model_dump(self) -> dict[str, Any]:
+        dumped: dict[str, Any] = msgspec.to_builtins(self)
+        return dumped
+
+    def model_dump_json(self) -> str:
+        return msgspec.json.encode(self).decode()
+
+
+class ChunkToken(Response):
+    id: int
+    text: str
+    """What this token adds to the answer, which can be nothing yet."""
+    part: Part = "content"
+
+
+class TopLogprob(Response):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class TokenLogprob(TopLogprob):
+    top_logprobs: list[TopLogprob]
+
+
+class ChatLogprobs(Response):
+    content: list[TokenLogprob]
+    refusal: None = None
+
+
+class TextLogprobs(Response):
+    tokens: list[str]
+    token_logprobs: list[float]
+    top_logprobs: list[dict[str, float]]
+    text_offset: list[int]
+
+
+class PromptTokensDetails(Response):
+    cached_tokens: int = 0
+
+
+class Timings(Response):
+    e2e_latency_s: float = 0.0
+    time_to_first_token_s: float = 0.0
+    time_per_output_token_s: float = 0.0
+    prefill_tokens_per_s: float = 0.0
+    decode_tokens_per_s: float = 0.0
+
+
+class Usage(Response):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptTokensDetails
+    extra: Timings
+
+    @classmethod
+    def of(
+        cls, prompt: int, completion: int, cached: int = 0, timings: Timings | None = None
+    ) -> "Usage":
+        details = PromptTokensDetails(cached)
+        return cls(prompt, completion, prompt + completion, details, timings or Timings())
+
+
+class Delta(Response, omit_defaults=True):
+    role: Literal["assistant"] | None = None
+    content: str | None = None
+    refusal: None = None
+    tool_calls: None = None
+
+
+class ChatMessage(Response, omit_defaults=True):
+    role: Literal["assistant"]
+    content: str
+    refusal: None = None
+    tool_calls: None = None
+
+
+class ChatChunkChoice(Response):
+    index: int
+    delta: Delta
+    finish_reason: FinishReason | None
+    logprobs: ChatLogprobs | None
+    tokens: list[ChunkToken]
+
+
+class ChatChoice(Response):
+    index: int
+    message: ChatMessage
+    finish_reason: FinishReason
+    logprobs: ChatLogprobs | None
+
+
+class TextChunkChoice(Response):
+    index: int
+    text: str
+    finish_reason: FinishReason | None
+    logprobs: TextLogprobs | None
+    tokens: list[ChunkToken]
+
+
+class TextChoice(Response):
+    index: int
+    text: str
+    finish_reason: FinishReason
+    logprobs: TextLogprobs | None
+
+
+class Answer(Response):
+    id: str
+    created: int
+    model: str
+
+
+class ChatCompletionChunk(Answer):
+    choices: list[ChatChunkChoice]
+    usage: Usage | None = None
+    object: Literal["chat.completion.chunk"] = "chat.completion.chunk"
+    system_fingerprint: str | None = None
+
+
+class ChatCompletion(Answer):
+    choices: list[ChatChoice]
+    usage: Usage
+    object: Literal["chat.completion"] = "chat.completion"
+    system_fingerprint: str | None = None
+
+
+class CompletionChunk(Answer):
+    choices: list[TextChunkChoice]
+    usage: Usage | None = None
+    object: Literal["text_completion"] = "text_completion"
+    system_fingerprint: str | None = None
+
+
+class Completion(Answer):
+    choices: list[TextChoice]
+    usage: Usage
+    object: Literal["text_completion"] = "text_completion"
+    system_fingerprint: str | None = None
+
+
+Chunk = ChatCompletionChunk | CompletionChunk

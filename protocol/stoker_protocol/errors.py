@@ -1,0 +1,85 @@
+"""The errors that cross the wire. A `throw` names one, and the client raises that class."""
+
+from typing import Any
+
+
+class StokerError(Exception):
+    """The base of every error that Stoker raises. `details` holds the facts, for programs."""
+
+    def __init__(self, message: str, **details: Any) -> None:
+        super().__init__(message)
+        self.message = message
+        self.details = details
+
+
+class InvalidRequestError(StokerError, ValueError):
+    """The request is malformed, out of range or past a limit. Sending it again will not help."""
+
+
+class ContextWindowSizeExceededError(InvalidRequestError):
+    """The prompt leaves no room for an answer in the context window."""
+
+
+class RequestTooLargeError(InvalidRequestError):
+    """The request is larger than the worker's frame limit."""
+
+
+class ConfigError(StokerError, ValueError):
+    """A config file, key file, endpoint or flag cannot be used."""
+
+
+class AccessDeniedError(StokerError, PermissionError):
+    """The worker does not allow this client, or does not allow it to do this."""
+
+
+class ModelNotFoundError(StokerError, LookupError):
+    """No file, repository or catalogue entry has this name."""
+
+
+class DownloadError(StokerError, OSError):
+    """The model could not be fetched or stored."""
+
+
+class ModelLoadError(StokerError):
+    """The model exists but is damaged, unsupported or too large."""
+
+
+class ModelChangedError(StokerError):
+    """A generation cannot resume, because the model's content is not what it began with."""
+
+
+class StreamNotFoundError(StokerError, LookupError):
+    """The worker has no such stream for this client. A client that wants it back resumes it."""
+
+
+class AbortedError(StokerError):
+    """The request was interrupted, or its client was closed."""
+
+
+class OverloadedError(StokerError):
+    """A queue is full. The same request may succeed later."""
+
+
+class RequestTimeoutError(StokerError, TimeoutError):
+    """The worker is alive, but the call made no progress within its timeout."""
+
+
+class WorkerUnavailableError(StokerError, ConnectionError):
+    """No worker answers, or the one that does is shutting down."""
+
+
+class WorkerCrashedError(StokerError):
+    """The worker died three times while it served this request, the last time with no other."""
+
+
+class InternalError(StokerError):
+    """The worker failed in a way that is no fault of the request. Its log has the traceback."""
+
+
+def error_named(name: str, message: str, details: dict[str, Any]) -> StokerError:
+    """Rebuild a thrown error. A name from a newer worker becomes a plain `StokerError`."""
+    found = globals().get(name)
+    known = isinstance(found, type) and issubclass(found, StokerError)
+    error: StokerError = found(message) if known and found else StokerError(message)
+    error.details = details
+    return error

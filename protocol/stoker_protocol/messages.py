@@ -1,0 +1,185 @@
+"""The envelopes: every request and response kind, tagged by `kind`."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta
+
+from stoker_protocol.options import AppConfig, ChatOptions, LogLevel, Name
+from stoker_protocol.requests import ChatCompletionRequest, CompletionRequest
+from stoker_protocol.results import Camel, GenerateProgress, Progress, Pulse, Thrown
+
+SEED_LIMIT = 2**53
+"""Seeds stay below this, so that a client whose numbers are doubles can send one back."""
+CRASHES_TO_RUN_ALONE = 2
+CRASHES_TO_FAIL = 3
+
+Id = Annotated[str, Meta(min_length=1, max_length=256)]
+Count = Annotated[int, Meta(ge=0)]
+
+
+class ResumedChoice(Camel):
+    tokens: list[int]
+    finished: bool = False
+
+
+class Resume(Camel, omit_defaults=True):
+    """All that a new worker needs to carry on. Before Init is answered, that is `crashes`."""
+
+    seed: Annotated[int, Meta(ge=0, lt=SEED_LIMIT)] | None = None
+    created: Annotated[int, Meta(ge=0, lt=2**37)] | None = None
+    digest: str | None = None
+    context_size: Count | None = None
+    after: Count = 0
+    choices: list[ResumedChoice] = []
+    crashes: Count = 0
+
+
+class ReloadParams(Camel, omit_defaults=True):
+    model_id: Name
+    chat_opts: ChatOptions | None = None
+    crashes: Count = 0
+
+
+class ModelParams(Camel, omit_defaults=True):
+    model_id: Name | None = None
+
+
+class GenerationParams(ModelParams):
+    chat_opts: ChatOptions | None = None
+    resume: Resume | None = None
+
+
+class ChatParams(GenerationParams, kw_only=True):
+    request: ChatCompletionRequest
+
+
+class CompletionParams(GenerationParams, kw_only=True):
+    request: CompletionRequest
+
+
+class StreamParams(Camel):
+    stream_id: Id
+
+
+class OptionalStreamParams(Camel):
+    stream_id: Id | None = None
+
+
+class PullParams(StreamParams):
+    after: Count
+
+
+class Request(Camel, tag_field="kind", kw_only=True, omit_defaults=True):
+    uuid: Id
+    client_id: Id | None = None
+
+
+class Reload(Request, tag="reload"):
+    content: ReloadParams
+
+
+class Unload(Request, tag="unload"):
+    content: ModelParams | None = None
+
+
+class ChatStreamInit(Request, tag="chatCompletionStreamInit"):
+    content: ChatParams
+
+
+class CompletionStreamInit(Request, tag="completionStreamInit"):
+    content: CompletionParams
+
+
+class ChatNonStreaming(Request, tag="chatCompletionNonStreaming"):
+    content: ChatParams
+
+
+class CompletionNonStreaming(Request, tag="completionNonStreaming"):
+    content: CompletionParams
+
+
+class NextChunk(Request, tag="nextChunk"):
+    content: PullParams
+
+
+class ChatStreamNextChunk(Request, tag="chatCompletionStreamNextChunk"):
+    content: OptionalStreamParams | None = None
+
+
+class CompletionStreamNextChunk(Request, tag="completionStreamNextChunk"):
+    content: OptionalStreamParams | None = None
+
+
+class InterruptGenerate(Request, tag="interruptGenerate"):
+    content: OptionalStreamParams | None = None
+
+
+class CloseStream(Request, tag="closeStream"):
+    content: StreamParams
+
+
+class CloseClient(Request, tag="closeClient"):
+    pass
+
+
+class KeepAlive(Request, tag="keepAlive"):
+    pass
+
+
+class SetLogLevel(Request, tag="setLogLevel"):
+    content: LogLevel
+
+
+class SetAppConfig(Request, tag="setAppConfig"):
+    content: AppConfig
+
+
+class GetStatus(Request, tag="status"):
+    pass
+
+
+WorkerRequest = (
+    Reload
+    | Unload
+    | ChatStreamInit
+    | CompletionStreamInit
+    | ChatNonStreaming
+    | CompletionNonStreaming
+    | NextChunk
+    | ChatStreamNextChunk
+    | CompletionStreamNextChunk
+    | InterruptGenerate
+    | CloseStream
+    | CloseClient
+    | KeepAlive
+    | SetLogLevel
+    | SetAppConfig
+    | GetStatus
+)
+
+
+class Response(Camel, tag_field="kind"):
+    uuid: str
+
+
+class Return(Response, tag="return"):
+    content: Any
+
+
+class Throw(Response, tag="throw"):
+    content: Thrown
+
+
+class InitProgressCallback(Response, tag="initProgressCallback"):
+    content: Progress
+
+
+class GenerateProgressCallback(Response, tag="generateProgressCallback"):
+    content: GenerateProgress
+
+
+class Heartbeat(Response, tag="heartbeat"):
+    content: Pulse
+
+
+WorkerResponse = Return | Throw | InitProgressCallback | GenerateProgressCallback | Heartbeat

@@ -1,0 +1,74 @@
+"""How a model is loaded and sampled: `chatOpts`, and the catalogue that gives them names."""
+
+import math
+from typing import Annotated, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+Name = Annotated[str, Meta(min_length=1, max_length=4096)]
+Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+StopString = Annotated[str, Meta(min_length=1)]
+Priority = Literal["interactive", "normal", "background"]
+LogLevel = Literal["TRACE", "DEBUG", "INFO", "WARN", "ERROR", "SILENT"]
+
+
+class Sampling(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    """What a request may set for itself, and `chatOpts` for every request. None means unset."""
+
+    temperature: Annotated[float, Meta(ge=0)] | None = None
+    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    top_k: Annotated[int, Meta(ge=0)] | None = None
+    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    frequency_penalty: Penalty | None = None
+    presence_penalty: Penalty | None = None
+    repetition_penalty: Annotated[float, Meta(gt=0)] | None = None
+    logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] | None = None
+    seed: int | None = None
+    stop: StopString | list[StopString] | None = None
+    max_tokens: Annotated[int, Meta(ge=1)] | None = None
+    ignore_eos: bool | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("temperature", "repetition_penalty"):
+            if getattr(self, name) == math.inf:
+                raise ValueError(f"`{name}` must be finite")
+
+    @property
+    def stop_strings(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop or []
+
+
+class ChatOptions(Sampling, kw_only=True):
+    context_window_size: Positive | None = None
+    gpu_layers: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None
+    """-1 asks for every layer. Unset takes every layer if there is a GPU."""
+
+
+class CatalogueEntry(Struct, omit_defaults=True, forbid_unknown_fields=True):
+    model_id: Name
+    model: Name
+    overrides: ChatOptions | None = None
+
+
+class AppConfig(Struct, forbid_unknown_fields=True):
+    model_list: list[CatalogueEntry]
+
+    def __post_init__(self) -> None:
+        seen = set()
+        for entry in self.model_list:
+            if entry.model_id in seen:
+                raise ValueError(f"The model id {entry.model_id!r} is given twice")
+            seen.add(entry.model_id)
+
+
+S = TypeVar("S", bound=Sampling)
+
+
+def with_defaults(chosen: S, defaults: Sampling | None) -> S:
+    """Fill what `chosen` leaves unset from the fields that `defaults` shares with it."""
+    if defaults is None:
+        return chosen
+    unset = (name for name in defaults.__struct_fields__ if getattr(chosen, name, ...) is None)
+    return msgspec.structs.replace(chosen, **{name: getattr(defaults, name) for name in unset})

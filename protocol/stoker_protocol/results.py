@@ -1,0 +1,100 @@
+"""What the worker's replies hold, other than OpenAI's objects."""
+
+from typing import Any, Generic, Literal, TypeVar
+
+from msgspec import Struct
+
+PROTOCOL_VERSION = 1
+
+Stage = Literal["download", "import", "load", "queue", "prefill"]
+C = TypeVar("C")
+
+
+class Camel(Struct, rename="camel"):
+    """Its keys are camelCase on the wire. Unknown ones are skipped, so the protocol can grow."""
+
+
+class Thrown(Camel):
+    name: str
+    message: str
+    details: dict[str, Any]
+
+
+class Progress(Camel, omit_defaults=True):
+    progress: float
+    """From 0 to 1 within the stage."""
+    time_elapsed: float
+    text: str
+    stage: Stage
+    model_id: str
+    completed: int | None = None
+    total: int | None = None
+
+
+class GenerateProgress(Camel):
+    step: int
+    current_message: str
+
+
+class Pulse(Camel):
+    worker_id: str
+    protocol: int
+    lease_seconds: float
+    max_frame_bytes: int
+
+
+class ModelInfo(Camel):
+    model_id: str
+    digest: str
+    context_size: int
+    device: str
+    gpu_layers: int
+    warnings: list[str]
+
+
+class Accepted(Camel):
+    seed: int
+    created: int
+    digest: str
+    context_size: int
+    prompt_tokens: int
+
+
+class Pulled(Camel, Generic[C]):
+    chunks: list[C]
+    done: bool
+
+
+class QueueStatus(Camel):
+    """Choices, by what they are doing."""
+
+    running: int
+    waiting: int
+    paused: int
+
+
+class Counters(Camel):
+    """Totals since this worker process started."""
+
+    requests: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    steps: int = 0
+    preemptions: int = 0
+
+
+class Status(Camel):
+    pid: int
+    worker_id: str
+    device: str
+    models: list[ModelInfo]
+    catalogue: list[str]
+    """The models that the operator named."""
+    ready: bool
+    """Whether all of those are loaded."""
+    clients: int
+    streams: int
+    """Generations that have not ended."""
+    queue: QueueStatus
+    counters: Counters

@@ -1,0 +1,55 @@
+"""What a worker process is started with, and what it tells whoever started it."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct, field
+
+from stoker_protocol.options import CatalogueEntry, LogLevel, Positive
+
+Seconds = Annotated[float, Meta(gt=0, le=86_400)]
+
+ADDRESS_SCHEME = "file://"
+"""An endpoint that names an `Address` file, for where an ipc socket cannot be used."""
+
+# The lines that a supervised worker writes to its standard output.
+ALIVE = b"alive\n"
+READY = b"ready\n"
+
+
+class Limits(Struct, frozen=True, forbid_unknown_fields=True):
+    max_frame_bytes: Annotated[int, Meta(ge=1024, le=2**30)] = 16 * 2**20
+    max_nesting: Annotated[int, Meta(ge=8, le=256)] = 64
+    max_n: Positive = 128
+    max_stop_strings: Positive = 64
+    max_stop_length: Positive = 1024
+    max_streams_per_client: Positive = 256
+    max_queue: Positive = 2048
+    max_queue_bytes: Annotated[int, Meta(ge=1024)] = 512 * 2**20
+    max_clients: Positive = 10_000
+    lease_seconds: Annotated[float, Meta(ge=1, le=86_400)] = 30.0
+
+
+class WorkerSettings(Struct, frozen=True, kw_only=True):
+    endpoint: str
+    home: str
+    offline: bool = False
+    models: list[CatalogueEntry] = []
+    limits: Limits = field(default_factory=Limits)
+    log_level: LogLevel = "WARN"
+    threads: Positive | None = None
+    key_file: str | None = None
+    allowed_clients: list[str] = []
+    """Public CURVE keys, in Z85."""
+    insecure: bool = False
+    supervised: bool = False
+    stall_seconds: Seconds = 8.0
+    """How long a decode step may overrun before the worker stops saying that it is alive."""
+
+
+class Address(Struct, frozen=True):
+    """Where a worker listens, with the CURVE keys (in Z85) that a client needs there."""
+
+    endpoint: str
+    server_key: str | None = None
+    secret_key: str | None = None
+    version: int = 1
