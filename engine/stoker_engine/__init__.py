@@ -1,0 +1,1 @@
+"""The worker process. Nothing here is public: programs use `stoker`, or the wire."""

@@ -106,7 +106,9 @@ class Fold:
         folded = [(i, "".join(each.texts), each) for i, each in sorted(self._choices.items())]
         if isinstance(chunk, ChatCompletionChunk):
             messages = [
-                ChatChoice(i, ChatMessage("assistant", text), each.finish_reason, each.chat_logprobs)
+                ChatChoice(
+                    i, ChatMessage("assistant", text), each.finish_reason, each.chat_logprobs
+                )
                 for i, text, each in folded
             ]
             return ChatCompletion(*head, messages, chunk.usage)

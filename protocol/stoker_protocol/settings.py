@@ -11,9 +11,15 @@ Seconds = Annotated[float, Meta(gt=0, le=86_400)]
 ADDRESS_SCHEME = "file://"
 """An endpoint that names an `Address` file, for where an ipc socket cannot be used."""
 
+SETTINGS_VARIABLE = "STOKER_WORKER_SETTINGS"
+"""Holds `WorkerSettings` as JSON. Other users can read a command line, and these hold a key."""
+
 # The lines that a supervised worker writes to its standard output.
 ALIVE = b"alive\n"
 READY = b"ready\n"
+
+CANNOT_START = 78
+"""The exit code of a worker whose endpoint or models are at fault: trying again will not help."""
 
 
 class Limits(Struct, frozen=True, forbid_unknown_fields=True):
@@ -37,13 +43,13 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
     limits: Limits = field(default_factory=Limits)
     log_level: LogLevel = "WARN"
     threads: Positive | None = None
-    key_file: str | None = None
+    secret_key: str | None = None
     allowed_clients: list[str] = []
-    """Public CURVE keys, in Z85."""
+    """CURVE keys are in Z85."""
     insecure: bool = False
     supervised: bool = False
-    stall_seconds: Seconds = 8.0
-    """How long a decode step may overrun before the worker stops saying that it is alive."""
+    stall_seconds: Seconds = 10.0
+    """How long a decode step may overrun before a supervised worker gives itself up."""
 
 
 class Address(Struct, frozen=True):

@@ -1,0 +1,36 @@
+"""The worker's entry point. `stoker.spawn()`, `stoker serve` and `stoker worker` all run this."""
+
+import os
+import sys
+
+import msgspec
+
+from stoker_engine.lifeline import Lifeline
+from stoker_engine.logs import start_logging
+from stoker_protocol.settings import SETTINGS_VARIABLE, WorkerSettings
+
+
+def main() -> None:
+    if SETTINGS_VARIABLE not in os.environ:
+        sys.exit("Start the worker with `stoker worker`.")
+    settings = msgspec.json.decode(os.environ.pop(SETTINGS_VARIABLE), type=WorkerSettings)
+    lifeline = Lifeline() if settings.supervised else None
+    start_logging(settings.log_level)
+    # numpy's BLAS is never used, and its idle threads would compete with llama.cpp's.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # The decode thread takes the GIL back after each native call. While another thread is busy
+    # in Python, each of those waits lasts this long.
+    sys.setswitchinterval(0.0002)
+
+    import asyncio
+
+    import anyio
+
+    from stoker_engine.worker import run
+
+    # Windows' default loop cannot watch a ZeroMQ socket.
+    anyio.run(run, settings, lifeline, backend_options={"loop_factory": asyncio.SelectorEventLoop})
+
+
+if __name__ == "__main__":
+    main()

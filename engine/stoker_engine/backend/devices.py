@@ -1,0 +1,54 @@
+"""The GPUs that this build of llama.cpp can use. The binding does not wrap these queries."""
+
+import ctypes
+from dataclasses import dataclass
+from typing import Any
+
+from llama_cpp import _ggml
+from llama_cpp._ctypes_extensions import load_shared_library
+
+_GPU_TYPES = (1, 2)  # GGML_BACKEND_DEVICE_TYPE_GPU and _IGPU
+# Windows finds a symbol only in the library that defines it.
+_LIBRARIES = (_ggml.libggml, load_shared_library("ggml-base", _ggml.libggml_base_path))
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    description: str
+    free_bytes: int
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.description})"
+
+
+def _call(name: str, returns: Any, *arguments: Any) -> Any:
+    function = next(getattr(each, name) for each in _LIBRARIES if hasattr(each, name))
+    function.restype = returns
+    return function(*arguments)
+
+
+def find_gpus() -> list[Gpu]:
+    gpus = []
+    for index in range(_call("ggml_backend_dev_count", ctypes.c_size_t)):
+        address = _call("ggml_backend_dev_get", ctypes.c_void_p, ctypes.c_size_t(index))
+        device = ctypes.c_void_p(address)
+        if _call("ggml_backend_dev_type", ctypes.c_int, device) not in _GPU_TYPES:
+            continue
+        free, total = ctypes.c_size_t(), ctypes.c_size_t()
+        _call("ggml_backend_dev_memory", None, device, ctypes.byref(free), ctypes.byref(total))
+        name = _call("ggml_backend_dev_name", ctypes.c_char_p, device).decode()
+        description = _call("ggml_backend_dev_description", ctypes.c_char_p, device).decode()
+        gpus.append(Gpu(name, description, free.value))
+    return gpus
+
+
+def built_for_gpu() -> bool:
+    """Whether a GPU backend was compiled in, whether or not it found a device."""
+    backends = ("cuda", "hip", "metal", "musa", "sycl", "vulkan")
+    files = [file.name for file in _ggml.libggml_base_path.iterdir()]
+    return any(f"ggml-{backend}" in name for backend in backends for name in files)
+
+
+def describe(gpus: list[Gpu]) -> str:
+    return ", ".join(map(str, gpus)) or "CPU"

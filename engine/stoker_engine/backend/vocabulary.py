@@ -1,0 +1,89 @@
+"""A model's tokens. Safe on any thread."""
+
+import ctypes
+from dataclasses import dataclass
+
+from llama_cpp import llama_cpp as native
+
+_HIDDEN = native.LLAMA_TOKEN_ATTR_CONTROL | native.LLAMA_TOKEN_ATTR_UNKNOWN
+_SPECIAL = _HIDDEN | native.LLAMA_TOKEN_ATTR_USER_DEFINED
+
+
+@dataclass(frozen=True, slots=True)
+class SpecialToken:
+    """A token that is matched by its spelling, before the text around it is tokenised."""
+
+    id: int
+    control: bool
+    strips_left: bool
+    strips_right: bool
+
+
+class Vocabulary:
+    def __init__(self, model: native.llama_model_p) -> None:
+        vocab = native.llama_model_get_vocab(model)
+        assert vocab is not None
+        self._vocab = vocab
+        self.size = native.llama_vocab_n_tokens(vocab)
+        self.bos = _present(native.llama_vocab_bos(vocab))
+        self.eos = _present(native.llama_vocab_eos(vocab))
+        self.adds_bos = native.llama_vocab_get_add_bos(vocab)
+        self.ends = frozenset(t for t in range(self.size) if native.llama_vocab_is_eog(vocab, t))
+
+        count = ctypes.c_int32()
+        suppressed = native.llama_vocab_get_suppress_tokens(vocab, ctypes.byref(count))
+        self.suppressed: list[int] = [suppressed[i] for i in range(count.value)]
+
+        fill = (native.llama_vocab_fim_pre, native.llama_vocab_fim_suf, native.llama_vocab_fim_mid)
+        prefix, suffix, middle = (token_of(vocab) for token_of in fill)
+        self.fill_in = (prefix, suffix, middle) if min(prefix, suffix, middle) >= 0 else None
+
+        self.specials: dict[str, SpecialToken] = {}
+        for token in range(self.size):
+            attributes = native.llama_vocab_get_attr(vocab, token)
+            if attributes & _SPECIAL and (spelling := self.spelling(token)):
+                self.specials[spelling] = SpecialToken(
+                    token,
+                    control=bool(attributes & _HIDDEN),
+                    strips_left=bool(attributes & native.LLAMA_TOKEN_ATTR_LSTRIP),
+                    strips_right=bool(attributes & native.LLAMA_TOKEN_ATTR_RSTRIP),
+                )
+
+    def encode(self, text: str, *, markers: bool) -> list[int]:
+        """Tokenise, adding no BOS. With `markers`, a control token's spelling is that token."""
+        data = text.encode()
+        capacity = len(data) + 8
+        while True:
+            tokens = (native.llama_token * capacity)()
+            count = native.llama_tokenize(
+                self._vocab, data, len(data), tokens, capacity, False, markers
+            )
+            if count >= 0:
+                return tokens[:count]
+            capacity = -count
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """Tokenise plain text without the space that SentencePiece puts in front of a start."""
+        tokens = self.encode(text, markers=False)
+        if not tokens or b"".join(map(self.piece, tokens[:8])).startswith(text.encode()[:8]):
+            return tokens
+        lead = self.encode("\n", markers=False)
+        behind_lead = self.encode("\n" + text, markers=False)
+        return behind_lead[len(lead) :] if behind_lead[: len(lead)] == lead else tokens
+
+    def piece(self, token: int, *, markers: bool = False) -> bytes:
+        """The bytes that a token stands for. Without `markers`, a control token has none."""
+        capacity = 64
+        while True:
+            buffer = ctypes.create_string_buffer(capacity)
+            size = native.llama_token_to_piece(self._vocab, token, buffer, capacity, 0, markers)
+            if size >= 0:
+                return buffer.raw[:size]
+            capacity = -size
+
+    def spelling(self, token: int | None) -> str:
+        return "" if token is None else self.piece(token, markers=True).decode(errors="replace")
+
+
+def _present(token: int) -> int | None:
+    return token if token >= 0 else None

@@ -1,0 +1,232 @@
+"""The decode thread: schedule, decode, emit. Other threads only post commands to it."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
+
+from stoker_engine.logs import log
+from stoker_engine.model import Model
+from stoker_engine.output.generation import Generation
+from stoker_engine.output.sampler import Floats
+from stoker_engine.scheduling.scheduler import Sequence, Slice
+from stoker_protocol.completions import Chunk
+from stoker_protocol.errors import InternalError, StokerError
+from stoker_protocol.results import Counters, QueueStatus, Stage
+
+Command = Callable[[], object]
+
+
+class Listener(Protocol):
+    """Hears what becomes of a generation. It is called on the event loop."""
+
+    def on_chunks(self, chunks: list[Chunk]) -> None: ...
+    def on_progress(self, stage: Stage, completed: int, total: int) -> None: ...
+    def on_error(self, error: StokerError) -> None: ...
+
+
+@dataclass(eq=False, slots=True)
+class Step:
+    """The step in progress, for the watchdog."""
+
+    allowed_seconds: float
+
+
+@dataclass(eq=False, slots=True)
+class _Job:
+    generation: Generation
+    listener: Listener
+    credit: float
+    """How many more chunks its reader has room for."""
+    scheduled: bool = False
+    stage: Stage | None = None
+
+
+class DecodeLoop:
+    def __init__(self, post: Callable[[Command], object], stall_seconds: float) -> None:
+        self._post = post
+        self._stall_seconds = stall_seconds
+        self._commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
+        self._jobs: dict[Listener, _Job] = {}
+        self._owners: dict[Sequence, _Job] = {}
+        self._models: list[Model] = []
+        self._alone: object | None = None
+        self._events: list[Command] = []
+        self._thread = threading.Thread(target=self._run, name="decode", daemon=True)
+        self.counters = Counters()
+        self.step: Step | None = None
+        self._thread.start()
+
+    # Any thread may call these.
+
+    def submit(self, generation: Generation, listener: Listener, credit: float) -> None:
+        self._commands.put(partial(self._start, _Job(generation, listener, credit)))
+
+    def grant(self, listener: Listener, credit: int) -> None:
+        self._commands.put(partial(self._grant, listener, credit))
+
+    def abort(self, listener: Listener) -> None:
+        self._commands.put(partial(self._abort, listener))
+
+    def isolate(self, listener: object | None) -> None:
+        """Pause every generation but this listener's. None lets them all run again."""
+        self._commands.put(partial(self._isolate, listener))
+
+    def retire(self, model: Model) -> None:
+        self._commands.put(partial(self._retire, model))
+
+    @property
+    def alive(self) -> bool:
+        return self._thread.is_alive()
+
+    def queue_status(self) -> QueueStatus:
+        schedulers = [model.scheduler for model in list(self._models)]
+        running = sum(len(each.running) for each in schedulers)
+        waiting = sum(len(each.waiting) for each in schedulers)
+        return QueueStatus(running, waiting, max(len(self._owners) - running - waiting, 0))
+
+    # The rest runs on the decode thread.
+
+    def _run(self) -> None:
+        while True:
+            self._obey()
+            if model := next((each for each in self._models if each.scheduler.busy), None):
+                self._step(model)
+                self._models.remove(model)  # Models take turns.
+                self._models.append(model)
+            self._emit()
+
+    def _obey(self) -> None:
+        if not any(model.scheduler.busy for model in self._models):
+            self.step = None
+            self._commands.get()()
+        while not self._commands.empty():
+            self._commands.get()()
+
+    def _emit(self) -> None:
+        if self._events:
+            events, self._events = self._events, []
+            self._post(partial(_call_all, events))
+
+    def _step(self, model: Model) -> None:
+        scheduler, began = model.scheduler, time.monotonic()
+        decoding = sum(sequence.pending == 1 for sequence in scheduler.running)
+        budget = min(model.pace.budget(decoding), model.context.max_batch - model.context.slots)
+        preemptions = scheduler.preemptions
+        slices = scheduler.plan(budget)
+        tokens = sum(len(each.tokens) for each in slices)
+        self.step = Step(self._stall_seconds + 3 * model.pace.expected_seconds(tokens))
+        self.counters.steps += 1
+        self.counters.preemptions += scheduler.preemptions - preemptions
+        try:
+            feeds = [(s.slot.id, len(s.slot.tokens), s.tokens, s.samples) for s in slices]
+            outputs = model.context.decode(feeds)
+        except StokerError as error:
+            for owner in {self._owners[each.sequence] for each in slices}:
+                self._fail(owner, error)
+            return
+        model.pace.record(tokens, time.monotonic() - began)
+        scheduler.commit(slices)
+        for part, logits in zip(slices, outputs, strict=True):
+            if job := self._owners.get(part.sequence):
+                job.generation.note_prefill(began)
+                self._advance(job, part, logits)
+        for sequence in scheduler.waiting:
+            if (job := self._owners[sequence]).stage is None:
+                self._report(job, "queue", 0, 1)
+
+    def _advance(self, job: _Job, part: Slice, logits: Floats | None) -> None:
+        sequence, generation = part.sequence, job.generation
+        if len(part.tokens) > 1 or job.stage != "prefill":
+            self._report(job, "prefill", len(part.slot.tokens), len(sequence.tokens))
+        if logits is None:
+            return
+        try:
+            chunks = generation.advance(sequence, logits)
+        except StokerError as error:
+            return self._fail(job, error)
+        except Exception as cause:
+            log.exception("A generation failed")
+            return self._fail(job, InternalError(f"The generation failed: {cause!r}"))
+        self.counters.completion_tokens += 1
+        if generation.choices[sequence].finish_reason:
+            self._forget(job, sequence)
+        self._deliver(job, chunks)
+
+    def _report(self, job: _Job, stage: Stage, completed: int, total: int) -> None:
+        job.stage = stage
+        self._events.append(partial(job.listener.on_progress, stage, completed, total))
+
+    def _deliver(self, job: _Job, chunks: list[Chunk]) -> None:
+        self._events.append(partial(job.listener.on_chunks, chunks))
+        job.credit -= len(chunks)
+        if usage := chunks[-1].usage:
+            self.counters.prompt_tokens += usage.prompt_tokens
+            self.counters.cached_tokens += usage.prompt_tokens_details.cached_tokens
+            self._end(job)
+        else:
+            self._pause_or_run(job)
+
+    def _fail(self, job: _Job, error: StokerError) -> None:
+        log.error("%s", error)
+        self._end(job, keep_cached=False)
+        self._events.append(partial(job.listener.on_error, error))
+
+    def _end(self, job: _Job, *, keep_cached: bool = True) -> None:
+        del self._jobs[job.listener]
+        for sequence in job.generation.choices:
+            self._forget(job, sequence, keep_cached=keep_cached)
+
+    def _forget(self, job: _Job, sequence: Sequence, *, keep_cached: bool = True) -> None:
+        job.generation.model.scheduler.remove(sequence, keep_cached=keep_cached)
+        self._owners.pop(sequence, None)
+
+    def _pause_or_run(self, job: _Job) -> None:
+        """A paused generation gives up its slots, so that it holds up no one."""
+        wanted = job.credit > 0 and self._alone in (None, job.listener)
+        if wanted != job.scheduled:
+            job.scheduled = wanted
+            scheduler = job.generation.model.scheduler
+            for sequence in job.generation.unfinished:
+                (scheduler.add if wanted else scheduler.remove)(sequence)
+
+    def _start(self, job: _Job) -> None:
+        generation = job.generation
+        self._jobs[job.listener] = job
+        self._owners |= dict.fromkeys(generation.unfinished, job)
+        self.counters.requests += 1
+        if generation.model not in self._models:
+            self._models.append(generation.model)
+        if generation.done:  # It was resumed with nothing left but its usage.
+            self._abort(job.listener)
+        else:
+            self._pause_or_run(job)
+
+    def _grant(self, listener: Listener, credit: int) -> None:
+        if job := self._jobs.get(listener):
+            job.credit += credit
+            self._pause_or_run(job)
+
+    def _abort(self, listener: Listener) -> None:
+        if job := self._jobs.get(listener):
+            self._deliver(job, job.generation.abort())
+            self._emit()
+
+    def _isolate(self, listener: object | None) -> None:
+        self._alone = listener
+        for job in self._jobs.values():
+            self._pause_or_run(job)
+
+    def _retire(self, model: Model) -> None:
+        if model in self._models:
+            self._models.remove(model)
+        # Freeing gigabytes takes long enough for other models' streams to notice.
+        threading.Thread(target=model.close, name="unload", daemon=True).start()
+
+
+def _call_all(events: list[Command]) -> None:
+    for event in events:
+        event()

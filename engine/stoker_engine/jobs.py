@@ -1,0 +1,89 @@
+"""Slow work that runs once, on a thread of its own, for however many requests wait for it."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Awaitable, Callable, Hashable
+from concurrent.futures import Future
+from typing import Generic, TypeVar
+
+from stoker_engine.store.report import Report
+from stoker_protocol.errors import AbortedError
+from stoker_protocol.results import Stage
+
+T = TypeVar("T")
+
+_REPORT_INTERVAL = 0.05
+
+
+class Job(Generic[T]):
+    def __init__(self, work: Callable[["Job[T]"], Awaitable[T]]) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._last: tuple[Stage, int, int] | None = None
+        self._reported_at = 0.0
+        self._waiters: list[Report] = []
+        self.abandoned = False
+        self.task = asyncio.ensure_future(work(self))
+
+    def report(self, stage: Stage, completed: int, total: int) -> None:
+        """Any thread may call this. It is also where abandoned work stops."""
+        if self.abandoned:
+            raise AbortedError("No one waits for this any more")
+        now = time.monotonic()
+        is_news = self._last is None or self._last[0] != stage or completed == total
+        if is_news or now - self._reported_at > _REPORT_INTERVAL:
+            self._last, self._reported_at = (stage, completed, total), now
+            self._loop.call_soon_threadsafe(self._tell, stage, completed, total)
+
+    def _tell(self, stage: Stage, completed: int, total: int) -> None:
+        for report in self._waiters:
+            report(stage, completed, total)
+
+    async def wait(self, report: Report) -> T:
+        self._waiters.append(report)
+        try:
+            if self._last:
+                report(*self._last)
+            return await asyncio.shield(self.task)
+        finally:
+            self._waiters.remove(report)
+            self.abandoned = not self._waiters
+
+
+class Jobs(Generic[T]):
+    def __init__(self) -> None:
+        self._running: dict[Hashable, Job[T]] = {}
+
+    async def share(
+        self, key: Hashable, work: Callable[[Job[T]], Awaitable[T]], report: Report
+    ) -> T:
+        """Join the job with this key, or start it."""
+        job = self._running.get(key)
+        if job is None or job.abandoned or job.task.done():
+            job = self._running[key] = Job(work)
+            job.task.add_done_callback(lambda _: self._forget(key, job))
+        return await job.wait(report)
+
+    def _forget(self, key: Hashable, job: Job[T]) -> None:
+        if self._running.get(key) is job:
+            del self._running[key]
+        if not job.task.cancelled():
+            job.task.exception()  # Or asyncio logs the error of a job that everyone left.
+
+
+async def on_new_thread(work: Callable[[], T]) -> T:
+    """The thread ends with its work.
+
+    A pooled one would keep the OpenMP threads that llama.cpp gave it, and OpenMP stops spinning
+    when it has more threads than cores, which slows every later decode step.
+    """
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="job", daemon=True).start()
+    return await asyncio.wrap_future(outcome)

@@ -1,0 +1,40 @@
+"""Ties a supervised worker to its supervisor: it says that it lives, and dies when they part."""
+
+import ctypes
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+_PR_SET_PDEATHSIG = 1
+_SECONDS_TO_STOP = 2
+
+
+class Lifeline:
+    def __init__(self) -> None:
+        self._parent = os.getppid()
+        self._pipe = os.dup(1)
+        os.dup2(2, 1)  # Whatever a library prints must not reach the pipe.
+        if sys.platform == "linux":
+            # This ends even a worker that is frozen when its app is killed.
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+    def watch(self, stop: Callable[[], object]) -> None:
+        """Call `stop` when the supervisor writes to standard input, or closes it."""
+
+        def wait() -> None:
+            os.read(0, 1)
+            stop()
+            time.sleep(_SECONDS_TO_STOP)
+            os._exit(0)
+
+        threading.Thread(target=wait, name="lifeline", daemon=True).start()
+
+    def say(self, line: bytes) -> None:
+        if os.getppid() != self._parent:  # A fork of the app can keep the pipes open.
+            os._exit(0)
+        with suppress(OSError):
+            os.write(self._pipe, line)

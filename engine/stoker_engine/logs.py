@@ -1,0 +1,27 @@
+"""The worker's log. No prompt or answer is written to it, at any level."""
+
+import logging
+import sys
+
+from stoker_protocol.options import LogLevel
+
+TRACE = 5
+LEVELS: dict[LogLevel, int] = {
+    "TRACE": TRACE,
+    "DEBUG": logging.DEBUG,
+    "INFO": logging.INFO,
+    "WARN": logging.WARNING,
+    "ERROR": logging.ERROR,
+    "SILENT": logging.CRITICAL + 1,
+}
+
+log = logging.getLogger("stoker_engine")
+
+
+def start_logging(level: LogLevel) -> None:
+    logging.addLevelName(TRACE, "TRACE")
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    log.addHandler(handler)
+    log.propagate = False
+    log.setLevel(LEVELS[level])

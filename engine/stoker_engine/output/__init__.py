@@ -1,0 +1,1 @@
+"""From logits to chunks. Runs on the decode thread."""

@@ -1,0 +1,134 @@
+"""A generation: a request, a seed and the tokens so far.
+
+It is built on a preparation thread, and then belongs to the decode thread.
+"""
+
+import time
+from dataclasses import dataclass
+
+from stoker_engine.model import Model
+from stoker_engine.output.choice import Choice
+from stoker_engine.output.sampler import Floats
+from stoker_engine.prompt.prompter import Prompt
+from stoker_engine.scheduling.scheduler import Sequence
+from stoker_protocol.chunks import ChunkWriter, Piece
+from stoker_protocol.completions import Chunk, Timings, Usage
+from stoker_protocol.errors import ContextWindowSizeExceededError, InvalidRequestError
+from stoker_protocol.messages import ResumedChoice
+from stoker_protocol.requests import Body
+
+
+@dataclass(frozen=True, kw_only=True)
+class Order:
+    """What is settled about a generation before its model is at hand."""
+
+    body: Body
+    client: object
+    seed: int
+    created: int
+    received: float
+    replay: list[ResumedChoice]
+    writer: ChunkWriter
+
+
+class Generation:
+    def __init__(self, order: Order, model: Model, context_size: int) -> None:
+        body = order.body
+        model.prompter.check_tokens(body.logit_bias or (), "logit_bias")
+        prompts = model.prompter.build(body, order.created)
+        self.model = model
+        self.prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
+        self._order = order
+        self._first_token: float | None = None
+        self._prefill_began: float | None = None
+        self._sampled = 0
+        self.choices: dict[Sequence, Choice] = {}
+        self._by_prompt: list[tuple[Prompt, list[Sequence]]] = []
+        for prompt in prompts:
+            room = _room_after(prompt, context_size)
+            self._by_prompt.append((prompt, [self._add(prompt, room) for _ in range(body.n)]))
+        if order.replay:
+            self._replay(order.replay)
+
+    def _add(self, prompt: Prompt, room: int) -> Sequence:
+        order = self._order
+        # Another choice, or the same request again, needs the state just before the last token.
+        checkpoints = {*prompt.boundaries, len(prompt.tokens) - 1}
+        priority = order.body.priority or "normal"
+        sequence = Sequence(list(prompt.tokens), order.client, priority, checkpoints)
+        self.choices[sequence] = Choice(
+            len(self.choices), order.body, order.seed, prompt.tokens, room, self.model.vocabulary
+        )
+        return sequence
+
+    def _replay(self, replay: list[ResumedChoice]) -> None:
+        if len(replay) != len(self.choices):
+            message = f"`resume` has {len(replay)} choices, and the request {len(self.choices)}"
+            raise InvalidRequestError(message, param="resume")
+        for (sequence, choice), given in zip(self.choices.items(), replay, strict=True):
+            self.model.prompter.check_tokens(given.tokens, "resume")
+            for token in given.tokens:
+                if choice.finish_reason:
+                    message = f"`resume` has tokens past the end of choice {choice.index}"
+                    raise InvalidRequestError(message, param="resume")
+                choice.accept(token)
+            sequence.tokens += given.tokens
+            if given.finished and not choice.finish_reason:
+                choice.abort()
+
+    @property
+    def unfinished(self) -> list[Sequence]:
+        return [sequence for sequence, choice in self.choices.items() if not choice.finish_reason]
+
+    @property
+    def done(self) -> bool:
+        return all(choice.finish_reason for choice in self.choices.values())
+
+    def note_prefill(self, began: float) -> None:
+        self._prefill_began = self._prefill_began or began
+
+    def advance(self, sequence: Sequence, logits: Floats) -> list[Chunk]:
+        piece = self.choices[sequence].advance(logits)
+        assert piece.token is not None
+        sequence.tokens.append(piece.token)
+        self._first_token = self._first_token or time.monotonic()
+        self._sampled += 1
+        return self._write([piece])
+
+    def abort(self) -> list[Chunk]:
+        return self._write([self.choices[sequence].abort() for sequence in self.unfinished])
+
+    def _write(self, pieces: list[Piece]) -> list[Chunk]:
+        if self.done:
+            return self._order.writer.write_last(pieces, self.usage())
+        return [self._order.writer.write(piece) for piece in pieces]
+
+    def usage(self) -> Usage:
+        cached = sum(
+            min(len(prompt.tokens), *(each.reused or 0 for each in sequences))
+            for prompt, sequences in self._by_prompt
+        )
+        now = time.monotonic()
+        timings = Timings(e2e_latency_s=now - self._order.received)
+        if self._first_token and self._prefill_began:
+            timings.time_to_first_token_s = self._first_token - self._order.received
+            prefill = max(self._first_token - self._prefill_began, 1e-9)
+            timings.prefill_tokens_per_s = (self.prompt_tokens - cached) / prefill
+            if self._sampled > 1:
+                decoding = max(now - self._first_token, 1e-9)
+                timings.time_per_output_token_s = decoding / (self._sampled - 1)
+                timings.decode_tokens_per_s = (self._sampled - 1) / decoding
+        completion = sum(choice.generated for choice in self.choices.values())
+        return Usage.of(self.prompt_tokens, completion, cached, timings)
+
+
+def _room_after(prompt: Prompt, context_size: int) -> int:
+    length = len(prompt.tokens)
+    if length >= context_size:
+        raise ContextWindowSizeExceededError(
+            f"The prompt is {length} tokens, and the context window of {context_size} must hold"
+            " it and the answer. Shorten the prompt, or raise `context_window_size`.",
+            prompt_tokens=length,
+            limit=context_size,
+        )
+    return context_size - length

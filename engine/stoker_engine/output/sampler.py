@@ -1,0 +1,98 @@
+"""Picks each token. The draw depends on the seed, the choice and the position, and on no state."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker_protocol.errors import InternalError
+from stoker_protocol.options import Sampling
+
+Floats = NDArray[np.float32]
+
+_BLOCK = 256
+_GREEDY_BELOW = 1e-5
+_HUGE = 1e30  # Larger factors overflow float32, and this one has the same effect.
+
+
+class Sampler:
+    def __init__(
+        self, sampling: Sampling, seed: int, choice: int, prompt: list[int], banned: Iterable[int]
+    ) -> None:
+        self._sampling = sampling
+        self._temperature = 1.0 if sampling.temperature is None else sampling.temperature
+        self._key = [seed, choice]
+        bias = (sampling.logit_bias or {}) | dict.fromkeys(banned, -np.inf)
+        self._biased = np.fromiter(bias, np.intp)
+        self._biases = np.fromiter(bias.values(), np.float32)
+        self._repetition = min(max(sampling.repetition_penalty or 1, 1 / _HUGE), _HUGE)
+        self._in_prompt = np.unique(prompt) if self._repetition != 1 else np.empty(0, np.intp)
+        self._counts: Counter[int] = Counter()
+        self._position = 0
+
+    def accept(self, token: int) -> None:
+        self._counts[token] += 1
+        self._position += 1
+
+    def sample(self, logits: Floats) -> int:
+        """Pick the next token, overwriting `logits`."""
+        self._penalise(logits)
+        if len(self._biased):
+            logits[self._biased] += self._biases
+        best = int(logits.argmax())
+        if not np.isfinite(logits[best]):
+            raise InternalError("The model's output is not a number. Its file may be damaged.")
+        if self._temperature < _GREEDY_BELOW:
+            return best
+        logits -= logits[best]
+        if self._temperature != 1:
+            logits /= min(self._temperature, _HUGE)
+        weights = np.exp(logits, out=logits)
+        if cutoff := self._cutoff(weights):
+            weights *= weights >= cutoff
+        return self._draw(weights)
+
+    def _penalise(self, logits: Floats) -> None:
+        frequency = self._sampling.frequency_penalty or 0
+        presence = self._sampling.presence_penalty or 0
+        if not frequency and not presence and self._repetition == 1:
+            return
+        generated = np.fromiter(self._counts, np.intp)
+        if self._repetition != 1:
+            seen = np.concatenate([self._in_prompt, generated])
+            old = logits[seen]
+            logits[seen] = np.where(old > 0, old / self._repetition, old * self._repetition)
+        logits[generated] -= np.fromiter(self._counts.values(), np.float32) * frequency + presence
+
+    def _cutoff(self, weights: Floats) -> float:
+        """The least weight that passes top_k, then top_p, then min_p. The greatest weight is 1."""
+        top_k, top_p = self._sampling.top_k or 0, self._sampling.top_p or 1
+        cutoff = 0.0
+        if 0 < top_k < len(weights):
+            weights = np.partition(weights, -top_k)[-top_k:]
+            cutoff = float(weights[0])
+        if top_p < 1:
+            total = float(weights.sum())
+            # All weights under this bound together are less than what top_p leaves out, so
+            # none of them is in the nucleus, and they need no sorting.
+            bound = min((1 - top_p) * total / len(weights), 1)
+            ranked = np.sort(weights[weights >= bound])[::-1]
+            last = np.searchsorted(ranked.cumsum(dtype=np.float64), top_p * total)
+            cutoff = float(ranked[min(int(last), len(ranked) - 1)])
+        return max(cutoff, self._sampling.min_p or 0)
+
+    def _draw(self, weights: Floats) -> int:
+        """Race the blocks of the vocabulary, then the tokens in the block that won.
+
+        In a race, each weight is divided by its own exponential noise and the largest wins. That
+        is an exact draw, and unlike a cumulative one it rarely changes when the logits shift a
+        little, as they do with a batch's shape. Two rounds need hundreds of random numbers,
+        where one would need a vocabulary's worth.
+        """
+        blocks = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK))
+        bits = np.random.Philox(key=self._key, counter=[0, self._position, 0, 0])
+        noise = np.random.Generator(bits).standard_exponential(len(blocks) + _BLOCK)
+        start = int((blocks / noise[_BLOCK:]).argmax()) * _BLOCK
+        block = weights[start : start + _BLOCK]
+        return start + int((block / noise[: len(block)]).argmax())

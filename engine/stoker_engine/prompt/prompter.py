@@ -1,0 +1,86 @@
+"""Builds the prompts of a chat or a text completion."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from stoker_engine.backend.vocabulary import Vocabulary
+from stoker_engine.prompt.markers import Markers
+from stoker_engine.prompt.template import ChatTemplate
+from stoker_protocol.errors import InvalidRequestError
+from stoker_protocol.requests import Body, ChatCompletionRequest, Message
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: list[int]
+    boundaries: tuple[int, ...] = ()
+    """Lengths at which a later prompt is likely to branch off."""
+
+
+class Prompter:
+    def __init__(self, vocabulary: Vocabulary, template: str | None) -> None:
+        self._vocabulary = vocabulary
+        self._source = template
+        self._markers = Markers(vocabulary, template or "")
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        if not self._source:
+            raise InvalidRequestError("This model has no chat template. Use a text completion.")
+        bos, eos = map(self._vocabulary.spelling, (self._vocabulary.bos, self._vocabulary.eos))
+        return ChatTemplate(self._source, bos, eos)
+
+    def build(self, body: Body, created: int) -> list[Prompt]:
+        if isinstance(body, ChatCompletionRequest):
+            prompts = [self._chat(body.messages, created)]
+        else:
+            prompts = [Prompt(self._completion(each, body.suffix)) for each in body.prompts]
+        if not all(prompt.tokens for prompt in prompts):
+            raise InvalidRequestError("The prompt is empty, and this model has no start token")
+        return prompts
+
+    def check_tokens(self, tokens: Iterable[int], param: str) -> None:
+        """llama.cpp aborts the process on a token that it does not have."""
+        size = self._vocabulary.size
+        if (stray := next((token for token in tokens if not 0 <= token < size), None)) is not None:
+            message = f"`{param}` has the token id {stray}, but the vocabulary is 0 to {size - 1}"
+            raise InvalidRequestError(message, param=param, limit=size)
+
+    def _chat(self, messages: list[Message], created: int) -> Prompt:
+        rendered = self._template.render([self._for_template(each) for each in messages], created)
+        tokens = self._with_bos(self._markers.encode(rendered))
+        turns = [i + 1 for i, token in enumerate(tokens) if token in self._vocabulary.ends]
+        # After the system prompt, and on both sides of the last message.
+        return Prompt(tokens, (*turns[:1], *turns[-2:]))
+
+    def _for_template(self, message: Message) -> dict[str, str]:
+        role = message.role
+        if role == "developer" and not self._template.knows_developer:
+            role = "system"
+        content = self._markers.hide(message.text, from_model=role == "assistant")
+        fields = {"role": role, "content": content}
+        if message.name:
+            fields["name"] = self._markers.hide(message.name, from_model=False)
+        return fields
+
+    def _completion(self, prompt: str | list[int], suffix: str | None) -> list[int]:
+        if isinstance(prompt, str):
+            tokens = self._vocabulary.encode(prompt, markers=True)
+        else:
+            self.check_tokens(tokens := prompt, "prompt")
+        if not suffix:
+            return self._with_bos(tokens) if isinstance(prompt, str) else tokens
+        if self._vocabulary.fill_in is None:
+            message = "`suffix` needs fill-in-the-middle tokens, and this model has none"
+            raise InvalidRequestError(message, param="suffix")
+        before, after, middle = self._vocabulary.fill_in
+        tail = self._vocabulary.encode_continuation(suffix)
+        return self._with_bos([before, *tokens, after, *tail, middle])
+
+    def _with_bos(self, tokens: list[int]) -> list[int]:
+        """Many templates write the BOS themselves, and a second one harms the answer."""
+        bos = self._vocabulary.bos
+        if bos is None or not self._vocabulary.adds_bos or tokens[:1] == [bos]:
+            return tokens
+        return [bos, *tokens]

@@ -1,0 +1,59 @@
+"""Renders a model's chat template, in the Jinja dialect that transformers defines."""
+
+import json
+from datetime import datetime
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, nodes
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.sandbox import SandboxedEnvironment
+
+from stoker_protocol.errors import InvalidRequestError
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training, and changes no output."""
+
+    tags = {"generation"}
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        next(parser.stream)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+_ENVIRONMENT = SandboxedEnvironment(
+    trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
+)
+_ENVIRONMENT.filters["tojson"] = _to_json
+_ENVIRONMENT.globals["raise_exception"] = _raise_exception
+
+
+class ChatTemplate:
+    def __init__(self, source: str, bos: str, eos: str) -> None:
+        try:
+            self._template = _ENVIRONMENT.from_string(source, {"bos_token": bos, "eos_token": eos})
+        except TemplateError as cause:
+            raise InvalidRequestError(f"The model's chat template is broken: {cause}") from None
+        self.knows_developer = "'developer'" in source or '"developer"' in source
+
+    def render(self, messages: list[dict[str, str]], created: int) -> str:
+        """The date comes from `created`, so that a resumed generation has the same prompt."""
+        try:
+            return self._template.render(
+                messages=messages,
+                add_generation_prompt=True,
+                strftime_now=datetime.fromtimestamp(created).strftime,
+            )
+        except Exception as cause:  # A template is a program, and can fail in any way.
+            message = f"The model's chat template refused these messages: {cause}"
+            raise InvalidRequestError(message, param="messages") from None

@@ -1,0 +1,1 @@
+"""What goes into each step. Plain logic, with no llama.cpp or socket calls."""

@@ -1,0 +1,47 @@
+"""Holds each generation to the worker's limits, before any work is done for it."""
+
+from collections.abc import Callable
+
+from stoker_engine.server.session import Session
+from stoker_protocol.errors import InvalidRequestError, OverloadedError
+from stoker_protocol.requests import Body
+from stoker_protocol.settings import Limits
+
+
+class Admission:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._choices = 0
+        self._bytes = 0
+
+    def admit(self, session: Session, body: Body, size: int) -> Callable[[], None]:
+        """Take a place in the queue, and return what gives it back."""
+        limits, choices, stops = self._limits, body.choice_count, body.stop_strings
+        longest_stop = max(map(len, stops), default=0)
+        for what, param, value, limit in (
+            ("choices", "n", choices, "max_n"),
+            ("stop strings", "stop", len(stops), "max_stop_strings"),
+            ("characters in a stop string", "stop", longest_stop, "max_stop_length"),
+        ):
+            if value > (most := getattr(limits, limit)):
+                message = f"`{param}` asks for {value} {what}, and the limit is {most} ({limit})"
+                raise InvalidRequestError(message, param=param, limit=most)
+        for what, value, limit in (
+            (
+                "open streams for this client",
+                len(session.open_streams) + 1,
+                "max_streams_per_client",
+            ),
+            ("choices in the queue", self._choices + choices, "max_queue"),
+            ("bytes of requests in the queue", self._bytes + size, "max_queue_bytes"),
+        ):
+            if value > (most := getattr(limits, limit)):
+                raise OverloadedError(
+                    f"The limit of {most} {what} is reached ({limit})", limit=most
+                )
+        self._take(choices, size)
+        return lambda: self._take(-choices, -size)
+
+    def _take(self, choices: int, size: int) -> None:
+        self._choices += choices
+        self._bytes += size

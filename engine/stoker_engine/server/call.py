@@ -1,0 +1,63 @@
+"""A request that has not been answered yet. It gets exactly one reply."""
+
+import time
+
+from stoker_engine.logs import log
+from stoker_engine.server.router import Peer, Router
+from stoker_protocol.codec import Encoding, throw
+from stoker_protocol.errors import InternalError, StokerError
+from stoker_protocol.messages import InitProgressCallback, Response, Return
+from stoker_protocol.results import Progress, Stage
+
+_DOING: dict[Stage, str] = {
+    "download": "Downloading",
+    "import": "Importing",
+    "load": "Loading",
+    "queue": "Waiting for",
+    "prefill": "Reading the prompt with",
+}
+
+
+def progress_of(model: str, began: float, stage: Stage, completed: int, total: int) -> Progress:
+    counted = (completed, total) if total and stage in ("download", "import", "prefill") else ()
+    fraction = min(completed / total, 1.0) if total else 0.0
+    text = f"{_DOING[stage]} {model}"
+    return Progress(fraction, time.monotonic() - began, text, stage, model, *counted)
+
+
+def as_stoker_error(cause: Exception) -> StokerError:
+    if isinstance(cause, StokerError):
+        return cause
+    log.error("A request failed", exc_info=cause)
+    return InternalError(f"The worker failed on this request: {cause!r}")
+
+
+class Call:
+    def __init__(
+        self, router: Router, peer: Peer, frame: bytes, uuid: str, open_calls: set["Call"]
+    ) -> None:
+        self._router = router
+        self._encoding = Encoding.of(frame)
+        self._open_calls = open_calls
+        self.peer = peer
+        self.uuid = uuid
+        self.size = len(frame)
+        self.received = time.monotonic()
+        open_calls.add(self)
+
+    def reply(self, content: object) -> None:
+        self.finish(Return(self.uuid, content))
+
+    def fail(self, error: StokerError) -> None:
+        log.debug("%s: %s", self.uuid, type(error).__name__)
+        self.finish(throw(self.uuid, error))
+
+    def finish(self, response: Response) -> None:
+        if self in self._open_calls:
+            self._router.send(self.peer, self._encoding.encode(response))
+            self._open_calls.remove(self)
+
+    def report(self, progress: Progress) -> None:
+        if self in self._open_calls:
+            frame = self._encoding.encode(InitProgressCallback(self.uuid, progress))
+            self._router.send(self.peer, frame, droppable=0 < progress.progress < 1)

@@ -1,0 +1,151 @@
+"""The ROUTER socket: frames in, frames out, and which connections are alive."""
+
+import asyncio
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import zmq
+from zmq.utils.monitor import recv_monitor_message
+
+from stoker_engine.logs import log
+from stoker_engine.server.access import bind
+from stoker_protocol.settings import WorkerSettings
+
+_MAX_BACKLOG_BYTES = 64 * 2**20
+_FRAMES_PER_TURN = 64
+
+
+@dataclass(eq=False, slots=True)
+class Peer:
+    """One connection."""
+
+    id: bytes
+    key: str | None
+    alive: bool
+    backlog: deque[bytes] = field(default_factory=deque)
+    """Replies that ZeroMQ had no room for, and would have dropped."""
+    backlog_bytes: int = 0
+
+
+class Router:
+    def __init__(self, settings: WorkerSettings, receive: Callable[[Peer, list[bytes]], None]):
+        limits = settings.limits
+        self._receive = receive
+        self._context = zmq.Context()
+        self._socket = socket = self._context.socket(zmq.ROUTER)
+        socket.router_mandatory = True
+        socket.backlog = 1024
+        socket.rcvhwm = 32
+        socket.sndhwm = 256
+        # Past this ZeroMQ drops the connection, so a frame that is merely too large must get in.
+        socket.maxmsgsize = max(4 * limits.max_frame_bytes, 64 * 2**20)
+        # A client that is frozen or cut off must lose its connection before its lease ends:
+        # reconnecting is what tells it to restore its settings.
+        socket.heartbeat_ivl = int(limits.lease_seconds * 1000 / 6)
+        socket.heartbeat_timeout = int(limits.lease_seconds * 1000 / 2)
+        self._monitor = socket.get_monitor_socket(zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
+        self._connections: dict[int, Peer | None] = {}
+        self._behind: set[Peer] = set()
+        self._pump_is_due = False
+        self.binding = bind(socket, settings)
+        # The descriptors only signal that something changed, so each signal drains everything.
+        self._loop = asyncio.get_running_loop()
+        for each in (socket, self._monitor):
+            self._loop.add_reader(each.fileno(), self._pump)
+        self._pump_soon()
+
+    def send(self, peer: Peer, frame: bytes, *, droppable: bool = False) -> None:
+        if peer.alive and (peer.backlog or not self._try_send(peer, frame)) and not droppable:
+            peer.backlog.append(frame)
+            peer.backlog_bytes += len(frame)
+            self._behind.add(peer)
+        self._pump_soon()  # A send can use up the signal that a frame has arrived.
+
+    def close(self) -> None:
+        self._flush()
+        self._socket.disable_monitor()
+        self.binding.release()
+        for each, linger in ((self._monitor, 0), (self._socket, 200)):
+            self._loop.remove_reader(each.fileno())
+            each.close(linger)
+        # Only this waits for the last replies to leave. It never returns while an authenticator
+        # has its socket open, so it gets a thread and a time limit.
+        closing = threading.Thread(target=self._context.term, daemon=True)
+        closing.start()
+        closing.join(0.3)
+
+    def _pump_soon(self) -> None:
+        if not self._pump_is_due:
+            self._pump_is_due = True
+            self._loop.call_soon(self._pump)
+
+    def _pump(self) -> None:
+        if self._socket.closed:
+            return
+        self._pump_is_due = True
+        for _ in range(_FRAMES_PER_TURN):
+            self._flush()
+            if not _readable(self._socket):
+                self._watch_connections()
+                self._pump_is_due = False
+                return
+            identity, *frames = self._socket.recv_multipart(zmq.NOBLOCK, copy=False)
+            peer = self._peer_of(identity.bytes, frames[0])
+            if peer.backlog_bytes <= _MAX_BACKLOG_BYTES:
+                self._receive(peer, [frame.bytes for frame in frames])
+            else:
+                log.debug("Dropped a request from a connection that reads no replies")
+        self._loop.call_soon(self._pump)
+
+    def _peer_of(self, identity: bytes, frame: zmq.Frame) -> Peer:
+        # The monitor names connections by descriptor. Catching up first means that a descriptor
+        # which has been reused is never taken for its last owner.
+        self._watch_connections()
+        descriptor = int(frame.get(zmq.SRCFD))
+        peer = self._connections.get(descriptor)
+        if peer is None or peer.id != identity:
+            if peer:
+                self._bury(peer)
+            key = str(frame.get("User-Id")) if self._socket.curve_server else None
+            peer = Peer(identity, key, alive=descriptor in self._connections)
+            if peer.alive:
+                self._connections[descriptor] = peer
+        return peer
+
+    def _watch_connections(self) -> None:
+        while _readable(self._monitor):
+            event = recv_monitor_message(self._monitor)
+            if peer := self._connections.pop(event["value"], None):
+                self._bury(peer)
+            if event["event"] == zmq.EVENT_ACCEPTED:
+                self._connections[event["value"]] = None
+
+    def _bury(self, peer: Peer) -> None:
+        peer.alive = False
+        peer.backlog.clear()
+        self._behind.discard(peer)
+
+    def _flush(self) -> None:
+        for peer in list(self._behind):
+            while peer.backlog and self._try_send(peer, peer.backlog[0]):
+                peer.backlog_bytes -= len(peer.backlog.popleft())
+            if not peer.backlog:
+                self._behind.discard(peer)
+
+    def _try_send(self, peer: Peer, frame: bytes) -> bool:
+        """False if the peer's queue is full. A peer that has gone is owed nothing."""
+        try:
+            self._socket.send(peer.id, zmq.NOBLOCK | zmq.SNDMORE)
+            self._socket.send(frame, zmq.NOBLOCK)
+        except zmq.Again:
+            return False
+        except zmq.ZMQError as error:
+            if error.errno != zmq.EHOSTUNREACH:
+                raise
+        return True
+
+
+def _readable(socket: zmq.SyncSocket) -> bool:
+    return bool(int(socket.get(zmq.EVENTS)) & zmq.POLLIN)

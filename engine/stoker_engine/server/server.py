@@ -1,0 +1,188 @@
+"""Decodes each frame, finds its client, and does what it asks."""
+
+import os
+import uuid
+from pathlib import Path
+from typing import assert_never
+
+from anyio.abc import TaskGroup
+
+from stoker_engine.backend import devices
+from stoker_engine.decode_loop import DecodeLoop
+from stoker_engine.host import usable_cores
+from stoker_engine.logs import LEVELS, TRACE, log
+from stoker_engine.pool import ModelPool
+from stoker_engine.server.call import Call, as_stoker_error
+from stoker_engine.server.catalogue import Catalogue
+from stoker_engine.server.pipeline import Pipeline
+from stoker_engine.server.router import Peer, Router
+from stoker_engine.server.session import Session
+from stoker_engine.store.store import Store
+from stoker_protocol import messages as m
+from stoker_protocol.codec import BadFrameError, Encoding, decode_request, throw
+from stoker_protocol.errors import InvalidRequestError, OverloadedError, WorkerUnavailableError
+from stoker_protocol.options import ChatOptions
+from stoker_protocol.results import PROTOCOL_VERSION, Pulse, Status
+from stoker_protocol.settings import WorkerSettings
+
+_WAITING_PER_STREAM = 8  # A client may have this many unanswered requests for each allowed stream.
+
+
+class Server:
+    def __init__(self, settings: WorkerSettings, decode_loop: DecodeLoop, tasks: TaskGroup) -> None:
+        self._settings = settings
+        self._limits = limits = settings.limits
+        self._decode_loop = decode_loop
+        self._router = Router(settings, self._receive)
+        self._catalogue = Catalogue(settings.models, remote=self._router.binding.remote)
+        store = Store(Path(settings.home), offline=settings.offline)
+        self._pool = ModelPool(store, decode_loop, settings.threads or usable_cores())
+        self._pipeline = Pipeline(self._pool, decode_loop, limits, tasks)
+        self._sessions: dict[object, Session] = {}
+        self._device = devices.describe(devices.find_gpus())
+        self._pulse = Pulse(
+            uuid.uuid4().hex, PROTOCOL_VERSION, limits.lease_seconds, limits.max_frame_bytes
+        )
+        self.ready = not settings.models
+        log.info("Worker %d listens at %s", os.getpid(), self._router.binding.endpoint)
+
+    async def load_catalogue(self) -> None:
+        """Load the operator's models, which then stay whoever unloads them."""
+        operator = Session()
+        for name in self._catalogue.entries:
+            wanted = self._catalogue.resolve(operator, name, None)
+            await self._pipeline.load(wanted, operator, lambda *_: None, crashes=0)
+        self.ready = True
+
+    def age(self, seconds: float) -> None:
+        for key, session in list(self._sessions.items()):
+            session.age(seconds, self._limits.lease_seconds)
+            if session.silent_seconds > self._limits.lease_seconds:
+                log.info("A client's lease has ended")
+                self._end_session(key)
+
+    def close(self) -> None:
+        """Telling the clients lets them resume elsewhere without counting a crash."""
+        for session in self._sessions.values():
+            for call in list(session.calls):
+                call.fail(WorkerUnavailableError("The worker is shutting down"))
+        self._router.close()
+
+    def _receive(self, peer: Peer, frames: list[bytes]) -> None:
+        frame = frames[0]
+        try:
+            if len(frames) > 1:
+                error = InvalidRequestError(f"A message is one frame, not {len(frames)}")
+                raise BadFrameError(Encoding.JSON, "", error)
+            request = decode_request(frame, self._limits)
+        except BadFrameError as bad:
+            return self._router.send(peer, bad.reply)
+        log.log(TRACE, "%s: %s", request.uuid, type(request).__name__)
+        key = (peer.key, request.client_id or peer.id)
+        if key not in self._sessions:
+            if len(self._sessions) >= (most := self._limits.max_clients):
+                full = OverloadedError(f"The limit of {most} clients is reached (max_clients)")
+                return self._router.send(peer, Encoding.of(frame).encode(throw(request.uuid, full)))
+            self._sessions[key] = Session()
+        session = self._sessions[key]
+        session.silent_seconds = 0.0
+        call = Call(self._router, peer, frame, request.uuid, session.calls)
+        try:
+            self._dispatch(key, session, call, request)
+        except Exception as cause:
+            call.fail(as_stoker_error(cause))
+
+    def _dispatch(
+        self, key: object, session: Session, call: Call, request: m.WorkerRequest
+    ) -> None:
+        match request:
+            case m.NextChunk(content=pull):
+                self._check_waiting(session)
+                session.stream(pull.stream_id).pull(call, pull.after)
+            case m.ChatStreamNextChunk(content=which) | m.CompletionStreamNextChunk(content=which):
+                self._check_waiting(session)
+                session.stream(which.stream_id if which else None).pull(call, None)
+            case m.ChatStreamInit(content=params) | m.CompletionStreamInit(content=params):
+                self._generate(session, call, params, streamed=True)
+                session.latest_stream = call.uuid
+            case m.ChatNonStreaming(content=params) | m.CompletionNonStreaming(content=params):
+                self._generate(session, call, params, streamed=False)
+            case m.Reload(content=load):
+                self._check_waiting(session)
+                options = load.chat_opts or ChatOptions()
+                wanted = self._catalogue.resolve(session, load.model_id, options)
+                self._pipeline.reload(session, call, wanted, load.crashes)
+            case m.Unload(content=model):
+                name = model.model_id if model else None
+                source = self._catalogue.resolve(session, name, None).source if name else None
+                session.stop_loading(source)
+                self._pool.unload(session, source)
+                call.reply(None)
+            case m.InterruptGenerate(content=which):
+                session.interrupt(which.stream_id if which else None)
+                call.reply(None)
+            case m.CloseStream(content=closing):
+                session.close_stream(closing.stream_id)
+                call.reply(None)
+            case m.CloseClient():
+                self._end_session(key)
+                call.reply(None)
+            case m.KeepAlive():
+                call.finish(m.Heartbeat(call.uuid, self._pulse))
+            case m.SetLogLevel(content=level):
+                session.log_level = level
+                self._apply_log_level()
+                call.reply(None)
+            case m.SetAppConfig(content=config):
+                session.catalogue = {entry.model_id: entry for entry in config.model_list}
+                call.reply(None)
+            case m.GetStatus():
+                call.reply(self._status())
+            case _:
+                assert_never(request)
+
+    def _generate(
+        self,
+        session: Session,
+        call: Call,
+        params: m.ChatParams | m.CompletionParams,
+        *,
+        streamed: bool,
+    ) -> None:
+        self._check_waiting(session)
+        if (stream := session.streams.get(call.uuid)) is None:
+            name = params.model_id or params.request.model
+            wanted = self._catalogue.resolve(session, name, params.chat_opts)
+            stream = self._pipeline.generate(session, call, params, wanted, streamed=streamed)
+        stream.open(call)
+
+    def _check_waiting(self, session: Session) -> None:
+        most = max(_WAITING_PER_STREAM * self._limits.max_streams_per_client, 1024)
+        if len(session.calls) > most:
+            raise OverloadedError(f"This client has {most} unanswered requests", limit=most)
+
+    def _end_session(self, key: object) -> None:
+        session = self._sessions.pop(key)
+        session.end()
+        self._pool.forget(session)
+        if session.log_level:
+            self._apply_log_level()
+
+    def _apply_log_level(self) -> None:
+        """The log is shared, so the client that wants the most gets it."""
+        asked = [LEVELS[each.log_level] for each in self._sessions.values() if each.log_level]
+        log.setLevel(min(asked, default=LEVELS[self._settings.log_level]))
+
+    def _status(self) -> Status:
+        return Status(
+            pid=os.getpid(),
+            worker_id=self._pulse.worker_id,
+            device=self._device,
+            models=self._pool.describe(),
+            catalogue=list(self._catalogue.entries),
+            ready=self.ready,
+            clients=len(self._sessions),
+            streams=sum(len(session.open_streams) for session in self._sessions.values()),
+            queue=self._decode_loop.queue_status(),
+            counters=self._decode_loop.counters,
+        )

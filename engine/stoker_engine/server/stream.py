@@ -1,0 +1,166 @@
+"""A generation as its client sees it: a buffer of numbered chunks, and the pulls that wait."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import anyio
+
+from stoker_engine.decode_loop import DecodeLoop
+from stoker_engine.output.generation import Generation, Order
+from stoker_engine.server.call import Call, progress_of
+from stoker_protocol.chunks import Fold, Piece
+from stoker_protocol.completions import ChatCompletion, Chunk, Completion, Usage
+from stoker_protocol.errors import InvalidRequestError, StokerError, StreamNotFoundError
+from stoker_protocol.results import Accepted, Progress, Pulled, Stage
+
+READ_AHEAD = 128
+"""Chunks that the worker generates past the last one that the reader has confirmed."""
+
+
+class _Pull(NamedTuple):
+    call: Call
+    after: int | None
+    """None asks for the next chunk alone."""
+
+
+class Stream:
+    def __init__(
+        self, order: Order, model: str, after: int, decode_loop: DecodeLoop, *, streamed: bool
+    ) -> None:
+        self._order = order
+        self._model = model
+        self._decode_loop = decode_loop
+        self._fold = None if streamed else Fold()
+        self._openers: list[Call] = []
+        self._pulls: list[_Pull] = []
+        self._chunks: list[Chunk] = []
+        self._confirmed = after
+        self._granted = after
+        self._progress: Progress | None = None
+        self._answer: Accepted | ChatCompletion | Completion | None = None
+        self._error: StokerError | None = None
+        self.started = False
+        self._produced, self._advanced = anyio.Event(), anyio.Event()
+        self.scope = anyio.CancelScope()
+        """Holds the task that prepares this stream, and then its model. Cancelled at the end."""
+        self.on_end: Callable[[], None] = lambda: None
+        self.ended = False
+        self.unread_seconds = 0.0
+
+    def open(self, call: Call) -> None:
+        """Take the request that made this stream, or a repeat of it."""
+        self._openers.append(call)
+        self._settle()
+
+    def start(self, generation: Generation, accepted: Accepted, *, cautiously: bool) -> None:
+        """A cautious start waits after one step, so that a crash cannot lose what it made."""
+        self.started = True
+        if self._fold:
+            return self._decode_loop.submit(generation, self, math.inf)
+        self._answer = accepted
+        self._settle()
+        credit = 1 if cautiously else READ_AHEAD
+        self._granted += credit
+        self._decode_loop.submit(generation, self, credit)
+
+    async def advanced(self) -> None:
+        """Return once the reader has confirmed a new chunk, or has had its chance to."""
+        await self._produced.wait()
+        with anyio.move_on_after(0 if self._fold else 1):
+            await self._advanced.wait()
+
+    def pull(self, call: Call, after: int | None) -> None:
+        if self._fold:
+            raise StreamNotFoundError("That request is not streamed")
+        if after is not None:
+            have = self._confirmed + len(self._chunks)
+            if not self._confirmed <= after <= have:
+                message = f"`after` is {after}, and must be from {self._confirmed} to {have}"
+                raise InvalidRequestError(message, param="after")
+            self._confirm(after)
+        self._pulls.append(_Pull(call, after))
+        self._settle()
+
+    def interrupt(self) -> None:
+        if self.started:
+            self._decode_loop.abort(self)
+        elif not self.ended:
+            self._abort_unstarted()
+
+    def on_chunks(self, chunks: list[Chunk]) -> None:
+        if self.ended:
+            return
+        self._produced.set()
+        if self._fold:
+            for chunk in chunks:
+                self._answer = self._fold.add(chunk)
+        else:
+            self._chunks += chunks
+        if chunks[-1].usage:
+            self._end()
+        self._settle()
+
+    def on_progress(self, stage: Stage, completed: int, total: int) -> None:
+        self._progress = progress_of(self._model, self._order.received, stage, completed, total)
+        self._settle()
+
+    def on_error(self, error: StokerError) -> None:
+        """Chunks that are ready can still be pulled. After them, every pull gets the error."""
+        if not self.ended:
+            if self.started:
+                self._decode_loop.abort(self)
+            self._error = error
+            self._end()
+            self._settle()
+
+    def _abort_unstarted(self) -> None:
+        order = self._order
+        so_far = [(len(each.tokens), each.finished) for each in order.replay]
+        so_far = so_far or [(0, False)] * order.body.choice_count
+        pieces = [Piece(i, n == 0, "", "abort") for i, (n, done) in enumerate(so_far) if not done]
+        self._answer = Accepted(order.seed, order.created, "", 0, 0)
+        self.on_chunks(order.writer.write_last(pieces, Usage.of(0, sum(n for n, _ in so_far))))
+
+    def _end(self) -> None:
+        self.ended = True
+        self.scope.cancel()
+        self.on_end()
+
+    def _confirm(self, count: int) -> None:
+        if count <= self._confirmed:
+            return
+        del self._chunks[: count - self._confirmed]
+        self._confirmed = count
+        self._advanced.set()
+        # Credit goes back in lots, so that a fast reader costs the decode thread nothing.
+        if not self.ended and (credit := count + READ_AHEAD - self._granted) >= READ_AHEAD // 4:
+            self._granted += credit
+            self._decode_loop.grant(self, credit)
+
+    def _settle(self) -> None:
+        """Send everything that can now be sent."""
+        self.unread_seconds = 0.0
+        if self._progress and (waiting := self._openers or [pull.call for pull in self._pulls]):
+            waiting[-1].report(self._progress)
+            self._progress = None
+        while self._openers and (self._answer or self._error):
+            if self._answer:
+                self._openers.pop(0).reply(self._answer)
+            elif self._error:
+                self._openers.pop(0).fail(self._error)
+        self._pulls = [pull for pull in self._pulls if not self._serve(pull)]
+
+    def _serve(self, pull: _Pull) -> bool:
+        if not self._chunks and self._error:
+            pull.call.fail(self._error)
+        elif not self._chunks and not self.ended:
+            return False
+        elif pull.after is not None:
+            pull.call.reply(Pulled(self._chunks, self.ended and not self._error))
+        elif self._chunks:
+            pull.call.reply(self._chunks[0])
+            self._confirm(self._confirmed + 1)
+        else:
+            pull.call.reply(None)
+        return True

@@ -1,0 +1,1 @@
+"""From a model's name to GGUF files on disk. Runs on job threads."""

@@ -1,0 +1,186 @@
+"""Writes a tokenizer.json as GGUF metadata. One that llama.cpp would not match is refused."""
+
+import re
+from typing import Any
+
+from gguf import GGUFWriter, TokenType
+from msgspec import Struct
+
+from stoker_engine.store.importer.checkpoint import Checkpoint, unsupported
+
+Step = dict[str, Any]
+
+_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# llama.cpp has its pre-tokenizers built in, by name. The key is the steps, and `ignore_merges`.
+_BYTE_LEVEL = {
+    (("bytes and words",), False): "gpt-2",
+    (("digits", "bytes and words"), False): "smollm",
+    ((_WORDS.replace("DIGITS", r"\p{N}{1,3}"), "bytes"), True): "llama-bpe",
+    ((_WORDS.replace("DIGITS", r"\p{N}{1,3}"), "bytes"), False): "smaug-bpe",
+    ((_WORDS.replace("DIGITS", r"\p{N}"), "bytes"), False): "qwen2",
+}
+_SENTENCEPIECE = {("prepend ▁", "spaces to ▁"): True, ("spaces to ▁",): False}
+
+
+class _Added(Struct):
+    id: int
+    content: str
+    special: bool = False
+
+
+class _Model(Struct):
+    type: str = "BPE"
+    vocab: dict[str, int] | list[Any] = {}
+    merges: list[str | tuple[str, str]] = []
+    unk_token: str | None = None
+    byte_fallback: bool = False
+    ignore_merges: bool = False
+
+
+class _File(Struct):
+    model: _Model
+    added_tokens: list[_Added] = []
+    normalizer: Step | None = None
+    pre_tokenizer: Step | None = None
+    post_processor: Step | None = None
+
+
+class _Spelt(Struct):
+    content: str
+
+
+class _NamedTemplate(Struct):
+    name: str
+    template: str
+
+
+class _Settings(Struct):
+    bos_token: str | _Spelt | None = None
+    eos_token: str | _Spelt | None = None
+    chat_template: str | list[_NamedTemplate] | None = None
+
+
+class _TokenIds(Struct):
+    bos_token_id: int | None = None
+    eos_token_id: int | list[int] | None = None
+
+
+class Tokenizer:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+        self._file = file = checkpoint.read("tokenizer.json", _File)
+        self._settings = checkpoint.read("tokenizer_config.json", _Settings, _Settings())
+        if file.model.type != "BPE" or not isinstance(file.model.vocab, dict):
+            raise unsupported(f"a {file.model.type} tokenizer")
+        self._ids = file.model.vocab | {added.content: added.id for added in file.added_tokens}
+        self._steps = tuple(map(_name, _flatten(file.normalizer) + _flatten(file.pre_tokenizer)))
+        self._byte_level = _BYTE_LEVEL.get((self._steps, file.model.ignore_merges))
+        known = self._steps in _SENTENCEPIECE or self._steps == ("metaspace first",)
+        if not self._byte_level and not (known and file.model.byte_fallback):
+            raise unsupported(f"a tokenizer with the steps {list(self._steps)}")
+
+    def write(self, writer: GGUFWriter, size: int) -> None:
+        """`size` is the embedding's, which is often padded past the last token."""
+        if max(self._ids.values(), default=size) >= size:
+            raise unsupported(f"a tokenizer that does not fit the model's {size} tokens")
+        spellings = {token: text for text, token in self._ids.items()}
+        tokens = [spellings.get(i, f"[PAD{i}]") for i in range(size)]
+        types = [self._type_of(spellings.get(i)) for i in range(size)]
+        for added in self._file.added_tokens:
+            types[added.id] = TokenType.CONTROL if added.special else TokenType.USER_DEFINED
+        writer.add_token_list(tokens)
+        writer.add_token_types(types)
+        self._write_merges(writer, tokens)
+        self._write_special_ids(writer)
+        if template := self._chat_template():
+            writer.add_chat_template(template)
+
+    def _type_of(self, text: str | None) -> TokenType:
+        if text is None:
+            return TokenType.UNUSED
+        is_byte = self._file.model.byte_fallback and re.fullmatch("<0x[0-9A-F]{2}>", text)
+        return TokenType.BYTE if is_byte else TokenType.NORMAL
+
+    def _write_merges(self, writer: GGUFWriter, tokens: list[str]) -> None:
+        merges = [m if isinstance(m, str) else " ".join(m) for m in self._file.model.merges]
+        if self._steps in _SENTENCEPIECE:
+            # SentencePiece merges by the score of the result, so an earlier merge scores higher.
+            ranks = {m.replace(" ", ""): rank for rank, m in reversed(list(enumerate(merges)))}
+            writer.add_tokenizer_model("llama")
+            writer.add_token_scores([-float(ranks.get(text, len(merges))) for text in tokens])
+            writer.add_add_space_prefix(_SENTENCEPIECE[self._steps])
+            return
+        writer.add_token_merges(merges)
+        if self._byte_level:
+            writer.add_tokenizer_model("gpt2")
+            writer.add_tokenizer_pre(self._byte_level)
+        else:
+            # Only llama.cpp's BPE over raw UTF-8 can put a space before the first word alone.
+            writer.add_tokenizer_model("gemma4")
+            writer.add_string("tokenizer.ggml.metaspace.prepend_scheme", "first")
+
+    def _write_special_ids(self, writer: GGUFWriter) -> None:
+        config = self._checkpoint.read("config.json", _TokenIds)
+        generation = self._checkpoint.read("generation_config.json", _TokenIds, _TokenIds())
+        added_bos = self._added_bos()
+        starts = [added_bos, self._id_of(self._settings.bos_token), config.bos_token_id]
+        if (bos := next((each for each in starts if each is not None), None)) is not None:
+            writer.add_bos_token_id(bos)
+        writer.add_add_bos_token(added_bos is not None)
+        if (unknown := self._id_of(self._file.model.unk_token)) is not None:
+            writer.add_unk_token_id(unknown)
+
+        ends: list[int | None] = [self._id_of(self._settings.eos_token)]
+        for listed in (generation.eos_token_id, config.eos_token_id):
+            ends += listed if isinstance(listed, list) else [listed]
+        distinct = dict.fromkeys(end for end in ends if end is not None)
+        # GGUF has three places for an end token. llama.cpp also knows the usual ones by name.
+        places = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
+        for add, end in zip(places, distinct, strict=False):
+            add(end)
+
+    def _added_bos(self) -> int | None:
+        for step in _flatten(self._file.post_processor):
+            if step.get("single") and (first := step["single"][0].get("SpecialToken")):
+                return self._ids.get(first["id"])
+        return None
+
+    def _id_of(self, token: str | _Spelt | None) -> int | None:
+        return self._ids.get(token.content if isinstance(token, _Spelt) else token or "")
+
+    def _chat_template(self) -> str | None:
+        if self._checkpoint.has("chat_template.jinja"):
+            return (self._checkpoint.folder / "chat_template.jinja").read_text("utf-8-sig")
+        given = self._settings.chat_template
+        if isinstance(given, list):
+            return next((each.template for each in given if each.name == "default"), None)
+        return given
+
+
+def _flatten(step: Step | None) -> list[Step]:
+    if step is None:
+        return []
+    if step.get("type") != "Sequence":
+        return [step]
+    inner = step.get("normalizers") or step.get("pretokenizers") or step.get("processors") or []
+    return [each for part in inner for each in _flatten(part)]
+
+
+def _name(step: Step) -> str:
+    match step:
+        case {"type": "ByteLevel", "add_prefix_space": False}:
+            return "bytes and words" if step.get("use_regex", True) else "bytes"
+        case {"type": "Digits", "individual_digits": True}:
+            return "digits"
+        case {"type": "Split", "pattern": {"Regex": str(regex)}, "behavior": "Isolated"}:
+            return regex
+        case {"type": "Prepend", "prepend": "▁"}:
+            return "prepend ▁"
+        case {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}:
+            return "spaces to ▁"
+        case {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False}:
+            return "metaspace first"
+    return str(step.get("type"))
