@@ -1,0 +1,72 @@
+"""Local language models in a worker process. An answer keeps streaming when the worker dies.
+
+The names in `__all__` are the public ones. The modules that they come from can change.
+"""
+
+from stoker.aio import AsyncClient
+from stoker.client import Client
+from stoker.core.generation import Token
+from stoker.launch import connect, spawn
+from stoker.streams import AsyncStream, Stream
+from stoker_protocol.completions import (
+    ChatCompletion,
+    ChatCompletionChunk,
+    Completion,
+    CompletionChunk,
+    Usage,
+)
+from stoker_protocol.errors import (
+    AbortedError,
+    AccessDeniedError,
+    ConfigError,
+    ContextWindowSizeExceededError,
+    DownloadError,
+    InternalError,
+    InvalidRequestError,
+    ModelChangedError,
+    ModelLoadError,
+    ModelNotFoundError,
+    OverloadedError,
+    RequestTimeoutError,
+    RequestTooLargeError,
+    StokerError,
+    StreamNotFoundError,
+    WorkerCrashedError,
+    WorkerUnavailableError,
+)
+from stoker_protocol.results import ModelInfo, Progress, Status
+
+__all__ = [
+    "AbortedError",
+    "AccessDeniedError",
+    "AsyncClient",
+    "AsyncStream",
+    "ChatCompletion",
+    "ChatCompletionChunk",
+    "Client",
+    "Completion",
+    "CompletionChunk",
+    "ConfigError",
+    "ContextWindowSizeExceededError",
+    "DownloadError",
+    "InternalError",
+    "InvalidRequestError",
+    "ModelChangedError",
+    "ModelInfo",
+    "ModelLoadError",
+    "ModelNotFoundError",
+    "OverloadedError",
+    "Progress",
+    "RequestTimeoutError",
+    "RequestTooLargeError",
+    "Status",
+    "StokerError",
+    "Stream",
+    "StreamNotFoundError",
+    "Token",
+    "Usage",
+    "WorkerCrashedError",
+    "WorkerUnavailableError",
+    "connect",
+    "spawn",
+]

@@ -1,0 +1,131 @@
+"""The client's awaitable face, for asyncio and trio. `Client` documents each call."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, Literal, Self, Unpack, overload
+
+from stoker.core.call import OnProgress
+from stoker.core.desk import Desk
+from stoker.keywords import ChatKeywords, CompletionKeywords, ModelName, ReloadKeywords
+from stoker.streams import AsyncStream, Done
+from stoker_protocol.completions import (
+    ChatCompletion,
+    ChatCompletionChunk,
+    Completion,
+    CompletionChunk,
+)
+from stoker_protocol.options import LogLevel
+from stoker_protocol.requests import Body, ChatCompletionRequest, CompletionRequest
+from stoker_protocol.results import ModelInfo, Pulse, Status
+
+
+def _bridged(callback: Any) -> Any:
+    """An `async def` callback runs on the caller's event loop. Any other keeps to its thread."""
+    import inspect
+
+    import anyio.from_thread
+    import anyio.lowlevel
+
+    if not inspect.iscoroutinefunction(callback):
+        return callback
+    return partial(anyio.from_thread.run, callback, token=anyio.lowlevel.current_token())
+
+
+class _Creator:
+    def __init__(self, desk: Desk) -> None:
+        self._desk = desk
+
+    async def _create(
+        self, kind: type[Body], stream: bool | None, keywords: Mapping[str, Any]
+    ) -> Any:
+        hooks = {name: _bridged(keywords.get(name)) for name in ("on_token", "on_progress")}
+        generation = self._desk.generate(kind, {**keywords, **hooks, "stream": stream})
+        if stream:
+            return AsyncStream(self._desk.connection, generation)
+        return await generation.wait_async()
+
+
+class AsyncChatCompletions(_Creator):
+    @overload
+    async def create(
+        self, *, stream: Literal[False] | None = None, **keywords: Unpack[ChatKeywords]
+    ) -> ChatCompletion: ...
+    @overload
+    async def create(
+        self, *, stream: Literal[True], **keywords: Unpack[ChatKeywords]
+    ) -> AsyncStream[ChatCompletionChunk]: ...
+    async def create(self, *, stream: bool | None = None, **keywords: Unpack[ChatKeywords]) -> Any:
+        return await self._create(ChatCompletionRequest, stream, keywords)
+
+
+class AsyncCompletions(_Creator):
+    @overload
+    async def create(
+        self, *, stream: Literal[False] | None = None, **keywords: Unpack[CompletionKeywords]
+    ) -> Completion: ...
+    @overload
+    async def create(
+        self, *, stream: Literal[True], **keywords: Unpack[CompletionKeywords]
+    ) -> AsyncStream[CompletionChunk]: ...
+    async def create(
+        self, *, stream: bool | None = None, **keywords: Unpack[CompletionKeywords]
+    ) -> Any:
+        return await self._create(CompletionRequest, stream, keywords)
+
+
+class AsyncChat:
+    def __init__(self, desk: Desk) -> None:
+        self.completions = AsyncChatCompletions(desk)
+
+
+class AsyncClient:
+    """`client.aio`. Cancelling a task that awaits a call cancels the call."""
+
+    def __init__(self, desk: Desk, close: Callable[[], None]) -> None:
+        self._desk = desk
+        self._close = close
+        self.chat = AsyncChat(desk)
+        self.completions = AsyncCompletions(desk)
+
+    async def reload(
+        self,
+        model: ModelName,
+        *,
+        on_progress: OnProgress | None = None,
+        timeout: float | None = None,
+        **options: Unpack[ReloadKeywords],
+    ) -> ModelInfo:
+        return await self._desk.reload(model, options, _bridged(on_progress), timeout).wait_async()
+
+    async def unload(self, model: ModelName | None = None, *, timeout: float | None = None) -> None:
+        await self._desk.unload(model, timeout).wait_async()
+
+    def interrupt_generate(self, stream_id: str | None = None) -> Done:
+        self._desk.interrupt_generate(stream_id)
+        return Done()
+
+    async def set_log_level(self, level: LogLevel, *, timeout: float | None = None) -> None:
+        await self._desk.set_log_level(level, timeout).wait_async()
+
+    async def set_app_config(
+        self, config: Mapping[str, Any], *, timeout: float | None = None
+    ) -> None:
+        await self._desk.set_app_config(config, timeout).wait_async()
+
+    async def keep_alive(self, *, timeout: float | None = None) -> Pulse:
+        return await self._desk.keep_alive(timeout).wait_async()
+
+    async def status(self, *, timeout: float | None = None) -> Status:
+        return await self._desk.status(timeout).wait_async()
+
+    async def close(self) -> None:
+        import anyio.to_thread
+
+        with anyio.CancelScope(shield=True):
+            await anyio.to_thread.run_sync(self._close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

@@ -1,0 +1,139 @@
+"""The config file, and the worker's settings that follow from it."""
+
+import codecs
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct, field
+
+from stoker import keys
+from stoker.places import StrPath, absolute, locate_model
+from stoker_protocol.codec import validate
+from stoker_protocol.errors import ConfigError, InvalidRequestError
+from stoker_protocol.options import AppConfig, CatalogueEntry, LogLevel, Name, Priority
+from stoker_protocol.settings import Limits, Seconds, WorkerSettings
+
+FORMAT_VERSION = 1
+
+
+class Supervision(Struct, forbid_unknown_fields=True):
+    immediate_restarts: Annotated[int, Meta(ge=0)] = 5
+    """In a minute. Each one after them waits twice as long as the last."""
+    max_backoff_seconds: Seconds = 10.0
+    hang_seconds: Annotated[float, Meta(ge=1, le=86_400)] = 10.0
+
+
+class ApiKey(Struct, forbid_unknown_fields=True):
+    name: Annotated[str, Meta(min_length=1, max_length=128)]
+    key: Name
+    priority: Priority | None = None
+
+
+class Http(Struct, forbid_unknown_fields=True):
+    address: str | None = None
+    keys: list[ApiKey] = []
+    allowed_hosts: list[str] = []
+    cors_origins: list[str] = []
+    tls_cert: str | None = None
+    tls_key: str | None = None
+    drain_seconds: Annotated[float, Meta(ge=0, le=86_400)] = 30.0
+
+    def __post_init__(self) -> None:
+        for what in ("name", "key"):
+            if len({getattr(each, what) for each in self.keys}) < len(self.keys):
+                raise ValueError(f"Two API keys have the same `{what}`")
+
+
+class Config(Struct, forbid_unknown_fields=True):
+    version: int = FORMAT_VERSION
+    bind: str | None = None
+    key: str | None = None
+    allow: list[str] = []
+    insecure: bool = False
+    offline: bool = False
+    log_level: LogLevel = "WARN"
+    threads: Annotated[int, Meta(ge=1, le=512)] | None = None
+    models: list[CatalogueEntry] = []
+    limits: Limits = field(default_factory=Limits)
+    supervisor: Supervision = field(default_factory=Supervision)
+    http: Http = field(default_factory=Http)
+
+    def __post_init__(self) -> None:
+        AppConfig(self.models)
+
+    def for_worker(self, endpoint: str, home: Path, *, supervised: bool) -> WorkerSettings:
+        allowed = [key for source in self.allow for key in keys.read_allowed(source)]
+        if self.key and not allowed:
+            raise ConfigError("A worker with a key needs its clients' public keys: pass --allow")
+        if self.allow and not self.key:
+            raise ConfigError("An allow-list needs the worker's own key: pass --key")
+        return WorkerSettings(
+            endpoint=endpoint,
+            home=str(home),
+            offline=self.offline,
+            models=self.models,
+            limits=self.limits,
+            log_level=self.log_level,
+            threads=self.threads,
+            secret_key=keys.read_secret(self.key) if self.key else None,
+            allowed_clients=allowed,
+            insecure=self.insecure,
+            supervised=supervised,
+            stall_seconds=self.supervisor.hang_seconds,
+        )
+
+
+def read_config(source: StrPath | Mapping[str, Any] | None) -> Config:
+    """Read a TOML file, or a mapping of the same shape. Paths are relative to the file."""
+    if source is None or isinstance(source, Mapping):
+        return _checked(dict(source or {}), "the config", Path())
+    import tomllib
+
+    path = absolute(source)
+    try:
+        raw = path.read_bytes()
+        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        values = tomllib.loads(raw.decode("utf-16" if wide else "utf-8-sig"))
+    except OSError as cause:
+        raise ConfigError(f"Cannot read {path}: {cause.strerror}") from None
+    except UnicodeDecodeError as cause:
+        raise ConfigError(f"{path} is not UTF-8 text: see byte {cause.start}") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as cause:
+        raise ConfigError(f"{path} is not valid TOML: {cause}") from None
+    return _checked(values, str(path), path.parent)
+
+
+def _checked(values: dict[str, Any], origin: str, base: Path) -> Config:
+    if isinstance(version := values.get("version"), int) and version > FORMAT_VERSION:
+        raise ConfigError(f"{origin} has version {version}. This Stoker reads {FORMAT_VERSION}.")
+    try:
+        config = validate(msgspec.to_builtins(values, enc_hook=os.fspath), Config)
+    except (InvalidRequestError, TypeError) as cause:
+        raise ConfigError(f"In {origin}: {_explained(str(cause))}") from None
+
+    def placed(path: str) -> str:
+        return path if keys.is_key(path) else str(absolute(path, base))
+
+    for entry in config.models:
+        entry.model = locate_model(entry.model, base)
+    config.key = config.key and placed(config.key)
+    config.allow = [placed(each) for each in config.allow]
+    http = config.http
+    http.tls_cert, http.tls_key = (each and placed(each) for each in (http.tls_cert, http.tls_key))
+    return config
+
+
+def _explained(problem: str) -> str:
+    if (unknown := re.match(r"Stoker does not support the field `([^`]*)`", problem)) is None:
+        return problem
+    import difflib
+
+    shapes = msgspec.json.schema_components([Config])[1].values()
+    known = {name for shape in shapes for name in shape["properties"]} - {unknown[1]}
+    close = difflib.get_close_matches(unknown[1], known, n=1)
+    problem = problem.replace("Stoker does not support the field", "there is no setting")
+    return f"{problem}. Did you mean `{close[0]}`?" if close else problem

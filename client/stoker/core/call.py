@@ -1,0 +1,192 @@
+"""A call in progress: what it asks the worker next, and what it makes of each reply.
+
+A call belongs to the I/O thread. Other threads use `wait`, `wait_async` and `cancel` alone.
+"""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Generic, Protocol, TypeVar
+
+import msgspec
+
+from stoker.core.courier import Courier
+from stoker.core.mailbox import Mailbox
+from stoker_protocol.errors import AbortedError, StokerError, WorkerCrashedError
+from stoker_protocol.messages import CRASHES_TO_FAIL, CRASHES_TO_RUN_ALONE, Request
+from stoker_protocol.results import Progress
+
+T = TypeVar("T")
+
+OnProgress = Callable[[Progress], object]
+
+
+def new_id() -> str:
+    return os.urandom(12).hex()
+
+
+class Line(Protocol):
+    """What a call needs of its connection. Only `post` is safe on other threads."""
+
+    @property
+    def online(self) -> bool: ...
+    def post(self, command: Callable[[], object]) -> None: ...
+    def start(self, call: "Call[Any]") -> None: ...
+    def advance(self, call: "Call[Any]") -> None: ...
+    def withdraw(self, call: "Call[Any]") -> None: ...
+    def remove(self, call: "Call[Any]") -> None: ...
+
+
+class Call(Generic[T]):
+    def __init__(
+        self,
+        line: Line,
+        timeout: float | None,
+        on_progress: OnProgress | None = None,
+        *,
+        calls_back: bool = False,
+    ) -> None:
+        self.uuid = new_id()
+        self.timeout = timeout
+        self.mailbox: Mailbox[T] = Mailbox(self._nudge)
+        self.ended = False
+        self.asked: str | None = None
+        """The uuid of the request whose reply it waits for."""
+        self.waited = 0.0
+        self.waited_offline = 0.0
+        """Seconds since it last made progress, and how many of those had no worker."""
+        self._line = line
+        self._on_progress = on_progress
+        self._courier = Courier(self._nudge) if on_progress or calls_back else None
+
+    def wait(self) -> T:
+        try:
+            return self.mailbox.get()
+        finally:
+            self.cancel()
+
+    async def wait_async(self) -> T:
+        try:
+            return await self.mailbox.aget()
+        finally:
+            self.cancel()
+
+    def cancel(self) -> None:
+        """The caller has left. This takes no lock, so a finaliser may call it."""
+        if not self.ended:
+            self._line.post(self.abandon)
+
+    def _nudge(self) -> None:
+        self._line.post(partial(self._line.advance, self))
+
+    # The rest runs on the I/O thread.
+
+    @property
+    def wants_reply(self) -> bool:
+        return True
+
+    def next_request(self) -> Request:
+        raise NotImplementedError
+
+    def on_return(self, content: object) -> None:
+        raise NotImplementedError
+
+    def on_throw(self, error: StokerError) -> None:
+        self.end(error)
+
+    def on_progress(self, progress: Progress) -> None:
+        if self._on_progress:
+            self._deliver(self._on_progress, progress)
+
+    def on_lost(self, *, drained: bool) -> None:
+        """The connection has gone, and the worker may have too."""
+
+    def on_back(self, *, new_worker: bool) -> None:
+        """A worker answers again."""
+
+    def age(self, seconds: float) -> None:
+        if self.asked or self.wants_reply:
+            self.waited += seconds
+            self.waited_offline += 0 if self._line.online else seconds
+
+    def interrupt(self) -> None:
+        """Stop its work. A call that is answered at once has none."""
+
+    def end(self, error: StokerError | None = None) -> None:
+        """The caller hears of the end only after its callbacks have had everything before it."""
+        if self.ended:
+            return
+        self.ended = True
+        self._line.remove(self)
+        self._deliver(self.mailbox.close, error)
+        if self._courier:
+            self._courier.errands.close()
+
+    def abandon(self, error: StokerError | None = None) -> None:
+        """End now, without waiting for a callback that may be blocked."""
+        self.mailbox.close(error)
+        if self._courier:
+            self._courier.errands.close(discard=True)
+        self.end(error)
+
+    def _deliver(self, function: Callable[..., object], *arguments: object) -> None:
+        if self._courier:
+            self._courier.send(function, *arguments)
+        else:
+            function(*arguments)
+
+
+class Question(Call[T]):
+    """One request that is safe to send again, and its one reply."""
+
+    def __init__(
+        self,
+        line: Line,
+        request: Callable[..., Request],
+        returns: type[T],
+        timeout: float | None = None,
+        then: Callable[[], object] = lambda: None,
+    ) -> None:
+        super().__init__(line, timeout)
+        self._request = request(uuid=self.uuid)
+        self._returns = returns
+        self._then = then
+
+    def next_request(self) -> Request:
+        return self._request
+
+    def on_return(self, content: object) -> None:
+        answer = msgspec.convert(content, self._returns)
+        self._then()
+        self.mailbox.put(answer)
+        self.end()
+
+
+class Work(Call[T]):
+    """A call that makes the worker compute, and so may be what kills it."""
+
+    crashes = 0
+    """Workers lost since this last advanced."""
+    _had_turn = False
+    _suspected = False
+
+    def on_progress(self, progress: Progress) -> None:
+        self._had_turn = progress.stage != "queue" or progress.progress == 1
+        super().on_progress(progress)
+
+    def on_lost(self, *, drained: bool) -> None:
+        # One that was only waiting for its turn alone cannot have been the cause.
+        was_running = self._had_turn or self.crashes < CRASHES_TO_RUN_ALONE
+        self._suspected = self.asked is not None and was_running and not drained
+        self._had_turn = False
+
+    def on_back(self, *, new_worker: bool) -> None:
+        if self._suspected and new_worker:
+            self.crashes += 1
+        self._suspected = False
+        if self.crashes >= CRASHES_TO_FAIL:
+            message = f"The worker died {self.crashes} times on this request, the last time alone"
+            self.end(WorkerCrashedError(message, crashes=self.crashes))
+
+    def interrupt(self) -> None:
+        self.end(AbortedError("The call was interrupted"))

@@ -1,0 +1,231 @@
+"""A client's open calls, and the I/O thread that carries them from worker to worker."""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from types import NoneType
+from typing import Any, Literal
+
+from stoker.core.call import Call, Question
+from stoker.core.contact import Contact
+from stoker.core.courier import Courier, log
+from stoker.core.inbox import Command, Inbox
+from stoker.core.load import Load
+from stoker.core.wishes import Wishes
+from stoker_protocol import messages as m
+from stoker_protocol.errors import (
+    AbortedError,
+    InternalError,
+    RequestTimeoutError,
+    StokerError,
+    error_named,
+)
+from stoker_protocol.settings import Address
+
+Event = Literal["lost", "back"]
+
+_TICK = 0.05
+_IDLE_TICK = 0.25
+_LONGEST_TICK = 0.5  # Any more was a suspend or a debugger, which is no one's timeout.
+
+
+class Connection:
+    def __init__(self, address: Address, timeout: float) -> None:
+        """`timeout` is how long a call that has none of its own waits for an absent worker."""
+        self.wishes = Wishes()
+        self.restarts = 0
+        self._timeout = timeout
+        self._calls: dict[Call[Any], None] = {}
+        self._awaited: dict[str, Call[Any]] = {}
+        self._restoring: Load | None = None
+        self._subscribers: list[tuple[Event, Callable[[], object]]] = []
+        self._announcer: Courier | None = None
+        self._was_online = False
+        self._end: StokerError | None = None
+        self._ending = threading.Lock()
+        self._pid = os.getpid()
+        self._contact = Contact(address, self)
+        self._inbox = Inbox()
+        self._thread = threading.Thread(target=self._run, name="stoker-io", daemon=True)
+        self._thread.start()
+
+    # Any thread may call these.
+
+    @property
+    def online(self) -> bool:
+        return self._contact.online
+
+    def post(self, command: Command) -> None:
+        self._inbox.post(command)
+
+    def submit(self, call: Call[Any], begin: Command | None = None) -> None:
+        """Start a call. If the client has ended, the call gets the reason."""
+        if os.getpid() != self._pid:
+            return call.mailbox.close(AbortedError("A client cannot be used after a fork"))
+        with self._ending:
+            if self._end is None:
+                return self.post(begin or partial(self.start, call))
+        call.abandon(self._end)
+
+    def subscribe(self, event: Event, callback: Callable[[], object]) -> Callable[[], None]:
+        subscription = (event, callback)
+
+        def unsubscribe() -> None:
+            self._subscribers = [each for each in self._subscribers if each is not subscription]
+
+        self._subscribers.append(subscription)
+        return unsubscribe
+
+    def shut(self, reason: StokerError) -> None:
+        """End every call, and every later one, with `reason`."""
+        with self._ending:
+            self._end = self._end or reason
+        self.post(lambda: None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join(2)
+
+    # The rest runs on the I/O thread.
+
+    def start(self, call: Call[Any]) -> None:
+        if not call.ended:
+            self._calls[call] = None
+            self.advance(call)
+
+    def advance(self, call: Call[Any]) -> None:
+        if self.online and call in self._calls and not call.asked and call.wants_reply:
+            request = call.next_request()
+            try:
+                self._contact.send(request)
+            except StokerError as error:
+                return call.end(error)
+            call.asked = request.uuid
+            self._awaited[request.uuid] = call
+
+    def withdraw(self, call: Call[Any]) -> None:
+        """Stop waiting for the reply to a call's request."""
+        self._awaited.pop(call.asked or "", None)
+        call.asked = None
+
+    def remove(self, call: Call[Any]) -> None:
+        self.withdraw(call)
+        self._calls.pop(call, None)
+
+    @property
+    def calls(self) -> list[Call[Any]]:
+        """The app's own calls."""
+        return [call for call in self._calls if call is not self._restoring]
+
+    def forget_model(self, model: str | None) -> None:
+        """Neither restore this model nor finish loading it."""
+        self.wishes.note_unloaded(model)
+        for call in list(self._calls):
+            if isinstance(call, Load) and model in (None, call.params.model_id):
+                call.interrupt()
+
+    def on_response(self, response: m.WorkerResponse) -> None:
+        if (call := self._awaited.get(response.uuid)) is None:
+            return
+        call.waited = call.waited_offline = 0.0
+        match response:
+            case m.InitProgressCallback(content=progress):
+                call.on_progress(progress)
+            case m.Throw(content=thrown):
+                self.withdraw(call)
+                call.on_throw(error_named(thrown.name, thrown.message, thrown.details))
+            case m.Return(content=content) | m.Heartbeat(content=content):
+                self.withdraw(call)
+                try:
+                    call.on_return(content)
+                except ValueError as cause:
+                    call.end(InternalError(f"The worker's reply cannot be read: {cause}"))
+        self.advance(call)
+
+    def on_offline(self, *, drained: bool) -> None:
+        for call in list(self._calls):
+            call.on_lost(drained=drained)
+            self.withdraw(call)
+        self._announce("lost")
+
+    def on_online(self, *, new_worker: bool) -> None:
+        self.restarts += new_worker
+        waiting = list(self._calls)
+        self._restore()
+        for call in waiting:
+            call.on_back(new_worker=new_worker)
+            self.advance(call)
+        if self._was_online:
+            self._announce("back")
+        self._was_online = True
+
+    def on_refused(self, error: StokerError) -> None:
+        for call in list(self._calls):
+            call.end(error)
+
+    def _restore(self) -> None:
+        wishes = self.wishes
+        if wishes.log_level:
+            self.start(Question(self, partial(m.SetLogLevel, wishes.log_level), NoneType))
+        if wishes.catalogue:
+            self.start(Question(self, partial(m.SetAppConfig, wishes.catalogue), NoneType))
+        last = self._restoring
+        if last and last.params is wishes.loaded and last.crashes >= m.CRASHES_TO_FAIL:
+            return  # This model kills every worker that loads it.
+        if wishes.loaded and (last is None or last.ended):
+            self._restoring = Load(self, wishes.loaded, None)
+            self.start(self._restoring)
+
+    def _announce(self, event: Event) -> None:
+        log.info("The worker is %s", event)
+        for subscribed, callback in self._subscribers:
+            if subscribed == event:
+                self._announcer = self._announcer or Courier()
+                self._announcer.send(callback)
+
+    def _run(self) -> None:
+        try:
+            last_tick = time.monotonic()
+            while self._end is None:
+                idle = self.online and not self._calls
+                self._inbox.wait(self._contact.sockets, _IDLE_TICK if idle else _TICK)
+                if (elapsed := time.monotonic() - last_tick) >= _TICK:
+                    last_tick += elapsed
+                    self._age(elapsed)
+                self._contact.receive()
+                self._obey()
+        except Exception as cause:
+            log.exception("The client's I/O thread failed")
+            self.shut(InternalError(f"The client failed: {cause!r}"))
+        finally:
+            self._contact.close()
+            self._obey()
+            for call in list(self._calls):
+                call.abandon(self._end)
+            self._inbox.close()
+            if self._announcer:
+                self._announcer.errands.close()
+
+    def _obey(self) -> None:
+        while command := self._inbox.take():
+            command()
+
+    def _age(self, elapsed: float) -> None:
+        if self._contact.may_have_lapsed(elapsed):
+            self._restore()
+        seconds = min(elapsed, _LONGEST_TICK)
+        self._contact.age(seconds, busy=bool(self._calls))
+        for call in list(self._calls):
+            call.age(seconds)
+            if error := self._overdue(call):
+                call.end(error)
+
+    def _overdue(self, call: Call[Any]) -> StokerError | None:
+        if call.timeout is None:
+            overdue = call.waited_offline > self._timeout
+            return self._contact.absence(self._timeout) if overdue else None
+        if call.waited <= call.timeout:
+            return None
+        if not self._contact.responsive:
+            return self._contact.absence(call.timeout)
+        return RequestTimeoutError(f"The call made no progress for {call.timeout:g} s")

@@ -1,0 +1,32 @@
+"""Runs an app's callbacks in order, on a thread where they can block and harm no one else."""
+
+import logging
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import ParamSpec
+
+from stoker.core.mailbox import ClosedError, Mailbox
+
+P = ParamSpec("P")
+
+log = logging.getLogger("stoker")
+
+
+class Courier:
+    def __init__(self, on_room: Callable[[], object] = lambda: None) -> None:
+        self.errands: Mailbox[Callable[[], object]] = Mailbox(on_room)
+        threading.Thread(target=self._run, name="stoker-callbacks", daemon=True).start()
+
+    def send(self, callback: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None:
+        self.errands.put(partial(callback, *args, **kwargs))
+
+    def _run(self) -> None:
+        with suppress(ClosedError):
+            while True:
+                errand = self.errands.get()
+                try:
+                    errand()
+                except BaseException:  # Even `sys.exit()` in a callback must not strand its call.
+                    log.exception("A callback raised. Its call carries on.")

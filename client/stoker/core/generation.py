@@ -1,0 +1,181 @@
+"""A chat or text completion, streamed or not: Init, then pulls, and Init again to resume."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from types import NoneType
+from typing import Any
+
+import msgspec
+
+from stoker.core.call import Line, OnProgress, Question, Work, new_id
+from stoker.core.transcript import Transcript
+from stoker.core.wishes import Wishes
+from stoker_protocol import messages as m
+from stoker_protocol.chunks import Fold
+from stoker_protocol.completions import ChatCompletionChunk, Chunk, CompletionChunk, Part
+from stoker_protocol.errors import StokerError, StreamNotFoundError
+from stoker_protocol.options import ChatOptions
+from stoker_protocol.requests import Body, ChatCompletionRequest
+from stoker_protocol.results import Accepted, Pulled
+
+_SECONDS_TO_INTERRUPT = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    id: int
+    text: str
+    """What the token adds to the answer, which can be nothing yet."""
+    part: Part
+    index: int
+    """Which of the `n` choices it belongs to."""
+
+
+OnToken = Callable[[Token], object]
+
+
+class Generation(Work[Any]):
+    """Its mailbox gets each chunk if it is streamed, and the whole answer if not."""
+
+    def __init__(
+        self,
+        line: Line,
+        body: Body,
+        *,
+        timeout: float | None = None,
+        on_progress: OnProgress | None = None,
+        on_token: OnToken | None = None,
+        client_id: str | None = None,
+    ) -> None:
+        super().__init__(line, timeout, on_progress, calls_back=on_token is not None)
+        self.on_token = on_token
+        self.accepted: Callable[[], object] = lambda: None
+        """Called on the I/O thread whenever a worker has accepted the request."""
+        self._body = body
+        self._client_id = client_id
+        self._model = body.model
+        self._options: ChatOptions | None = None
+        self._transcript = Transcript(self.uuid, body)
+        self._fold = None if body.stream else Fold()
+        chat = isinstance(body, ChatCompletionRequest)
+        self._pulled: type[Pulled[Any]] = (
+            Pulled[ChatCompletionChunk] if chat else Pulled[CompletionChunk]
+        )
+        self._held = False
+        """Whether a worker may hold a stream for it."""
+        self._attached = False
+        self._closing: Question[None] | None = None
+        self._suspended = False
+        self._interrupted = False
+
+    def begin(self, wishes: Wishes) -> None:
+        """The model is settled now, so that a later `reload` cannot change it in mid-answer."""
+        self._model = self._model or wishes.default_model
+        self._options = wishes.options.get(self._model or "")
+        self._line.start(self)
+
+    @property
+    def wants_reply(self) -> bool:
+        if self._interrupted:
+            return True
+        if self._suspended or (self._closing and not self._closing.ended):
+            return False
+        if self._courier and self._courier.errands.full:
+            return False
+        return self.on_token is not None or not self.mailbox.full
+
+    def next_request(self) -> m.Request:
+        if self._attached:
+            pull = m.PullParams(self.uuid, self._transcript.count)
+            return m.NextChunk(pull, uuid=new_id(), client_id=self._client_id)
+        self._held = True
+        shared = (self._model, self._options, self._transcript.resume(self.crashes))
+        if isinstance(self._body, ChatCompletionRequest):
+            chat = m.ChatParams(*shared, request=self._body)
+            return m.ChatStreamInit(chat, uuid=self.uuid, client_id=self._client_id)
+        text = m.CompletionParams(*shared, request=self._body)
+        return m.CompletionStreamInit(text, uuid=self.uuid, client_id=self._client_id)
+
+    def on_return(self, content: object) -> None:
+        if self._attached:
+            self.crashes = 0
+            self._take(msgspec.convert(content, self._pulled).chunks)
+        else:
+            self._transcript.accept(msgspec.convert(content, Accepted))
+            self._attached = self._had_turn = True
+            self.accepted()
+
+    def on_throw(self, error: StokerError) -> None:
+        if isinstance(error, StreamNotFoundError) and self._attached:
+            self._detach()
+        else:
+            self.end(error)
+
+    def on_lost(self, *, drained: bool) -> None:
+        super().on_lost(drained=drained)
+        self._detach()
+
+    def age(self, seconds: float) -> None:
+        super().age(seconds)
+        if self._interrupted and self.waited > _SECONDS_TO_INTERRUPT:
+            self._abort()
+
+    def interrupt(self) -> None:
+        """The worker's ending is better than ours, as it releases text held for a stop string."""
+        if self.ended or self._interrupted:
+            return
+        if not self._attached and not self.asked:
+            return self._abort()
+        self._interrupted, self.waited = True, 0.0
+        self._tell(partial(m.InterruptGenerate, m.OptionalStreamParams(self.uuid)))
+        self._line.advance(self)
+
+    def suspend(self) -> None:
+        """Free the worker. If the reader comes back, the generation is replayed."""
+        if not self.ended and not self._interrupted:
+            self._suspended, self._attached = True, False
+            self._line.withdraw(self)
+            self._release()
+
+    def unsuspend(self) -> None:
+        self._suspended = False
+        self._line.advance(self)
+
+    def end(self, error: StokerError | None = None) -> None:
+        super().end(error)
+        self._release()
+
+    def _take(self, chunks: list[Chunk]) -> None:
+        for chunk in chunks:
+            self._transcript.add(chunk)
+            for choice in chunk.choices if self.on_token else ():
+                for each in choice.tokens:
+                    assert self.on_token
+                    self._deliver(self.on_token, Token(each.id, each.text, each.part, choice.index))
+            if self._fold and (whole := self._fold.add(chunk)):
+                self._deliver(self.mailbox.put, whole)
+        if not self._fold:
+            self._deliver(self.mailbox.put, *chunks)
+        if chunks and chunks[-1].usage:
+            self.end()
+
+    def _detach(self) -> None:
+        self._attached = False
+        if self._interrupted:
+            self._abort()
+
+    def _abort(self) -> None:
+        self._take(self._transcript.abort(self._model))
+
+    def _release(self) -> None:
+        # The next Init has the same uuid, so it waits until the last one's reply has come.
+        if self._held:
+            self._held = False
+            self._closing = self._tell(partial(m.CloseStream, m.StreamParams(self.uuid)))
+
+    def _tell(self, request: Callable[..., m.Request]) -> Question[None]:
+        request = partial(request, client_id=self._client_id)
+        question = Question(self._line, request, NoneType, then=self._nudge)
+        self._line.start(question)
+        return question

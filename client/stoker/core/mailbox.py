@@ -1,0 +1,94 @@
+"""Carries items from the I/O thread to a reader on any thread, on asyncio or on trio."""
+
+import copy
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
+
+_ROOM = 32
+
+
+class ClosedError(Exception):
+    """The mailbox is empty, and nothing more will come."""
+
+
+class Mailbox(Generic[T]):
+    """`put` never waits. A writer looks at `full`, and hears by `on_room` when that has passed."""
+
+    def __init__(self, on_room: Callable[[], object] = lambda: None) -> None:
+        self._on_room = on_room
+        self._lock = threading.Lock()
+        self._items: deque[T] = deque()
+        self._end: Exception | None = None
+        self._sleepers: list[Callable[[], object]] = []
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    @property
+    def full(self) -> bool:
+        return len(self._items) >= _ROOM
+
+    def put(self, *items: T) -> None:
+        with self._lock:
+            if self._end is None:
+                self._items.extend(items)
+        self._wake()
+
+    def close(self, error: Exception | None = None, *, discard: bool = False) -> None:
+        """After the last item, `get` raises the error. The first close is the one that counts."""
+        with self._lock:
+            self._end = self._end or error or ClosedError()
+            if discard:
+                self._items.clear()
+        self._wake()
+
+    def get(self) -> T:
+        while True:
+            arrived = threading.Event()
+            if taken := self._take(arrived.set):
+                return taken[0]
+            while not arrived.wait(1):  # On Windows, Ctrl-C does not break an endless wait.
+                pass
+
+    async def aget(self) -> T:
+        import anyio.lowlevel
+
+        await anyio.lowlevel.checkpoint()
+        while True:
+            arrived = anyio.Event()
+            if taken := self._take(_from_any_thread(arrived.set)):
+                return taken[0]
+            await arrived.wait()
+
+    def _take(self, wake: Callable[[], object]) -> tuple[T] | None:
+        with self._lock:
+            if self._items:
+                item = self._items.popleft()
+                if len(self._items) == _ROOM - 1:
+                    self._on_room()
+                return (item,)
+            if self._end:
+                raise copy.copy(self._end)  # Several readers must not share one traceback.
+            self._sleepers.append(wake)
+            return None
+
+    def _wake(self) -> None:
+        with self._lock:
+            sleepers, self._sleepers = self._sleepers, []
+        for wake in sleepers:
+            with suppress(RuntimeError):  # Its event loop has closed.
+                wake()
+
+
+def _from_any_thread(function: Callable[[], object]) -> Callable[[], object]:
+    """anyio's own bridge waits for the event loop, and the I/O thread must wait for no one."""
+    import anyio.lowlevel
+
+    loop: Any = anyio.lowlevel.current_token().native_token
+    schedule = getattr(loop, "call_soon_threadsafe", None) or loop.run_sync_soon
+    return lambda: schedule(function)

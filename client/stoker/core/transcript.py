@@ -1,0 +1,63 @@
+"""What a generation has been given so far, which is all that a new worker needs to carry on."""
+
+import time
+
+from stoker_protocol.chunks import ChunkWriter, Piece
+from stoker_protocol.completions import Chunk, Timings, Usage
+from stoker_protocol.messages import Resume, ResumedChoice
+from stoker_protocol.requests import Body
+from stoker_protocol.results import Accepted
+
+
+class Transcript:
+    def __init__(self, stream_id: str, body: Body) -> None:
+        self.count = 0
+        self._stream_id = stream_id
+        self._body = body
+        self._accepted: Accepted | None = None
+        self._choices: list[ResumedChoice] = []
+        self._began = time.monotonic()
+        self._first_token_after = 0.0
+
+    def accept(self, accepted: Accepted) -> None:
+        if self._accepted is None:
+            self._accepted = accepted
+            self._choices = [ResumedChoice([]) for _ in range(self._body.choice_count)]
+
+    def add(self, chunk: Chunk) -> None:
+        self.count += 1
+        for choice in chunk.choices:
+            so_far = self._choices[choice.index]
+            so_far.tokens += [token.id for token in choice.tokens]
+            so_far.finished |= choice.finish_reason is not None
+            if choice.tokens and not self._first_token_after:
+                self._first_token_after = time.monotonic() - self._began
+        if chunk.usage and self._accepted:
+            # A worker knows only its own part of a generation that was resumed.
+            usage = chunk.usage
+            usage.prompt_tokens = usage.prompt_tokens or self._accepted.prompt_tokens
+            usage.total_tokens = usage.prompt_tokens + usage.completion_tokens
+            self._time(usage.extra)
+
+    def resume(self, crashes: int) -> Resume | None:
+        if (given := self._accepted) is None:
+            return Resume(crashes=crashes) if crashes else None
+        head = (given.seed, given.created, given.digest, given.context_size)
+        return Resume(*head, self.count, self._choices, crashes)
+
+    def abort(self, model: str | None) -> list[Chunk]:
+        """Write the ending that the worker would have, had it been there to be interrupted."""
+        self.accept(Accepted(0, int(time.time()), "", 0, 0))
+        assert self._accepted
+        pieces = [
+            Piece(index, first=not choice.tokens, finish_reason="abort")
+            for index, choice in enumerate(self._choices)
+            if not choice.finished
+        ]
+        usage = Usage.of(0, sum(len(choice.tokens) for choice in self._choices))
+        writer = ChunkWriter(self._stream_id, self._body, model or "", self._accepted.created)
+        return writer.write_last(pieces, usage)
+
+    def _time(self, timings: Timings) -> None:
+        timings.e2e_latency_s = time.monotonic() - self._began
+        timings.time_to_first_token_s = self._first_token_after

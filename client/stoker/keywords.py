@@ -1,0 +1,57 @@
+"""The keyword arguments of each call, for editors and type checkers. The protocol checks them."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Required, TypedDict
+
+from stoker.core.generation import Token
+from stoker_protocol.completions import ChatMessage
+from stoker_protocol.options import Priority
+from stoker_protocol.results import Progress
+
+ModelName = str | os.PathLike[str]
+
+
+class SamplingKeywords(TypedDict, total=False):
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    min_p: float | None
+    frequency_penalty: float | None
+    presence_penalty: float | None
+    repetition_penalty: float | None
+    logit_bias: Mapping[int, float] | Mapping[str, float] | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    max_tokens: int | None
+    ignore_eos: bool | None
+
+
+class ReloadKeywords(SamplingKeywords, total=False):
+    context_window_size: int | None
+    gpu_layers: int | None
+
+
+class GenerationKeywords(SamplingKeywords, total=False):
+    model: ModelName | None
+    n: int | None
+    max_completion_tokens: int | None
+    top_logprobs: int | None
+    stream_options: Mapping[str, bool] | None
+    priority: Priority | None
+    user: str | None
+    extra_body: Mapping[str, Any] | None
+    on_token: Callable[[Token], object] | None
+    on_progress: Callable[[Progress], object] | None
+    timeout: float | None
+
+
+class ChatKeywords(GenerationKeywords, total=False):
+    messages: Required[Iterable[Mapping[str, Any] | ChatMessage]]
+    logprobs: bool | None
+
+
+class CompletionKeywords(GenerationKeywords, total=False):
+    prompt: Required[str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]]]
+    suffix: str | None
+    logprobs: bool | int | None

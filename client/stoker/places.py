@@ -1,0 +1,68 @@
+"""Where things are on this machine: Stoker's home, its endpoints, and models given by path."""
+
+import os
+import shutil
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import zmq
+
+from stoker_protocol.settings import ADDRESS_SCHEME
+
+StrPath = str | os.PathLike[str]
+
+_STALE_AFTER = 3600
+
+
+def find_home(given: StrPath | None = None) -> Path:
+    if not (chosen := given or os.environ.get("STOKER_HOME")):
+        import platformdirs
+
+        chosen = platformdirs.user_data_dir("stoker", appauthor=False)
+    return absolute(chosen)
+
+
+def absolute(path: StrPath, base: StrPath = ".") -> Path:
+    return Path(os.path.abspath(os.path.join(base, os.path.expanduser(path))))
+
+
+def default_endpoint(home: Path) -> str:
+    return endpoint_in(home / "run")
+
+
+def endpoint_in(folder: Path) -> str:
+    """An ipc socket where the system has them and the path is short enough for one."""
+    socket = folder / "worker.sock"
+    if os.name != "nt" and zmq.has("ipc") and len(os.fsencode(socket)) <= zmq.IPC_PATH_MAX_LEN:
+        return f"ipc://{socket}"
+    return f"{ADDRESS_SCHEME}{folder / 'worker.json'}"
+
+
+def private_folder(home: Path) -> Path:
+    return home / "run" / f"{os.getpid()}-{os.urandom(3).hex()}"
+
+
+def sweep_private_folders(home: Path) -> None:
+    """Remove those of apps that were killed before they could."""
+    for folder in (home / "run").glob("[0-9]*-*"):
+        with suppress(OSError, ValueError):
+            if time.time() - folder.stat().st_mtime > _STALE_AFTER:
+                import psutil
+
+                if not psutil.pid_exists(int(folder.name.partition("-")[0])):
+                    shutil.rmtree(folder)
+
+
+def locate_model(name: str, base: StrPath = ".") -> str:
+    """Make a model's path absolute, as the worker has another working folder. Other names stay."""
+    if "\0" in name:
+        return name
+    path = absolute(name, base)
+    checkpoint = str(path).rpartition(":")[0]
+    is_local = (
+        name.startswith(("./", "../", "~"))
+        or os.path.isfile(path)
+        or any(os.path.isfile(f"{each}/config.json") for each in (path, checkpoint) if each)
+    )
+    return str(path) if is_local else name

@@ -1,0 +1,1 @@
+"""Starts a worker process, watches it, and starts it again."""

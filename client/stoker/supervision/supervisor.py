@@ -1,0 +1,119 @@
+"""Keeps one worker running, from a thread of its own."""
+
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+
+from stoker.config import Supervision
+from stoker.supervision.process import WorkerProcess
+from stoker_protocol.errors import WorkerUnavailableError
+from stoker_protocol.settings import CANNOT_START, WorkerSettings
+
+_TICK = 0.25
+_WINDOW = 60.0
+_FIRST_BACKOFF = 0.5
+_FAILED_STARTS = 3
+_KILLED_STARTS = 10  # A kill says less about the next start than a crash does.
+_KILLS = (-9, -15)
+
+
+class Backoff:
+    def __init__(self, policy: Supervision) -> None:
+        self._policy = policy
+        self._restarts: deque[float] = deque()
+
+    def next_delay(self, now: float) -> float:
+        while self._restarts and now - self._restarts[0] > _WINDOW:
+            self._restarts.popleft()
+        excess = len(self._restarts) - self._policy.immediate_restarts
+        self._restarts.append(now)
+        if excess < 0:
+            return 0.0
+        return min(_FIRST_BACKOFF * 2.0 ** min(excess, 32), self._policy.max_backoff_seconds)
+
+
+class Supervisor:
+    def __init__(
+        self,
+        settings: WorkerSettings,
+        policy: Supervision,
+        write_log: Callable[[str], object],
+        on_give_up: Callable[[WorkerUnavailableError], object],
+    ) -> None:
+        self._settings = settings
+        self._policy = policy
+        self._write_log = write_log
+        self._on_give_up = on_give_up
+        self._time_to_start = policy.hang_seconds
+        self._news = threading.Event()
+        self._stopping = threading.Event()
+        self.ready = threading.Event()
+        """Set once the first worker is ready."""
+        # On Linux, a worker dies with the thread that started it.
+        self._thread = threading.Thread(target=self._run, name="stoker-supervisor", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self._news.set()
+        self._thread.join(5)
+
+    def _run(self) -> None:
+        backoff, failed_starts = Backoff(self._policy), 0
+        while True:
+            try:
+                worker = WorkerProcess(self._settings, self._log, self._news)
+            except OSError as cause:
+                return self._give_up(str(cause), [])
+            self._watch(worker)
+            code = worker.finish()
+            if self._stopping.is_set():
+                return
+            failed_starts = 0 if worker.ready else failed_starts + 1
+            hopeless = code == CANNOT_START and not self.ready.is_set()
+            if hopeless or failed_starts >= (_KILLED_STARTS if code in _KILLS else _FAILED_STARTS):
+                return self._give_up(f"it {_describe(code)}", list(worker.last_lines), code)
+            delay = backoff.next_delay(time.monotonic())
+            when = f" in {delay:g} s" if delay else ""
+            self._warn(f"Worker {worker.pid} {_describe(code)}. Starting another{when}.")
+            if self._stopping.wait(delay):
+                return
+
+    def _watch(self, worker: WorkerProcess) -> None:
+        """Silence is counted in ticks and not read from a clock, so that a suspend is no hang."""
+        heard, silent = 0, 0.0
+        while worker.running and not self._stopping.is_set():
+            self._news.wait(_TICK)
+            self._news.clear()
+            if worker.ready:
+                self.ready.set()
+            silent = silent + _TICK if worker.signs_of_life == heard else 0.0
+            heard = worker.signs_of_life
+            if silent > (self._policy.hang_seconds if heard else self._time_to_start):
+                self._warn(f"Worker {worker.pid} has been silent for {silent:.0f} s")
+                # A cold disk can make a sound worker slow to start, so the next gets longer.
+                self._time_to_start *= 1 if heard else 2
+                return worker.kill()
+        if worker.ready:
+            self._time_to_start = self._policy.hang_seconds
+
+    def _give_up(self, why: str, lines: list[str], code: int | None = None) -> None:
+        message = "\n".join([f"The worker cannot start: {why}.", *lines])
+        self._on_give_up(WorkerUnavailableError(message, log=lines, exit_code=code))
+
+    def _warn(self, message: str) -> None:
+        if self._settings.log_level not in ("ERROR", "SILENT"):
+            self._log(f"{time.strftime('%Y-%m-%d %H:%M:%S')} WARNING {message}")
+
+    def _log(self, line: str) -> None:
+        with suppress(OSError, ValueError):  # A full disk or a closed terminal stops no worker.
+            self._write_log(line)
+
+
+def _describe(code: int) -> str:
+    if code < 0:
+        return f"was ended by signal {-code} ({signal.strsignal(-code)})"
+    return f"exited with code {code}"
