@@ -1,0 +1,33 @@
+PYTHON ?= python3
+UV ?= $(or $(shell command -v uv),.tools/bin/uv)
+BIN := .venv/bin
+DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+
+.PHONY: install demo test lint bench
+
+install: | $(UV)
+	@$(BIN)/python -c 'import llama_cpp' 2>/dev/null || echo >&2 \
+	  "llama-cpp-python compiles once per machine: about ten minutes on two cores." \
+	  "docs/install.md lists prebuilt wheels."
+	@$(UV) sync --locked --inexact $(UV_FLAGS) >&2
+	@$(BIN)/python -m compileall -q protocol client engine
+
+.tools/bin/uv:
+	$(PYTHON) -m venv .tools
+	.tools/bin/pip install --quiet uv
+
+demo: install
+	@$(BIN)/stoker run $(DEMO_MODEL) "Why is the sky blue?" --temperature 0 --max-tokens 200
+
+test: install
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: install
+	$(BIN)/python -m bench.throughput
+	$(BIN)/python -m bench.recovery
