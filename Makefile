@@ -1,20 +1,22 @@
 PYTHON ?= python3
 UV ?= $(or $(shell command -v uv),.tools/bin/uv)
 BIN := .venv/bin
+SYNC := $(UV) sync --locked --inexact
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
 .PHONY: install demo test lint bench
 
+# The cache is tried first: behind a mirror that sends no ETag, uv would compile for every clone.
 install: | $(UV)
 	@$(BIN)/python -c 'import llama_cpp' 2>/dev/null || echo >&2 \
 	  "llama-cpp-python compiles once per machine: about ten minutes on two cores." \
 	  "docs/install.md lists prebuilt wheels."
-	@$(UV) sync --locked --inexact $(UV_FLAGS) >&2
+	@$(SYNC) --offline 2>/dev/null || $(SYNC)
 	@$(BIN)/python -m compileall -q protocol client engine
 
 .tools/bin/uv:
-	$(PYTHON) -m venv .tools
-	.tools/bin/pip install --quiet uv
+	@$(PYTHON) -m venv .tools
+	@.tools/bin/pip install --quiet uv >&2
 
 demo: install
 	@$(BIN)/stoker run $(DEMO_MODEL) "Why is the sky blue?" --temperature 0 --max-tokens 200
