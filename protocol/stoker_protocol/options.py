@@ -34,6 +34,8 @@ class Sampling(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=T
         for name in ("temperature", "repetition_penalty"):
             if getattr(self, name) == math.inf:
                 raise ValueError(f"`{name}` must be finite")
+        if self.seed is not None and not -(2**63) <= self.seed < 2**64:
+            raise ValueError("`seed` must fit in 64 bits")
 
     @property
     def stop_strings(self) -> list[str]:

@@ -29,8 +29,7 @@ class Weights:
         with transcript() as heard:
             handle = native.llama_model_load_from_splits(names, len(paths), params)
         if not handle:
-            hint = ". A lower `gpu_layers` may fit" if gpus and "alloc" in heard.reason else ""
-            raise ModelLoadError(f"Cannot load {paths[0]}: {heard.reason}{hint}")
+            raise ModelLoadError(f"Cannot load {paths[0]}: {_explain(heard.reason, bool(gpus))}")
         self.handle = handle
         if native.llama_model_has_encoder(handle) or native.llama_model_is_diffusion(handle):
             self.close()
@@ -65,3 +64,10 @@ class Weights:
 
     def close(self) -> None:
         native.llama_model_free(self.handle)
+
+
+def _explain(reason: str, has_gpu: bool) -> str:
+    reason = reason.removeprefix("error loading model: ")
+    if re.search("failed to read|file bounds|end of file|remaining", reason):
+        return f"the file is truncated or damaged ({reason})"
+    return f"{reason}. A lower `gpu_layers` may fit" if has_gpu and "alloc" in reason else reason

@@ -1,7 +1,6 @@
 """Decides which sequences run, and which of their tokens go into the next step."""
 
 from collections import Counter
-from collections.abc import Collection
 from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple, get_args
@@ -11,7 +10,7 @@ from stoker_protocol.options import Priority
 
 _RANKS = {priority: rank for rank, priority in enumerate(get_args(Priority))}
 _HEADROOM = 32  # Cells kept for each running sequence to grow into, or admission would thrash.
-_WORTH_WAITING = 32  # Tokens that another's prefill must save a sequence, for it to wait.
+_WORTH_WAITING = 8  # Tokens that another's prefill must save a sequence, for it to wait.
 _PATIENCE = 16  # Times that smaller sequences may be admitted past one that does not fit.
 _OLDEST_FIRST_EVERY = 4  # Steps. In the others, the shortest prompt goes first.
 
@@ -21,7 +20,7 @@ class Sequence:
     tokens: list[int]
     client: object
     priority: Priority = "normal"
-    checkpoints: Collection[int] = ()
+    checkpoints: set[int] = field(default_factory=set)
     arrival: int = field(default_factory=count().__next__)
     slot: Slot | None = None
     reused: int | None = None
@@ -119,7 +118,7 @@ class Scheduler:
             if len(self.running) >= self._max_running and not self._displace_for(sequence):
                 return
             match = self._cache.match(sequence.tokens)
-            if self._is_coming(sequence, match):
+            if self._waits_for_prefix(sequence, match):
                 continue
             while not (fits := self._fits(sequence, match)) and self._displace_for(sequence):
                 pass
@@ -145,12 +144,13 @@ class Scheduler:
             share[sequence.client] += 1
         return sorted(places, key=places.__getitem__)
 
-    def _is_coming(self, sequence: Sequence, match: Match) -> bool:
+    def _waits_for_prefix(self, sequence: Sequence, match: Match) -> bool:
         """Whether a running sequence is about to compute much more of this one's prefix."""
         for other in self.running:
             if other.pending > 1 and _RANKS[other.priority] <= _RANKS[sequence.priority]:
                 shared = min(common_prefix(other.tokens, sequence.tokens), len(sequence.tokens) - 1)
                 if shared > other.computed and shared >= match.length + _WORTH_WAITING:
+                    other.checkpoints.add(shared)
                     return True
         return False
 

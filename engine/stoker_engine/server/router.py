@@ -5,7 +5,9 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import count
 
+import anyio.lowlevel
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
@@ -48,56 +50,51 @@ class Router:
         self._monitor = socket.get_monitor_socket(zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
         self._connections: dict[int, Peer | None] = {}
         self._behind: set[Peer] = set()
-        self._pump_is_due = False
+        self._stirred = asyncio.Event()
         self.binding = bind(socket, settings)
+
+    async def run(self) -> None:
         # The descriptors only signal that something changed, so each signal drains everything.
-        self._loop = asyncio.get_running_loop()
-        for each in (socket, self._monitor):
-            self._loop.add_reader(each.fileno(), self._pump)
-        self._pump_soon()
+        for each in (self._socket, self._monitor):
+            asyncio.get_running_loop().add_reader(each.fileno(), self._stirred.set)
+        for turn in count():
+            self._flush()
+            if _readable(self._socket):
+                self._receive_one()
+            else:
+                self._watch_connections()
+                self._stirred.clear()
+                await self._stirred.wait()
+            if turn % _FRAMES_PER_TURN == 0:
+                await anyio.lowlevel.checkpoint()
 
     def send(self, peer: Peer, frame: bytes, *, droppable: bool = False) -> None:
         if peer.alive and (peer.backlog or not self._try_send(peer, frame)) and not droppable:
             peer.backlog.append(frame)
             peer.backlog_bytes += len(frame)
             self._behind.add(peer)
-        self._pump_soon()  # A send can use up the signal that a frame has arrived.
+        self._stirred.set()  # A send can use up the signal that a frame has arrived.
 
     def close(self) -> None:
+        """The process must end before the event loop runs again."""
         self._flush()
         self._socket.disable_monitor()
         self.binding.release()
-        for each, linger in ((self._monitor, 0), (self._socket, 200)):
-            self._loop.remove_reader(each.fileno())
-            each.close(linger)
+        self._monitor.close(linger=0)
+        self._socket.close(linger=200)
         # Only this waits for the last replies to leave. It never returns while an authenticator
         # has its socket open, so it gets a thread and a time limit.
         closing = threading.Thread(target=self._context.term, daemon=True)
         closing.start()
         closing.join(0.3)
 
-    def _pump_soon(self) -> None:
-        if not self._pump_is_due:
-            self._pump_is_due = True
-            self._loop.call_soon(self._pump)
-
-    def _pump(self) -> None:
-        if self._socket.closed:
-            return
-        self._pump_is_due = True
-        for _ in range(_FRAMES_PER_TURN):
-            self._flush()
-            if not _readable(self._socket):
-                self._watch_connections()
-                self._pump_is_due = False
-                return
-            identity, *frames = self._socket.recv_multipart(zmq.NOBLOCK, copy=False)
-            peer = self._peer_of(identity.bytes, frames[0])
-            if peer.backlog_bytes <= _MAX_BACKLOG_BYTES:
-                self._receive(peer, [frame.bytes for frame in frames])
-            else:
-                log.debug("Dropped a request from a connection that reads no replies")
-        self._loop.call_soon(self._pump)
+    def _receive_one(self) -> None:
+        identity, *frames = self._socket.recv_multipart(zmq.NOBLOCK, copy=False)
+        peer = self._peer_of(identity.bytes, frames[0])
+        if peer.backlog_bytes <= _MAX_BACKLOG_BYTES:
+            self._receive(peer, [frame.bytes for frame in frames])
+        else:
+            log.debug("Dropped a request from a connection that reads no replies")
 
     def _peer_of(self, identity: bytes, frame: zmq.Frame) -> Peer:
         # The monitor names connections by descriptor. Catching up first means that a descriptor

@@ -44,6 +44,7 @@ class Server:
             uuid.uuid4().hex, PROTOCOL_VERSION, limits.lease_seconds, limits.max_frame_bytes
         )
         self.ready = not settings.models
+        tasks.start_soon(self._router.run)
         log.info("Worker %d listens at %s", os.getpid(), self._router.binding.endpoint)
 
     async def load_catalogue(self) -> None:

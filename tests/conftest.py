@@ -1,0 +1,134 @@
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import platformdirs
+import pytest
+from hypothesis import settings
+
+import stoker
+from tests import tiny_models
+from tests.kit import STOKER, Wire
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+# A tiny model's step is too short to share, and a second thread only spins.
+ONE_THREAD = {"threads": 1}
+
+
+@pytest.fixture(autouse=True)
+def home(monkeypatch):
+    """A short path, as an ipc socket needs."""
+    with tempfile.TemporaryDirectory(prefix="stoker") as folder:
+        monkeypatch.setenv("STOKER_HOME", folder)
+        monkeypatch.delenv("STOKER_ENDPOINT", raising=False)
+        monkeypatch.delenv("STOKER_API_KEY", raising=False)
+        yield Path(folder)
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    paths = {
+        kind: tiny_models.write(folder / f"{kind}.gguf", architecture)
+        for kind, architecture in tiny_models.KINDS.items()
+    }
+    for fault in ("slow", "crashes"):
+        paths[fault] = str(shutil.copy(paths["dense"], folder / f"{fault}.gguf"))
+    return paths
+
+
+@pytest.fixture(params=tiny_models.KINDS)
+def each_model(request, models):
+    return models[request.param]
+
+
+@pytest.fixture(scope="session")
+def real_home():
+    """Kept between runs, so that the real model is downloaded once."""
+    return platformdirs.user_cache_path("stoker-tests")
+
+
+@pytest.fixture(scope="session")
+def endpoint():
+    """A worker for all the tests that do it no harm."""
+    with (
+        tempfile.TemporaryDirectory(prefix="stoker") as folder,
+        stoker.spawn(home=folder, offline=True, config=ONE_THREAD) as owner,
+    ):
+        pid = owner.status().pid
+        yield owner.endpoint
+        assert owner.status().pid == pid, "A test killed the shared worker"
+
+
+@pytest.fixture
+def cleanup():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def connect(cleanup):
+    return lambda *args, **keywords: cleanup.enter_context(stoker.connect(*args, **keywords))
+
+
+@pytest.fixture
+def client(connect, endpoint, models):
+    connected = connect(endpoint)
+    connected.reload(models["dense"])
+    return connected
+
+
+@pytest.fixture
+def open_wire(cleanup):
+    return lambda *args, **keywords: cleanup.enter_context(closing(Wire(*args, **keywords)))
+
+
+@pytest.fixture
+def faults(monkeypatch):
+    """Later workers get the faults of faults/sitecustomize.py. Call this to set its variables."""
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent / "faults"), prepend=os.pathsep)
+
+    def configure(**variables):
+        for name, value in variables.items():
+            monkeypatch.setenv(name.upper(), str(value))
+
+    return configure
+
+
+@pytest.fixture
+def spawn(cleanup, models):
+    def start(model="dense", config=None, **keywords):
+        spawned = stoker.spawn(config=ONE_THREAD | (config or {}), **keywords)
+        cleanup.enter_context(spawned)
+        if model:
+            spawned.reload(models.get(model, model))
+        return spawned
+
+    return start
+
+
+@pytest.fixture
+def command(cleanup):
+    """Starts a `stoker` command in the background."""
+
+    def start(*arguments, **options):
+        process = cleanup.enter_context(
+            subprocess.Popen([*STOKER, *map(str, arguments)], **options)
+        )
+        cleanup.callback(process.kill)
+        return process
+
+    return start
+
+
+@pytest.fixture
+def port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]

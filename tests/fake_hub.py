@@ -1,0 +1,57 @@
+"""A local server that answers as Hugging Face does, for the calls that a download makes."""
+
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+COMMIT = "c0" * 20
+
+
+class FakeHub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.repos = {}
+        self.downloads = []
+        self.drop_after = None
+        self.damage = False
+        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
+
+    def close(self):
+        self.shutdown()
+        self.server_close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path = self.path.partition("?")[0]
+        listing = re.fullmatch(r"/api/models/(.+)/revision/(.+)", path)
+        repo, name = (listing or re.fullmatch(rf"/(.+)/resolve/{COMMIT}/(.+)", path)).groups()
+        if (files := self.server.repos.get(repo)) is None:
+            return self._send(401, b"", {"X-Error-Code": "RepoNotFound"})
+        if listing and name != "main":
+            return self._send(404, b"", {"X-Error-Code": "RevisionNotFound"})
+        if listing:
+            info = {"id": repo, "sha": COMMIT, "siblings": [{"rfilename": each} for each in files]}
+            return self._send(200, json.dumps(info).encode(), {})
+        start = int(re.search(r"\d+", self.headers.get("Range", "0"))[0])
+        headers = {"ETag": f'"{hashlib.sha256(files[name]).hexdigest()}"', "X-Repo-Commit": COMMIT}
+        if self.command == "GET":
+            self.server.downloads.append((name, start))
+        body = files[name][::-1] if self.server.damage else files[name]
+        self._send(206 if start else 200, body[start:], headers, self.server.drop_after)
+
+    do_HEAD = do_GET
+
+    def _send(self, status, body, headers, cut=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **headers}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body[:cut])
+
+    def log_message(self, *_):
+        pass

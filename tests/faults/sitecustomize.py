@@ -1,0 +1,52 @@
+"""Makes a real worker misbehave. Python runs this at start when its folder is on PYTHONPATH.
+
+A prompt's first byte picks a fault in the decode loop, and a model's file name one in its load.
+"""
+
+import os
+import resource
+import time
+
+CRASH, HANG, CRASH_LATE = 1, 2, 3
+
+
+def install():
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    from stoker_engine.backend.context import Context
+    from stoker_engine.backend.weights import Weights
+    from stoker_engine.output.generation import Generation
+
+    decode, load, advance = Context.decode, Weights.__init__, Generation.advance
+
+    def slow_decode(self, feeds):
+        tokens = sum(len(feed[2]) for feed in feeds)
+        time.sleep(float(os.environ.get("SECONDS_PER_STEP", 0)))
+        time.sleep(float(os.environ.get("SECONDS_PER_TOKEN", 0)) * tokens)
+        return decode(self, feeds)
+
+    def faulty_load(self, paths, *arguments):
+        if paths[0].stem == "crashes":
+            os.abort()
+        for step in range(30 if paths[0].stem == "slow" else 0):
+            if not arguments[-1](step / 30):
+                break
+            time.sleep(0.1)
+        load(self, paths, *arguments)
+
+    def faulty_advance(self, sequence, *arguments):
+        fault = sequence.tokens[0]
+        if fault == CRASH or (fault == CRASH_LATE and len(sequence.tokens) > 20):
+            os.abort()
+        if fault == HANG:
+            time.sleep(3600)
+        return advance(self, sequence, *arguments)
+
+    Context.decode, Weights.__init__, Generation.advance = slow_decode, faulty_load, faulty_advance
+
+
+if "STOKER_WORKER_SETTINGS" in os.environ:
+    if "CRASH_AT_START" in os.environ:
+        os.write(2, b"libcuda.so.1: cannot open shared object file\n")
+        os._exit(127)
+    install()

@@ -1,0 +1,139 @@
+"""What the tests share: ways to ask, to fold an answer, to wait, and to speak the raw wire."""
+
+import itertools
+import json
+import sys
+import time
+from typing import NamedTuple
+
+import msgspec
+import psutil
+import zmq
+
+STOKER = [sys.executable, "-m", "stoker"]
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+HELLO = [{"role": "user", "content": "Hello"}]
+ENDLESS = {"ignore_eos": True, "max_tokens": 8000}
+
+
+def say(text):
+    return [{"role": "user", "content": text}]
+
+
+def only(characters):
+    """A `logit_bias` that leaves a tiny model these bytes to choose from."""
+    data = characters.encode() if isinstance(characters, str) else characters
+    return dict.fromkeys(data, 100)
+
+
+class Folded(NamedTuple):
+    tokens: dict
+    texts: dict
+    finishes: dict
+    usage: tuple
+
+
+def fold(chunks):
+    """Fold a stream, checking its shape: one id, one role and finish each, and the usage last."""
+    chunks = list(chunks)
+    tokens, texts, finishes = {}, {}, {}
+    for chunk in chunks:
+        assert (chunk.id, chunk.created) == (chunks[0].id, chunks[0].created)
+        assert (chunk.usage is not None) == (chunk is chunks[-1])
+        for choice in chunk.choices:
+            index, delta = choice.index, getattr(choice, "delta", None)
+            assert index not in finishes
+            assert delta is None or delta.role == (None if index in texts else "assistant")
+            texts[index] = texts.get(index, "") + (delta.content if delta else choice.text)
+            tokens.setdefault(index, []).extend(token.id for token in choice.tokens)
+            if choice.finish_reason:
+                finishes[index] = choice.finish_reason
+    usage = chunks[-1].usage
+    assert finishes.keys() == texts.keys()
+    assert usage.completion_tokens == sum(map(len, tokens.values()))
+    assert usage.total_tokens == usage.prompt_tokens + usage.completion_tokens
+    return Folded(tokens, texts, finishes, (usage.prompt_tokens, usage.completion_tokens))
+
+
+def chat(client, messages=HELLO, **keywords):
+    return client.chat.completions.create(messages=messages, stream=True, **keywords)
+
+
+def take(stream, count):
+    return [next(stream) for _ in range(count)]
+
+
+def eventually(condition, seconds=20):
+    """Wait for a state that no event announces."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "It never happened"
+        time.sleep(0.01)
+    return result
+
+
+def is_idle(client):
+    status = client.status()
+    queue = status.queue
+    return (status.streams, queue.running, queue.waiting, queue.paused) == (0, 0, 0, 0)
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Wire:
+    """A client that knows only docs/protocol.md."""
+
+    def __init__(self, endpoint, encoding="json", **options):
+        self.socket = zmq.Context.instance().socket(zmq.DEALER)
+        for name, value in {"linger": 0, "rcvtimeo": 20_000, **options}.items():
+            setattr(self.socket, name, value)
+        self.socket.connect(endpoint)
+        self._json = encoding == "json"
+        self._uuids = (f"u{i}" for i in itertools.count())
+        self.progress = []
+
+    def send(self, kind, content=None, **envelope):
+        message = {"kind": kind, "uuid": next(self._uuids), "content": content, **envelope}
+        encoded = json.dumps(message).encode() if self._json else msgspec.msgpack.encode(message)
+        self.socket.send(encoded)
+        return message["uuid"]
+
+    def receive(self):
+        while True:
+            frame = self.socket.recv()
+            reply = json.loads(frame) if self._json else msgspec.msgpack.decode(frame)
+            assert reply.keys() == {"kind", "uuid", "content"}
+            if reply["kind"] != "initProgressCallback":
+                return reply
+            self.progress.append(reply["content"])
+
+    def ask(self, kind, content=None, **envelope):
+        uuid = self.send(kind, content, **envelope)
+        reply = self.receive()
+        assert reply["uuid"] == uuid
+        return reply
+
+    def call(self, kind, content=None, **envelope):
+        reply = self.ask(kind, content, **envelope)
+        assert reply["kind"] != "throw", reply
+        return reply["content"]
+
+    def error(self, kind, content=None, **envelope):
+        reply = self.ask(kind, content, **envelope)
+        assert reply["kind"] == "throw", reply
+        return reply["content"]
+
+    def pull_all(self, stream_id, after=0):
+        chunks, done = [], False
+        while not done:
+            pulled = self.call("nextChunk", {"streamId": stream_id, "after": after + len(chunks)})
+            chunks, done = chunks + pulled["chunks"], pulled["done"]
+        return chunks
+
+    def close(self):
+        self.socket.close()

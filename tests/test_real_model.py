@@ -1,0 +1,54 @@
+import os
+import signal
+import subprocess
+
+import pytest
+
+import stoker
+from tests.kit import REAL_MODEL, STOKER, chat, fold, say, take
+
+pytestmark = pytest.mark.timeout(600)
+
+QUESTION = "What is the capital of France?"
+
+
+@pytest.fixture(scope="module")
+def real(real_home):
+    with stoker.spawn(home=real_home) as client:
+        client.reload(REAL_MODEL, temperature=0)
+        yield client
+
+
+def test_it_answers_and_remembers_the_last_turn(real):
+    messages = say("What is the capital of France? Answer in one word.")
+    first = real.chat.completions.create(messages=messages, max_tokens=100)
+    assert "Paris" in first.choices[0].message.content
+    assert first.choices[0].finish_reason == "stop"
+    messages += [first.choices[0].message, *say("And what is the capital of Italy?")]
+    second = real.chat.completions.create(messages=messages, max_tokens=20)
+    assert "Rome" in second.choices[0].message.content
+    assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.total_tokens - 1
+
+
+def test_characters_that_span_tokens_are_whole(real):
+    tokens = []
+    answer = real.completions.create(prompt="🦜" * 12, max_tokens=13, on_token=tokens.append)
+    assert set(answer.choices[0].text) == {"🦜"}
+    assert {token.text for token in tokens} == {"", "🦜"}
+
+
+def test_an_answer_carries_on_through_a_kill(real):
+    prompt = ", ".join(map(str, range(1, 12)))
+    stream = real.completions.create(prompt=prompt, max_tokens=60, stream=True)
+    chunks = take(stream, 10)
+    os.kill(real.status().pid, signal.SIGKILL)
+    assert fold([*chunks, *stream]).texts[0] == "".join(f", {i}" for i in range(12, 27))
+
+
+def test_run_prints_the_answer_alone(real, real_home, monkeypatch):
+    monkeypatch.setenv("STOKER_HOME", str(real_home))
+    flags = ["--temperature", "0", "--max-tokens", "7", "--system", "Be brief."]
+    done = subprocess.run([*STOKER, "run", REAL_MODEL, QUESTION, *flags], capture_output=True)
+    messages = [{"role": "system", "content": "Be brief."}, *say(QUESTION)]
+    assert done.stdout.decode() == fold(chat(real, messages, max_tokens=7)).texts[0] + "\n"
+    assert (done.returncode, done.stderr) == (0, b"")

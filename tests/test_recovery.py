@@ -1,0 +1,194 @@
+import os
+import signal
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import pytest
+
+import stoker
+from tests import tiny_models
+from tests.kit import ENDLESS, HELLO, chat, eventually, fold, is_idle, only, take
+
+# Longer than the worker and the client together read ahead, so a kill finds it unfinished.
+LONG = {"seed": 3, "max_tokens": 900, "ignore_eos": True, "frequency_penalty": 0.1}
+TIRELESS = {"supervisor": {"immediate_restarts": 100}}
+
+
+def kill(client, number=signal.SIGKILL):
+    os.kill(client.status().pid, number)
+
+
+def test_a_killed_worker_changes_no_token(spawn, each_model):
+    client = spawn(each_model)
+    expected = fold(chat(client, n=2, **LONG))
+    stream, chunks, workers = chat(client, n=2, **LONG), [], set()
+    for count in (1, 700):
+        chunks += take(stream, count)
+        workers.add(client.status().worker_id)
+        kill(client)
+    assert fold([*chunks, *stream]) == expected
+    assert len(workers | {client.status().worker_id}) == 3
+
+
+def test_an_unstreamed_call_with_no_seed_resumes_too(spawn):
+    client, tokens = spawn(), []
+
+    def on_token(token):
+        tokens.append(token)
+        if len(tokens) == 10:
+            kill(client)
+
+    answer = client.completions.create(
+        prompt="a",
+        n=3,
+        logit_bias=only("abé"),
+        logprobs=0,
+        on_token=on_token,
+        **LONG | {"seed": None},
+    )
+    assert answer.usage.completion_tokens == len(tokens) == 2700
+    for choice in answer.choices:
+        data = bytes(token.id for token in tokens if token.index == choice.index)
+        assert choice.text == data.removesuffix(b"\xc3").decode(errors="replace")
+        assert len(choice.logprobs.tokens) == 900
+
+
+def test_the_model_options_catalogue_and_log_level_come_back(spawn, models, tmp_path):
+    client, events = spawn(None, log_file=tmp_path / "log"), []
+    client.on_worker_lost(lambda: events.append("lost"))
+    client.on_worker_back(lambda: events.append("back"))
+    client.on_worker_back(lambda: events.append("unsubscribed"))()
+    client.set_app_config({"model_list": [{"model_id": "mine", "model": models["hybrid"]}]})
+    client.reload("mine", context_window_size=64, ignore_eos=True)
+    client.set_log_level("INFO")
+    kill(client)
+    eventually(lambda: events == ["lost", "back"])
+    [model] = eventually(lambda: client.status().models)
+    assert (model.model_id, model.context_size) == ("mine", 64)
+    assert sum(fold(chat(client)).usage) == 64
+    eventually(lambda: "INFO Loaded mine" in (tmp_path / "log").read_text())
+
+    client.unload()
+    kill(client)
+    assert fold(chat(client, model=models["dense"], max_tokens=1)).usage[1] == 1
+    assert [each.model_id for each in client.status().models] == [models["dense"]]
+
+
+def test_whoever_restarts_the_worker_and_a_drain_is_no_crash(command, connect, models, faults):
+    worker, client, loading = command("worker"), connect(), threading.Semaphore(0)
+
+    def on_progress(progress):
+        if (progress.stage, progress.progress) == ("load", 0):
+            loading.release()
+
+    stream = chat(client, model=models["slow"], on_progress=on_progress, **LONG)
+    for _ in range(3):
+        assert loading.acquire(timeout=20)
+        worker.terminate()
+        assert worker.wait(10) == 0
+        while loading.acquire(blocking=False):
+            pass
+        worker = command("worker")
+    assert fold(stream) == fold(chat(client, model=models["dense"], **LONG))
+
+
+class Relay:
+    """A TCP hop between a client and its worker, whose connections can be cut."""
+
+    def __init__(self, port):
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._sockets = []
+        self.endpoint = f"tcp://127.0.0.1:{self._listener.getsockname()[1]}"
+        threading.Thread(target=self._accept, args=[port], daemon=True).start()
+
+    def _accept(self, port):
+        with suppress(OSError):
+            while True:
+                pair = self._listener.accept()[0], socket.create_connection(("127.0.0.1", port))
+                self._sockets += pair
+                for ends in (pair, pair[::-1]):
+                    threading.Thread(target=self._copy, args=ends, daemon=True).start()
+
+    def _copy(self, source, target):
+        with suppress(OSError), source:
+            while data := source.recv(65536):
+                target.sendall(data)
+
+    def cut(self):
+        for each in list(self._sockets):
+            with suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
+
+    def close(self):
+        self._sockets.append(self._listener)
+        self.cut()
+        self._listener.close()
+
+
+def test_a_dropped_tcp_connection_attaches_to_the_live_stream(
+    command, connect, models, port, cleanup
+):
+    command("worker", models["dense"], "--bind", f"tcp://127.0.0.1:{port}")
+    expected = fold(chat(connect(f"tcp://127.0.0.1:{port}"), **LONG))
+    cleanup.callback((relay := Relay(port)).close)
+    client = connect(relay.endpoint)
+    stream, chunks = chat(client, **LONG), []
+    for _ in range(5):
+        chunks += take(stream, 120)
+        relay.cut()
+    assert fold([*chunks, *stream]) == expected
+    assert client.status().counters.requests == 2
+
+
+def test_a_model_that_changed_meanwhile_is_not_mixed_in(spawn, tmp_path):
+    client = spawn(tiny_models.write(tmp_path / "model.gguf"))
+    stream = chat(client, **ENDLESS)
+    take(stream, 1)
+    os.replace(tiny_models.write(tmp_path / "other.gguf", seed=1), tmp_path / "model.gguf")
+    kill(client)
+    with pytest.raises(stoker.ModelChangedError):
+        list(stream)
+
+
+def test_with_no_worker_a_call_fails_at_its_timeout(connect):
+    for call in (
+        lambda: connect(timeout=0.2).status(),
+        lambda: connect().chat.completions.create(messages=HELLO, timeout=0.2),
+    ):
+        with pytest.raises(stoker.WorkerUnavailableError, match=r"worker\.sock for 0\.2 s"):
+            call()
+
+
+def test_a_frozen_worker_counts_as_none(command, connect):
+    command("worker")
+    kill(client := connect(), signal.SIGSTOP)
+    with pytest.raises(stoker.WorkerUnavailableError):
+        client.status(timeout=1)
+
+
+@pytest.mark.parametrize("poison", ["\x01", "\x03"], ids=["at once", "in mid-answer"])
+def test_a_request_that_kills_the_worker_fails_alone(spawn, connect, faults, models, poison):
+    faults(seconds_per_step=0.002)
+    client = spawn(config=TIRELESS)
+    expected = fold(chat(client, **LONG))
+    users = [client, connect(client.endpoint), connect(client.endpoint)]
+    with ThreadPoolExecutor() as pool:
+        neighbours = [pool.submit(fold, chat(u, model=models["dense"], **LONG)) for u in users]
+        with pytest.raises(stoker.WorkerCrashedError):
+            client.completions.create(prompt=poison, **LONG)
+        assert [each.result() for each in neighbours] == [expected] * 3
+    eventually(lambda: is_idle(client))
+
+
+def test_a_model_that_kills_the_load_fails_alone(spawn, faults, models):
+    faults(seconds_per_step=0.002)
+    client = spawn(config=TIRELESS)
+    with ThreadPoolExecutor() as pool:
+        neighbour = pool.submit(fold, chat(client, **LONG))
+        with pytest.raises(stoker.WorkerCrashedError):
+            client.reload(models["crashes"])
+        with pytest.raises(stoker.WorkerCrashedError):
+            fold(chat(client, model=models["crashes"]))
+        assert neighbour.result() == fold(chat(client, **LONG))

@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+
+from stoker_engine.output.sampler import Sampler
+from stoker_protocol.errors import InternalError
+from stoker_protocol.options import Sampling
+
+TOKENS = [3, 300, 301, 999]  # In three blocks of the two-round draw.
+CHANCES = np.array([0.5, 0.25, 0.15, 0.1])
+
+
+def logits():
+    row = np.full(1000, -40, np.float32)
+    row[TOKENS] = np.log(CHANCES)
+    return row
+
+
+@pytest.mark.parametrize(
+    ("sampling", "weights"),
+    [
+        ({}, CHANCES),
+        ({"temperature": 0}, [1, 0, 0, 0]),
+        ({"temperature": 0.5}, CHANCES**2),
+        ({"top_k": 3}, CHANCES * [1, 1, 1, 0]),
+        ({"top_p": 0.7}, CHANCES * [1, 1, 0, 0]),
+        ({"top_p": 1e-9}, [1, 0, 0, 0]),
+        ({"min_p": 0.25}, CHANCES * [1, 1, 1, 0]),
+        ({"top_k": 2, "top_p": 0.6}, [1, 0, 0, 0]),
+        ({"logit_bias": {999: np.log(5), 3: -100}}, CHANCES * [0, 1, 1, 5]),
+    ],
+)
+def test_draws_follow_the_distribution(sampling, weights):
+    sampler, drawn = Sampler(Sampling(**sampling), 7, 0, [], []), []
+    for _ in range(4000):
+        drawn.append(sampler.sample(logits()))
+        sampler.accept(drawn[-1])
+    expected = np.array(weights) / sum(weights)
+    shares = np.bincount(drawn, minlength=1000)[TOKENS] / len(drawn)
+    assert shares == pytest.approx(expected, abs=0.025)
+    assert list(shares == 0) == list(expected == 0)
+
+
+@pytest.mark.parametrize(
+    ("sampling", "prompt", "generated", "best"),
+    [
+        ({"presence_penalty": 0.6}, [], [3, 3], 3),
+        ({"presence_penalty": 0.8}, [], [3], 300),
+        ({"frequency_penalty": 0.6}, [], [3, 3], 300),
+        ({"frequency_penalty": 2}, [3], [], 3),
+        ({"repetition_penalty": 2.1}, [3], [], 300),
+        ({"repetition_penalty": 1.9}, [3], [3, 3], 3),
+    ],
+)
+def test_each_penalty_counts_what_it_should(sampling, prompt, generated, best):
+    sampler = Sampler(Sampling(temperature=0, **sampling), 0, 0, prompt, [])
+    for token in generated:
+        sampler.accept(token)
+    assert sampler.sample(logits()) == best
+
+
+def test_broken_logits_are_an_error():
+    with pytest.raises(InternalError, match="not a number"):
+        Sampler(Sampling(), 0, 0, [], []).sample(np.full(9, np.nan, np.float32))

@@ -1,0 +1,101 @@
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import stoker
+from tests.kit import ENDLESS, chat, eventually, fold, is_idle, say, take
+
+LONG = {"seed": 3, "max_tokens": 900, "ignore_eos": True}
+APP = """
+import stoker, sys
+client = stoker.connect(sys.argv[1])
+client.set_app_config({"model_list": [{"model_id": "mine", "model": sys.argv[2]}]})
+options = dict(model="mine", prompt="a", seed=1, max_tokens=900, ignore_eos=True)
+stream = client.completions.create(stream=True, **options)
+chunks = [next(stream)]
+print(flush=True)
+input()
+text = "".join(chunk.choices[0].text for chunk in [*chunks, *stream])
+assert text == client.completions.create(**options).choices[0].text
+"""
+
+
+def test_a_client_that_pauses_loses_its_lease_and_then_resumes(spawn, models, cleanup):
+    client = spawn(config={"limits": {"lease_seconds": 1}})
+    arguments = [sys.executable, "-c", APP, client.endpoint, models["dense"]]
+    app = cleanup.enter_context(subprocess.Popen(arguments, stdin=-1, stdout=-1))
+    cleanup.callback(app.kill)
+    app.stdout.readline()
+    assert (client.status().clients, client.status().streams) == (2, 1)
+    app.send_signal(signal.SIGSTOP)
+    eventually(lambda: client.status().clients == 1 and is_idle(client))
+    app.send_signal(signal.SIGCONT)
+    app.communicate(b"\n", timeout=20)
+    assert app.returncode == 0
+
+
+def test_an_open_request_keeps_a_lease_only_while_its_connection_lives(
+    spawn, faults, open_wire, models
+):
+    faults(seconds_per_step=0.01)
+    client = spawn(config={"limits": {"lease_seconds": 1}})
+    wire = open_wire(client.endpoint)
+    params = {"modelId": models["dense"], "request": {"prompt": "a", **LONG, "max_tokens": 200}}
+    assert wire.call("completionNonStreaming", params)["usage"]["completion_tokens"] == 200
+    wire.send("completionNonStreaming", params | {"request": {"prompt": "a", **ENDLESS}})
+    eventually(lambda: not is_idle(client))
+    wire.close()
+    eventually(lambda: client.status().clients == 1 and is_idle(client))
+
+
+def test_readers_that_stop_cost_little_and_hold_up_no_one(spawn):
+    client = spawn()
+    stalled = [chat(client, **ENDLESS) for _ in range(70)]
+    eventually(lambda: client.status().queue.paused == 70)
+    assert client.status().counters.completion_tokens < 70 * 300
+    assert fold(chat(client, **LONG)).usage[1] == 900
+    assert len(take(stalled[0], 1000)) == 1000
+
+
+def test_no_reply_is_lost_to_a_high_water_mark(open_wire, endpoint, client):
+    wire = open_wire(endpoint, rcvhwm=1, rcvbuf=4096, sndhwm=0)
+    sent = [wire.send("keepAlive") for _ in range(10_000)]
+    assert fold(chat(client, **LONG)).usage[1] == 900
+    assert [wire.receive()["uuid"] for _ in sent] == sent
+
+
+def test_full_memory_preempts_and_changes_no_answer(spawn, each_model):
+    client = spawn(None)
+    client.reload(each_model, context_window_size=256)
+
+    def ask(i):
+        return chat(client, say(str(i) * 20), seed=i, ignore_eos=True, on_token=lambda _: None)
+
+    with ThreadPoolExecutor(12) as pool:
+        crowded = list(pool.map(fold, [ask(i) for i in range(12)]))
+    assert crowded == [fold(ask(i)) for i in range(12)]
+    assert {sum(answer.usage) for answer in crowded} == {256}
+    # A recurrent model keeps nothing for each token, so its memory never fills.
+    assert (client.status().counters.preemptions > 0) == ("recurrent" not in each_model)
+
+
+def test_each_limit_refuses_with_its_name_and_gives_its_place_back(spawn, connect, models):
+    limits = {"max_streams_per_client": 2, "max_queue": 4, "max_frame_bytes": 4096, "max_n": 3}
+    client = spawn(config={"limits": limits})
+    other = connect(client.endpoint)
+    other.reload(models["dense"])
+    streams = [chat(client, **ENDLESS) for _ in range(2)]
+    take(streams[1], 1)
+    for stream, error, name in (
+        (chat(client), stoker.OverloadedError, "max_streams_per_client"),
+        (chat(other, n=3), stoker.OverloadedError, "max_queue"),
+        (chat(other, n=4), stoker.InvalidRequestError, "max_n"),
+        (chat(other, say("a" * 5000)), stoker.RequestTooLargeError, "max_frame_bytes"),
+    ):
+        with pytest.raises(error, match=name):
+            list(stream)
+    streams[0].close()
+    assert fold(chat(client, n=3, max_tokens=1)).usage[1] == 3

@@ -1,0 +1,117 @@
+"""Tiny random-weight float32 chat models, one for each kind of memory that llama.cpp has.
+
+They load in milliseconds and emit random bytes. A byte's token id is its value.
+"""
+
+import gguf
+import numpy as np
+
+KINDS = {"dense": "llama", "sliding": "gemma3", "hybrid": "lfm2", "recurrent": "mamba"}
+WIDTH, HEADS, FFN, LAYERS = 64, 2, 128, 2
+CONTROL = ["<|im_start|>", "<|im_end|>"]
+FILL_IN = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"]
+START, END, VOCABULARY = 257, 258, 259
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def byte_tokens() -> list[str]:
+    """Byte-level BPE spells each unprintable byte as a code point from 256 up."""
+    printable = {*range(33, 127), *range(161, 173), *range(174, 256)}
+    spare = iter(range(256, 512))
+    return [chr(b if b in printable else next(spare)) for b in range(256)]
+
+
+def layer_shapes(arch: str, layer: int) -> dict[str, tuple[int, ...]]:
+    if arch == "mamba":
+        inner, state, rank = 2 * WIDTH, 16, 4
+        return {
+            "attn_norm.weight": (WIDTH,),
+            "ssm_in.weight": (2 * inner, WIDTH),
+            "ssm_conv1d.weight": (inner, 4),
+            "ssm_conv1d.bias": (inner,),
+            "ssm_x.weight": (rank + 2 * state, inner),
+            "ssm_dt.weight": (inner, rank),
+            "ssm_dt.bias": (inner,),
+            "ssm_a": (inner, state),
+            "ssm_d": (inner,),
+            "ssm_out.weight": (WIDTH, inner),
+        }
+    shapes = {"attn_norm": (WIDTH,), "ffn_norm": (WIDTH,)}
+    shapes |= {"ffn_gate": (FFN, WIDTH), "ffn_up": (FFN, WIDTH), "ffn_down": (WIDTH, FFN)}
+    if arch == "lfm2" and layer == 0:
+        shapes |= {"shortconv.conv": (WIDTH, 3), "shortconv.in_proj": (3 * WIDTH, WIDTH)}
+        shapes |= {"shortconv.out_proj": (WIDTH, WIDTH)}
+    else:
+        shapes |= {f"attn_{part}": (WIDTH, WIDTH) for part in ("q", "k", "v", "output")}
+        if arch != "llama":
+            shapes |= {"attn_q_norm": (WIDTH // HEADS,), "attn_k_norm": (WIDTH // HEADS,)}
+    if arch == "gemma3":
+        shapes |= {"post_attention_norm": (WIDTH,), "post_ffw_norm": (WIDTH,)}
+    return {f"{name}.weight": shape for name, shape in shapes.items()}
+
+
+def write(
+    path,
+    arch="llama",
+    *,
+    template=TEMPLATE,
+    add_bos=False,
+    fill_in=False,
+    seed=0,
+    split=0,
+    context=8192,
+):
+    """`split` is how many tensors go in each file."""
+    control = [*CONTROL, *(FILL_IN if fill_in else [])]
+    tokens = [*byte_tokens(), "th", *control]
+    out = gguf.GGUFWriter(path, arch, split_max_tensors=split)
+    out.add_context_length(context)
+    out.add_embedding_length(WIDTH)
+    out.add_block_count(LAYERS)
+    out.add_layer_norm_rms_eps(1e-5)
+    out.add_feed_forward_length(0 if arch == "mamba" else FFN)
+    out.add_head_count(0 if arch == "mamba" else HEADS)
+    if arch == "gemma3":
+        out.add_sliding_window(32)
+    elif arch == "lfm2":
+        out.add_head_count_kv([0] + [HEADS] * (LAYERS - 1))
+        out.add_shortconv_l_cache(3)
+    elif arch == "mamba":
+        out.add_ssm_conv_kernel(4)
+        out.add_ssm_inner_size(2 * WIDTH)
+        out.add_ssm_state_size(16)
+        out.add_ssm_time_step_rank(4)
+    out.add_tokenizer_model("gpt2")
+    out.add_tokenizer_pre("gpt-2")
+    out.add_token_list(tokens)
+    out.add_token_types(
+        [gguf.TokenType.CONTROL if t in control else gguf.TokenType.NORMAL for t in tokens]
+    )
+    out.add_token_merges(["t h"])
+    out.add_bos_token_id(START)
+    out.add_eos_token_id(END)
+    out.add_add_bos_token(add_bos)
+    if template:
+        out.add_chat_template(template)
+
+    final_norm = "token_embd_norm" if arch == "lfm2" else "output_norm"
+    shapes = {"token_embd.weight": (len(tokens), WIDTH), "output.weight": (len(tokens), WIDTH)}
+    shapes[f"{final_norm}.weight"] = (WIDTH,)
+    for layer in range(LAYERS):
+        shapes |= {
+            f"blk.{layer}.{name}": shape for name, shape in layer_shapes(arch, layer).items()
+        }
+    random = np.random.default_rng(seed)
+    for name, shape in shapes.items():
+        values = np.ones(shape) if "norm" in name else random.normal(0, shape[-1] ** -0.5, shape)
+        out.add_tensor(
+            name, (-np.abs(values) if name.endswith("ssm_a") else values).astype(np.float32)
+        )
+    out.write_header_to_file()
+    out.write_kv_data_to_file()
+    out.write_tensors_to_file()
+    out.close()
+    return str(out.format_shard_names(path)[0])
