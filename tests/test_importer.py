@@ -100,6 +100,9 @@ def tokenizer_file(style):
         tokens.append("".join(best))
         joined = f" {' '.join(symbols)} ".replace(f" {best[0]} {best[1]} ", f" {tokens[-1]} ")
         symbols = joined.strip(" ").split(" ")
+    if style == "llama 2":  # As a SentencePiece model's merges are written.
+        splits = [(each[:at], each[at:]) for each in tokens[-60:] for at in range(1, len(each))]
+        merges = [pair for pair in splits if set(pair) <= set(tokens)]
     flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
     model = {
         "type": "BPE",
@@ -179,7 +182,7 @@ def reference_logprobs(w, tokens, rope):
 
 def assert_tokenises_alike(files, tokenizer_path):
     start_backend()
-    original = tokenizers.Tokenizer.from_file(str(tokenizer_path))
+    original = tokenizers.Tokenizer.from_file(str(tokenizer_path)).compile()
     with closing(Weights(files.paths, 0, lambda _: True)) as weights:
         for text in texts(2000):
             expected = list(original.encode(text, add_special_tokens=False).ids)
@@ -231,6 +234,11 @@ def test_a_checkpoint_is_imported_once_until_it_changes(client, tmp_path):
 def test_what_cannot_be_imported_says_why(client, tmp_path):
     write_checkpoint(tmp_path, architectures=["GPT2LMHeadModel"])
     with pytest.raises(stoker.ModelLoadError, match=r"GPT2LMHeadModel.*Use a GGUF file"):
+        client.reload(tmp_path)
+    write_checkpoint(tmp_path)
+    mixed = tokenizer_file("metaspace") | STYLES["llama 2"] | {"pre_tokenizer": None}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(mixed))
+    with pytest.raises(stoker.ModelLoadError, match=r"not its merges.*Use a GGUF file"):
         client.reload(tmp_path)
     write_checkpoint(tmp_path)
     weights = tmp_path / "model.safetensors"

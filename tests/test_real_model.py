@@ -32,9 +32,9 @@ def test_it_answers_and_remembers_the_last_turn(real):
 
 def test_characters_that_span_tokens_are_whole(real):
     tokens = []
-    answer = real.completions.create(prompt="🦜" * 12, max_tokens=13, on_token=tokens.append)
-    assert set(answer.choices[0].text) == {"🦜"}
-    assert {token.text for token in tokens} == {"", "🦜"}
+    answer = real.completions.create(prompt="日本語🦜" * 8, max_tokens=9, on_token=tokens.append)
+    assert answer.choices[0].text == "日本語🦜"
+    assert [token.text for token in tokens] == ["", "日", "本", "", "", "語", "", "", "🦜"]
 
 
 def test_an_answer_carries_on_through_a_kill(real):

@@ -67,20 +67,20 @@ class Link:
             self._socket.send(frame, zmq.NOBLOCK)
 
     def receive(self) -> Iterator[bytes]:
-        while True:
-            try:
-                yield self._socket.recv(zmq.NOBLOCK)
-            except zmq.Again:
-                return
+        while _readable(self._socket):
+            yield self._socket.recv()
 
     def broken(self) -> Break | None:
-        try:
-            event, _ = self._monitor.recv_multipart(zmq.NOBLOCK)
-        except zmq.Again:
+        if not _readable(self._monitor):
             return None
+        event, _ = self._monitor.recv_multipart()
         return _BREAKS[zmq.Event(memoryview(event)[:2].cast("H")[0])]
 
     def close(self, linger_ms: int = 0) -> None:
         self._socket.disable_monitor()
         self._monitor.close(0)
         self._socket.close(linger_ms)
+
+
+def _readable(socket: zmq.SyncSocket) -> bool:
+    return bool(zmq.zmq_poll([(socket, zmq.POLLIN)], 0))

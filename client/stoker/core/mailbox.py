@@ -49,10 +49,10 @@ class Mailbox(Generic[T]):
 
     def get(self) -> T:
         while True:
-            arrived = threading.Event()
-            if taken := self._take(arrived.set):
+            (asleep := threading.Lock()).acquire()
+            if taken := self._take(asleep.release):
                 return taken[0]
-            while not arrived.wait(1):  # On Windows, Ctrl-C does not break an endless wait.
+            while not asleep.acquire(timeout=1):  # On Windows, Ctrl-C cannot break an endless wait.
                 pass
 
     async def aget(self) -> T:

@@ -22,7 +22,9 @@ class Sampler:
     ) -> None:
         self._sampling = sampling
         self._temperature = 1.0 if sampling.temperature is None else sampling.temperature
-        self._key = [seed, choice]
+        self._bits = np.random.Philox(key=[seed, choice])
+        self._start = self._bits.state
+        self._random = np.random.Generator(self._bits)
         bias = (sampling.logit_bias or {}) | dict.fromkeys(banned, -np.inf)
         self._biased = np.fromiter(bias, np.intp)
         self._biases = np.fromiter(bias.values(), np.float32)
@@ -91,8 +93,9 @@ class Sampler:
         where one would need a vocabulary's worth.
         """
         blocks = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK))
-        bits = np.random.Philox(key=self._key, counter=[0, self._position, 0, 0])
-        noise = np.random.Generator(bits).standard_exponential(len(blocks) + _BLOCK)
+        self._start["state"]["counter"][1] = self._position
+        self._bits.state = self._start
+        noise = self._random.standard_exponential(len(blocks) + _BLOCK)
         start = int((blocks / noise[_BLOCK:]).argmax()) * _BLOCK
         block = weights[start : start + _BLOCK]
         return start + int((block / noise[: len(block)]).argmax())

@@ -17,6 +17,7 @@ from stoker_protocol.settings import WorkerSettings
 
 _MAX_BACKLOG_BYTES = 64 * 2**20
 _FRAMES_PER_TURN = 64
+_MORE_NOW = int(zmq.NOBLOCK | zmq.SNDMORE)
 
 
 @dataclass(eq=False, slots=True)
@@ -49,20 +50,22 @@ class Router:
         socket.heartbeat_timeout = int(limits.lease_seconds * 1000 / 2)
         self._monitor = socket.get_monitor_socket(zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
         self._connections: dict[int, Peer | None] = {}
+        self._peers: dict[bytes, Peer] = {}
         self._behind: set[Peer] = set()
         self._stirred = asyncio.Event()
         self.binding = bind(socket, settings)
 
     async def run(self) -> None:
         # The descriptors only signal that something changed, so each signal drains everything.
-        for each in (self._socket, self._monitor):
-            asyncio.get_running_loop().add_reader(each.fileno(), self._stirred.set)
+        loop = asyncio.get_running_loop()
+        loop.add_reader(self._socket.fileno(), self._stirred.set)
+        loop.add_reader(self._monitor.fileno(), self._watch_connections)
+        self._watch_connections()
         for turn in count():
             self._flush()
             if _readable(self._socket):
                 self._receive_one()
             else:
-                self._watch_connections()
                 self._stirred.clear()
                 await self._stirred.wait()
             if turn % _FRAMES_PER_TURN == 0:
@@ -73,7 +76,8 @@ class Router:
             peer.backlog.append(frame)
             peer.backlog_bytes += len(frame)
             self._behind.add(peer)
-        self._stirred.set()  # A send can use up the signal that a frame has arrived.
+        if self._behind or _readable(self._socket):  # A send can use up the socket's signal.
+            self._stirred.set()
 
     def close(self) -> None:
         """The process must end before the event loop runs again."""
@@ -89,26 +93,26 @@ class Router:
         closing.join(0.3)
 
     def _receive_one(self) -> None:
-        identity, *frames = self._socket.recv_multipart(zmq.NOBLOCK, copy=False)
-        peer = self._peer_of(identity.bytes, frames[0])
+        identity, frames = self._socket.recv(), [self._socket.recv(copy=False)]
+        while frames[-1].more:
+            frames.append(self._socket.recv(copy=False))
+        peer = self._peers.get(identity) or self._meet(identity, frames[0])
         if peer.backlog_bytes <= _MAX_BACKLOG_BYTES:
             self._receive(peer, [frame.bytes for frame in frames])
         else:
             log.debug("Dropped a request from a connection that reads no replies")
 
-    def _peer_of(self, identity: bytes, frame: zmq.Frame) -> Peer:
+    def _meet(self, identity: bytes, frame: zmq.Frame) -> Peer:
         # The monitor names connections by descriptor. Catching up first means that a descriptor
         # which has been reused is never taken for its last owner.
         self._watch_connections()
         descriptor = int(frame.get(zmq.SRCFD))
-        peer = self._connections.get(descriptor)
-        if peer is None or peer.id != identity:
-            if peer:
-                self._bury(peer)
-            key = str(frame.get("User-Id")) if self._socket.curve_server else None
-            peer = Peer(identity, key, alive=descriptor in self._connections)
-            if peer.alive:
-                self._connections[descriptor] = peer
+        key = str(frame.get("User-Id")) if self._socket.curve_server else None
+        peer = Peer(identity, key, alive=descriptor in self._connections)
+        if peer.alive:
+            if last_owner := self._connections[descriptor]:
+                self._bury(last_owner)
+            self._connections[descriptor] = self._peers[identity] = peer
         return peer
 
     def _watch_connections(self) -> None:
@@ -120,6 +124,7 @@ class Router:
                 self._connections[event["value"]] = None
 
     def _bury(self, peer: Peer) -> None:
+        del self._peers[peer.id]
         peer.alive = False
         peer.backlog.clear()
         self._behind.discard(peer)
@@ -134,7 +139,7 @@ class Router:
     def _try_send(self, peer: Peer, frame: bytes) -> bool:
         """False if the peer's queue is full. A peer that has gone is owed nothing."""
         try:
-            self._socket.send(peer.id, zmq.NOBLOCK | zmq.SNDMORE)
+            self._socket.send(peer.id, _MORE_NOW)
             self._socket.send(frame, zmq.NOBLOCK)
         except zmq.Again:
             return False
@@ -145,4 +150,4 @@ class Router:
 
 
 def _readable(socket: zmq.SyncSocket) -> bool:
-    return bool(int(socket.get(zmq.EVENTS)) & zmq.POLLIN)
+    return bool(zmq.zmq_poll([(socket, zmq.POLLIN)], 0))

@@ -81,6 +81,9 @@ class Tokenizer:
         known = self._steps in _SENTENCEPIECE or self._steps == ("metaspace first",)
         if not self._byte_level and not (known and file.model.byte_fallback):
             raise unsupported(f"a tokenizer with the steps {list(self._steps)}")
+        self._merges = [m if isinstance(m, str) else " ".join(m) for m in file.model.merges]
+        if self._steps in _SENTENCEPIECE and not _merges_any_split(self._merges, file.model.vocab):
+            raise unsupported("a tokenizer that has SentencePiece's steps but not its merges")
 
     def write(self, writer: GGUFWriter, size: int) -> None:
         """`size` is the embedding's, which is often padded past the last token."""
@@ -105,7 +108,7 @@ class Tokenizer:
         return TokenType.BYTE if is_byte else TokenType.NORMAL
 
     def _write_merges(self, writer: GGUFWriter, tokens: list[str]) -> None:
-        merges = [m if isinstance(m, str) else " ".join(m) for m in self._file.model.merges]
+        merges = self._merges
         if self._steps in _SENTENCEPIECE:
             # SentencePiece merges by the score of the result, so an earlier merge scores higher.
             ranks = {m.replace(" ", ""): rank for rank, m in reversed(list(enumerate(merges)))}
@@ -158,6 +161,13 @@ class Tokenizer:
         if isinstance(given, list):
             return next((each.template for each in given if each.name == "default"), None)
         return given
+
+
+def _merges_any_split(merges: list[str], vocabulary: dict[str, int]) -> bool:
+    """SentencePiece joins any two pieces that spell a token, where BPE joins only listed pairs."""
+    listed, results = set(merges), {merge.replace(" ", "") for merge in merges}
+    splits = ((text[:at], text[at:]) for text in results for at in range(1, len(text)))
+    return all(f"{a} {b}" in listed for a, b in splits if a in vocabulary and b in vocabulary)
 
 
 def _flatten(step: Step | None) -> list[Step]:

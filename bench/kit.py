@@ -1,0 +1,73 @@
+"""What the benchmarks share: the model, prompts, timing a stream, and printing the figures."""
+
+import os
+import platform
+import random
+import statistics
+import time
+from dataclasses import dataclass, field
+from itertools import pairwise
+from pathlib import Path
+
+from stoker.places import find_home
+from stoker_engine.host import usable_cores
+from stoker_engine.store.store import Store
+
+MODEL = os.environ.get("BENCH_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
+ROUNDS = int(os.environ.get("BENCH_ROUNDS", "5"))
+
+_TOPICS = "rivers glass bread chess comets bees maps sleep bridges salt clocks wool".split()  # noqa: SIM905
+_FORMS = ["Write a story about {} and {}.", "Explain what {} and {} share.", "Compare {} with {}."]
+
+
+def model_path() -> Path:
+    return Store(find_home(), offline=False).fetch(MODEL, lambda *_: None).paths[0]
+
+
+def question(dice: random.Random) -> list[dict[str, str]]:
+    return [{"role": "user", "content": dice.choice(_FORMS).format(*dice.sample(_TOPICS, 2))}]
+
+
+@dataclass
+class Timeline:
+    """When a request was sent, and when each of its tokens came."""
+
+    began: float = field(default_factory=time.perf_counter)
+    tokens: list[float] = field(default_factory=list)
+
+    def mark(self, *_: object) -> None:
+        self.tokens.append(time.perf_counter())
+
+    @property
+    def first_token(self) -> float:
+        return self.tokens[0] - self.began
+
+    @property
+    def rate(self) -> float:
+        """Tokens a second, from the first on."""
+        return (len(self.tokens) - 1) / (self.tokens[-1] - self.tokens[0])
+
+    @property
+    def worst_gap(self) -> float:
+        return max(later - earlier for earlier, later in pairwise(self.tokens))
+
+
+def total_rate(timelines: list[Timeline]) -> float:
+    """Tokens a second over all, from the first request to the last token."""
+    seconds = max(each.tokens[-1] for each in timelines) - min(each.began for each in timelines)
+    return sum(len(each.tokens) for each in timelines) / seconds
+
+
+def spread(values: list[float]) -> str:
+    return f"{statistics.median(values):.3g} ({min(values):.3g} to {max(values):.3g})"
+
+
+def heading(title: str) -> None:
+    print(f"\n{title}: {MODEL}, {usable_cores()} cores, {platform.machine()}")
+    print(f"Medians of {ROUNDS} interleaved rounds, with the range.")
+
+
+def verdict(name: str, values: list[float], *, at_least: float = 0, under: float = 1e99) -> None:
+    met = at_least <= statistics.median(values) < under
+    target = f"at least {at_least:g}" if at_least else f"under {under:g}"
+    print(f"{name}: {spread(values)}; target {target}: {'met' if met else 'MISSED'}")

@@ -1,0 +1,81 @@
+"""One client against a bare llama.cpp decode loop, and eight clients against one."""
+
+import ctypes
+import multiprocessing
+import random
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import cache
+
+import stoker
+from bench import kit
+from stoker_engine.host import usable_cores
+
+TOKENS = 128
+PROMPT_TOKENS = 40
+
+
+@cache
+def _bare_context(path: str) -> tuple[object, int]:
+    import llama_cpp as native
+
+    native._logger.set_verbose(False)
+    model = native.llama_model_load_from_file(path.encode(), native.llama_model_default_params())
+    params = native.llama_context_default_params()
+    params.n_threads = params.n_threads_batch = usable_cores()
+    size = native.llama_vocab_n_tokens(native.llama_model_get_vocab(model))
+    return native.llama_init_from_model(model, params), size
+
+
+def bare_rate(path: str) -> float:
+    """Decode and argmax, with llama.cpp's defaults and nothing of Stoker's."""
+    import llama_cpp as native
+    import numpy as np
+
+    context, size = _bare_context(path)
+    native.llama_memory_clear(native.llama_get_memory(context), True)
+    tokens, timeline = list(range(100, 100 + PROMPT_TOKENS)), kit.Timeline()
+    for _ in range(TOKENS):
+        array = (ctypes.c_int32 * len(tokens))(*tokens)
+        if native.llama_decode(context, native.llama_batch_get_one(array, len(tokens))):
+            raise RuntimeError("llama.cpp could not decode")
+        logits = np.ctypeslib.as_array(native.llama_get_logits_ith(context, -1), (size,))
+        tokens = [int(logits.argmax())]
+        timeline.mark()
+    return timeline.rate
+
+
+def ask(client: stoker.Client, seed: int) -> kit.Timeline:
+    timeline, messages = kit.Timeline(), kit.question(random.Random(seed))
+    for _ in client.chat.completions.create(
+        model=kit.MODEL, messages=messages, max_tokens=TOKENS, ignore_eos=True, stream=True
+    ):
+        timeline.mark()
+    return timeline
+
+
+def main() -> None:
+    kit.heading("Throughput")
+    path = str(kit.model_path())
+    bare, one, alone, eight = [], [], [], []
+    with ExitStack() as stack:
+        owner = stack.enter_context(stoker.spawn())
+        clients = [stack.enter_context(stoker.connect(owner.endpoint)) for _ in range(8)]
+        threads = stack.enter_context(ThreadPoolExecutor(8))
+        process = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
+        ask(owner, -1)
+        process.submit(bare_rate, path).result()
+        for turn in range(kit.ROUNDS):
+            bare.append(process.submit(bare_rate, path).result())
+            one.append((timeline := ask(owner, turn * 9)).rate)
+            alone.append(kit.total_rate([timeline]))
+            seeds = range(turn * 9 + 1, turn * 9 + 9)
+            eight.append(kit.total_rate(list(threads.map(ask, clients, seeds))))
+    for name, rates in (("Bare loop", bare), ("One client", one), ("Eight clients", eight)):
+        print(f"{name}, tokens/s: {kit.spread(rates)}")
+    kit.verdict("One / bare", [a / b for a, b in zip(one, bare, strict=True)], at_least=0.9)
+    kit.verdict("Eight / one", [a / b for a, b in zip(eight, alone, strict=True)], at_least=1.6)
+
+
+if __name__ == "__main__":
+    main()
