@@ -58,6 +58,11 @@ def total_rate(timelines: list[Timeline]) -> float:
     return sum(len(each.tokens) for each in timelines) / seconds
 
 
+def ratios(these: list[float], those: list[float]) -> list[float]:
+    """Round by round, so that the machine's drift cancels."""
+    return [this / that for this, that in zip(these, those, strict=True)]
+
+
 def spread(values: list[float]) -> str:
     return f"{statistics.median(values):.3g} ({min(values):.3g} to {max(values):.3g})"
 

@@ -45,10 +45,15 @@ def bare_rate(path: str) -> float:
     return timeline.rate
 
 
-def ask(client: stoker.Client, seed: int) -> kit.Timeline:
+def ask(client: stoker.Client, seed: int, temperature: float | None = None) -> kit.Timeline:
     timeline, messages = kit.Timeline(), kit.question(random.Random(seed))
     for _ in client.chat.completions.create(
-        model=kit.MODEL, messages=messages, max_tokens=TOKENS, ignore_eos=True, stream=True
+        model=kit.MODEL,
+        messages=messages,
+        max_tokens=TOKENS,
+        ignore_eos=True,
+        temperature=temperature,
+        stream=True,
     ):
         timeline.mark()
     return timeline
@@ -57,7 +62,7 @@ def ask(client: stoker.Client, seed: int) -> kit.Timeline:
 def main() -> None:
     kit.heading("Throughput")
     path = str(kit.model_path())
-    bare, one, alone, eight = [], [], [], []
+    bare, greedy, one, alone, eight = [], [], [], [], []
     with ExitStack() as stack:
         owner = stack.enter_context(stoker.spawn())
         clients = [stack.enter_context(stoker.connect(owner.endpoint)) for _ in range(8)]
@@ -67,14 +72,16 @@ def main() -> None:
         process.submit(bare_rate, path).result()
         for turn in range(kit.ROUNDS):
             bare.append(process.submit(bare_rate, path).result())
+            greedy.append(ask(owner, turn, temperature=0).rate)
             one.append((timeline := ask(owner, turn * 9)).rate)
             alone.append(kit.total_rate([timeline]))
             seeds = range(turn * 9 + 1, turn * 9 + 9)
             eight.append(kit.total_rate(list(threads.map(ask, clients, seeds))))
     for name, rates in (("Bare loop", bare), ("One client", one), ("Eight clients", eight)):
         print(f"{name}, tokens/s: {kit.spread(rates)}")
-    kit.verdict("One / bare", [a / b for a, b in zip(one, bare, strict=True)], at_least=0.9)
-    kit.verdict("Eight / one", [a / b for a, b in zip(eight, alone, strict=True)], at_least=1.6)
+    kit.verdict("One, greedy like the loop / bare", kit.ratios(greedy, bare), at_least=0.9)
+    kit.verdict("One, sampling / bare", kit.ratios(one, bare), at_least=0.9)
+    kit.verdict("Eight / one", kit.ratios(eight, alone), at_least=1.6)
 
 
 if __name__ == "__main__":

@@ -1,3 +1,3 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.kit", "tests.chaos")
+pytest.register_assert_rewrite("tests.kit", "tests.http_kit", "tests.chaos")

@@ -12,6 +12,7 @@ from hypothesis import settings
 
 import stoker
 from tests import tiny_models
+from tests.http_kit import Served
 from tests.kit import STOKER, Wire
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -132,3 +133,15 @@ def port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+@pytest.fixture
+def serve(cleanup, models, tmp_path):
+    """Starts `stoker serve --http` with the model `tiny`. `toml` is the rest of its config."""
+
+    def start(*flags, toml="", model="dense"):
+        entry = f'[[models]]\nmodel_id = "tiny"\nmodel = "{models[model]}"'
+        (config := tmp_path / "stoker.toml").write_text(f"threads = 1\n{toml}\n{entry}")
+        return cleanup.enter_context(closing(Served("serve", "--config", config, *flags)))
+
+    return start

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import subprocess
 import sys
 import time
 from typing import NamedTuple
@@ -83,6 +84,16 @@ def is_gone(pid):
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def refusal(*arguments):
+    """Run a command that must fail with one line, and return that line."""
+    done = subprocess.run(
+        [*STOKER, *map(str, arguments)], capture_output=True, text=True, timeout=30
+    )
+    assert done.returncode
+    assert (done.stdout, done.stderr.count("\n")) == ("", 1)
+    return done.stderr
 
 
 class Wire:

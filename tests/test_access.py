@@ -1,29 +1,19 @@
 import os
 import signal
 import stat
-import subprocess
 from pathlib import Path
 
 import pytest
 
 import stoker
 from stoker import keys
-from tests.kit import STOKER, chat, fold, say, take
+from tests.kit import chat, fold, refusal, say, take
 
 FIXED = {"seed": 1, "max_tokens": 900, "ignore_eos": True}
 
 
 def mode(path):
     return stat.S_IMODE(os.stat(path).st_mode)
-
-
-def refusal(*arguments):
-    done = subprocess.run(
-        [*STOKER, *map(str, arguments)], capture_output=True, text=True, timeout=30
-    )
-    assert done.returncode
-    assert (done.stdout, done.stderr.count("\n")) == ("", 1)
-    return done.stderr
 
 
 def test_the_default_endpoint_is_for_this_user_and_one_worker(command, connect, home):

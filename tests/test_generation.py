@@ -160,7 +160,7 @@ def test_the_context_ends_an_answer_and_never_cuts_a_prompt(client, models):
     assert (sum(answer.usage), answer.finishes[0]) == (50, "length")
     with pytest.raises(stoker.ContextWindowSizeExceededError, match=r"60 tokens.* 50 ") as caught:
         client.completions.create(prompt="a" * 60)
-    assert caught.value.details == {"prompt_tokens": 60, "limit": 50}
+    assert caught.value.details == {"param": "prompt", "prompt_tokens": 60, "limit": 50}
 
 
 def test_a_call_wins_over_reload_and_reload_over_the_catalogue(client, models):

@@ -41,6 +41,7 @@ class Http(Struct, forbid_unknown_fields=True):
     tls_cert: str | None = None
     tls_key: str | None = None
     drain_seconds: Annotated[float, Meta(ge=0, le=86_400)] = 30.0
+    worker_timeout_seconds: Seconds = 30.0
 
     def __post_init__(self) -> None:
         for what in ("name", "key"):

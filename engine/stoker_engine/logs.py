@@ -3,17 +3,9 @@
 import logging
 import sys
 
-from stoker_protocol.options import LogLevel
+from stoker_protocol.options import LOG_LEVELS, LogLevel
 
-TRACE = 5
-LEVELS: dict[LogLevel, int] = {
-    "TRACE": TRACE,
-    "DEBUG": logging.DEBUG,
-    "INFO": logging.INFO,
-    "WARN": logging.WARNING,
-    "ERROR": logging.ERROR,
-    "SILENT": logging.CRITICAL + 1,
-}
+TRACE = LOG_LEVELS["TRACE"]
 
 log = logging.getLogger("stoker_engine")
 
@@ -24,4 +16,4 @@ def start_logging(level: LogLevel) -> None:
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     log.addHandler(handler)
     log.propagate = False
-    log.setLevel(LEVELS[level])
+    log.setLevel(LOG_LEVELS[level])

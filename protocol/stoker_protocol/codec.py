@@ -1,5 +1,6 @@
 """Turns frames into typed messages and back, in MessagePack or JSON."""
 
+import codecs
 import re
 from enum import Enum
 from functools import cache
@@ -78,6 +79,18 @@ def decode_request(frame: bytes, limits: Limits) -> WorkerRequest:
         return _typed(envelope)
     except StokerError as error:
         raise BadFrameError(encoding, envelope.get("uuid"), error) from None
+
+
+def decode_body(data: bytes, kind: type[T], limits: Limits) -> T:
+    """Read an OpenAI request body, as HTTP carries it."""
+    try:
+        body = Encoding.JSON.decode(data.removeprefix(codecs.BOM_UTF8))
+    except RecursionError:
+        raise _too_deep(limits.max_nesting) from None
+    except (msgspec.DecodeError, ValueError) as cause:
+        raise InvalidRequestError(f"The body is not JSON: {cause}") from None
+    check_shape(body, limits.max_nesting)
+    return validate(without_noise(body), kind)
 
 
 def encode_request(request: Request) -> bytes:

@@ -1,7 +1,7 @@
 """How a model is loaded and sampled: `chatOpts`, and the catalogue that gives them names."""
 
 import math
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal, TypeVar, get_args
 
 import msgspec
 from msgspec import Meta, Struct
@@ -12,6 +12,10 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 StopString = Annotated[str, Meta(min_length=1)]
 Priority = Literal["interactive", "normal", "background"]
 LogLevel = Literal["TRACE", "DEBUG", "INFO", "WARN", "ERROR", "SILENT"]
+LOG_LEVELS: dict[LogLevel, int] = dict(
+    zip(get_args(LogLevel), (5, 10, 20, 30, 40, 60), strict=True)
+)
+"""On the scale of Python's `logging`."""
 
 
 class Sampling(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):

@@ -1,14 +1,17 @@
 """The flags that several commands share, and how they win over the environment and the config."""
 
+import logging
+import re
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from stoker import places
-from stoker.config import Config, read_config
+from stoker.config import ApiKey, Config, read_config
 from stoker_protocol.codec import validate
-from stoker_protocol.options import CatalogueEntry
+from stoker_protocol.errors import ConfigError
+from stoker_protocol.options import LOG_LEVELS, CatalogueEntry, LogLevel
 
 Models = Annotated[
     list[str] | None, Argument(metavar="[MODEL]...", help="Models to load, and to keep loaded.")
@@ -32,6 +35,18 @@ Offline = Annotated[bool, Option("--offline", help="Use stored models only.")]
 Level = Annotated[
     str | None, Option(metavar="LEVEL", help="TRACE, DEBUG, INFO, WARN, ERROR or SILENT.")
 ]
+Http = Annotated[str | None, Option(metavar="HOST:PORT", help="Where to serve OpenAI's API.")]
+ApiKeyText = Annotated[
+    str | None, Option(metavar="KEY", envvar="STOKER_API_KEY", help="What HTTP callers must send.")
+]
+AllowHost = Annotated[
+    list[str] | None, Option(metavar="NAME", help="A name that HTTP callers reach this machine by.")
+]
+CorsOrigin = Annotated[
+    list[str] | None, Option(metavar="URL", help="A web origin that may call the API.")
+]
+TlsCert = Annotated[str | None, Option(metavar="FILE", help="A PEM certificate chain, for HTTPS.")]
+TlsKey = Annotated[str | None, Option(metavar="FILE", help="The certificate's private key.")]
 
 
 def worker_config(
@@ -47,10 +62,7 @@ def worker_config(
 ) -> tuple[Config, str]:
     """The config with the flags applied, and the endpoint to bind."""
     config = read_config(file)
-    for name in models or []:
-        if all(entry.model_id != name for entry in config.models):
-            named = {"model_id": name, "model": places.locate_model(name)}
-            config.models.append(validate(named, CatalogueEntry))
+    add_models(config, models)
     config.key = key or config.key
     config.allow = allow or config.allow
     config.insecure |= insecure
@@ -63,3 +75,41 @@ def worker_config(
 def apply_log_level(config: Config, level: str | None) -> None:
     if level:
         config.log_level = validate({"log_level": level.upper()}, Config).log_level
+
+
+def add_models(config: Config, names: list[str] | None) -> None:
+    for name in names or []:
+        if all(entry.model_id != name for entry in config.models):
+            named = {"model_id": name, "model": places.locate_model(name)}
+            config.models.append(validate(named, CatalogueEntry))
+
+
+def apply_http(
+    config: Config,
+    address: str | None,
+    api_key: str | None,
+    hosts: list[str] | None,
+    origins: list[str] | None,
+    tls_cert: str | None,
+    tls_key: str | None,
+) -> None:
+    http = config.http
+    http.address = address or http.address
+    if api_key is not None:
+        if not api_key.strip():
+            raise ConfigError("The API key is empty")
+        http.keys = [ApiKey("default", api_key.strip())]
+    http.allowed_hosts = hosts or http.allowed_hosts
+    http.cors_origins = origins or http.cors_origins
+    http.tls_cert, http.tls_key = tls_cert or http.tls_cert, tls_key or http.tls_key
+
+
+def start_logging(level: LogLevel) -> None:
+    """For the commands that are services. Libraries keep to warnings."""
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("stoker").setLevel(LOG_LEVELS[level])
+
+
+def dialled(bound: str) -> str:
+    """Where to connect to an endpoint that is bound on every interface of this machine."""
+    return re.sub(r"^tcp://(\*|0\.0\.0\.0|\[::\]):", "tcp://127.0.0.1:", bound)

@@ -57,6 +57,10 @@ class Connection:
     def online(self) -> bool:
         return self._contact.online
 
+    @property
+    def responsive(self) -> bool:
+        return self._contact.responsive
+
     def post(self, command: Command) -> None:
         self._inbox.post(command)
 
@@ -226,6 +230,6 @@ class Connection:
             return self._contact.absence(self._timeout) if overdue else None
         if call.waited <= call.timeout:
             return None
-        if not self._contact.responsive:
+        if not self.responsive:
             return self._contact.absence(call.timeout)
         return RequestTimeoutError(f"The call made no progress for {call.timeout:g} s")

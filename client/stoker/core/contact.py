@@ -31,7 +31,7 @@ from stoker_protocol.settings import Address
 
 _PING_WHEN_BUSY = 0.25
 _PING_WHEN_IDLE = 2.0
-_UNRESPONSIVE_AFTER = 0.75
+_TIME_TO_ANSWER = 0.5
 _LOST_AFTER = 10.0
 _RETRY_AFTER = 0.1
 
@@ -57,6 +57,7 @@ class Contact:
         self._link: Link | None = None
         self._ping: str | None = None
         self._silent = 0.0
+        self._pinged_at = 0.0
         self._last_break: Break | None = None
         self._pulse: Pulse | None = None
         self.online = False
@@ -72,7 +73,9 @@ class Contact:
 
     @property
     def responsive(self) -> bool:
-        return self.online and self._silent < _UNRESPONSIVE_AFTER
+        return self.online and (
+            self._ping is None or self._silent < self._pinged_at + _TIME_TO_ANSWER
+        )
 
     def absence(self, seconds: float) -> WorkerUnavailableError:
         message = f"No worker has answered at {self._address.endpoint} for {seconds:g} s"
@@ -153,7 +156,7 @@ class Contact:
             self._dial()
 
     def _send_ping(self) -> None:
-        self._ping = new_id()
+        self._ping, self._pinged_at = new_id(), self._silent
         self.send(KeepAlive(uuid=self._ping))
 
     def _handle(self, response: WorkerResponse) -> None:

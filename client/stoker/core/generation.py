@@ -13,11 +13,11 @@ from stoker.core.transcript import Transcript
 from stoker.core.wishes import Wishes
 from stoker_protocol import messages as m
 from stoker_protocol.chunks import Fold
-from stoker_protocol.completions import ChatCompletionChunk, Chunk, CompletionChunk, Part
+from stoker_protocol.completions import ChatCompletionChunk, Chunk, CompletionChunk, Part, Usage
 from stoker_protocol.errors import StokerError, StreamNotFoundError
 from stoker_protocol.options import ChatOptions
 from stoker_protocol.requests import Body, ChatCompletionRequest
-from stoker_protocol.results import Accepted, Pulled
+from stoker_protocol.results import Accepted, Progress, Pulled
 
 _SECONDS_TO_INTERRUPT = 1.0
 
@@ -50,8 +50,9 @@ class Generation(Work[Any]):
     ) -> None:
         super().__init__(line, timeout, on_progress, calls_back=on_token is not None)
         self.on_token = on_token
-        self.accepted: Callable[[], object] = lambda: None
-        """Called on the I/O thread whenever a worker has accepted the request."""
+        self.streamed = body.stream
+        self.under_way = False
+        """Whether a worker has accepted it, or is getting its model."""
         self._body = body
         self._client_id = client_id
         self._model = body.model
@@ -74,6 +75,11 @@ class Generation(Work[Any]):
         self._model = self._model or wishes.default_model
         self._options = wishes.options.get(self._model or "")
         self._line.start(self)
+
+    @property
+    def usage(self) -> Usage:
+        """Exact at the end, and until then what has been received. Any thread may read it."""
+        return self._transcript.usage
 
     @property
     def wants_reply(self) -> bool:
@@ -103,8 +109,11 @@ class Generation(Work[Any]):
             self._take(msgspec.convert(content, self._pulled).chunks)
         else:
             self._transcript.accept(msgspec.convert(content, Accepted))
-            self._attached = self._had_turn = True
-            self.accepted()
+            self._attached = self._had_turn = self.under_way = True
+
+    def on_progress(self, progress: Progress) -> None:
+        self.under_way = True
+        super().on_progress(progress)
 
     def on_throw(self, error: StokerError) -> None:
         if isinstance(error, StreamNotFoundError) and self._attached:

@@ -58,12 +58,20 @@ class Mailbox(Generic[T]):
     async def aget(self) -> T:
         import anyio.lowlevel
 
-        await anyio.lowlevel.checkpoint()
+        if self._items or self._end:  # Even a reader that never has to wait must let others run.
+            await anyio.lowlevel.checkpoint()
         while True:
             arrived = anyio.Event()
             if taken := self._take(_from_any_thread(arrived.set)):
                 return taken[0]
             await arrived.wait()
+
+    async def aget_all(self) -> list[T]:
+        """Wait for an item, and take all that there are."""
+        items = [await self.aget()]
+        while self._items and (taken := self._take(lambda: None)):
+            items += taken
+        return items
 
     def _take(self, wake: Callable[[], object]) -> tuple[T] | None:
         with self._lock:

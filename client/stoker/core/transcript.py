@@ -16,8 +16,14 @@ class Transcript:
         self._body = body
         self._accepted: Accepted | None = None
         self._choices: list[ResumedChoice] = []
+        self._final: Usage | None = None
         self._began = time.monotonic()
         self._first_token_after = 0.0
+
+    @property
+    def usage(self) -> Usage:
+        prompt = self._accepted.prompt_tokens if self._accepted else 0
+        return self._final or Usage.of(prompt, sum(len(each.tokens) for each in self._choices))
 
     def accept(self, accepted: Accepted) -> None:
         if self._accepted is None:
@@ -34,7 +40,7 @@ class Transcript:
                 self._first_token_after = time.monotonic() - self._began
         if chunk.usage and self._accepted:
             # A worker knows only its own part of a generation that was resumed.
-            usage = chunk.usage
+            usage = self._final = chunk.usage
             usage.prompt_tokens = usage.prompt_tokens or self._accepted.prompt_tokens
             usage.total_tokens = usage.prompt_tokens + usage.completion_tokens
             self._time(usage.extra)
@@ -54,9 +60,8 @@ class Transcript:
             for index, choice in enumerate(self._choices)
             if not choice.finished
         ]
-        usage = Usage.of(0, sum(len(choice.tokens) for choice in self._choices))
         writer = ChunkWriter(self._stream_id, self._body, model or "", self._accepted.created)
-        return writer.write_last(pieces, usage)
+        return writer.write_last(pieces, self.usage)
 
     def _time(self, timings: Timings) -> None:
         timings.e2e_latency_s = time.monotonic() - self._began

@@ -52,6 +52,7 @@ class Supervisor:
         self._stopping = threading.Event()
         self.ready = threading.Event()
         """Set once the first worker is ready."""
+        self.failure: WorkerUnavailableError | None = None
         # On Linux, a worker dies with the thread that started it.
         self._thread = threading.Thread(target=self._run, name="stoker-supervisor", daemon=True)
         self._thread.start()
@@ -102,7 +103,8 @@ class Supervisor:
 
     def _give_up(self, why: str, lines: list[str], code: int | None = None) -> None:
         message = "\n".join([f"The worker cannot start: {why}.", *lines])
-        self._on_give_up(WorkerUnavailableError(message, log=lines, exit_code=code))
+        self.failure = WorkerUnavailableError(message, log=lines, exit_code=code)
+        self._on_give_up(self.failure)
 
     def _warn(self, message: str) -> None:
         if self._settings.log_level not in ("ERROR", "SILENT"):

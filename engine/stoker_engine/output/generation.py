@@ -15,7 +15,7 @@ from stoker_protocol.chunks import ChunkWriter, Piece
 from stoker_protocol.completions import Chunk, Timings, Usage
 from stoker_protocol.errors import ContextWindowSizeExceededError, InvalidRequestError
 from stoker_protocol.messages import ResumedChoice
-from stoker_protocol.requests import Body
+from stoker_protocol.requests import Body, ChatCompletionRequest
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +45,7 @@ class Generation:
         self.choices: dict[Sequence, Choice] = {}
         self._by_prompt: list[tuple[Prompt, list[Sequence]]] = []
         for prompt in prompts:
-            room = _room_after(prompt, context_size)
+            room = _room_after(prompt, context_size, body)
             self._by_prompt.append((prompt, [self._add(prompt, room) for _ in range(body.n)]))
         if order.replay:
             self._replay(order.replay)
@@ -122,12 +122,13 @@ class Generation:
         return Usage.of(self.prompt_tokens, completion, cached, timings)
 
 
-def _room_after(prompt: Prompt, context_size: int) -> int:
+def _room_after(prompt: Prompt, context_size: int, body: Body) -> int:
     length = len(prompt.tokens)
     if length >= context_size:
         raise ContextWindowSizeExceededError(
             f"The prompt is {length} tokens, and the context window of {context_size} must hold"
             " it and the answer. Shorten the prompt, or raise `context_window_size`.",
+            param="messages" if isinstance(body, ChatCompletionRequest) else "prompt",
             prompt_tokens=length,
             limit=context_size,
         )

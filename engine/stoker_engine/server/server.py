@@ -10,7 +10,7 @@ from anyio.abc import TaskGroup
 from stoker_engine.backend import devices
 from stoker_engine.decode_loop import DecodeLoop
 from stoker_engine.host import usable_cores
-from stoker_engine.logs import LEVELS, TRACE, log
+from stoker_engine.logs import TRACE, log
 from stoker_engine.pool import ModelPool
 from stoker_engine.server.call import Call, as_stoker_error
 from stoker_engine.server.catalogue import Catalogue
@@ -21,7 +21,7 @@ from stoker_engine.store.store import Store
 from stoker_protocol import messages as m
 from stoker_protocol.codec import BadFrameError, Encoding, decode_request, throw
 from stoker_protocol.errors import InvalidRequestError, OverloadedError, WorkerUnavailableError
-from stoker_protocol.options import ChatOptions
+from stoker_protocol.options import LOG_LEVELS, ChatOptions
 from stoker_protocol.results import PROTOCOL_VERSION, Pulse, Status
 from stoker_protocol.settings import WorkerSettings
 
@@ -171,8 +171,8 @@ class Server:
 
     def _apply_log_level(self) -> None:
         """The log is shared, so the client that wants the most gets it."""
-        asked = [LEVELS[each.log_level] for each in self._sessions.values() if each.log_level]
-        log.setLevel(min(asked, default=LEVELS[self._settings.log_level]))
+        asked = [LOG_LEVELS[each.log_level] for each in self._sessions.values() if each.log_level]
+        log.setLevel(min(asked, default=LOG_LEVELS[self._settings.log_level]))
 
     def _status(self) -> Status:
         return Status(

@@ -1,0 +1,105 @@
+"""Sends one generation to an HTTP caller, whole or as server-sent events."""
+
+from typing import Any
+
+import anyio
+import msgspec
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from stoker.core.generation import Generation
+from stoker.gateway.failures import Failure
+from stoker_protocol.completions import Chunk
+from stoker_protocol.errors import StokerError
+
+_QUIET_SECONDS = 1.0
+_DONE = b"data: [DONE]\n\n"
+_EVENT_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # Or nginx holds tokens back.
+]
+
+
+class Answer:
+    def __init__(self, generation: Generation, model: str, *, include_usage: bool) -> None:
+        self._generation = generation
+        self._model = model
+        self._include_usage = include_usage
+        self._started = False
+        self._quiet = True
+        self.outcome = "hung_up"
+
+    async def send(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Return when it has all been sent, or as soon as the caller hangs up."""
+
+        async def await_hang_up() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            tasks.cancel_scope.cancel()
+
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(await_hang_up)
+            try:
+                if self._generation.streamed:
+                    tasks.start_soon(self._keep_alive, send)
+                    await self._stream(send)
+                else:
+                    whole = await self._generation.wait_async()
+                    whole.model = self._model
+                    response = Response(msgspec.json.encode(whole), media_type="application/json")
+                    await self._respond(response, scope, receive, send)
+                self.outcome = "ok"
+            except StokerError as error:
+                failure = Failure.of(error)
+                self.outcome = failure.outcome
+                if self._started:
+                    await self._write(send, _event(failure.body) + _DONE, last=True)
+                else:
+                    await self._respond(failure.response, scope, receive, send)
+            finally:
+                self._generation.cancel()
+                tasks.cancel_scope.cancel()
+
+    async def _respond(
+        self, response: Response, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        response.headers["x-request-id"] = self._generation.uuid
+        await response(scope, receive, send)
+
+    async def _stream(self, send: Send) -> None:
+        last = False
+        while not last:
+            chunks: list[Chunk] = await self._generation.mailbox.aget_all()
+            last = chunks[-1].usage is not None
+            events = b"".join(map(self._encode, chunks))
+            await self._write(send, events + _DONE if last else events, last=last)
+
+    async def _keep_alive(self, send: Send) -> None:
+        """Until a worker has taken the request up, the status is kept open for a refusal."""
+        while True:
+            await anyio.sleep(_QUIET_SECONDS)
+            if self._quiet and self._generation.under_way:
+                await self._write(send, b": working\n\n")
+            self._quiet = True
+
+    async def _write(self, send: Send, data: bytes, *, last: bool = False) -> None:
+        self._quiet = False
+        if not self._started:
+            self._started = True
+            headers = [*_EVENT_HEADERS, (b"x-request-id", self._generation.uuid.encode())]
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.body", "body": data, "more_body": not last})
+
+    def _encode(self, chunk: Chunk) -> bytes:
+        event = chunk.model_dump()
+        event["model"] = self._model
+        for choice in event["choices"]:
+            del choice["tokens"]
+        if not self._include_usage:
+            del event["usage"]
+        return _event(event)
+
+
+def _event(data: dict[str, Any]) -> bytes:
+    return b"data: " + msgspec.json.encode(data) + b"\n\n"

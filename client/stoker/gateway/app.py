@@ -1,0 +1,96 @@
+"""The gateway's routes, behind its guards."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+import anyio
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from stoker.config import Config
+from stoker.core.connection import Connection
+from stoker.core.desk import Desk
+from stoker.gateway.failures import Failure
+from stoker.gateway.generations import KINDS, Generations
+from stoker.gateway.guards import KeyGuard, SiteGuard
+from stoker.gateway.menu import Menu
+from stoker.gateway.metrics import Metrics
+from stoker_protocol.errors import StokerError
+from stoker_protocol.options import CatalogueEntry
+
+_SECONDS_FOR_STATUS = 1.0
+
+
+def build_app(
+    connection: Connection, config: Config, models: list[CatalogueEntry], *, exposed: bool
+) -> Starlette:
+    desk, metrics = Desk(connection), Metrics()
+    menu = Menu(desk, models)
+    generations = Generations(connection, menu, metrics, config.limits)
+
+    async def list_models(_: Request) -> Response:
+        return JSONResponse({"object": "list", "data": [*map(menu.describe, await menu.entries())]})
+
+    async def retrieve_model(request: Request) -> Response:
+        return JSONResponse(menu.describe(await menu.find(request.path_params["name"])))
+
+    async def health(_: Request) -> Response:
+        return JSONResponse({"status": "alive"})
+
+    async def ready(_: Request) -> Response:
+        if menu.ready:
+            return JSONResponse({"status": "ready"})
+        why = "The models are not loaded" if connection.responsive else "No worker answers"
+        return Failure(503, why, "not_ready").response
+
+    async def scrape(_: Request) -> Response:
+        status = None
+        with suppress(StokerError):
+            status = await desk.status(_SECONDS_FOR_STATUS).wait_async()
+        return Response(metrics.render(status, connection.restarts), media_type=CONTENT_TYPE_LATEST)
+
+    @asynccontextmanager
+    async def lifespan(_: Starlette) -> AsyncIterator[None]:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(menu.keep_loaded)
+            yield
+            tasks.cancel_scope.cancel()
+
+    return Starlette(
+        routes=[
+            *(Route(path, generations, methods=["POST"]) for path in KINDS),
+            Route("/v1/models", list_models),
+            Route("/v1/models/{name:path}", retrieve_model),
+            Route("/health", health),
+            Route("/ready", ready),
+            Route("/metrics", scrape),
+        ],
+        middleware=[
+            Middleware(SiteGuard, config.http, exposed=exposed),
+            Middleware(
+                CORSMiddleware,
+                allow_origins=config.http.cors_origins,
+                allow_methods=["GET", "POST"],
+                allow_headers=["*"],
+                expose_headers=["retry-after", "x-request-id", "x-should-retry"],
+            ),
+            Middleware(KeyGuard, config.http.keys),
+        ],
+        exception_handlers=dict.fromkeys([HTTPException, StokerError, Exception], _fail),
+        lifespan=lifespan,
+    )
+
+
+async def _fail(request: Request, error: Exception) -> Response:
+    if isinstance(error, StokerError):
+        return Failure.of(error).response
+    if isinstance(error, HTTPException):
+        message = f"{error.detail}: {request.method} {request.url.path}"
+        return Failure(error.status_code, message, headers=dict(error.headers or {})).response
+    return Failure(500, "The gateway failed. Its log has the traceback.", "internal_error").response

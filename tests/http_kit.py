@@ -1,0 +1,71 @@
+"""Starts a real gateway for a test, and speaks plain HTTP to it."""
+
+import http.client
+import json
+import subprocess
+from urllib.parse import urlsplit
+
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.kit import HELLO, STOKER, eventually
+
+
+class Served:
+    def __init__(self, *arguments, **options):
+        command = [*STOKER, *map(str, arguments), "--http", "127.0.0.1:0"]
+        self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options)
+        line = self.process.stderr.readline()
+        assert line.startswith("Serving http"), line + self.process.stderr.read()
+        self.url = line.split()[1]
+
+    def sdk(self, kind=openai.OpenAI, api_key="unused", **options):
+        strict = {"_strict_response_validation": True, "max_retries": 0}
+        return kind(base_url=self.url, api_key=api_key, **strict | options)
+
+    def open(self, path, body=None, method=None, **headers):
+        """Send a request, and return its connection without waiting for the response."""
+        connection = http.client.HTTPConnection(urlsplit(self.url).netloc, timeout=30)
+        data = json.dumps(body) if isinstance(body, dict) else body
+        headers = {name.replace("_", "-"): value for name, value in headers.items()}
+        connection.request(method or ("GET" if body is None else "POST"), path, data, headers)
+        return connection
+
+    def fetch(self, *arguments, **headers):
+        connection = self.open(*arguments, **headers)
+        response = connection.getresponse()
+        response.text = response.read().decode()
+        connection.close()
+        return response
+
+    def chat(self, headers=None, **body):
+        return self.fetch("/v1/chat/completions", {"messages": HELLO, **body}, **headers or {})
+
+    def metrics(self, **headers):
+        families = text_string_to_metric_families(self.fetch("/metrics", **headers).text)
+        samples = (sample for family in families for sample in family.samples)
+        return {(each.name, *each.labels.values()): each.value for each in samples}
+
+    def wait_until_ready(self):
+        eventually(lambda: self.fetch("/ready").status == 200)
+        return self
+
+    def close(self):
+        self.process.kill()
+        self.process.communicate()
+
+
+def events(response):
+    *lines, end = response.text.split("\n\n")
+    assert (lines[-1], end) == ("data: [DONE]", "")
+    return [json.loads(line.removeprefix("data: ")) for line in lines[:-1] if line[0] != ":"]
+
+
+def error_of(response):
+    error = json.loads(response.text)["error"]
+    assert error.keys() == {"message", "type", "param", "code"}
+    return error
+
+
+def has_code(code):
+    return lambda error: error.code == code

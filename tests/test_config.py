@@ -1,0 +1,79 @@
+import os
+import signal
+
+import pytest
+
+import stoker
+from stoker import keys
+from stoker.config import read_config
+from tests.kit import chat, fold, take
+
+FORMAT_1 = """\
+version = 1
+key = "keys/worker.key_secret"
+
+[limits]
+max_n = 2
+
+[[models]]
+model_id = "naïve"
+model = "./é.gguf"
+overrides = { max_tokens = 900, ignore_eos = true, seed = 1, logit_bias = { 97 = 1.5 } }
+"""
+KEY_FORMAT_1 = """\
+metadata
+    stoker-format = 1
+curve
+    public-key = "rq:rM>}U?@Lns47E1%kR.o@n%FcmmsL/@{H8]yf7"
+    secret-key = "JTKVSB%%)wK0E.X)V>+}o?pNmC{O&4W4b!Ni{Lh6"
+"""
+encodings = pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+
+
+@encodings
+def test_a_config_reads_the_same_from_any_editor(tmp_path, encoding):
+    (path := tmp_path / "stoker.toml").write_text(FORMAT_1, encoding, newline="\r\n")
+    config = read_config(path)
+    [entry] = config.models
+    assert (entry.model_id, entry.model) == ("naïve", str(tmp_path / "é.gguf"))
+    assert (entry.overrides.logit_bias, config.limits.max_n) == ({97: 1.5}, 2)
+    assert config.key == str(tmp_path / "keys/worker.key_secret")
+
+
+@encodings
+def test_a_key_file_reads_the_same_from_any_editor(tmp_path, encoding):
+    (path := tmp_path / "a.key_secret").write_text(KEY_FORMAT_1, encoding, newline="\r\n")
+    assert (keys.read_public(path)[:5], keys.read_secret(path)[:5]) == ("rq:rM", "JTKVS")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("[limits]\nmax_queu = 1", "no setting `max_queu`.*Did you mean `max_queue`"),
+        ("[limits]\nmax_n = 0", r">= 1.*limits\.max_n"),
+        ("version = 2", "has version 2"),
+        ("threads = ", "not valid TOML"),
+        ("[[models]]\nmodel_id = 'a'\nmodel = 'b'\n" * 2, "given twice"),
+    ],
+)
+def test_a_bad_config_names_its_file_and_the_cause(tmp_path, text, cause):
+    (path := tmp_path / "stoker.toml").write_text(text)
+    with pytest.raises(stoker.ConfigError, match=f"stoker.toml.*{cause}"):
+        stoker.spawn(config=path)
+
+
+def test_serve_keeps_the_configs_models_loaded_through_a_kill(command, connect, models, tmp_path):
+    (tmp_path / "é.gguf").symlink_to(models["dense"])
+    (tmp_path / "stoker.toml").write_text(FORMAT_1.replace("key =", "# key ="))
+    server, client = command("serve", "--config", tmp_path / "stoker.toml"), connect()
+    chunks = take(stream := chat(client), 1)
+    os.kill(client.status().pid, signal.SIGKILL)
+    assert fold([*chunks, *stream]) == fold(chat(client, model="naïve"))
+    client.unload("naïve")
+    assert [each.model_id for each in client.status().models] == ["naïve"]
+
+    before = client.status().counters.requests
+    assert command("run", "naïve", "Hello", "--max-tokens", 1).wait(20) == 0
+    assert client.status().counters.requests == before + 1
+    server.terminate()
+    assert server.wait(20) == 0

@@ -1,0 +1,107 @@
+import os
+import signal
+import socket
+from contextlib import closing
+from itertools import islice
+
+import openai
+import pytest
+
+from tests.http_kit import Served, error_of, events, has_code
+from tests.kit import ENDLESS, HELLO, eventually, is_gone, is_idle, refusal, say
+
+LONG = {"model": "tiny", "messages": HELLO, "seed": 1, "max_tokens": 300}
+NO_END = {"extra_body": {"ignore_eos": True}}
+PATH = "/v1/chat/completions"
+
+
+def text_of(chunks):
+    return "".join(chunk.choices[0].delta.content for chunk in chunks)
+
+
+def test_an_open_stream_outlives_its_worker_and_is_counted(serve, connect, faults):
+    faults(seconds_per_step=0.003)
+    served, native = serve().wait_until_ready(), connect()
+    create = served.sdk().chat.completions.create
+    expected = create(**LONG, **NO_END).choices[0].message.content
+    stream = create(stream=True, **LONG, **NO_END)
+    chunks = list(islice(stream, 10))
+    os.kill(native.status().pid, signal.SIGKILL)
+    assert text_of([*chunks, *stream]) == expected
+    assert [each.model_id for each in native.status().models] == ["tiny"]
+    assert served.chat(top_p=9).status == 400
+    metrics = served.wait_until_ready().metrics()
+    assert metrics["stoker_worker_restarts_total",] == metrics["stoker_worker_up",] == 1
+    assert metrics["stoker_requests_total", "anonymous", "ok"] == 2
+    assert metrics["stoker_requests_total", "anonymous", "invalid_request"] == 1
+    assert metrics["stoker_completion_tokens_total", "anonymous", "tiny"] == 600
+    assert metrics["stoker_prompt_tokens_total", "anonymous", "tiny"] == 48
+    assert metrics["stoker_time_to_first_token_seconds_count", "tiny"] == 2
+    assert metrics["stoker_queue", "running"] == metrics["stoker_open_requests",] == 0
+
+
+def test_a_slow_load_is_alive_but_not_ready_and_sends_comments(serve, faults):
+    served = serve(model="slow")
+    assert (served.fetch("/health").status, served.fetch("/ready").status) == (200, 503)
+    response = served.chat(stream=True, messages=say("a" * 9000))
+    assert (response.status, response.text[:9]) == (200, ": working")
+    assert events(response)[0]["error"]["code"] == "context_length_exceeded"
+    served.wait_until_ready()
+
+
+def test_a_request_that_kills_the_worker_is_an_error_and_is_not_retried(serve, faults):
+    served = serve(toml="supervisor.immediate_restarts = 99")
+    sdk = served.sdk(max_retries=2, _strict_response_validation=False)
+    with pytest.raises(openai.InternalServerError, check=has_code("worker_crashed")):
+        sdk.completions.create(model="tiny", prompt="\x01")
+    assert served.metrics()["stoker_worker_restarts_total",] == 3
+    stream = sdk.completions.create(model="tiny", prompt="\x03", stream=True, **NO_END)
+    with pytest.raises(openai.APIError, match="died 3 times"):
+        list(stream)
+
+
+def test_a_caller_that_hangs_up_frees_the_worker_in_any_phase(serve, connect, faults):
+    faults(seconds_per_token=0.01)
+    served, native = serve().wait_until_ready(), connect()
+    for stream in (False, True):
+        for prompt in ("Hi", "a" * 7000):
+            with closing(served.open(PATH, {"messages": say(prompt), "stream": stream, **ENDLESS})):
+                eventually(lambda: native.status().queue.running)
+            eventually(lambda: is_idle(native))
+    assert served.metrics()["stoker_requests_total", "anonymous", "hung_up"] == 4
+
+
+@pytest.mark.parametrize("drain", [30, 0.2])
+def test_sigterm_lets_answers_finish_up_to_a_deadline(serve, connect, faults, drain):
+    faults(seconds_per_step=0.005)
+    served = serve(toml=f"http.drain_seconds = {drain}")
+    pid = connect().status().pid
+    stream = served.sdk().chat.completions.create(stream=True, **LONG, **NO_END)
+    served.process.terminate()
+    if drain > 1:
+        assert len(list(stream)) == 300
+    else:
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(stream)
+    assert (served.process.wait(20), served.process.stderr.read(), is_gone(pid)) == (0, "", True)
+
+
+def test_a_gateway_alone_waits_for_a_worker_and_offers_its_models(command, models, cleanup, home):
+    (home / "gateway.toml").write_text("http.worker_timeout_seconds = 0.3")
+    served = cleanup.enter_context(closing(Served("gateway", "--config", home / "gateway.toml")))
+    for stream in (False, True):
+        response = served.chat(stream=stream)
+        assert (response.status, error_of(response)["code"]) == (503, "worker_unavailable")
+    command("worker", models["hybrid"])
+    assert [each.id for each in served.wait_until_ready().sdk().models.list()] == [models["hybrid"]]
+    assert served.chat(max_tokens=1).status == 200
+
+
+def test_what_cannot_be_served_is_one_line(models, cleanup):
+    taken = cleanup.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
+    assert "already in use" in refusal("serve", models["dense"], "--http", f"127.0.0.1:{taken}")
+    assert "HOST:PORT" in refusal("serve", models["dense"], "--http", "everywhere")
+    assert "does not exist" in refusal("serve", "missing.gguf")
+    with closing(Served("serve", "missing.gguf")) as served:
+        assert served.process.wait(20) == 1
+        assert served.process.stderr.read().count("\n") == 1
