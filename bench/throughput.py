@@ -64,7 +64,7 @@ def main() -> None:
     path = str(kit.model_path())
     bare, greedy, one, alone, eight = [], [], [], [], []
     with ExitStack() as stack:
-        owner = stack.enter_context(stoker.spawn())
+        owner = stack.enter_context(stoker.spawn(config={"speculation": False}))
         clients = [stack.enter_context(stoker.connect(owner.endpoint)) for _ in range(8)]
         threads = stack.enter_context(ThreadPoolExecutor(8))
         process = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))

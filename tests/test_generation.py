@@ -1,4 +1,5 @@
 import math
+import shutil
 
 import pytest
 
@@ -40,7 +41,7 @@ def test_the_next_turn_reuses_the_last_and_answers_as_a_cold_worker_does(
     warm = list(chat(client, messages, model=each_model, **options))
     assert warm[-1].usage.prompt_tokens_details.cached_tokens >= first.usage.total_tokens - 1
 
-    (copy := tmp_path / "cold.gguf").symlink_to(each_model)
+    copy = shutil.copy(each_model, tmp_path)  # A cache is keyed by its file's time too.
     cold = list(chat(client, messages, model=copy, **options))
     assert cold[-1].usage.prompt_tokens_details.cached_tokens == 0
     assert fold(cold) == fold(warm)
@@ -53,7 +54,7 @@ def test_an_edited_prompt_gets_the_logits_of_a_cold_worker(client, each_model, t
 
     text = "".join(map(str, range(150)))
     logprobs(each_model, text)
-    (copy := tmp_path / "cold.gguf").symlink_to(each_model)
+    copy = shutil.copy(each_model, tmp_path)  # A cache is keyed by its file's time too.
     edited = text[:100] + "!"
     assert logprobs(each_model, edited) == pytest.approx(logprobs(copy, edited), abs=1e-4)
 

@@ -14,6 +14,7 @@ import stoker
 from stoker_engine.backend.native_log import start_backend
 from stoker_engine.backend.weights import Weights
 from stoker_engine.store.store import Store
+from stoker_protocol.options import ChatOptions
 from tests import tiny_models
 from tests.kit import REAL_MODEL
 
@@ -183,7 +184,7 @@ def reference_logprobs(w, tokens, rope):
 def assert_tokenises_alike(files, tokenizer_path):
     start_backend()
     original = tokenizers.Tokenizer.from_file(str(tokenizer_path)).compile()
-    with closing(Weights(files.paths, 0, lambda _: True)) as weights:
+    with closing(Weights(files.paths, ChatOptions(), lambda _: True)) as weights:
         for text in texts(2000):
             expected = list(original.encode(text, add_special_tokens=False).ids)
             assert weights.vocabulary.encode(text, markers=True) == expected, text

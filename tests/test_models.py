@@ -9,6 +9,7 @@ import stoker
 from stoker_engine.backend import devices, fitting
 from stoker_engine.backend.native_log import start_backend
 from stoker_engine.backend.weights import Weights
+from stoker_protocol.options import ChatOptions
 from tests import tiny_models
 from tests.fake_hub import COMMIT, FakeHub
 from tests.kit import ENDLESS, chat, eventually, fold, take
@@ -74,7 +75,9 @@ def test_the_default_context_is_the_models_own_up_to_32768(client, tmp_path):
 def test_the_default_context_is_lowered_to_fit_and_a_chosen_one_is_refused(models, monkeypatch):
     start_backend()
     monkeypatch.setattr(fitting, "available_memory", lambda: 4 * 2**20)
-    with closing(Weights([Path(models["dense"])], 0, lambda _: True)) as weights:
+    with closing(
+        Weights([Path(models["dense"])], ChatOptions(gpu_layers=0), lambda _: True)
+    ) as weights:
         context, size = fitting.fit_context(weights, None, 1)
         context.close()
         assert 2048 <= size < 4096  # A token takes 1 KiB.

@@ -2,7 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stoker_engine.scheduling.scheduler import Scheduler, Sequence
+from stoker_engine.scheduling.lookup import Lookup
+from stoker_engine.scheduling.pace import Pace
+from stoker_engine.scheduling.scheduler import Scheduler
+from stoker_engine.scheduling.sequence import BACKGROUND, Sequence
 
 
 class Memory:
@@ -25,21 +28,27 @@ class Memory:
         del self.held[slot][length:]
         return True
 
-    def step(self, scheduler, budget=16):
-        """Run a step, and return the sequences that got a token from it."""
-        slices = scheduler.plan(budget)
+    def step(self, scheduler, seats=16):
+        """Run a step, and return a sequence for each token that it got."""
+        slices = scheduler.plan(lambda *_: 16, seats)
         assert slices
         for part in slices:
             cells = self.held[part.slot.id]
             cells += [[token] for token in part.tokens]
             assert [cell[0] for cell in cells] == part.sequence.tokens[: len(cells)]
             assert part.samples == (len(cells) == len(part.sequence.tokens))
+            cells += [[token] for token in part.draft]
+            self.computed += part.size
         assert len({id(cell) for cells in self.held for cell in cells}) <= self.cells
-        self.computed += sum(len(part.tokens) for part in slices)
-        scheduler.commit(slices)
-        sampled = [part.sequence for part in slices if part.samples]
-        for sequence in sampled:
-            sequence.tokens.append(len(sequence.tokens) % 3)
+        sampled = []
+        for part in slices:
+            tokens, before = part.sequence.tokens, len(sampled)
+            for guess in [*part.draft, None] if part.samples else []:
+                tokens.append(len(tokens) % 3 if len(tokens) % 29 else 7)
+                sampled.append(part.sequence)
+                if tokens[-1] != guess:
+                    break
+            scheduler.commit(part, max(len(sampled) - before - 1, 0))
         return sampled
 
 
@@ -47,7 +56,7 @@ requests = st.tuples(
     st.lists(st.integers(0, 1), min_size=1, max_size=60),
     st.integers(1, 60),
     st.integers(0, 2),
-    st.sampled_from(["interactive", "normal", "background"]),
+    st.integers(0, BACKGROUND),
 )
 
 
@@ -59,6 +68,10 @@ def test_whatever_fits_alone_finishes_within_the_memory(wanted, slots, cells, re
         if wanted:
             prompt, length, client, priority = wanted.pop()
             sequence = Sequence(prompt, client, priority, {len(prompt) // 2, len(prompt) - 1})
+            sequence.max_length, sequence.lookup = (
+                len(prompt) + length,
+                Lookup() if rewinds else None,
+            )
             left[sequence] = length
             scheduler.add(sequence)
         if not scheduler.busy:
@@ -106,3 +119,75 @@ def test_a_flood_from_one_client_leaves_room_for_another():
     memory.step(scheduler)
     scheduler.add(newcomer := Sequence([99], "other"))
     assert newcomer in memory.step(scheduler)
+
+
+def test_a_long_prompt_is_not_starved_by_short_ones():
+    scheduler = Scheduler(memory := Memory())
+    scheduler.add(long := Sequence([1] * 160, "a"))
+    for i in range(90):
+        scheduler.add(short := Sequence([100 + i] * 12, "b"))
+        if long in (sampled := memory.step(scheduler)):
+            return
+        for each in sampled:
+            scheduler.remove(each)
+    pytest.fail(f"{long.pending} tokens are left, after {short.arrival - long.arrival} prompts")
+
+
+def test_background_work_yields_three_steps_in_four():
+    scheduler = Scheduler(memory := Memory())
+    scheduler.add(background := Sequence([1], "a", BACKGROUND))
+    scheduler.add(normal := Sequence([2], "a"))
+    sampled = [each for _ in range(40) for each in memory.step(scheduler)]
+    assert (sampled.count(normal), sampled.count(background)) == (40, 10)
+
+
+def test_background_work_gets_in_even_when_every_slot_is_always_taken():
+    scheduler = Scheduler(memory := Memory(slots=3, cells=10**6))
+    for i in range(2):
+        scheduler.add(Sequence([i], "a"))
+    scheduler.add(background := Sequence([9], "b", BACKGROUND))
+    assert any(background in memory.step(scheduler) for _ in range(1100))
+
+
+def test_one_clients_many_streams_take_turns_beside_anothers():
+    scheduler = Scheduler(memory := Memory(slots=96))
+    for sequence in (flood := [Sequence([i], "flood") for i in range(30)]):
+        scheduler.add(sequence)
+    assert len(memory.step(scheduler, seats=4)) == 30
+    scheduler.add(other := Sequence([99], "other"))
+    sampled = [each for _ in range(20) for each in memory.step(scheduler, seats=4)]
+    assert (sampled.count(other), {sampled.count(each) for each in flood}) == (20, {2})
+
+
+def test_the_least_recently_used_prefix_is_evicted():
+    scheduler = Scheduler(memory := Memory(cells=250))
+
+    def reused(token):
+        scheduler.add(sequence := Sequence([token] * 100, "a"))
+        while not memory.step(scheduler):
+            pass
+        scheduler.remove(sequence)
+        return sequence.reused
+
+    assert [reused(token) for token in (1, 2, 1, 3, 1, 2)] == [0, 0, 99, 0, 99, 0]
+
+
+def test_guesses_grow_while_they_are_right_and_stop_when_they_are_not():
+    passage, lookup = list(range(100)), Lookup()
+    drafts = [lookup.draft(passage + passage[:copied], 15) for copied in range(30)]
+    assert [len(each) for each in drafts[::4]] == [0, 0, 7, 7, 15, 15, 15, 15]
+    assert drafts[-1] == passage[29:44]
+    tokens = passage + passage[:29]
+    for i in range(60):  # Three tokens of the passage, and then always a surprise.
+        tokens.append(i + 30 if i % 4 < 3 else 500 + i)
+        assert lookup.draft(tokens, 15) == [] or i < 8
+
+
+@pytest.mark.parametrize(("per_token", "tokens"), [(0.05, 8), (0.004, 30), (0.0002, 576)])
+def test_a_slice_is_sized_by_the_devices_speed(per_token, tokens):
+    pace = Pace(0.02)
+    for _ in range(8):
+        size = pace.tokens_in(0.121, 0)
+        pace.record(size, 0, size * per_token)
+    assert pace.tokens_in(0.121, 0) == tokens
+    assert pace.tokens_in(0.121, 4000) <= max(tokens / 4, 8)

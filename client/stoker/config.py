@@ -15,7 +15,7 @@ from stoker.places import StrPath, absolute, locate_model
 from stoker_protocol.codec import validate
 from stoker_protocol.errors import ConfigError, InvalidRequestError
 from stoker_protocol.options import AppConfig, CatalogueEntry, LogLevel, Name, Priority
-from stoker_protocol.settings import Limits, Seconds, WorkerSettings
+from stoker_protocol.settings import Caching, Limits, Seconds, WorkerSettings
 
 FORMAT_VERSION = 1
 
@@ -58,15 +58,19 @@ class Config(Struct, forbid_unknown_fields=True):
     offline: bool = False
     log_level: LogLevel = "WARN"
     threads: Annotated[int, Meta(ge=1, le=512)] | None = None
+    speculation: bool = True
     models: list[CatalogueEntry] = []
     limits: Limits = field(default_factory=Limits)
+    cache: Caching = field(default_factory=Caching)
     supervisor: Supervision = field(default_factory=Supervision)
     http: Http = field(default_factory=Http)
 
     def __post_init__(self) -> None:
         AppConfig(self.models)
 
-    def for_worker(self, endpoint: str, home: Path, *, supervised: bool) -> WorkerSettings:
+    def for_worker(
+        self, endpoint: str, home: Path, *, supervised: bool, cache_in: Path | None = None
+    ) -> WorkerSettings:
         allowed = [key for source in self.allow for key in keys.read_allowed(source)]
         if self.key and not allowed:
             raise ConfigError("A worker with a key needs its clients' public keys: pass --allow")
@@ -78,6 +82,9 @@ class Config(Struct, forbid_unknown_fields=True):
             offline=self.offline,
             models=self.models,
             limits=self.limits,
+            cache=self.cache,
+            cache_folder=str((cache_in or home) / "cache"),
+            speculation=self.speculation,
             log_level=self.log_level,
             threads=self.threads,
             secret_key=keys.read_secret(self.key) if self.key else None,

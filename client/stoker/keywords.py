@@ -6,7 +6,7 @@ from typing import Any, Required, TypedDict
 
 from stoker.core.generation import Token
 from stoker_protocol.completions import ChatMessage
-from stoker_protocol.options import Priority
+from stoker_protocol.options import KvCacheType, Priority
 from stoker_protocol.results import Progress
 
 ModelName = str | os.PathLike[str]
@@ -30,6 +30,10 @@ class SamplingKeywords(TypedDict, total=False):
 class ReloadKeywords(SamplingKeywords, total=False):
     context_window_size: int | None
     gpu_layers: int | None
+    devices: Sequence[str] | None
+    tensor_split: Sequence[float] | None
+    flash_attention: bool | None
+    kv_cache_type: KvCacheType | None
 
 
 class GenerationKeywords(SamplingKeywords, total=False):

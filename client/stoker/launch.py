@@ -39,7 +39,7 @@ def spawn(
     root = places.find_home(home)
     folder = places.private_folder(root)
     endpoint = places.endpoint_in(folder)
-    settings = chosen.for_worker(endpoint, root, supervised=True)
+    settings = chosen.for_worker(endpoint, root, supervised=True, cache_in=folder)
     places.sweep_private_folders(root)
     with ExitStack() as stack:
         try:

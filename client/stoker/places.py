@@ -2,7 +2,8 @@
 
 import os
 import shutil
-import time
+import socket
+import zlib
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,8 +12,6 @@ import zmq
 from stoker_protocol.settings import ADDRESS_SCHEME
 
 StrPath = str | os.PathLike[str]
-
-_STALE_AFTER = 3600
 
 
 def find_home(given: StrPath | None = None) -> Path:
@@ -33,25 +32,32 @@ def default_endpoint(home: Path) -> str:
 
 def endpoint_in(folder: Path) -> str:
     """An ipc socket where the system has them and the path is short enough for one."""
-    socket = folder / "worker.sock"
-    if os.name != "nt" and zmq.has("ipc") and len(os.fsencode(socket)) <= zmq.IPC_PATH_MAX_LEN:
-        return f"ipc://{socket}"
+    path = folder / "worker.sock"
+    if os.name != "nt" and zmq.has("ipc") and len(os.fsencode(path)) <= zmq.IPC_PATH_MAX_LEN:
+        return f"ipc://{path}"
     return f"{ADDRESS_SCHEME}{folder / 'worker.json'}"
 
 
 def private_folder(home: Path) -> Path:
-    return home / "run" / f"{os.getpid()}-{os.urandom(3).hex()}"
+    return home / "run" / f"{_machine()}-{os.getpid()}-{os.urandom(2).hex()}"
 
 
 def sweep_private_folders(home: Path) -> None:
     """Remove those of apps that were killed before they could."""
-    for folder in (home / "run").glob("[0-9]*-*"):
-        with suppress(OSError, ValueError):
-            if time.time() - folder.stat().st_mtime > _STALE_AFTER:
-                import psutil
+    for folder in (home / "run").glob(f"{_machine()}-*-*"):
+        import psutil
 
-                if not psutil.pid_exists(int(folder.name.partition("-")[0])):
-                    shutil.rmtree(folder)
+        with suppress(OSError, ValueError):
+            if not psutil.pid_exists(int(folder.name.split("-")[1])):
+                shutil.rmtree(folder)
+
+
+def _machine() -> str:
+    """Containers can share a home, and one cannot see whether another's process is alive."""
+    name = socket.gethostname()
+    with suppress(OSError):
+        name += os.readlink("/proc/self/ns/pid")
+    return f"{zlib.crc32(name.encode()):08x}"
 
 
 def locate_model(name: str, base: StrPath = ".") -> str:

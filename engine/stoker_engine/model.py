@@ -14,6 +14,9 @@ from stoker_engine.store.files import ModelFiles
 from stoker_protocol.options import ChatOptions
 from stoker_protocol.results import ModelInfo
 
+_EXACT = ("devices", "tensor_split", "flash_attention", "kv_cache_type")
+LOAD_OPTIONS = ("context_window_size", "gpu_layers", *_EXACT)
+
 
 class Model:
     """`context`, `scheduler` and `pace` belong to the decode thread. The rest never changes."""
@@ -26,7 +29,7 @@ class Model:
         keep_going: Callable[[float], bool],
     ) -> None:
         with ExitStack() as stack:
-            self._weights = weights = Weights(files.paths, options.gpu_layers, keep_going)
+            self._weights = weights = Weights(files.paths, options, keep_going)
             stack.callback(weights.close)
             self.context, self.context_size = fit_context(
                 weights, options.context_window_size, threads
@@ -39,6 +42,11 @@ class Model:
             self.pace = Pace(_warm_up(self.context))
             self.close = stack.pop_all().close
         self.options = options
+        # The digest only samples the files, so their times guard against an edit that it misses.
+        content = (files.digest, files.modified)
+        layout = (self.context.cache_type, options.flash_attention, weights.device)
+        self.state_format = repr((*content, *layout, self.context.version))
+        """What a saved state must have in common with this model, to be restored into it."""
         self._natural_size = min(weights.trained_context or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
 
     def satisfies(self, options: ChatOptions) -> bool:
@@ -49,7 +57,9 @@ class Model:
             was_default = self.options.context_window_size is None
             large_enough = was_default or self.context_size >= self._natural_size
         layers = (None, self.options.gpu_layers, self._weights.gpu_layers)
-        return large_enough and (options.gpu_layers in layers or not self._weights.has_gpu)
+        placed = options.gpu_layers in layers or not self._weights.has_gpu
+        same = all(getattr(options, name) in (None, getattr(self.options, name)) for name in _EXACT)
+        return large_enough and placed and same
 
     def describe(self, name: str, options: ChatOptions | None = None) -> ModelInfo:
         """What a caller with these options gets. With none, what is loaded."""
@@ -59,6 +69,10 @@ class Model:
             size = options.context_window_size or min(size, self._natural_size)
             if missing := weights.why_no_gpu(options.gpu_layers):
                 warnings.append(f"A GPU was wanted, but {missing}. The model runs on the CPU.")
+            if options.gpu_layers is None and 0 < weights.gpu_layers < weights.layers:
+                warnings.append(
+                    f"Only {weights.gpu_layers} of {weights.layers} layers are on the GPU."
+                )
             if options.context_window_size is None and size < self._natural_size:
                 warnings.append(f"The context is lowered to {size} tokens, to fit in memory.")
             if size > weights.trained_context > 0:
@@ -70,6 +84,6 @@ class Model:
 def _warm_up(context: Context) -> float:
     """The first step pages in weights and compiles kernels. Keep that out of the decode loop."""
     began = time.perf_counter()
-    context.decode([(0, 0, [0], True)])
+    context.decode([(0, 0, [0], 1)])
     context.cut(0, 0)
     return time.perf_counter() - began

@@ -7,10 +7,10 @@ from functools import partial
 
 import anyio
 
-from stoker_engine.decode_loop import DecodeLoop
+from stoker_engine.decoding.loop import DecodeLoop
 from stoker_engine.jobs import Job, Jobs, on_new_thread
 from stoker_engine.logs import log
-from stoker_engine.model import Model
+from stoker_engine.model import LOAD_OPTIONS, Model
 from stoker_engine.store.files import ModelFiles
 from stoker_engine.store.report import Report
 from stoker_engine.store.store import Store
@@ -78,7 +78,7 @@ class ModelPool:
         With `announce`, one that is there already is reported as if it had been loaded.
         """
         options = wanted.load_options
-        key = (files, options.context_window_size, options.gpu_layers)
+        key = (files, repr([getattr(options, name) for name in LOAD_OPTIONS]))
         while (entry := self._find(files, options)) is None:
             await self._loads.share(key, partial(self._load, wanted, files), report)
             announce = True

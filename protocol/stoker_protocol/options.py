@@ -11,6 +11,7 @@ Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 StopString = Annotated[str, Meta(min_length=1)]
 Priority = Literal["interactive", "normal", "background"]
+KvCacheType = Literal["f32", "f16", "q8_0", "q4_0"]
 LogLevel = Literal["TRACE", "DEBUG", "INFO", "WARN", "ERROR", "SILENT"]
 LOG_LEVELS: dict[LogLevel, int] = dict(
     zip(get_args(LogLevel), (5, 10, 20, 30, 40, 60), strict=True)
@@ -49,7 +50,20 @@ class Sampling(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=T
 class ChatOptions(Sampling, kw_only=True):
     context_window_size: Positive | None = None
     gpu_layers: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None
-    """-1 asks for every layer. Unset takes every layer if there is a GPU."""
+    """-1 asks for every layer. Unset takes as many as fit."""
+    devices: Annotated[list[Name], Meta(min_length=1, max_length=16)] | None = None
+    tensor_split: (
+        Annotated[list[Annotated[float, Meta(ge=0, le=1e9)]], Meta(max_length=16)] | None
+    ) = None
+    flash_attention: bool | None = None
+    kv_cache_type: KvCacheType | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.tensor_split is not None and not any(self.tensor_split):
+            raise ValueError("`tensor_split` needs a share above 0")
+        if self.flash_attention is False and (self.kv_cache_type or "").startswith("q"):
+            raise ValueError("A quantised `kv_cache_type` needs `flash_attention`")
 
 
 class CatalogueEntry(Struct, omit_defaults=True, forbid_unknown_fields=True):

@@ -82,6 +82,11 @@ class Counters(Camel):
     completion_tokens: int = 0
     steps: int = 0
     preemptions: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    step_seconds: float = 0.0
+    model_seconds: float = 0.0
+    """The part of `step_seconds` that llama.cpp took."""
 
 
 class Status(Camel):

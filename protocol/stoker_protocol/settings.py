@@ -35,12 +35,22 @@ class Limits(Struct, frozen=True, forbid_unknown_fields=True):
     lease_seconds: Annotated[float, Meta(ge=1, le=86_400)] = 30.0
 
 
+class Caching(Struct, frozen=True, forbid_unknown_fields=True):
+    shared: bool = True
+    """Whether one client's prompt can use the prefix that another's left."""
+    disk: bool = True
+    max_disk_bytes: Annotated[int, Meta(ge=0)] = 4 * 2**30
+
+
 class WorkerSettings(Struct, frozen=True, kw_only=True):
     endpoint: str
     home: str
     offline: bool = False
     models: list[CatalogueEntry] = []
     limits: Limits = field(default_factory=Limits)
+    cache: Caching = field(default_factory=Caching)
+    cache_folder: str
+    speculation: bool = True
     log_level: LogLevel = "WARN"
     threads: Positive | None = None
     secret_key: str | None = None

@@ -4,10 +4,13 @@ One thread uses it at a time: the loader, and then the decode thread.
 """
 
 import ctypes
+import os
 import re
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
+import llama_cpp
 import numpy as np
 from llama_cpp import llama_cpp as native
 from numpy.typing import NDArray
@@ -17,10 +20,12 @@ from stoker_engine.backend.weights import Weights
 from stoker_protocol.errors import InternalError, ModelLoadError
 
 Logits = NDArray[np.float32]
-Feed = tuple[int, int, list[int], bool]
-"""A slot, the position of the first token, the tokens, and whether to return the last's logits."""
+Feed = tuple[int, int, list[int], int]
+"""A slot, the position of the first token, the tokens, and how many of the last need logits."""
 
 MAX_BATCH = 512
+_ABORTED = 2
+_LIBC = ctypes.CDLL("msvcrt" if os.name == "nt" else None)
 
 
 class Context:
@@ -33,11 +38,24 @@ class Context:
         # One pool of cells for all sequences, so that a shared prefix is stored once. A full-size
         # sliding cache makes every kind of attention memory fill at the same rate.
         params.kv_unified = params.swa_full = True
-        if weights.float32:
-            # Whoever runs float32 weights wants results that do not vary with the batch's shape,
-            # and flash attention rounds to float16.
-            params.type_k = params.type_v = native.GGML_TYPE_F32
-            params.flash_attn_type = native.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        options, flash = weights.options, weights.options.flash_attention
+        # Whoever runs float32 weights wants results that do not vary with the batch's shape, and
+        # flash attention rounds to float16.
+        self.cache_type = options.kv_cache_type or (
+            "f32" if weights.float32 and not flash else "f16"
+        )
+        params.type_k = params.type_v = getattr(native, f"GGML_TYPE_{self.cache_type.upper()}")
+        if flash is not None or self.cache_type == "f32":
+            mode = "ENABLED" if flash else "DISABLED"
+            params.flash_attn_type = getattr(native, f"LLAMA_FLASH_ATTN_TYPE_{mode}")
+        # A recurrent state that is left half updated cannot be repaired.
+        self.interruptible = not weights.gpu_layers and not weights.recurrent
+        self._interrupted = ctypes.create_string_buffer(2)
+        if self.interruptible:
+            # llama.cpp asks after each of a step's thousand operations, where a Python callback
+            # would wait for the GIL. `strlen` is a C function that tells whether a flag is set.
+            params.abort_callback = ctypes.cast(_LIBC.strlen, native.ggml_abort_callback)
+            params.abort_callback_data = ctypes.addressof(self._interrupted)
         with transcript() as heard:
             handle = native.llama_init_from_model(weights.handle, params)
         if not handle:
@@ -58,9 +76,14 @@ class Context:
         # A purely recurrent model keeps nothing per token, so it never runs out of cells.
         self.cells = native.llama_n_ctx(handle) if self.cell_bytes else 2**62
         self.rewinds = not weights.recurrent and not weights.window
+        self.undoes_a_step = not weights.recurrent
+        self.version = f"{llama_cpp.__version__} {native.llama_version().decode()}"
 
-    def decode(self, feeds: Sequence[Feed]) -> list[Logits | None]:
-        """Run one batch. The logits are llama.cpp's own buffer, good until the next call."""
+    def decode(self, feeds: Sequence[Feed]) -> list[list[Logits]] | None:
+        """Run one batch. The logits are llama.cpp's own buffer, good until the next call.
+
+        If it is interrupted, this returns None and the slots are as they were.
+        """
         batch, position = self._batch, native.llama_pos()
         position_at = ctypes.byref(position)
         native.llama_batch_ext_clear(batch)
@@ -71,16 +94,24 @@ class Context:
                 if index < 0:
                     raise InternalError(f"llama.cpp refused a token for the batch (code {index})")
                 native.llama_batch_ext_set_pos(batch, index, position_at)
-            if wanted:
-                native.llama_batch_ext_set_output_logits(batch, index, True)
-            outputs.append(index if wanted else None)
+            outputs.append(range(index + 1 - wanted, index + 1))
+            for each in outputs[-1]:
+                native.llama_batch_ext_set_output_logits(batch, each, True)
         with transcript() as heard:
             code = native.llama_process(self._handle, native.LLAMA_PROCESS_TYPE_DECODE, batch)
+        if code == _ABORTED:
+            for slot, start, *_ in feeds:
+                self.cut(slot, start)
+            return None
         if code:
             raise InternalError(f"llama.cpp could not decode (code {code}): {heard.reason}")
         # A GPU returns before it has finished, and the caller times its steps.
         native.llama_synchronize(self._handle)
-        return [None if index is None else self._logits(index) for index in outputs]
+        return [[self._logits(index) for index in indexes] for indexes in outputs]
+
+    def set_interrupted(self, value: bool) -> None:
+        """Any thread may call this. While it is set, `decode` stops as soon as it can."""
+        self._interrupted[0] = b"!" if value else b"\0"
 
     def _logits(self, index: int) -> Logits:
         first = native.llama_get_logits_ith(self._handle, index)
@@ -102,9 +133,25 @@ class Context:
     def cut(self, slot: int, length: int) -> bool:
         return bool(native.llama_memory_seq_rm(self._memory, slot, length, -1))
 
+    def state_size(self, slot: int) -> int:
+        return int(native.llama_state_seq_get_size(self._handle, slot))
+
+    def save(self, slot: int) -> NDArray[np.uint8]:
+        state = np.empty(self.state_size(slot), np.uint8)
+        size = native.llama_state_seq_get_data(self._handle, _address(state), len(state), slot)
+        return state[:size]
+
+    def restore(self, slot: int, state: NDArray[np.uint8]) -> bool:
+        size = native.llama_state_seq_set_data(self._handle, _address(state), len(state), slot)
+        return bool(size == len(state))
+
     def close(self) -> None:
         native.llama_batch_ext_free(self._batch)
         native.llama_free(self._handle)
+
+
+def _address(data: NDArray[np.uint8]) -> Any:
+    return data.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
 
 
 def _buffer_sizes(kind: str, log_text: str) -> Counter[str]:

@@ -17,6 +17,7 @@ class Gpu:
     name: str
     description: str
     free_bytes: int
+    address: int = 0
 
     def __str__(self) -> str:
         return f"{self.name} ({self.description})"
@@ -39,7 +40,7 @@ def find_gpus() -> list[Gpu]:
         _call("ggml_backend_dev_memory", None, device, ctypes.byref(free), ctypes.byref(total))
         name = _call("ggml_backend_dev_name", ctypes.c_char_p, device).decode()
         description = _call("ggml_backend_dev_description", ctypes.c_char_p, device).decode()
-        gpus.append(Gpu(name, description, free.value))
+        gpus.append(Gpu(name, description, free.value, address))
     return gpus
 
 

@@ -2,42 +2,52 @@
 
 import os
 import re
+import statistics
 from collections.abc import Callable, Sequence
-from ctypes import c_char_p
+from ctypes import addressof, c_char_p, c_float, c_void_p
 from pathlib import Path
+from typing import Any
 
 from llama_cpp import llama_cpp as native
 
 from stoker_engine.backend.devices import built_for_gpu, describe, find_gpus
-from stoker_engine.backend.native_log import transcript
+from stoker_engine.backend.native_log import Transcript, transcript
+from stoker_engine.backend.placement import Shape, choose_gpus, layers_that_fit
 from stoker_engine.backend.vocabulary import Vocabulary
 from stoker_protocol.errors import ModelLoadError
+from stoker_protocol.options import ChatOptions
 
 _FTYPE_GUESSED = 1024
+_BYTES_PER_VALUE = {"f32": 4, "f16": 2, "q8_0": 34 / 32, "q4_0": 18 / 32}
 
 
 class Weights:
     def __init__(
-        self, paths: Sequence[Path], gpu_layers: int | None, keep_going: Callable[[float], bool]
+        self, paths: Sequence[Path], options: ChatOptions, keep_going: Callable[[float], bool]
     ) -> None:
         """Load. `keep_going` hears of progress from 0 to 1, and returns false to give up."""
-        gpus = find_gpus()
+        gpus = choose_gpus(find_gpus(), options)
         params = native.llama_model_default_params()
-        params.n_gpu_layers = -1 if gpu_layers is None else gpu_layers
         params.progress_callback = native.llama_progress_callback(lambda done, _: keep_going(done))
-        names = (c_char_p * len(paths))(*map(os.fsencode, paths))
-        with transcript() as heard:
-            handle = native.llama_model_load_from_splits(names, len(paths), params)
-        if not handle:
-            raise ModelLoadError(f"Cannot load {paths[0]}: {_explain(heard.reason, bool(gpus))}")
-        self.handle = handle
+        params.n_gpu_layers = -1 if options.gpu_layers is None else options.gpu_layers
+        if gpus and options.gpu_layers is None:
+            params.n_gpu_layers = layers_that_fit(_shape_of(paths, options), gpus, options)
+        devices = (c_void_p * (len(gpus) + 1))(*(gpu.address for gpu in gpus))
+        if options.devices or options.tensor_split:
+            params.devices = addressof(devices)
+        if options.tensor_split:
+            params.tensor_split = (c_float * native.llama_max_devices())(*options.tensor_split)
+        handle, heard = _load(paths, params)
+        self.handle, self.options = handle, options
+        self._params = (params, devices)  # llama.cpp keeps pointers into these.
         if native.llama_model_has_encoder(handle) or native.llama_model_is_diffusion(handle):
             self.close()
             raise ModelLoadError(f"{paths[0]} is not a model that generates text left to right")
 
         offloaded = re.search(r"offloaded (\d+)/\d+ layers to GPU", heard.text)
         self.gpu_layers = int(offloaded[1]) if offloaded and gpus else 0
-        used = [gpu for gpu in gpus if self.gpu_layers and f"device {gpu.name} (" in heard.text]
+        self.layers = native.llama_model_n_layer(handle) + 1
+        used = [gpu for gpu in gpus if re.search(rf"\s{gpu.name}\S* model buffer size", heard.text)]
         self.device = describe(used)
         self.has_gpu = bool(gpus)
 
@@ -59,15 +69,37 @@ class Weights:
         if not wanted or self.gpu_layers:
             return None
         if self.has_gpu:
-            return "this model is already loaded without one"
+            loaded_without = self.options.gpu_layers == 0
+            return "this model is loaded without one" if loaded_without else "its memory is full"
         return "none was found" if built_for_gpu() else "llama.cpp was built without GPU support"
 
     def close(self) -> None:
         native.llama_model_free(self.handle)
 
 
-def _explain(reason: str, has_gpu: bool) -> str:
-    reason = reason.removeprefix("error loading model: ")
+def _load(paths: Sequence[Path], params: Any) -> tuple[native.llama_model_p, Transcript]:
+    names: Any = (c_char_p * len(paths))(*map(os.fsencode, paths))
+    with transcript() as heard:
+        handle = native.llama_model_load_from_splits(names, len(paths), params)
+    if handle:
+        return handle, heard
+    reason = heard.reason.removeprefix("error loading model: ")
     if re.search("failed to read|file bounds|end of file|remaining", reason):
-        return f"the file is truncated or damaged ({reason})"
-    return f"{reason}. A lower `gpu_layers` may fit" if has_gpu and "alloc" in reason else reason
+        reason = f"the file is truncated or damaged ({reason})"
+    elif "alloc" in reason and find_gpus():
+        reason += ". A lower `gpu_layers` may fit"
+    raise ModelLoadError(f"Cannot load {paths[0]}: {reason}")
+
+
+def _shape_of(paths: Sequence[Path], options: ChatOptions) -> Shape:
+    """Read a model's dimensions, and none of its weights."""
+    params = native.llama_model_default_params()
+    params.no_alloc, params.load_mode, params.n_gpu_layers = True, native.LLAMA_LOAD_MODE_NONE, 0
+    handle, heard = _load(paths, params)
+    layers, weight_bytes = native.llama_model_n_layer(handle), native.llama_model_size(handle)
+    native.llama_model_free(handle)
+    # llama.cpp logs the width of a token's keys and values: one number, or one for each layer.
+    listed = re.findall(r"n_embd_[kv]_gqa += (.*)", heard.text)
+    widths = [statistics.mean(map(int, re.findall(r"\d+", each))) for each in listed]
+    per_token = sum(widths) * layers * _BYTES_PER_VALUE[options.kv_cache_type or "f16"]
+    return Shape(weight_bytes, layers + 1, int(per_token))

@@ -18,7 +18,7 @@ class Choice:
         self._text = TextStream(body.stop_strings)
         self._vocabulary = vocab
         self._alternatives = body.alternatives
-        self._limit = min(body.max_completion_tokens or body.max_tokens or room, room)
+        self.limit = min(body.max_completion_tokens or body.max_tokens or room, room)
         self._characters = 0
         self.index = index
         self.generated = 0
@@ -40,7 +40,7 @@ class Choice:
         text = self._text.feed(b"" if ends else self._vocabulary.piece(token), last=ends)
         if ends or self._text.stopped:
             self.finish_reason = "stop"
-        elif self.generated >= self._limit:
+        elif self.generated >= self.limit:
             self.finish_reason = "length"
         if self.finish_reason:
             text += self._text.release()

@@ -10,7 +10,8 @@ from stoker_engine.model import Model
 from stoker_engine.output.choice import Choice
 from stoker_engine.output.sampler import Floats
 from stoker_engine.prompt.prompter import Prompt
-from stoker_engine.scheduling.scheduler import Sequence
+from stoker_engine.scheduling.lookup import Lookup
+from stoker_engine.scheduling.sequence import RANKS, Sequence
 from stoker_protocol.chunks import ChunkWriter, Piece
 from stoker_protocol.completions import Chunk, Timings, Usage
 from stoker_protocol.errors import ContextWindowSizeExceededError, InvalidRequestError
@@ -24,6 +25,8 @@ class Order:
 
     body: Body
     client: object
+    cache_scope: str
+    speculate: bool
     seed: int
     created: int
     received: float
@@ -38,6 +41,7 @@ class Generation:
         prompts = model.prompter.build(body, order.created)
         self.model = model
         self.prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
+        self.rank = RANKS[body.priority or "normal"]
         self._order = order
         self._first_token: float | None = None
         self._prefill_began: float | None = None
@@ -54,11 +58,19 @@ class Generation:
         order = self._order
         # Another choice, or the same request again, needs the state just before the last token.
         checkpoints = {*prompt.boundaries, len(prompt.tokens) - 1}
-        priority = order.body.priority or "normal"
-        sequence = Sequence(list(prompt.tokens), order.client, priority, checkpoints)
-        self.choices[sequence] = Choice(
+        choice = Choice(
             len(self.choices), order.body, order.seed, prompt.tokens, room, self.model.vocabulary
         )
+        sequence = Sequence(
+            list(prompt.tokens),
+            order.client,
+            self.rank,
+            checkpoints,
+            order.cache_scope,
+            max_length=len(prompt.tokens) + choice.limit,
+            lookup=Lookup() if order.speculate and self.model.context.undoes_a_step else None,
+        )
+        self.choices[sequence] = choice
         return sequence
 
     def _replay(self, replay: list[ResumedChoice]) -> None:
@@ -87,18 +99,23 @@ class Generation:
     def note_prefill(self, began: float) -> None:
         self._prefill_began = self._prefill_began or began
 
-    def advance(self, sequence: Sequence, logits: Floats) -> list[Chunk]:
-        piece = self.choices[sequence].advance(logits)
-        assert piece.token is not None
-        sequence.tokens.append(piece.token)
+    def advance(self, sequence: Sequence, rows: list[Floats], draft: list[int]) -> list[Piece]:
+        """Sample a token, and one more for each guess in `draft` that turns out right."""
+        pieces = []
+        for logits, guess in zip(rows, [*draft, None], strict=True):
+            pieces.append(piece := self.choices[sequence].advance(logits))
+            assert piece.token is not None
+            sequence.tokens.append(piece.token)
+            if piece.finish_reason or piece.token != guess:
+                break
         self._first_token = self._first_token or time.monotonic()
-        self._sampled += 1
-        return self._write([piece])
+        self._sampled += len(pieces)
+        return pieces
 
     def abort(self) -> list[Chunk]:
-        return self._write([self.choices[sequence].abort() for sequence in self.unfinished])
+        return self.write([self.choices[sequence].abort() for sequence in self.unfinished])
 
-    def _write(self, pieces: list[Piece]) -> list[Chunk]:
+    def write(self, pieces: list[Piece]) -> list[Chunk]:
         if self.done:
             return self._order.writer.write_last(pieces, self.usage())
         return [self._order.writer.write(piece) for piece in pieces]

@@ -1,6 +1,6 @@
 """Tracks which tokens each of a context's slots holds, so that no prefix is computed twice."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import compress, count
 from operator import ne
@@ -22,6 +22,7 @@ class Memory(Protocol):
 @dataclass(eq=False, slots=True)
 class Slot:
     id: int
+    scope: str
     tokens: list[int] = field(default_factory=list)
     runs: dict[object, int] = field(default_factory=dict)
     """How many cells it holds of each run, in order. A copy shares its source's cells."""
@@ -52,10 +53,12 @@ class PrefixCache:
         self._idle: list[Slot] = []  # The least recently used comes first.
         self.active: list[Slot] = []
 
-    def match(self, tokens: list[int]) -> Match:
+    def match(self, tokens: list[int], scope: str) -> Match:
         """The longest usable prefix. The last token is never in it: its logits are needed."""
         best = Match()
         for slot in (*self._idle, *self.active):
+            if slot.scope != scope:
+                continue
             length = min(common_prefix(slot.tokens, tokens), len(tokens) - 1)
             if length > best.length and length >= self._memory.shortest_prefix(
                 slot.id, len(slot.tokens)
@@ -63,14 +66,14 @@ class PrefixCache:
                 best = Match(length, slot)
         return best
 
-    def acquire(self, match: Match) -> Slot:
+    def acquire(self, match: Match, scope: str) -> Slot:
         """Give a sequence a slot of its own that holds the match, or at worst nothing."""
         length, source = match
         if source in self._idle and length == len(source.tokens) and not source.is_checkpoint:
             self._idle.remove(source)
             slot = source
         else:
-            slot = self._copy(source, length)
+            slot = self._copy(source, length, scope)
             slot.runs[object()] = 0
         self.active.append(slot)
         return slot
@@ -81,10 +84,21 @@ class PrefixCache:
 
     def checkpoint(self, slot: Slot) -> None:
         """Keep the slot's present state, for memory that cannot be cut back to it later."""
-        if not any(each.tokens == slot.tokens for each in self._idle):
-            kept = self._copy(slot, len(slot.tokens))
+        if not any((each.scope, each.tokens) == (slot.scope, slot.tokens) for each in self._idle):
+            kept = self._copy(slot, len(slot.tokens), slot.scope)
             kept.is_checkpoint = True
             self._idle.append(kept)
+
+    def adopt(self, tokens: list[int], scope: str, restore: Callable[[int], bool]) -> None:
+        """Take in a state from elsewhere, if it fits. `restore` puts it in a slot, by id."""
+        if cells_of(self.active) + len(tokens) <= self._memory.cells and self.make_room(
+            len(tokens)
+        ):
+            self._idle.append(slot := self._copy(None, 0, scope))
+            slot.tokens, slot.runs = tokens, {object(): len(tokens)}
+            slot.is_checkpoint = not self._memory.rewinds
+            if not restore(slot.id):
+                self._evict(slot)
 
     def release(self, slot: Slot, *, keep: bool = True) -> None:
         self.active.remove(slot)
@@ -100,10 +114,10 @@ class PrefixCache:
             self._evict(self._idle[0])
         return True
 
-    def _copy(self, source: Slot | None, length: int) -> Slot:
+    def _copy(self, source: Slot | None, length: int, scope: str) -> Slot:
         if not self._free:
             self._evict(next(slot for slot in self._idle if slot is not source))
-        slot = Slot(self._free.pop())
+        slot = Slot(self._free.pop(), scope)
         if source is None:
             return slot
         self._memory.copy(source.id, slot.id)
@@ -125,3 +139,4 @@ class PrefixCache:
         self._idle.remove(slot)
         self._memory.cut(slot.id, 0)
         self._free.append(slot.id)
+        slot.tokens = []

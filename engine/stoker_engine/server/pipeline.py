@@ -8,7 +8,7 @@ from functools import partial
 import anyio
 from anyio.abc import TaskGroup
 
-from stoker_engine.decode_loop import DecodeLoop
+from stoker_engine.decoding.loop import DecodeLoop
 from stoker_engine.logs import log
 from stoker_engine.output.generation import Generation, Order
 from stoker_engine.pool import ModelPool, Wanted
@@ -23,17 +23,18 @@ from stoker_protocol.errors import ModelChangedError
 from stoker_protocol.messages import SEED_LIMIT, ChatParams, CompletionParams, Resume
 from stoker_protocol.options import with_defaults
 from stoker_protocol.results import Accepted, ModelInfo, Stage
-from stoker_protocol.settings import Limits
+from stoker_protocol.settings import WorkerSettings
 
 
 class Pipeline:
     def __init__(
-        self, pool: ModelPool, decode_loop: DecodeLoop, limits: Limits, tasks: TaskGroup
+        self, pool: ModelPool, decode_loop: DecodeLoop, settings: WorkerSettings, tasks: TaskGroup
     ) -> None:
         self._pool = pool
         self._decode_loop = decode_loop
         self._tasks = tasks
-        self._admission = Admission(limits)
+        self._admission = Admission(settings.limits)
+        self._speculate = settings.speculation
         self._quarantine = Quarantine(decode_loop)
 
     def reload(self, session: Session, call: Call, wanted: Wanted, crashes: int) -> None:
@@ -82,6 +83,8 @@ class Pipeline:
         order = Order(
             body=body,
             client=session,
+            cache_scope=session.cache_scope,
+            speculate=self._speculate,
             seed=next(seed for seed in seeds if seed is not None) % SEED_LIMIT,
             created=created,
             received=call.received,

@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 
 import anyio
 
-from stoker_engine.decode_loop import DecodeLoop
+from stoker_engine.decoding.loop import DecodeLoop
 from stoker_engine.store.report import Report
 from stoker_protocol.errors import WorkerCrashedError
 from stoker_protocol.messages import CRASHES_TO_FAIL, CRASHES_TO_RUN_ALONE

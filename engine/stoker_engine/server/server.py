@@ -8,7 +8,7 @@ from typing import assert_never
 from anyio.abc import TaskGroup
 
 from stoker_engine.backend import devices
-from stoker_engine.decode_loop import DecodeLoop
+from stoker_engine.decoding.loop import DecodeLoop
 from stoker_engine.host import usable_cores
 from stoker_engine.logs import TRACE, log
 from stoker_engine.pool import ModelPool
@@ -37,7 +37,7 @@ class Server:
         self._catalogue = Catalogue(settings.models, remote=self._router.binding.remote)
         store = Store(Path(settings.home), offline=settings.offline)
         self._pool = ModelPool(store, decode_loop, settings.threads or usable_cores())
-        self._pipeline = Pipeline(self._pool, decode_loop, limits, tasks)
+        self._pipeline = Pipeline(self._pool, decode_loop, settings, tasks)
         self._sessions: dict[object, Session] = {}
         self._device = devices.describe(devices.find_gpus())
         self._pulse = Pulse(
@@ -84,7 +84,9 @@ class Server:
             if len(self._sessions) >= (most := self._limits.max_clients):
                 full = OverloadedError(f"The limit of {most} clients is reached (max_clients)")
                 return self._router.send(peer, Encoding.of(frame).encode(throw(request.uuid, full)))
-            self._sessions[key] = Session()
+            # A client's own id lasts from worker to worker. A connection's may be given again.
+            scope = repr(key if request.client_id else (self._pulse.worker_id, key))
+            self._sessions[key] = Session("" if self._settings.cache.shared else scope)
         session = self._sessions[key]
         session.silent_seconds = 0.0
         call = Call(self._router, peer, frame, request.uuid, session.calls)

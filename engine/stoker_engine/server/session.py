@@ -26,6 +26,7 @@ class Load(NamedTuple):
 
 @dataclass(eq=False)
 class Session:
+    cache_scope: str = ""
     calls: set[Call] = field(default_factory=set)
     streams: dict[str, Stream] = field(default_factory=dict)
     open_streams: dict[Stream, Wanted] = field(default_factory=dict)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import anyio
 
-from stoker_engine.decode_loop import DecodeLoop
+from stoker_engine.decoding.loop import DecodeLoop
 from stoker_engine.output.generation import Generation, Order
 from stoker_engine.server.call import Call, progress_of
 from stoker_protocol.chunks import Fold, Piece

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from stoker_protocol.errors import ModelLoadError, ModelNotFoundError
@@ -15,6 +15,7 @@ _HEAD, _SAMPLE, _SAMPLES = 2**20, 2**15, 64
 class ModelFiles:
     paths: tuple[Path, ...]
     digest: str
+    modified: tuple[int, ...] = field(compare=False)
 
 
 def split_names(name: str) -> list[str]:
@@ -35,7 +36,7 @@ def open_gguf(path: Path) -> ModelFiles:
             raise ModelNotFoundError(f"{which} model file does not exist: {part}") from None
         except OSError as cause:
             raise ModelLoadError(f"Cannot read {part}: {cause.strerror}") from None
-    return ModelFiles(paths, digest.hexdigest())
+    return ModelFiles(paths, digest.hexdigest(), tuple(part.stat().st_mtime_ns for part in paths))
 
 
 def _sample(path: Path) -> bytes:

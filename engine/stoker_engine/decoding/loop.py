@@ -1,5 +1,6 @@
-"""The decode thread: schedule, decode, emit. Other threads only post commands to it."""
+"""Takes generations through steps. Other threads only post commands to it."""
 
+import math
 import queue
 import threading
 import time
@@ -8,16 +9,21 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
+from stoker_engine.decoding.archivist import Archivist
+from stoker_engine.decoding.disk_cache import DiskCache
+from stoker_engine.decoding.step import Step
 from stoker_engine.logs import log
 from stoker_engine.model import Model
 from stoker_engine.output.generation import Generation
 from stoker_engine.output.sampler import Floats
-from stoker_engine.scheduling.scheduler import Sequence, Slice
+from stoker_engine.scheduling.sequence import Sequence, Slice
 from stoker_protocol.completions import Chunk
 from stoker_protocol.errors import InternalError, StokerError
 from stoker_protocol.results import Counters, QueueStatus, Stage
 
 Command = Callable[[], object]
+
+_SECONDS_BETWEEN_GIVING_WAY = 2.0  # Each time wastes work, so newcomers cannot starve a prompt.
 
 
 class Listener(Protocol):
@@ -29,27 +35,23 @@ class Listener(Protocol):
 
 
 @dataclass(eq=False, slots=True)
-class Step:
-    """The step in progress, for the watchdog."""
-
-    allowed_seconds: float
-
-
-@dataclass(eq=False, slots=True)
 class _Job:
     generation: Generation
     listener: Listener
     credit: float
     """How many more chunks its reader has room for."""
+    recalling: int = 0
+    """How many of its prefixes are being read from disk."""
     scheduled: bool = False
     stage: Stage | None = None
 
 
 class DecodeLoop:
-    def __init__(self, post: Callable[[Command], object], stall_seconds: float) -> None:
+    def __init__(self, post: Callable[[Command], object], disk: DiskCache | None) -> None:
         self._post = post
-        self._stall_seconds = stall_seconds
         self._commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
+        self._archivist = disk and Archivist(disk, self._commands.put)
+        self._gave_way_at = -math.inf
         self._jobs: dict[Listener, _Job] = {}
         self._owners: dict[Sequence, _Job] = {}
         self._models: list[Model] = []
@@ -64,12 +66,19 @@ class DecodeLoop:
 
     def submit(self, generation: Generation, listener: Listener, credit: float) -> None:
         self._commands.put(partial(self._start, _Job(generation, listener, credit)))
+        if step := self.step:
+            step.give_way_to(generation.rank)
 
     def grant(self, listener: Listener, credit: int) -> None:
         self._commands.put(partial(self._grant, listener, credit))
+        if (step := self.step) and (job := self._jobs.get(listener)) and job.credit <= 0:
+            step.give_way_to(job.generation.rank)
 
     def abort(self, listener: Listener) -> None:
+        step, job = self.step, self._jobs.get(listener)
         self._commands.put(partial(self._abort, listener))
+        if step and job:
+            step.give_up_on(job.generation.choices)
 
     def isolate(self, listener: object | None) -> None:
         """Pause every generation but this listener's. None lets them all run again."""
@@ -112,49 +121,65 @@ class DecodeLoop:
             self._post(partial(_call_all, events))
 
     def _step(self, model: Model) -> None:
-        scheduler, began = model.scheduler, time.monotonic()
-        decoding = sum(sequence.pending == 1 for sequence in scheduler.running)
-        budget = min(model.pace.budget(decoding), model.context.max_batch - model.context.slots)
+        scheduler, counters, began = model.scheduler, self.counters, time.monotonic()
         preemptions = scheduler.preemptions
-        slices = scheduler.plan(budget)
-        tokens = sum(len(each.tokens) for each in slices)
-        self.step = Step(self._stall_seconds + 3 * model.pace.expected_seconds(tokens))
-        self.counters.steps += 1
-        self.counters.preemptions += scheduler.preemptions - preemptions
+        self.step = step = Step(
+            model,
+            others_wait=any(each.scheduler.busy for each in self._models if each is not model),
+            may_give_way=began - self._gave_way_at > _SECONDS_BETWEEN_GIVING_WAY,
+        )
+        counters.steps += 1
+        counters.preemptions += scheduler.preemptions - preemptions
         try:
-            feeds = [(s.slot.id, len(s.slot.tokens), s.tokens, s.samples) for s in slices]
-            outputs = model.context.decode(feeds)
+            outputs = step.run()
         except StokerError as error:
-            for owner in {self._owners[each.sequence] for each in slices}:
+            for owner in {self._owners[each.sequence] for each in step.slices}:
                 self._fail(owner, error)
             return
-        model.pace.record(tokens, time.monotonic() - began)
-        scheduler.commit(slices)
-        for part, logits in zip(slices, outputs, strict=True):
+        if outputs is None:
+            self._gave_way_at = time.monotonic()
+            return
+        for part, rows in zip(step.slices, outputs, strict=True):
             if job := self._owners.get(part.sequence):
                 job.generation.note_prefill(began)
-                self._advance(job, part, logits)
+                self._advance(job, part, rows)
         for sequence in scheduler.waiting:
             if (job := self._owners[sequence]).stage is None:
                 self._report(job, "queue", 0, 1)
+        self._emit()
+        for part in step.slices:
+            self._archive(model, part)
+        counters.model_seconds += step.seconds
+        counters.step_seconds += time.monotonic() - began
 
-    def _advance(self, job: _Job, part: Slice, logits: Floats | None) -> None:
+    def _advance(self, job: _Job, part: Slice, rows: list[Floats]) -> None:
         sequence, generation = part.sequence, job.generation
         if len(part.tokens) > 1 or job.stage != "prefill":
-            self._report(job, "prefill", len(part.slot.tokens), len(sequence.tokens))
-        if logits is None:
-            return
+            self._report(job, "prefill", sequence.computed + len(part.tokens), len(sequence.tokens))
+        if not rows:
+            return generation.model.scheduler.commit(part)
         try:
-            chunks = generation.advance(sequence, logits)
+            pieces = generation.advance(sequence, rows, part.draft)
         except StokerError as error:
             return self._fail(job, error)
         except Exception as cause:
             log.exception("A generation failed")
             return self._fail(job, InternalError(f"The generation failed: {cause!r}"))
-        self.counters.completion_tokens += 1
-        if generation.choices[sequence].finish_reason:
+        generation.model.scheduler.commit(part, guessed=len(pieces) - 1)
+        self.counters.completion_tokens += len(pieces)
+        self.counters.drafted_tokens += len(part.draft)
+        self.counters.accepted_tokens += len(pieces) - 1
+        if pieces[-1].finish_reason:
             self._forget(job, sequence)
-        self._deliver(job, chunks)
+        self._deliver(job, generation.write(pieces))
+
+    def _archive(self, model: Model, part: Slice) -> None:
+        sequence, slot = part.sequence, part.slot
+        at_checkpoint = not model.context.rewinds and len(slot.tokens) in sequence.checkpoints
+        prompt_ended = part.samples and len(part.tokens) > 1
+        landmark = at_checkpoint or prompt_ended or sequence not in self._owners
+        if self._archivist and (landmark or part.samples):
+            self._archivist.keep(model, sequence, slot, landmark=landmark)
 
     def _report(self, job: _Job, stage: Stage, completed: int, total: int) -> None:
         job.stage = stage
@@ -186,7 +211,7 @@ class DecodeLoop:
 
     def _pause_or_run(self, job: _Job) -> None:
         """A paused generation gives up its slots, so that it holds up no one."""
-        wanted = job.credit > 0 and self._alone in (None, job.listener)
+        wanted = job.credit > 0 and not job.recalling and self._alone in (None, job.listener)
         if wanted != job.scheduled:
             job.scheduled = wanted
             scheduler = job.generation.model.scheduler
@@ -201,8 +226,17 @@ class DecodeLoop:
         if generation.model not in self._models:
             self._models.append(generation.model)
         if generation.done:  # It was resumed with nothing left but its usage.
-            self._abort(job.listener)
-        else:
+            return self._abort(job.listener)
+        # Choices that have not begun have the same tokens, and need only one look.
+        for sequence in {tuple(each.tokens): each for each in generation.unfinished}.values():
+            if self._archivist:
+                recalled = partial(self._recalled, job.listener)
+                job.recalling += self._archivist.recall(generation.model, sequence, recalled)
+        self._pause_or_run(job)
+
+    def _recalled(self, listener: Listener) -> None:
+        if job := self._jobs.get(listener):
+            job.recalling -= 1
             self._pause_or_run(job)
 
     def _grant(self, listener: Listener, credit: int) -> None:
@@ -223,6 +257,8 @@ class DecodeLoop:
     def _retire(self, model: Model) -> None:
         if model in self._models:
             self._models.remove(model)
+        if self._archivist:
+            self._archivist.forget(model)
         # Freeing gigabytes takes long enough for other models' streams to notice.
         threading.Thread(target=model.close, name="unload", daemon=True).start()
 

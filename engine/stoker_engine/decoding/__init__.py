@@ -1,0 +1,1 @@
+"""The decode thread: schedule, decode, emit."""

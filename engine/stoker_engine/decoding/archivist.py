@@ -1,0 +1,72 @@
+"""Decides when a prefix goes to disk, and when one comes back. Runs on the decode thread."""
+
+import hashlib
+from collections.abc import Callable
+from functools import partial
+
+from stoker_engine.decoding.disk_cache import DiskCache, Entry, State
+from stoker_engine.model import Model
+from stoker_engine.scheduling.cache import Slot
+from stoker_engine.scheduling.sequence import Sequence
+
+_WORTH_READING = 32
+_WORTH_WRITING = 64
+_WORTH_WRITING_IN_MID_ANSWER = 128
+_SECONDS_AT_RISK = 0.6  # An answer is written once replaying its new tokens would take this long.
+_SHARE = 16  # A state is moved whole, so at least one part in this many must be of use.
+
+
+class Archivist:
+    def __init__(self, disk: DiskCache, command: Callable[[Callable[[], object]], None]) -> None:
+        """`command` runs a function on the decode thread, between steps."""
+        self._disk = disk
+        self._command = command
+        self._reading: dict[tuple[Model, Entry], list[Callable[[], object]]] = {}
+
+    def recall(self, model: Model, sequence: Sequence, then: Callable[[], object]) -> bool:
+        """If the disk has more of this prefix than memory does, fetch it, and call `then`."""
+        length, entry = self._disk.find(_key(model, sequence), sequence.tokens[:-1])
+        sequence.saved = length
+        if entry is None or length < max(_WORTH_READING, len(entry.tokens) // _SHARE):
+            return False
+        gain = length - model.scheduler.cache.match(sequence.tokens, sequence.scope).length
+        if gain < max(_WORTH_READING, len(entry.tokens) // (4 * _SHARE)):
+            return False
+        waiting = self._reading.setdefault((model, entry), [])
+        waiting.append(then)
+        if len(waiting) == 1:
+            adopt = partial(self._adopt, model, entry, sequence.scope)
+            self._disk.read(entry, lambda state: self._command(partial(adopt, state)))
+        return True
+
+    def keep(self, model: Model, sequence: Sequence, slot: Slot, *, landmark: bool) -> None:
+        """A landmark is where a later prompt may branch off, such as the end of a message."""
+        length = len(slot.tokens)
+        least = max(_WORTH_WRITING if landmark else _WORTH_WRITING_IN_MID_ANSWER, length // _SHARE)
+        if (unsaved := length - sequence.saved) < least:
+            return
+        if not landmark and model.pace.expected_seconds(unsaved, length) < _SECONDS_AT_RISK:
+            return
+        key, context = _key(model, sequence), model.context
+        sequence.saved, _ = self._disk.find(key, slot.tokens)
+        if length - sequence.saved >= least:
+            sequence.saved = length
+            if self._disk.accepts(context.state_size(slot.id)):
+                shortest = context.shortest_prefix(slot.id, length)
+                self._disk.write(key, slot.tokens, shortest, context.save(slot.id))
+
+    def forget(self, model: Model) -> None:
+        """The model is about to be freed, so nothing may be restored into it."""
+        self._reading = {key: each for key, each in self._reading.items() if key[0] is not model}
+
+    def _adopt(self, model: Model, entry: Entry, scope: str, state: State | None) -> None:
+        waiting = self._reading.pop((model, entry), [])
+        if waiting and state is not None:
+            restore = partial(model.context.restore, state=state)
+            model.scheduler.cache.adopt(entry.tokens.tolist(), scope, restore)
+        for then in waiting:
+            then()
+
+
+def _key(model: Model, sequence: Sequence) -> bytes:
+    return hashlib.sha256(f"{model.state_format} {sequence.scope}".encode()).digest()

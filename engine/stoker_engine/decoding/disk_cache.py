@@ -1,0 +1,158 @@
+"""Sequences' states on disk, so that a prefix outlives its worker. One thread does all the I/O.
+
+A file is a header, the tokens as int32, and llama.cpp's state. One that is damaged, foreign or
+of another version is a miss.
+"""
+
+import hashlib
+import os
+import shutil
+import struct
+import time
+import zlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker_engine.logs import log
+
+State = NDArray[np.uint8]
+
+_MAGIC = b"stoker-prefix-1\n"
+_HEADER = struct.Struct("<16s32sII")  # Magic, key, count of tokens, shortest usable prefix.
+_CHECKSUM = struct.Struct("<I")  # CRC-32 of all that is before it.
+_MAX_FILES = 512
+_MAX_UNWRITTEN = 2**30
+_KEPT_FREE = 2**30
+# A busy server must not wear out its disk.
+_BURST_BYTES, _BYTES_PER_SECOND = 8 * 2**30, 8 * 2**20
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    path: Path
+    key: bytes
+    tokens: NDArray[np.int32]
+    shortest: int
+    """The fewest of its tokens that the state can be cut back to."""
+
+    @property
+    def head(self) -> bytes:
+        return (
+            _HEADER.pack(_MAGIC, self.key, len(self.tokens), self.shortest) + self.tokens.tobytes()
+        )
+
+    def usable_for(self, key: bytes, tokens: NDArray[np.int32]) -> int:
+        if key != self.key or tokens[:32].tobytes() != self.tokens[:32].tobytes():
+            return 0
+        length = min(len(tokens), len(self.tokens))
+        differs = tokens[:length] != self.tokens[:length]
+        length = int(differs.argmax()) if differs.any() else length
+        return length if length >= self.shortest else 0
+
+
+class DiskCache:
+    def __init__(self, folder: Path, max_bytes: int) -> None:
+        self._folder = folder
+        self._max_bytes = max_bytes
+        self._thread = ThreadPoolExecutor(1, "disk")
+        self._unwritten: dict[Entry, int] = {}
+        self._allowance, self._allowed_at = float(_BURST_BYTES), time.monotonic()
+        self._entries = {path: entry for path in folder.glob("*.state") if (entry := _peek(path))}
+        self._thread.submit(self._trim, 0)
+
+    def find(self, key: bytes, tokens: list[int]) -> tuple[int, Entry | None]:
+        """The entry that holds the longest prefix of these tokens, with that prefix's length."""
+        wanted = np.array(tokens, np.int32)
+        found = [(each.usable_for(key, wanted), each) for each in list(self._entries.values())]
+        return max(found, key=lambda each: (each[0], -len(each[1].tokens)), default=(0, None))
+
+    def accepts(self, size: int) -> bool:
+        now = time.monotonic()
+        earned = (now - self._allowed_at) * _BYTES_PER_SECOND
+        self._allowance, self._allowed_at = min(self._allowance + earned, _BURST_BYTES), now
+        room = _MAX_UNWRITTEN - sum(list(self._unwritten.values()))
+        return size <= min(self._allowance, room, self._max_bytes)
+
+    def write(self, key: bytes, tokens: list[int], shortest: int, state: State) -> None:
+        array = np.array(tokens, np.int32)
+        name = hashlib.sha256(key + array.tobytes()).hexdigest()[:32]
+        entry = Entry(self._folder / f"{name}.state", key, array, shortest)
+        self._allowance -= len(state)
+        self._entries[entry.path], self._unwritten[entry] = entry, len(state)
+        self._thread.submit(self._write, entry, state)
+
+    def read(self, entry: Entry, then: Callable[[State | None], object]) -> None:
+        self._thread.submit(self._read, entry).add_done_callback(
+            lambda done: then(None if done.exception() else done.result())
+        )
+
+    def flush(self, seconds: float) -> None:
+        wait([self._thread.submit(lambda: None)], seconds)
+
+    # The rest runs on the disk thread.
+
+    def _write(self, entry: Entry, state: State) -> None:
+        head, partial = entry.head, entry.path.with_suffix(f".{os.getpid()}.partial")
+        size = len(head) + len(state) + _CHECKSUM.size
+        try:
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if size > min(self._max_bytes, shutil.disk_usage(self._folder).free - _KEPT_FREE):
+                raise OSError("there is no room for it")
+            self._trim(size)
+            with open(partial, "wb", opener=lambda at, flags: os.open(at, flags, 0o600)) as file:
+                checksum = _CHECKSUM.pack(zlib.crc32(state.data, zlib.crc32(head)))
+                file.writelines([head, state.data, checksum])
+            partial.replace(entry.path)
+        except OSError as cause:
+            log.info("A prefix was not written to %s: %s", self._folder, cause)
+            self._remove(partial)
+            self._entries.pop(entry.path, None)
+        else:
+            for old in list(self._entries.values()):
+                covered = entry.usable_for(old.key, old.tokens) == len(old.tokens)
+                if covered and old.path != entry.path and entry.shortest <= old.shortest:
+                    self._remove(old.path)
+        finally:
+            del self._unwritten[entry]
+
+    def _read(self, entry: Entry) -> State | None:
+        head, end = entry.head, -_CHECKSUM.size
+        with suppress(OSError):
+            data = np.fromfile(entry.path, np.uint8)
+            intact = data[end:].tobytes() == _CHECKSUM.pack(zlib.crc32(data[:end].data))
+            if intact and data[: len(head)].tobytes() == head:
+                os.utime(entry.path)
+                return data[len(head) : end]
+        self._remove(entry.path)
+        return None
+
+    def _trim(self, needed: int) -> None:
+        """Remove the least recently used. Other workers may share the folder, so it is listed."""
+        files = []
+        for path in [*self._folder.glob("*.state"), *self._folder.glob("*.partial")]:
+            with suppress(OSError):
+                files.append((path.stat(), path))
+        files.sort(key=lambda each: -each[0].st_mtime_ns)
+        for count, (stat, path) in enumerate(files, 1):
+            needed += stat.st_size
+            if needed > self._max_bytes or count >= _MAX_FILES:
+                self._remove(path)
+
+    def _remove(self, path: Path) -> None:
+        self._entries.pop(path, None)
+        with suppress(OSError):
+            path.unlink()
+
+
+def _peek(path: Path) -> Entry | None:
+    with suppress(OSError, struct.error, ValueError), path.open("rb") as file:
+        magic, key, count, shortest = _HEADER.unpack(file.read(_HEADER.size))
+        if magic == _MAGIC and 4 * count < path.stat().st_size:
+            return Entry(path, key, np.frombuffer(file.read(4 * count), np.int32), shortest)
+    return None

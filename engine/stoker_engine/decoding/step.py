@@ -1,0 +1,74 @@
+"""One llama.cpp batch: how long it may be, and who may cut it short."""
+
+import time
+from collections.abc import Container
+
+from stoker_engine.backend.context import Logits
+from stoker_engine.model import Model
+from stoker_engine.scheduling.sequence import BACKGROUND, Sequence
+
+# How many seconds a step with prompt tokens may take.
+_BESIDE_STREAMS = 0.13  # They wait this long for their next token.
+_ALONE = 0.25  # A newcomer or an interrupt waits this long.
+_GIVING_WAY = 0.8  # No one waits: the step is given up for them, and done again later.
+_STRETCH_ALONE = 4
+
+
+class Step:
+    """It is planned and run on the decode thread. Any thread may ask it to give way."""
+
+    def __init__(self, model: Model, *, others_wait: bool, may_give_way: bool) -> None:
+        self._model = model
+        self._others_wait = others_wait
+        self._may_give_way = may_give_way and model.context.interruptible
+        self._long = False
+        model.context.set_interrupted(False)
+        self.slices = model.scheduler.plan(self._budget, model.pace.seats)
+        self._tokens = sum(each.size for each in self.slices)
+        self._depth = sum(each.size * len(each.slot.tokens) for each in self.slices) // self._tokens
+        self._rank = min(each.sequence.rank for each in self.slices)
+        self._expected = model.pace.expected_seconds(self._tokens, self._depth)
+        self.seconds = 0.0
+
+    @property
+    def longest_seconds(self) -> float:
+        """A step that takes much longer than this has hung."""
+        return 3 * self._expected
+
+    def run(self) -> list[list[Logits]] | None:
+        """Each slice's logits, for its last token and for each guess. None if it gave way."""
+        began = time.perf_counter()
+        outputs = self._model.context.decode(
+            [
+                (s.slot.id, len(s.slot.tokens), s.tokens + s.draft, s.samples + len(s.draft))
+                for s in self.slices
+            ]
+        )
+        self.seconds = time.perf_counter() - began
+        if outputs is not None and not any(each.draft for each in self.slices):
+            self._model.pace.record(self._tokens, self._depth, self.seconds)
+        return outputs
+
+    def give_way_to(self, rank: int) -> None:
+        is_long = self._long and self._expected > _ALONE
+        if self._may_give_way and (
+            rank <= self._rank if is_long else rank < self._rank == BACKGROUND
+        ):
+            self._model.context.set_interrupted(True)
+
+    def give_up_on(self, sequences: Container[Sequence]) -> None:
+        """Stop if most of the step is these sequences' prompts, which no one wants any more."""
+        wasted = sum(len(each.tokens) for each in self.slices if each.sequence in sequences)
+        if 2 * wasted > self._tokens > len(self.slices) and self._model.context.interruptible:
+            self._model.context.set_interrupted(True)
+
+    def _budget(self, depth: int, streams: int) -> int:
+        context, pace = self._model.context, self._model.pace
+        if streams or self._others_wait:
+            tokens = pace.tokens_in(_BESIDE_STREAMS, depth)
+        else:
+            # Large slices are more efficient, so a prompt that is alone gets them.
+            self._long = self._may_give_way
+            seconds = _GIVING_WAY if self._long else _ALONE
+            tokens = pace.tokens_in(seconds, depth, stretch=_STRETCH_ALONE)
+        return min(tokens, context.max_batch - streams)

@@ -1,0 +1,76 @@
+"""Decides which of the running sequences' tokens go into the next step."""
+
+from collections.abc import Callable
+
+from stoker_engine.scheduling.sequence import BACKGROUND, Sequence, Slice, places
+
+Budget = Callable[[int, int], int]
+"""How many prompt tokens a step may hold, given their depth and how many streams are in it."""
+
+_STEPS_BEFORE_COURTESY = 3
+_MOST_STREAMS_TO_DRAFT = 4  # A fuller batch has no idle arithmetic for guesses to use.
+_TOKENS_WITH_DRAFTS = 16
+
+
+class Batcher:
+    """Urgent and short work goes first. Each fourth step is for whoever that has left out."""
+
+    def __init__(self, *, stops_at_checkpoints: bool) -> None:
+        self._stops_at_checkpoints = stops_at_checkpoints
+        self._owed = 0
+
+    def fill(self, running: list[Sequence], budget: Budget, seats: int) -> list[Slice]:
+        courtesy = self._owed >= _STEPS_BEFORE_COURTESY
+        foreground = [each for each in running if each.rank < BACKGROUND]
+        ready = running if courtesy or not foreground else foreground
+        streams = _seated([each for each in ready if each.pending == 1], seats)
+        prompts = _shortest_first([each for each in ready if each.pending > 1], courtesy=courtesy)
+        slices = self._cut(prompts, budget(prompts[0].computed, len(streams))) if prompts else []
+        drafting = not prompts and len(streams) <= _MOST_STREAMS_TO_DRAFT
+        spare = _TOKENS_WITH_DRAFTS // len(streams) - 1 if drafting and streams else 0
+        slices += [_next_token(each, spare) for each in streams]
+        self._owed = 0 if courtesy or len(slices) == len(running) else self._owed + 1
+        return slices
+
+    def _cut(self, prompts: list[Sequence], budget: int) -> list[Slice]:
+        slices = []
+        # A long prompt that filled the rest of this step would delay a short one's first token.
+        whole_only = prompts[0].pending <= budget
+        for sequence in prompts:
+            assert sequence.slot
+            if budget <= 0 or (whole_only and sequence.pending > budget):
+                continue
+            start, length = sequence.computed, len(sequence.tokens)
+            stops = sequence.checkpoints if self._stops_at_checkpoints else ()
+            end = min(length, start + budget, *(stop for stop in stops if stop > start))
+            slices.append(Slice(sequence, sequence.slot, sequence.tokens[start:end], end == length))
+            budget -= end - start
+        return slices
+
+
+def _seated(streams: list[Sequence], seats: int) -> list[Sequence]:
+    """One client's many streams take turns, so that they do not slow every other client's."""
+    if len(streams) <= seats or len({each.client for each in streams}) == 1:
+        return streams
+    place = places(sorted(streams, key=lambda each: each.served_at))
+    in_turn = sorted(place, key=place.__getitem__)
+    return [each for seat, each in enumerate(in_turn) if seat < seats or place[each] == 0]
+
+
+def _shortest_first(prompts: list[Sequence], *, courtesy: bool) -> list[Sequence]:
+    if not prompts:
+        return []
+    place = places(sorted(prompts, key=lambda each: each.pending))
+    order = sorted(place, key=lambda each: (each.rank, place[each]))
+    if courtesy:
+        age = places(sorted(prompts, key=lambda each: each.arrival))
+        neglected = min(age, key=lambda each: (age[each], each.served_at))
+        order.sort(key=lambda each: each is not neglected)
+    return order
+
+
+def _next_token(sequence: Sequence, spare: int) -> Slice:
+    assert sequence.slot
+    spare = min(spare, sequence.max_length - len(sequence.tokens) - 1)
+    draft = sequence.lookup.draft(sequence.tokens, spare) if sequence.lookup and spare > 0 else []
+    return Slice(sequence, sequence.slot, sequence.tokens[-1:], True, draft)

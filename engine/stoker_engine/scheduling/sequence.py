@@ -1,0 +1,69 @@
+"""One choice's tokens, as the scheduler sees them."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import count
+from typing import NamedTuple, get_args
+
+from stoker_engine.scheduling.cache import Slot
+from stoker_engine.scheduling.lookup import Lookup
+from stoker_protocol.options import Priority
+
+RANKS: dict[Priority, int] = {priority: rank for rank, priority in enumerate(get_args(Priority))}
+BACKGROUND = RANKS["background"]
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    tokens: list[int]
+    client: object
+    rank: int = RANKS["normal"]
+    """Its priority. The lowest goes first."""
+    checkpoints: set[int] = field(default_factory=set)
+    scope: str = ""
+    """It shares cached prefixes only with sequences of the same scope."""
+    max_length: int = 2**62
+    lookup: Lookup | None = None
+    arrival: int = field(default_factory=count().__next__)
+    slot: Slot | None = None
+    reused: int | None = None
+    """How many tokens the cache had when this was first admitted."""
+    saved: int = 0
+    """How many tokens are known to be on disk."""
+    served_at: int = 0
+    """The step in which it last ran, or else began to wait."""
+    overtaken: int = 0
+
+    @property
+    def computed(self) -> int:
+        return len(self.slot.tokens) if self.slot else 0
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.computed
+
+
+class Slice(NamedTuple):
+    """A sequence's part of one step."""
+
+    sequence: Sequence
+    slot: Slot
+    tokens: list[int]
+    samples: bool
+    draft: list[int] = []
+    """A guess at the tokens that come next, to be checked in the same step."""
+
+    @property
+    def size(self) -> int:
+        return len(self.tokens) + len(self.draft)
+
+
+def places(sequences: Iterable[Sequence], ahead: Iterable[Sequence] = ()) -> dict[Sequence, int]:
+    """How many of its own client's come before each. Sorting by this gives clients turns."""
+    taken = Counter(each.client for each in ahead)
+    found = {}
+    for sequence in sequences:
+        found[sequence] = taken[sequence.client]
+        taken[sequence.client] += 1
+    return found
