@@ -4,7 +4,7 @@ BIN := .venv/bin
 SYNC := $(UV) sync --locked --inexact
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test test-gpu lint bench chaos
 
 # The cache is tried first: behind a mirror that sends no ETag, uv would compile for every clone.
 install: | $(UV)
@@ -24,6 +24,9 @@ demo: install
 test: install
 	$(BIN)/pytest
 
+test-gpu: install
+	$(BIN)/pytest -m gpu
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -31,5 +34,9 @@ lint: install
 	$(BIN)/lint-imports
 
 bench: install
-	$(BIN)/python -m bench.throughput
-	$(BIN)/python -m bench.recovery
+	@$(SYNC) --group bench --no-install-package llama-cpp-python
+	BENCH_ROUNDS=$${BENCH_ROUNDS:-3} $(BIN)/python -m bench.race
+	for each in throughput gateway sharing recovery scale; do $(BIN)/python -m bench.$$each || exit; done
+
+chaos: install
+	$(BIN)/python -m bench.chaos

@@ -6,12 +6,19 @@ import random
 import statistics
 import time
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
+from pydoc_data.topics import topics
 
+import stoker
 from stoker.places import find_home
+from stoker_engine.backend.native_log import start_backend
+from stoker_engine.backend.vocabulary import Vocabulary
+from stoker_engine.backend.weights import Weights
 from stoker_engine.host import usable_cores
 from stoker_engine.store.store import Store
+from stoker_protocol.options import ChatOptions
 
 MODEL = os.environ.get("BENCH_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 ROUNDS = int(os.environ.get("BENCH_ROUNDS", "5"))
@@ -20,8 +27,25 @@ _TOPICS = "rivers glass bread chess comets bees maps sleep bridges salt clocks w
 _FORMS = ["Write a story about {} and {}.", "Explain what {} and {} share.", "Compare {} with {}."]
 
 
+@cache
 def model_path() -> Path:
     return Store(find_home(), offline=False).fetch(MODEL, lambda *_: None).paths[0]
+
+
+@cache
+def vocabulary() -> Vocabulary:
+    start_backend()
+    return Weights([model_path()], ChatOptions(gpu_layers=0), lambda _: True).vocabulary
+
+
+def passage(dice: random.Random, tokens: int) -> str:
+    """This many tokens of real prose, from a random place in Python's language reference."""
+    words = " ".join(topics.values()).split()
+    start = dice.randrange(len(words) - 2 * tokens)
+    # The number keeps a passage out of any cache, should two begin at the same place.
+    text = " ".join([f"{dice.randrange(10**4)}.", *words[start : start + 2 * tokens]])
+    pieces = map(vocabulary().piece, vocabulary().encode(text, markers=False)[:tokens])
+    return b"".join(pieces).decode(errors="ignore")
 
 
 def question(dice: random.Random) -> list[dict[str, str]]:
@@ -34,8 +58,12 @@ class Timeline:
 
     began: float = field(default_factory=time.perf_counter)
     tokens: list[float] = field(default_factory=list)
+    text: str = ""
+    finished: bool = False
+    status: int = 200
 
-    def mark(self, *_: object) -> None:
+    def mark(self, text: str = "") -> None:
+        self.text += text
         self.tokens.append(time.perf_counter())
 
     @property
@@ -50,6 +78,13 @@ class Timeline:
     @property
     def worst_gap(self) -> float:
         return max(later - earlier for earlier, later in pairwise(self.tokens))
+
+
+def timed_chat(client: stoker.Client, **keywords: object) -> Timeline:
+    timeline = Timeline()
+    for _ in client.chat.completions.create(stream=True, ignore_eos=True, **keywords):
+        timeline.mark()
+    return timeline
 
 
 def total_rate(timelines: list[Timeline]) -> float:

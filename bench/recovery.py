@@ -5,7 +5,7 @@ import random
 import signal
 
 import stoker
-from bench import kit
+from bench import kit, scenarios
 
 
 def worst_gap(client: stoker.Client, messages: list[dict[str, str]], fault: int) -> float:
@@ -29,6 +29,9 @@ def main() -> None:
         client.reload(kit.MODEL)
         gaps = [worst_gap(client, kit.question(dice), signal.SIGKILL) for _ in range(kit.ROUNDS)]
         kit.verdict("Pause after a kill, short prompt, s", gaps, under=2)
+        chats = [scenarios.long_chat(dice) for _ in range(kit.ROUNDS)]
+        gaps = [worst_gap(client, each, signal.SIGKILL) for each in chats]
+        kit.verdict("Pause after a kill, 1,500-token chat, s", gaps, under=2)
         frozen = worst_gap(client, kit.question(dice), signal.SIGSTOP)
         kit.verdict("Pause after a freeze (one run), s", [frozen], under=15)
 

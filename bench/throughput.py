@@ -9,6 +9,7 @@ from functools import cache
 
 import stoker
 from bench import kit
+from stoker_engine.backend.native_log import start_backend
 from stoker_engine.host import usable_cores
 
 TOKENS = 128
@@ -19,7 +20,7 @@ PROMPT_TOKENS = 40
 def _bare_context(path: str) -> tuple[object, int]:
     import llama_cpp as native
 
-    native._logger.set_verbose(False)
+    start_backend()
     model = native.llama_model_load_from_file(path.encode(), native.llama_model_default_params())
     params = native.llama_context_default_params()
     params.n_threads = params.n_threads_batch = usable_cores()
@@ -46,17 +47,8 @@ def bare_rate(path: str) -> float:
 
 
 def ask(client: stoker.Client, seed: int, temperature: float | None = None) -> kit.Timeline:
-    timeline, messages = kit.Timeline(), kit.question(random.Random(seed))
-    for _ in client.chat.completions.create(
-        model=kit.MODEL,
-        messages=messages,
-        max_tokens=TOKENS,
-        ignore_eos=True,
-        temperature=temperature,
-        stream=True,
-    ):
-        timeline.mark()
-    return timeline
+    body = {"messages": kit.question(random.Random(seed)), "temperature": temperature}
+    return kit.timed_chat(client, model=kit.MODEL, max_tokens=TOKENS, **body)
 
 
 def main() -> None:
@@ -64,6 +56,7 @@ def main() -> None:
     path = str(kit.model_path())
     bare, greedy, one, alone, eight = [], [], [], [], []
     with ExitStack() as stack:
+        # Guessed tokens would flatter one client against the loop, and eight against one.
         owner = stack.enter_context(stoker.spawn(config={"speculation": False}))
         clients = [stack.enter_context(stoker.connect(owner.endpoint)) for _ in range(8)]
         threads = stack.enter_context(ThreadPoolExecutor(8))

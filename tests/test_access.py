@@ -99,3 +99,11 @@ def test_prompts_stay_out_of_the_log(spawn, tmp_path):
     log = (tmp_path / "log").read_text()
     assert stream.id in log
     assert "secret" not in log
+
+
+def test_no_client_silences_the_level_that_an_operator_chose(spawn, tmp_path):
+    client = spawn(config={"log_level": "INFO"}, log_file=tmp_path / "log")
+    client.set_log_level("SILENT")
+    fold(stream := chat(client, max_tokens=1))
+    client.close()
+    assert stream.id in (tmp_path / "log").read_text()

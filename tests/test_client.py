@@ -133,7 +133,9 @@ def test_the_async_face_gives_the_same_answers(client, models, backend):
         async with anyio.create_task_group() as tasks:
             for _ in range(4):
                 tasks.start_soon(ask)
-        await client.aio.chat.completions.create(messages=HELLO, on_token=on_token, **FIXED)
+        await client.aio.chat.completions.create(
+            messages=HELLO, on_token=lambda token: on_token(token), **FIXED
+        )
         with pytest.raises(stoker.ModelNotFoundError):
             await client.aio.completions.create(prompt="a", model="missing.gguf")
 
@@ -172,3 +174,30 @@ def test_both_faces_have_the_same_calls():
         return {name for name in vars(face) if not name.startswith(("_", "on_worker"))}
 
     assert calls(stoker.Client) == calls(stoker.AsyncClient)
+
+
+def test_a_loop_that_ends_leaves_another_reader_alone(client):
+    async def main():
+        stream = await client.aio.chat.completions.create(messages=HELLO, stream=True, **FIXED)
+        peek = aiter(stream)
+        chunks = [await anext(peek)]
+        async for chunk in stream:
+            chunks.append(chunk)
+            peek = None
+        return fold(chunks)
+
+    before = client.status().counters.requests
+    assert anyio.run(main).usage[1] == 300
+    assert client.status().counters.requests == before + 1
+
+
+def test_polling_a_stream_with_a_deadline_does_not_restart_it(spawn, faults, models):
+    create = spawn().aio.completions.create
+
+    async def main():
+        loop = aiter(await create(model=models["slow"], prompt="a", stream=True))
+        for _ in range(40):
+            with anyio.move_on_after(0.5):
+                return await anext(loop)
+
+    assert anyio.run(main).choices[0].tokens

@@ -105,3 +105,12 @@ def test_what_cannot_be_served_is_one_line(models, cleanup):
     with closing(Served("serve", "missing.gguf")) as served:
         assert served.process.wait(20) == 1
         assert served.process.stderr.read().count("\n") == 1
+
+
+def test_a_reader_that_has_stalled_does_not_spoil_the_end(serve, connect):
+    served, native = serve(toml="http.drain_seconds = 0"), connect()
+    body = {"messages": HELLO, "stream": True, "logprobs": True, "top_logprobs": 20, "n": 8}
+    with closing(served.open(PATH, body | ENDLESS)):
+        eventually(lambda: native.status().queue.paused)
+        served.process.terminate()
+        assert (served.process.wait(20), served.process.stderr.read()) == (0, "")

@@ -200,6 +200,7 @@ def test_a_call_wins_over_reload_and_reload_over_the_catalogue(client, models):
         ("temprature", 1, "does not support"),
         ("seed", 2**70, "64 bits"),
         ("timeout", -1, "above 0"),
+        ("extra_body", {"stream": True}, "without `stream`"),
     ],
 )
 def test_a_bad_value_is_named_with_its_limit(client, field, value, limit):
@@ -208,3 +209,24 @@ def test_a_bad_value_is_named_with_its_limit(client, field, value, limit):
     assert limit in str(caught.value)
     assert field in str(caught.value) or limit == "surrogate"
     assert fold(chat(client, **FIXED)).usage[1] == 40
+
+
+@pytest.mark.parametrize("default", [{"logit_bias": {10**7: 1}}, {"stop": ["a"] * 100}])
+def test_a_bad_default_is_refused_by_reload(client, models, default):
+    with pytest.raises(stoker.InvalidRequestError, match=next(iter(default))):
+        client.reload(models["dense"], **default)
+    assert fold(chat(client, **FIXED)).usage[1] == 40
+
+
+@pytest.mark.parametrize("prompt", ["<|im_end|>a" * 9000 + "a" * 2000, "a" * 10**7], ids=len)
+def test_a_huge_prompt_is_refused_before_it_is_tokenised(client, prompt):
+    with pytest.raises(stoker.ContextWindowSizeExceededError, match=r"at least \d+ tokens.* 8192 "):
+        client.completions.create(prompt=prompt)
+
+
+def test_the_tokens_of_logprobs_join_to_the_answer(client):
+    bias = only("abc") | {END: 98}
+    answer = client.chat.completions.create(messages=HELLO, logprobs=True, logit_bias=bias, seed=1)
+    [choice] = answer.choices
+    assert "".join(each.token for each in choice.logprobs.content) == choice.message.content
+    assert len(choice.logprobs.content) == answer.usage.completion_tokens

@@ -1,6 +1,7 @@
 import os
 import signal
 import subprocess
+import threading
 
 import pytest
 
@@ -52,3 +53,18 @@ def test_run_prints_the_answer_alone(real, real_home, monkeypatch):
     messages = [{"role": "system", "content": "Be brief."}, *say(QUESTION)]
     assert done.stdout.decode() == fold(chat(real, messages, max_tokens=7)).texts[0] + "\n"
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+@pytest.mark.parametrize("cause", ["hang-up", "newcomer"])
+def test_a_step_that_is_cut_short_leaves_no_trace(real, cause):
+    prompt = f"A {cause}. " + ", ".join(map(str, range(100, 200)))
+    reading = threading.Event()
+    stream = real.completions.create(
+        prompt=prompt, max_tokens=5, stream=True, on_progress=lambda _: reading.set()
+    )
+    assert reading.wait(60)
+    if cause == "hang-up":
+        stream.close()
+        stream = real.completions.create(prompt=prompt, max_tokens=5, stream=True)
+    assert "Paris" in fold(chat(real, say(QUESTION), max_tokens=10)).texts[0]
+    assert fold(stream).texts[0] == ", 200"

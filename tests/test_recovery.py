@@ -4,6 +4,7 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import islice
 
 import pytest
 
@@ -192,3 +193,26 @@ def test_a_model_that_kills_the_load_fails_alone(spawn, faults, models):
         with pytest.raises(stoker.WorkerCrashedError):
             fold(chat(client, model=models["crashes"]))
         assert neighbour.result() == fold(chat(client, **LONG))
+
+
+@pytest.mark.parametrize("name", ["path", "catalogue id", "operator's default"])
+def test_later_settings_do_not_change_an_open_stream(spawn, models, name):
+    client = spawn(None, {"models": [{"model_id": "first", "model": models["dense"]}]})
+    entry = {"model_id": "mine", "model": models["dense"], "overrides": {"top_k": 5}}
+    client.set_app_config({"model_list": [entry]})
+    model = {"path": models["dense"], "catalogue id": "mine"}.get(name)
+    expected = fold(chat(client, model=model, **LONG))
+    chunks = list(islice(stream := chat(client, model=model, **LONG), 5))
+    client.set_app_config({"model_list": []})
+    client.reload(models["hybrid" if model is None else "dense"], temperature=0)
+    chunks += stream
+    assert (fold(chunks), len({chunk.model for chunk in chunks})) == (expected, 1)
+
+
+def test_a_suspects_turn_waits_for_a_load_that_is_under_way(spawn, faults, open_wire, models):
+    wire = open_wire(spawn().endpoint)
+    load = wire.send("reload", {"modelId": models["slow"]})
+    eventually(lambda: wire.call("status") and wire.progress)
+    params = {"modelId": models["dense"], "request": {"prompt": "a"}, "resume": {"crashes": 2}}
+    suspect = wire.send("completionStreamInit", params)
+    assert [wire.receive()["uuid"] for _ in range(2)] == [load, suspect]

@@ -3,6 +3,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 import stoker
@@ -99,3 +100,14 @@ def test_each_limit_refuses_with_its_name_and_gives_its_place_back(spawn, connec
             list(stream)
     streams[0].close()
     assert fold(chat(client, n=3, max_tokens=1)).usage[1] == 3
+
+
+@pytest.mark.parametrize("kind", ["completionNonStreaming", "completionStreamInit"])
+def test_a_refused_request_is_not_kept(spawn, open_wire, kind):
+    client = spawn(None)
+    wire, worker = open_wire(client.endpoint), psutil.Process(client.status().pid)
+    before = worker.memory_info().rss
+    for _ in range(40):
+        params = {"modelId": "/missing.gguf", "request": {"prompt": "a" * 10**7}}
+        assert wire.error(kind, params)["name"] == "ModelNotFoundError"
+    assert worker.memory_info().rss - before < 20 * 10**7

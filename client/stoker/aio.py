@@ -1,7 +1,6 @@
 """The client's awaitable face, for asyncio and trio. `Client` documents each call."""
 
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Literal, Self, Unpack, overload
 
 from stoker.core.call import OnProgress
@@ -20,15 +19,20 @@ from stoker_protocol.results import ModelInfo, Pulse, Status
 
 
 def _bridged(callback: Any) -> Any:
-    """An `async def` callback runs on the caller's event loop. Any other keeps to its thread."""
-    import inspect
-
+    """A callback runs on its call's thread. What it returns to await runs on the caller's loop."""
     import anyio.from_thread
     import anyio.lowlevel
 
-    if not inspect.iscoroutinefunction(callback):
-        return callback
-    return partial(anyio.from_thread.run, callback, token=anyio.lowlevel.current_token())
+    token = anyio.lowlevel.current_token()
+
+    async def finish(result: Awaitable[object]) -> None:
+        await result
+
+    def bridge(argument: object) -> None:
+        if isinstance(result := callback(argument), Awaitable):
+            anyio.from_thread.run(finish, result, token=token)
+
+    return bridge if callable(callback) else callback
 
 
 class _Creator:

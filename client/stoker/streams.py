@@ -1,6 +1,6 @@
 """A streamed answer, to iterate with `for` or `async for`."""
 
-from collections.abc import AsyncIterator, Generator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Generator, Iterator
 from typing import Generic, Self, TypeVar
 
 from stoker.core.call import Line
@@ -15,6 +15,8 @@ class _Handle:
         self._line = line
         self._generation = generation
         self._left = False
+        self._readers: list[None] = []
+        """One for each open loop or waiting read. A list counts safely, even in a finaliser."""
 
     @property
     def id(self) -> str:
@@ -28,15 +30,17 @@ class _Handle:
         self._generation.mailbox.close(discard=True)
         self._generation.cancel()
 
-    def _leave(self) -> None:
-        if not self._generation.ended:
-            self._left = True
-            self._line.post(self._generation.suspend)
-
-    def _come_back(self) -> None:
+    def _enter(self) -> None:
+        self._readers.append(None)
         if self._left:
             self._left = False
             self._line.post(self._generation.unsuspend)
+
+    def _leave_loop(self) -> None:
+        self._readers.pop()
+        if not self._readers and not self._generation.ended:
+            self._left = True
+            self._line.post(self._generation.suspend)
 
     def __del__(self) -> None:
         # With `on_token`, an app has no need to keep the stream.
@@ -56,19 +60,22 @@ class Stream(_Handle, Generic[C]):
         self._close()
 
     def __next__(self) -> C:
-        self._come_back()
+        self._enter()
         try:
             chunk: C = self._generation.mailbox.get()
         except ClosedError:
             raise StopIteration from None
+        finally:
+            self._readers.pop()
         return chunk
 
     def __iter__(self) -> Iterator[C]:
+        self._enter()
         try:
             while (chunk := next(self, None)) is not None:
                 yield chunk
         finally:
-            self._leave()
+            self._leave_loop()
 
     def __enter__(self) -> Self:
         return self
@@ -100,11 +107,13 @@ class AsyncStream(_Handle, Generic[C]):
     aclose = close
 
     async def __anext__(self) -> C:
-        self._come_back()
+        self._enter()
         try:
             chunk: C = await self._generation.mailbox.aget()
         except ClosedError:
             raise StopAsyncIteration from None
+        finally:
+            self._readers.pop()
         return chunk
 
     def __aiter__(self) -> AsyncIterator[C]:
@@ -122,13 +131,11 @@ class _AsyncLoop(AsyncIterator[C]):
 
     def __init__(self, stream: AsyncStream[C]) -> None:
         self._stream = stream
+        stream._enter()
 
-    async def __anext__(self) -> C:
-        try:
-            return await anext(self._stream)
-        except BaseException:  # A cancelled task's traceback can keep this object alive.
-            self._stream._leave()
-            raise
+    def __anext__(self) -> Awaitable[C]:
+        # As a coroutine, this would be kept alive by a cancelled task's traceback.
+        return anext(self._stream)
 
     def __del__(self) -> None:
-        self._stream._leave()
+        self._stream._leave_loop()

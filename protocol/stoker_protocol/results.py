@@ -58,6 +58,7 @@ class Accepted(Camel):
     digest: str
     context_size: int
     prompt_tokens: int
+    model_id: str
 
 
 class Pulled(Camel, Generic[C]):

@@ -7,6 +7,7 @@ from typer import Option
 from stoker.cli import options
 from stoker.config import read_config
 from stoker.core.connection import Connection
+from stoker.gateway.port import open_port
 from stoker.launch import find_address
 from stoker_protocol.errors import AbortedError
 
@@ -43,9 +44,9 @@ def gateway(
     address = find_address(
         connect or (chosen.bind and options.dialled(chosen.bind)), key, server_key
     )
-    server = Gateway(chosen)
+    port = open_port(chosen)
     connection = Connection(address, chosen.http.worker_timeout_seconds)
     try:
-        server.run(connection, chosen.models)
+        Gateway(port, chosen, connection, chosen.models).serve_all()
     finally:
         connection.shut(AbortedError("The gateway has stopped"))

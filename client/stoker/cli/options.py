@@ -74,7 +74,11 @@ def worker_config(
 
 def apply_log_level(config: Config, level: str | None) -> None:
     if level:
-        config.log_level = validate({"log_level": level.upper()}, Config).log_level
+        if (known := next((each for each in LOG_LEVELS if each == level.upper()), None)) is None:
+            raise ConfigError(
+                f"--log-level cannot be {level}. Choose from {', '.join(LOG_LEVELS)}."
+            )
+        config.log_level = known
 
 
 def add_models(config: Config, names: list[str] | None) -> None:

@@ -10,7 +10,6 @@ from typer import Argument, Option
 import stoker
 from stoker import places
 from stoker.cli import options
-from stoker.cli.progress import ProgressDisplay
 
 _SECONDS_TO_FIND_A_WORKER = 1.0
 
@@ -28,6 +27,8 @@ def run(
     messages = [{"role": "system", "content": system}] if system is not None else []
     messages.append({"role": "user", "content": prompt})
     with _find_worker(offline=offline) as client:
+        from stoker.cli.progress import ProgressDisplay  # No other command should wait for rich.
+
         with ProgressDisplay() as display:
             stream = client.chat.completions.create(
                 model=model,

@@ -13,8 +13,9 @@ from stoker import places
 from stoker.cli import options
 from stoker.config import Config
 from stoker.core.connection import Connection
+from stoker.gateway.port import open_port
 from stoker.supervision.supervisor import Supervisor
-from stoker_protocol.errors import AbortedError, WorkerUnavailableError
+from stoker_protocol.errors import AbortedError, ConfigError, WorkerUnavailableError
 from stoker_protocol.options import CatalogueEntry
 from stoker_protocol.settings import CANNOT_START, Address, WorkerSettings
 
@@ -41,6 +42,8 @@ def serve(
     chosen, endpoint = options.worker_config(
         config, models, bind, key, allow, log_level, insecure=insecure, offline=offline
     )
+    if endpoint.startswith("tcp://") and endpoint.endswith((":*", ":0")):
+        raise ConfigError(f"Cannot serve at {endpoint}: each new worker must have the same port")
     options.apply_http(chosen, http, api_key, allow_host, cors_origin, tls_cert, tls_key)
     options.start_logging(chosen.log_level)
     settings = chosen.for_worker(endpoint, places.find_home(), supervised=True)
@@ -67,9 +70,7 @@ def _alone(config: Config, settings: WorkerSettings) -> WorkerUnavailableError |
 
 
 def _with_gateway(config: Config, settings: WorkerSettings) -> WorkerUnavailableError | None:
-    from stoker.gateway.server import Gateway
-
-    gateway = Gateway(config)
+    port = open_port(config)
     address = Address(options.dialled(settings.endpoint))
     if settings.secret_key:  # The gateway is a client like any other, and needs a key too.
         public, secret = (key.decode() for key in zmq.curve_keypair())
@@ -79,14 +80,14 @@ def _with_gateway(config: Config, settings: WorkerSettings) -> WorkerUnavailable
         settings = msgspec.structs.replace(settings, allowed_clients=allowed)
     connection = Connection(address, config.http.worker_timeout_seconds)
 
-    def give_up(error: WorkerUnavailableError) -> None:
-        gateway.stop()
-        connection.shut(error)
-
     with ExitStack() as stack:
-        supervisor = Supervisor(settings, config.supervisor, _say, give_up)
+        supervisor = Supervisor(settings, config.supervisor, _say, connection.shut)
         stack.callback(supervisor.stop)
         stack.callback(connection.shut, AbortedError("The gateway has stopped"))
+        from stoker.gateway.server import Gateway  # This is slow, so the worker starts meanwhile.
+
         names = [entry.model_id for entry in config.models]
-        gateway.run(connection, [CatalogueEntry(name, name) for name in names])
+        Gateway(
+            port, config, connection, [CatalogueEntry(name, name) for name in names]
+        ).serve_all()
     return supervisor.failure

@@ -61,6 +61,10 @@ class Connection:
     def responsive(self) -> bool:
         return self._contact.responsive
 
+    @property
+    def ended(self) -> bool:
+        return self._end is not None
+
     def post(self, command: Command) -> None:
         self._inbox.post(command)
 

@@ -33,7 +33,11 @@ class Desk:
         fields = dict(arguments)
         hooks = {name: _callback(name, fields.pop(name, None)) for name in _HOOKS}
         timeout = _seconds(fields.pop("timeout", None))
-        fields |= fields.pop("extra_body", None) or {}
+        extra = fields.pop("extra_body", None) or {}
+        if not isinstance(extra, Mapping) or "stream" in extra:
+            message = "`extra_body` must be a mapping, without `stream`"
+            raise InvalidRequestError(message, param="extra_body")
+        fields |= extra
         body = validate(without_noise(_plain(fields)), kind)
         body.model = body.model and self._locate(body.model)
         generation = Generation(self.connection, body, timeout=timeout, **hooks)

@@ -55,8 +55,10 @@ class Generation(Work[Any]):
         """Whether a worker has accepted it, or is getting its model."""
         self._body = body
         self._client_id = client_id
-        self._model = body.model
-        self._options: ChatOptions | None = None
+        self._pin: Callable[[], tuple[str | None, ChatOptions]] = lambda: (
+            body.model,
+            ChatOptions(),
+        )
         self._transcript = Transcript(self.uuid, body)
         self._fold = None if body.stream else Fold()
         chat = isinstance(body, ChatCompletionRequest)
@@ -72,8 +74,7 @@ class Generation(Work[Any]):
 
     def begin(self, wishes: Wishes) -> None:
         """The model is settled now, so that a later `reload` cannot change it in mid-answer."""
-        self._model = self._model or wishes.default_model
-        self._options = wishes.options.get(self._model or "")
+        self._pin = wishes.pin(self._body.model)
         self._line.start(self)
 
     @property
@@ -96,7 +97,8 @@ class Generation(Work[Any]):
             pull = m.PullParams(self.uuid, self._transcript.count)
             return m.NextChunk(pull, uuid=new_id(), client_id=self._client_id)
         self._held = True
-        shared = (self._model, self._options, self._transcript.resume(self.crashes))
+        model, options = self._pin()
+        shared = (model or self._transcript.model, options, self._transcript.resume(self.crashes))
         if isinstance(self._body, ChatCompletionRequest):
             chat = m.ChatParams(*shared, request=self._body)
             return m.ChatStreamInit(chat, uuid=self.uuid, client_id=self._client_id)
@@ -175,7 +177,7 @@ class Generation(Work[Any]):
             self._abort()
 
     def _abort(self) -> None:
-        self._take(self._transcript.abort(self._model))
+        self._take(self._transcript.abort(self._pin()[0]))
 
     def _release(self) -> None:
         # The next Init has the same uuid, so it waits until the last one's reply has come.

@@ -21,6 +21,10 @@ class Transcript:
         self._first_token_after = 0.0
 
     @property
+    def model(self) -> str | None:
+        return self._accepted.model_id if self._accepted else None
+
+    @property
     def usage(self) -> Usage:
         prompt = self._accepted.prompt_tokens if self._accepted else 0
         return self._final or Usage.of(prompt, sum(len(each.tokens) for each in self._choices))
@@ -32,6 +36,7 @@ class Transcript:
 
     def add(self, chunk: Chunk) -> None:
         self.count += 1
+        chunk.model = self.model or chunk.model
         for choice in chunk.choices:
             so_far = self._choices[choice.index]
             so_far.tokens += [token.id for token in choice.tokens]
@@ -53,14 +58,16 @@ class Transcript:
 
     def abort(self, model: str | None) -> list[Chunk]:
         """Write the ending that the worker would have, had it been there to be interrupted."""
-        self.accept(Accepted(0, int(time.time()), "", 0, 0))
+        self.accept(Accepted(0, int(time.time()), "", 0, 0, model or ""))
         assert self._accepted
         pieces = [
             Piece(index, first=not choice.tokens, finish_reason="abort")
             for index, choice in enumerate(self._choices)
             if not choice.finished
         ]
-        writer = ChunkWriter(self._stream_id, self._body, model or "", self._accepted.created)
+        writer = ChunkWriter(
+            self._stream_id, self._body, self._accepted.model_id, self._accepted.created
+        )
         return writer.write_last(pieces, self.usage)
 
     def _time(self, timings: Timings) -> None:

@@ -2,6 +2,7 @@
 
 import ctypes
 from dataclasses import dataclass
+from functools import cached_property
 
 from llama_cpp import llama_cpp as native
 
@@ -49,6 +50,10 @@ class Vocabulary:
                     strips_right=bool(attributes & native.LLAMA_TOKEN_ATTR_RSTRIP),
                 )
 
+    @cached_property
+    def longest_piece(self) -> int:
+        return max(len(self.piece(token, markers=True)) for token in range(self.size))
+
     def encode(self, text: str, *, markers: bool) -> list[int]:
         """Tokenise, adding no BOS. With `markers`, a control token's spelling is that token."""
         data = text.encode()
@@ -80,6 +85,10 @@ class Vocabulary:
             if size >= 0:
                 return buffer.raw[:size]
             capacity = -size
+
+    def shown(self, token: int) -> bytes:
+        """What a token adds to an answer."""
+        return b"" if token in self.ends else self.piece(token)
 
     def spelling(self, token: int | None) -> str:
         return "" if token is None else self.piece(token, markers=True).decode(errors="replace")

@@ -37,7 +37,7 @@ class Choice:
         self._sampler.accept(token)
         self.generated += 1
         ends = token in self._vocabulary.ends
-        text = self._text.feed(b"" if ends else self._vocabulary.piece(token), last=ends)
+        text = self._text.feed(self._vocabulary.shown(token), last=ends)
         if ends or self._text.stopped:
             self.finish_reason = "stop"
         elif self.generated >= self.limit:

@@ -14,9 +14,9 @@ from stoker_engine.scheduling.lookup import Lookup
 from stoker_engine.scheduling.sequence import RANKS, Sequence
 from stoker_protocol.chunks import ChunkWriter, Piece
 from stoker_protocol.completions import Chunk, Timings, Usage
-from stoker_protocol.errors import ContextWindowSizeExceededError, InvalidRequestError
+from stoker_protocol.errors import InvalidRequestError
 from stoker_protocol.messages import ResumedChoice
-from stoker_protocol.requests import Body, ChatCompletionRequest
+from stoker_protocol.requests import Body
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +38,7 @@ class Generation:
     def __init__(self, order: Order, model: Model, context_size: int) -> None:
         body = order.body
         model.prompter.check_tokens(body.logit_bias or (), "logit_bias")
-        prompts = model.prompter.build(body, order.created)
+        prompts = list(model.prompter.build(body, order.created, context_size))
         self.model = model
         self.prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
         self.rank = RANKS[body.priority or "normal"]
@@ -49,7 +49,7 @@ class Generation:
         self.choices: dict[Sequence, Choice] = {}
         self._by_prompt: list[tuple[Prompt, list[Sequence]]] = []
         for prompt in prompts:
-            room = _room_after(prompt, context_size, body)
+            room = context_size - len(prompt.tokens)
             self._by_prompt.append((prompt, [self._add(prompt, room) for _ in range(body.n)]))
         if order.replay:
             self._replay(order.replay)
@@ -137,16 +137,3 @@ class Generation:
                 timings.decode_tokens_per_s = (self._sampled - 1) / decoding
         completion = sum(choice.generated for choice in self.choices.values())
         return Usage.of(self.prompt_tokens, completion, cached, timings)
-
-
-def _room_after(prompt: Prompt, context_size: int, body: Body) -> int:
-    length = len(prompt.tokens)
-    if length >= context_size:
-        raise ContextWindowSizeExceededError(
-            f"The prompt is {length} tokens, and the context window of {context_size} must hold"
-            " it and the answer. Shorten the prompt, or raise `context_window_size`.",
-            param="messages" if isinstance(body, ChatCompletionRequest) else "prompt",
-            prompt_tokens=length,
-            limit=context_size,
-        )
-    return context_size - length

@@ -7,6 +7,7 @@ the result is tokenised.
 
 import re
 from collections.abc import Iterable
+from itertools import islice
 
 from stoker_engine.backend.vocabulary import Vocabulary
 
@@ -39,6 +40,10 @@ class Markers:
         """The model's own answers keep user-defined markers: templates look for `</think>`."""
         pattern = self._hidden_in_answers if from_model else self._hidden
         return pattern.sub(lambda found: f"{_OPEN}{found[0].encode().hex()}{_CLOSE}", text)
+
+    def count(self, text: str, up_to: int) -> int:
+        """How many markers of any kind it spells. llama.cpp's time grows with their square."""
+        return sum(1 for _ in islice(_any_of(self._vocabulary.specials).finditer(text), up_to))
 
     def encode(self, rendered: str) -> list[int]:
         if _OPEN not in rendered:

@@ -1,14 +1,16 @@
 """Builds the prompts of a chat or a text completion."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 from stoker_engine.backend.vocabulary import Vocabulary
 from stoker_engine.prompt.markers import Markers
 from stoker_engine.prompt.template import ChatTemplate
-from stoker_protocol.errors import InvalidRequestError
+from stoker_protocol.errors import ContextWindowSizeExceededError, InvalidRequestError
 from stoker_protocol.requests import Body, ChatCompletionRequest, Message
+
+_QUICK_TO_TOKENISE = 100_000
 
 
 @dataclass(frozen=True)
@@ -31,14 +33,25 @@ class Prompter:
         bos, eos = map(self._vocabulary.spelling, (self._vocabulary.bos, self._vocabulary.eos))
         return ChatTemplate(self._source, bos, eos)
 
-    def build(self, body: Body, created: int) -> list[Prompt]:
+    def build(self, body: Body, created: int, context_size: int) -> Iterator[Prompt]:
         if isinstance(body, ChatCompletionRequest):
-            prompts = [self._chat(body.messages, created)]
-        else:
-            prompts = [Prompt(self._completion(each, body.suffix)) for each in body.prompts]
-        if not all(prompt.tokens for prompt in prompts):
-            raise InvalidRequestError("The prompt is empty, and this model has no start token")
-        return prompts
+            messages = [self._for_template(each) for each in body.messages]
+            rendered = self._template.render(messages, created)
+            self._refuse_hopeless(rendered, context_size, "messages")
+            yield _fitting(self._chat(rendered), context_size, "messages")
+            return
+        for each in body.prompts:
+            for text in (each, body.suffix):
+                self._refuse_hopeless(text, context_size, "prompt")
+            yield _fitting(Prompt(self._completion(each, body.suffix)), context_size, "prompt")
+
+    def _refuse_hopeless(self, text: object, context_size: int, param: str) -> None:
+        """Tokenising megabytes takes minutes and cannot be interrupted, so they are sized first."""
+        if isinstance(text, str) and len(text) > _QUICK_TO_TOKENISE:
+            fewest = len(text) // self._vocabulary.longest_piece
+            fewest = max(fewest, self._markers.count(text, up_to=context_size))
+            if fewest >= context_size:
+                raise _too_long(fewest, context_size, param, "at least ")
 
     def check_tokens(self, tokens: Iterable[int], param: str) -> None:
         """llama.cpp aborts the process on a token that it does not have."""
@@ -47,8 +60,7 @@ class Prompter:
             message = f"`{param}` has the token id {stray}, but the vocabulary is 0 to {size - 1}"
             raise InvalidRequestError(message, param=param, limit=size)
 
-    def _chat(self, messages: list[Message], created: int) -> Prompt:
-        rendered = self._template.render([self._for_template(each) for each in messages], created)
+    def _chat(self, rendered: str) -> Prompt:
         tokens = self._with_bos(self._markers.encode(rendered))
         turns = [i + 1 for i, token in enumerate(tokens) if token in self._vocabulary.ends]
         # After the system prompt, and on both sides of the last message.
@@ -84,3 +96,22 @@ class Prompter:
         if bos is None or not self._vocabulary.adds_bos or tokens[:1] == [bos]:
             return tokens
         return [bos, *tokens]
+
+
+def _fitting(prompt: Prompt, context_size: int, param: str) -> Prompt:
+    if not prompt.tokens:
+        message = "The prompt is empty, and this model has no start token"
+        raise InvalidRequestError(message, param=param)
+    if len(prompt.tokens) >= context_size:
+        raise _too_long(len(prompt.tokens), context_size, param)
+    return prompt
+
+
+def _too_long(length: int, limit: int, param: str, bound: str = "") -> InvalidRequestError:
+    return ContextWindowSizeExceededError(
+        f"The prompt is {bound}{length} tokens, and the context window of {limit} must hold it"
+        " and the answer. Shorten the prompt, or raise `context_window_size`.",
+        param=param,
+        prompt_tokens=length,
+        limit=limit,
+    )

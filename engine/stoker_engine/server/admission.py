@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from stoker_engine.server.session import Session
 from stoker_protocol.errors import InvalidRequestError, OverloadedError
+from stoker_protocol.options import Sampling
 from stoker_protocol.requests import Body
 from stoker_protocol.settings import Limits
 
@@ -14,18 +15,22 @@ class Admission:
         self._choices = 0
         self._bytes = 0
 
-    def admit(self, session: Session, body: Body, size: int) -> Callable[[], None]:
-        """Take a place in the queue, and return what gives it back."""
-        limits, choices, stops = self._limits, body.choice_count, body.stop_strings
+    def check(self, sampling: Sampling, choices: int = 1) -> None:
+        stops = sampling.stop_strings
         longest_stop = max(map(len, stops), default=0)
         for what, param, value, limit in (
             ("choices", "n", choices, "max_n"),
             ("stop strings", "stop", len(stops), "max_stop_strings"),
             ("characters in a stop string", "stop", longest_stop, "max_stop_length"),
         ):
-            if value > (most := getattr(limits, limit)):
+            if value > (most := getattr(self._limits, limit)):
                 message = f"`{param}` asks for {value} {what}, and the limit is {most} ({limit})"
                 raise InvalidRequestError(message, param=param, limit=most)
+
+    def admit(self, session: Session, body: Body, size: int) -> Callable[[], None]:
+        """Take a place in the queue, and return what gives it back."""
+        limits, choices = self._limits, body.choice_count
+        self.check(body, choices)
         for what, value, limit in (
             (
                 "open streams for this client",

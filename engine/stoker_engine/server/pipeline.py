@@ -59,11 +59,13 @@ class Pipeline:
 
     async def load(self, wanted: Wanted, owner: object, report: Report, crashes: int) -> ModelInfo:
         await anyio.lowlevel.checkpoint_if_cancelled()
+        self._admission.check(wanted.options)
         files = await self._pool.fetch(wanted, report, look_again=True)
         async with (
             self._quarantine.admit(owner, crashes, report),
             self._pool.use(wanted, files, owner, report, announce=True) as model,
         ):
+            model.prompter.check_tokens(wanted.options.logit_bias or (), "logit_bias")
             return model.describe(wanted.name, wanted.options)
 
     def generate(
@@ -98,6 +100,8 @@ class Pipeline:
         def on_end() -> None:
             leave_queue()
             del session.open_streams[stream]
+            if not streamed:
+                session.streams.pop(call.uuid, None)
             log.info("%s: ended after %.2f s", call.uuid, time.monotonic() - call.received)
 
         stream.on_end = on_end
@@ -140,7 +144,7 @@ class Pipeline:
             if stream.ended:
                 return
             accepted = Accepted(
-                order.seed, order.created, files.digest, size, generation.prompt_tokens
+                order.seed, order.created, files.digest, size, generation.prompt_tokens, wanted.name
             )
             stream.start(generation, accepted, cautiously=alone)
             if alone:

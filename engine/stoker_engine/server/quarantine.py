@@ -17,6 +17,7 @@ class Quarantine:
     def __init__(self, decode_loop: DecodeLoop) -> None:
         self._decode_loop = decode_loop
         self._turn = anyio.Lock()
+        self._starting = 0
 
     @asynccontextmanager
     async def admit(self, who: object, crashes: int, report: Report) -> AsyncIterator[bool]:
@@ -29,9 +30,16 @@ class Quarantine:
             if self._turn.locked():
                 async with self._turn:
                     pass
-            yield False
+            self._starting += 1
+            try:
+                yield False
+            finally:
+                self._starting -= 1
             return
         async with self._turn:
+            while self._starting:  # Another's load could be what kills this worker.
+                report("queue", 0, 1)
+                await anyio.sleep(_TIME_TO_SEND)
             self._decode_loop.isolate(who)
             try:
                 # The client counts a crash only against a request that it knows had its turn.

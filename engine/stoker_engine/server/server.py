@@ -174,7 +174,10 @@ class Server:
     def _apply_log_level(self) -> None:
         """The log is shared, so the client that wants the most gets it."""
         asked = [LOG_LEVELS[each.log_level] for each in self._sessions.values() if each.log_level]
-        log.setLevel(min(asked, default=LOG_LEVELS[self._settings.log_level]))
+        level = self._settings.log_level
+        if not asked or level != "WARN" or self._router.binding.remote:
+            asked.append(LOG_LEVELS[level])  # No client silences what an operator asked for.
+        log.setLevel(min(asked))
 
     def _status(self) -> Status:
         return Status(

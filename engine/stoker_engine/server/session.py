@@ -49,7 +49,7 @@ class Session:
         for load in self.loads:
             if uuid in (None, load.call.uuid):
                 load.abort()
-        for stream_id, stream in self.streams.items():
+        for stream_id, stream in list(self.streams.items()):
             if uuid in (None, stream_id):
                 stream.interrupt()
 

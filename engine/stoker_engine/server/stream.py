@@ -1,5 +1,6 @@
 """A generation as its client sees it: a buffer of numbered chunks, and the pulls that wait."""
 
+import copy
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -28,7 +29,8 @@ class Stream:
     def __init__(
         self, order: Order, model: str, after: int, decode_loop: DecodeLoop, *, streamed: bool
     ) -> None:
-        self._order = order
+        self._order: Order | None = order
+        self._received = order.received
         self._model = model
         self._decode_loop = decode_loop
         self._fold = None if streamed else Fold()
@@ -85,8 +87,8 @@ class Stream:
     def interrupt(self) -> None:
         if self.started:
             self._decode_loop.abort(self)
-        elif not self.ended:
-            self._abort_unstarted()
+        elif self._order:
+            self._abort_unstarted(self._order)
 
     def on_chunks(self, chunks: list[Chunk]) -> None:
         if self.ended:
@@ -102,7 +104,7 @@ class Stream:
         self._settle()
 
     def on_progress(self, stage: Stage, completed: int, total: int) -> None:
-        self._progress = progress_of(self._model, self._order.received, stage, completed, total)
+        self._progress = progress_of(self._model, self._received, stage, completed, total)
         self._settle()
 
     def on_error(self, error: StokerError) -> None:
@@ -110,20 +112,19 @@ class Stream:
         if not self.ended:
             if self.started:
                 self._decode_loop.abort(self)
-            self._error = error
+            self._error = copy.copy(error)  # Its traceback holds the request.
             self._end()
             self._settle()
 
-    def _abort_unstarted(self) -> None:
-        order = self._order
+    def _abort_unstarted(self, order: Order) -> None:
         so_far = [(len(each.tokens), each.finished) for each in order.replay]
         so_far = so_far or [(0, False)] * order.body.choice_count
         pieces = [Piece(i, n == 0, "", "abort") for i, (n, done) in enumerate(so_far) if not done]
-        self._answer = Accepted(order.seed, order.created, "", 0, 0)
+        self._answer = Accepted(order.seed, order.created, "", 0, 0, self._model)
         self.on_chunks(order.writer.write_last(pieces, Usage.of(0, sum(n for n, _ in so_far))))
 
     def _end(self) -> None:
-        self.ended = True
+        self.ended, self._order = True, None
         self.scope.cancel()
         self.on_end()
 

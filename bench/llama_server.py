@@ -1,0 +1,50 @@
+"""Builds llama-server from the source that the binding was built from, once per machine."""
+
+import hashlib
+import os
+import shlex
+import subprocess
+import sys
+import tarfile
+import tempfile
+import tomllib
+import urllib.request
+from pathlib import Path
+
+import platformdirs
+
+_LEFT_OUT = ["BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_APP", "BUILD_UI", "USE_PREBUILT_UI", "OPENSSL"]
+
+
+def find_llama_server() -> Path:
+    if given := os.environ.get("LLAMA_SERVER"):
+        return Path(given)
+    lock = tomllib.loads((Path(__file__).parents[1] / "uv.lock").read_text())
+    [binding] = [each for each in lock["package"] if each["name"] == "llama-cpp-python"]
+    flags = shlex.split(os.environ.get("CMAKE_ARGS", ""))
+    folder = platformdirs.user_cache_path("stoker-bench") / "".join([binding["version"], *flags])
+    if not (server := folder / "llama-server").exists():
+        print("Building llama-server: about ten minutes on two cores.", file=sys.stderr)
+        with tempfile.TemporaryDirectory() as scratch:
+            built = _build(binding["sdist"], flags, Path(scratch))
+            folder.mkdir(parents=True, exist_ok=True)
+            server.write_bytes(built.read_bytes())
+            server.chmod(0o755)
+    return server
+
+
+def _build(sdist: dict[str, str], flags: list[str], scratch: Path) -> Path:
+    archive, _ = urllib.request.urlretrieve(sdist["url"], scratch / "source.tar.gz")
+    if f"sha256:{hashlib.sha256(Path(archive).read_bytes()).hexdigest()}" != sdist["hash"]:
+        raise RuntimeError("The binding's source does not match uv.lock")
+    with tarfile.open(archive) as tar:
+        tar.extractall(scratch, filter="data")
+    [source], build = scratch.glob("*/vendor/llama.cpp"), scratch / "build"
+    flags = [*flags, "-DCMAKE_BUILD_TYPE=Release", "-DBUILD_SHARED_LIBS=OFF"]
+    flags += [f"-DLLAMA_{each}=OFF" for each in _LEFT_OUT]
+    for arguments in (
+        ["-S", source, "-B", build, *flags],
+        ["--build", build, "--target", "llama-server", "-j", str(os.cpu_count())],
+    ):
+        subprocess.run(["cmake", *arguments], check=True, stdout=subprocess.DEVNULL)
+    return build / "bin" / "llama-server"

@@ -1,0 +1,126 @@
+"""The servers in the race, as black boxes: a command, a port, and streamed OpenAI requests."""
+
+import http.client
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+from pathlib import Path
+
+import psutil
+
+from bench import kit
+from bench.llama_server import find_llama_server
+from stoker_engine.host import usable_cores
+
+# llama-server's defaults, sent to every server so that all do the same work.
+SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
+STOKER, DEFAULT, NP8, TUNED, BINDING = (
+    "Stoker",
+    "llama-server",
+    "-np 8",
+    "tuned",
+    "llama-cpp-python",
+)
+
+
+class Server:
+    def __init__(self, name: str, command: list[object]) -> None:
+        """`{port}` in the command is filled in."""
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self.port = probe.getsockname()[1]
+        self.name = name
+        self.peak_bytes = 0
+        self._command = [str(each).replace("{port}", str(self.port)) for each in command]
+        self._home = tempfile.TemporaryDirectory(prefix="stoker")
+        self.endpoint = f"ipc://{self._home.name}/run/worker.sock"
+        self.start()
+
+    def start(self) -> None:
+        environment = os.environ | {"STOKER_HOME": self._home.name}
+        log = Path(self._home.name) / "log"
+        with log.open("w") as output:
+            self._process = psutil.Popen(
+                self._command, env=environment, stdout=output, stderr=output
+            )
+        while self._process.poll() is None:
+            with suppress(OSError), closing(self._connect()) as connection:
+                connection.request("GET", "/v1/models" if self.name == BINDING else "/health")
+                if connection.getresponse().status == 200:
+                    return
+            time.sleep(0.02)
+        raise RuntimeError(f"{self.name} did not start:\n{log.read_text()}")
+
+    def stop(self) -> None:
+        family = [self._process, *self._process.children(recursive=True)]
+        self.peak_bytes = max(self.peak_bytes, sum(map(_peak_memory, family)))
+        self._process.terminate()
+        try:
+            self._process.wait(30)
+        except (subprocess.TimeoutExpired, psutil.TimeoutExpired):
+            self._process.kill()
+
+    def close(self) -> None:
+        self.stop()
+        self._home.cleanup()
+
+    def send(self, **body: object) -> http.client.HTTPConnection:
+        path = "/v1/completions" if "prompt" in body else "/v1/chat/completions"
+        # The binding's server has no `ignore_eos`, and the others need no bias.
+        endless = {"logit_bias": dict.fromkeys(kit.vocabulary().ends, -100)}
+        endless = endless if self.name == BINDING else {"ignore_eos": True}
+        connection = self._connect()
+        text = json.dumps({**SAMPLING, **endless, "stream": True, **body})
+        connection.request("POST", path, text, {"content-type": "application/json"})
+        return connection
+
+    def ask(
+        self, until: Callable[[kit.Timeline], object] | None = None, **body: object
+    ) -> kit.Timeline:
+        """Time each token. With `until`, hang up as soon as it returns true."""
+        timeline = kit.Timeline()
+        with closing(self.send(**body)) as connection, connection.getresponse() as response:
+            timeline.status = response.status
+            if response.status not in (200, 429):
+                raise RuntimeError(f"{self.name}: {response.read().decode()}")
+            for line in response:
+                for choice in json.loads(line[6:])["choices"] if line[:7] == b"data: {" else ():
+                    if text := choice.get("text") or choice.get("delta", {}).get("content"):
+                        timeline.mark(text)
+                    timeline.finished |= bool(choice.get("finish_reason"))
+                if until and until(timeline):
+                    break
+        return timeline
+
+    def _connect(self) -> http.client.HTTPConnection:
+        return http.client.HTTPConnection("127.0.0.1", self.port, timeout=1800)
+
+
+def start(name: str, *flags: object) -> Server:
+    model, cores = kit.model_path(), usable_cores()
+    if name == STOKER:
+        command = [sys.executable, "-m", "stoker", "serve", model, "--http", "127.0.0.1:{port}"]
+    elif name == BINDING:
+        command = [sys.executable, "-m", "llama_cpp.server", "--model", model, "--port", "{port}"]
+        command += ["--host", "127.0.0.1", "--n_ctx", 8192, "--n_gpu_layers", -1]
+        command += ["--n_threads", cores, "--n_threads_batch", cores, "--interrupt_requests", False]
+    else:
+        command = [find_llama_server(), "-m", model, "--port", "{port}"]
+        command += {
+            DEFAULT: [],
+            NP8: ["-np", 8, "-c", 16384],  # Or a slot has too little room for the long prompts.
+            TUNED: ["-np", 8, "-kvu", "-b", 64, "-ub", 64, "--spec-type", "ngram-simple"],
+        }[name]
+    return Server(name, [*command, *flags])
+
+
+def _peak_memory(process: psutil.Process) -> int:
+    with suppress(OSError):
+        status = Path(f"/proc/{process.pid}/status").read_text()
+        return int(status.split("VmHWM:")[1].split()[0]) * 1024
+    return process.memory_info().rss

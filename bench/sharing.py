@@ -1,0 +1,62 @@
+"""What other work costs a client: background generations, and prefixes idle in the cache."""
+
+import time
+from random import Random
+
+import stoker
+from bench import kit, scenarios
+
+BACKGROUND, BACKGROUND_TOKENS, IDLE_PREFIXES = 16, 96, 4
+
+
+def first_token(client: stoker.Client, dice: Random) -> float:
+    messages = kit.question(dice)
+    return kit.timed_chat(
+        client, messages=messages, max_tokens=16, priority="interactive"
+    ).first_token
+
+
+def beside_background(client: stoker.Client, dice: Random) -> float:
+    options = {"max_tokens": BACKGROUND_TOKENS, "ignore_eos": True, "priority": "background"}
+    create = client.chat.completions.create
+    streams = [
+        create(messages=kit.question(dice), stream=True, **options) for _ in range(BACKGROUND)
+    ]
+    for stream in streams:
+        next(stream)
+    time.sleep(dice.uniform(0.1, 0.5))
+    seconds = first_token(client, dice)
+    if any(list(stream)[-1].usage.completion_tokens != BACKGROUND_TOKENS for stream in streams):
+        raise RuntimeError("The background did not finish")
+    return seconds
+
+
+def main() -> None:
+    kit.heading("Sharing")
+    dice = Random(0)
+    with stoker.spawn() as client, stoker.spawn() as empty:
+        for each in (client, empty):
+            each.reload(kit.MODEL)
+            first_token(each, dice)
+        idle, busy = [], []
+        for _ in range(kit.ROUNDS):
+            idle.append(first_token(client, dice))
+            busy.append(beside_background(client, dice))
+        print(
+            f"First token when idle, s: {kit.spread(idle)}. Beside background: {kit.spread(busy)}"
+        )
+        kit.verdict("Beside background / idle", kit.ratios(busy, idle), under=3)
+
+        for _ in range(IDLE_PREFIXES):
+            kit.timed_chat(client, messages=scenarios.long_chat(dice), max_tokens=1)
+        rates = {client: [], empty: []}
+        for turn in range(kit.ROUNDS):
+            body = {"messages": kit.question(dice), "max_tokens": 128, "seed": turn}
+            for each in rates:
+                rates[each].append(kit.timed_chat(each, **body).rate)
+        ratio = kit.spread(kit.ratios(rates[client], rates[empty]))
+        print(f"Rate with {IDLE_PREFIXES * scenarios.LONG_PROMPT} idle tokens / with none: {ratio}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,114 @@
+"""Placement is checked everywhere. The tests marked `gpu` need one: `make test-gpu`."""
+
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+import stoker
+from stoker_engine.backend import weights
+from stoker_engine.backend.devices import Gpu, find_gpus
+from stoker_engine.backend.native_log import start_backend
+from stoker_engine.backend.placement import Shape, choose_gpus, layers_that_fit
+from stoker_protocol.options import ChatOptions
+from tests.kit import REAL_MODEL, chat, eventually, fold, take
+
+GIB = 2**30
+EIGHT_B = Shape(weight_bytes=int(4.6 * GIB), layers=33, cache_bytes_per_token=128 * 1024)
+FIXED = {"seed": 1, "max_tokens": 30, "ignore_eos": True}
+
+
+def logprobs(client):
+    answer = client.completions.create(prompt="Hello" * 30, logprobs=5, max_tokens=1)
+    return list(answer.choices[0].logprobs.top_logprobs[0].values())
+
+
+@pytest.mark.parametrize(
+    ("free", "options", "layers"),
+    [
+        ([24], {}, 33),
+        ([4], {}, 18),
+        ([0.5], {}, 0),
+        ([4, 4], {}, 33),
+        ([8], {"context_window_size": 32768}, 24),
+        ([24, 2], {"tensor_split": [1, 1]}, 12),
+        ([24, 0], {"tensor_split": [1, 0]}, 33),
+    ],
+)
+def test_layers_are_fitted_to_free_memory(free, options, layers):
+    gpus = [Gpu(f"CUDA{i}", "", int(size * GIB)) for i, size in enumerate(free)]
+    assert layers_that_fit(EIGHT_B, gpus, ChatOptions(**options)) == layers
+
+
+def test_a_models_shape_is_read_without_loading_it(models):
+    start_backend()
+    shapes = [
+        weights._shape_of([Path(models[k])], ChatOptions())
+        for k in ("dense", "hybrid", "recurrent")
+    ]
+    assert [(each.layers, each.cache_bytes_per_token) for each in shapes] == [
+        (3, 512),
+        (3, 256),
+        (3, 0),
+    ]
+    assert shapes[0].weight_bytes == pytest.approx(os.path.getsize(models["dense"]), rel=0.02)
+
+
+def test_devices_are_chosen_by_name(client, models):
+    found = [Gpu("CUDA0", "", 1), Gpu("CUDA1", "", 1)]
+    assert choose_gpus(found, ChatOptions(devices=["CUDA1"])) == found[1:]
+    with pytest.raises(stoker.InvalidRequestError, match="no GPU 'Voodoo2'"):
+        client.reload(models["dense"], devices=["Voodoo2"])
+    with pytest.raises(stoker.InvalidRequestError, match="16 shares"):
+        client.reload(models["dense"], tensor_split=[1] * 16)
+
+
+def test_cache_types_and_flash_attention_take_effect(spawn, models):
+    client, errors = spawn(), []
+    exact = logprobs(client)
+    for options in (
+        {"flash_attention": True},
+        {"kv_cache_type": "q8_0"},
+        {"kv_cache_type": "q4_0"},
+    ):
+        client.reload(models["dense"], **options)
+        errors.append(max(abs(a - b) for a, b in zip(logprobs(client), exact, strict=True)))
+    assert 0 < errors[0] < errors[1] < errors[2] < 0.5
+    with pytest.raises(stoker.InvalidRequestError, match="needs `flash_attention`"):
+        client.reload(models["dense"], kv_cache_type="q8_0", flash_attention=False)
+
+
+@pytest.mark.gpu
+def test_every_layer_is_offloaded_and_agrees_with_the_cpu(spawn, each_model):
+    on_gpu, on_cpu = spawn(None), spawn(None)
+    info = on_gpu.reload(each_model)
+    assert (info.gpu_layers, info.device != "CPU", info.warnings) == (3, True, [])
+    assert on_cpu.reload(each_model, gpu_layers=0).device == "CPU"
+    assert logprobs(on_gpu) == pytest.approx(logprobs(on_cpu), abs=0.02)
+
+
+@pytest.mark.gpu
+def test_an_answer_on_the_gpu_resumes_after_a_kill(spawn, each_model):
+    client, options = spawn(each_model), FIXED | {"max_tokens": 600}
+    chunks = take(stream := chat(client, **options), 5)
+    os.kill(client.status().pid, signal.SIGKILL)
+    assert fold([*chunks, *stream]).usage[1] == 600
+    assert client.status().models[0].gpu_layers == 3
+
+
+@pytest.mark.gpu
+@pytest.mark.timeout(600)
+def test_unloading_returns_the_gpus_memory(spawn, real_home):
+    def free():
+        return sum(gpu.free_bytes for gpu in find_gpus())
+
+    start_backend()
+    client = spawn(home=real_home)
+    fold(chat(client, **FIXED))  # The driver's own memory is taken by now.
+    before = free()
+    client.reload(REAL_MODEL)
+    taken = before - free()
+    assert taken > 100 * 2**20
+    client.unload(REAL_MODEL)
+    eventually(lambda: before - free() < taken / 4)

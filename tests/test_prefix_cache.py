@@ -1,0 +1,112 @@
+import os
+import shutil
+import signal
+import stat
+
+import pytest
+
+from tests.kit import chat, eventually, fold, only, say, take
+
+FIXED = {"seed": 1, "max_tokens": 20, "ignore_eos": True, "logit_bias": only("abcdefg")}
+
+
+def long_chat(last="Go on", topic="x"):
+    turns = [("system", topic * 200), ("user", "y" * 200), ("assistant", "z" * 200), ("user", last)]
+    return [{"role": role, "content": content} for role, content in turns]
+
+
+def ask(client, messages, **keywords):
+    """The answer, and how many of its prompt's tokens were cached."""
+    chunks = list(chat(client, messages, **FIXED | keywords))
+    return fold(chunks), chunks[-1].usage.prompt_tokens_details.cached_tokens
+
+
+@pytest.fixture
+def once(command, connect, models, home):
+    """Asks a new bare worker, which is then stopped."""
+
+    def run(*chats, toml="", model=models["dense"], **options):
+        (home / "stoker.toml").write_text(f"threads = 1\n{toml}")
+        worker, client = command("worker", "--config", home / "stoker.toml"), connect()
+        client.reload(model, **options)
+        answers = [ask(client, messages) for messages in chats]
+        client.close()
+        worker.terminate()
+        assert worker.wait(10) == 0
+        return answers[-1]
+
+    return run
+
+
+def test_editing_the_last_message_reuses_all_before_it(client, each_model, tmp_path):
+    ask(client, long_chat("One thing"), model=each_model)
+    warm, cached = ask(client, long_chat("Another"), model=each_model)
+    cold = ask(client, long_chat("Another"), model=shutil.copy(each_model, tmp_path))
+    assert (warm, 0) == cold
+    assert cached >= warm.usage[0] - len("\n<user\nAnother>\n<assistant\n")
+
+
+def test_clients_that_arrive_together_compute_their_prefix_once(connect, endpoint, each_model):
+    clients = [connect(endpoint) for _ in range(4)]
+    streams = [
+        chat(c, say("q" * 900 + str(i)), model=each_model, **FIXED) for i, c in enumerate(clients)
+    ]
+    usages = [list(stream)[-1].usage for stream in streams]
+    assert sum(u.prompt_tokens - u.prompt_tokens_details.cached_tokens for u in usages) < 1100
+
+
+def test_an_operator_can_keep_clients_apart_even_through_a_restart(spawn, connect, models):
+    client = spawn(config={"cache": {"shared": False}})
+    other = connect(client.endpoint)
+    assert ask(client, long_chat())[1] == ask(other, long_chat(), model=models["dense"])[1] == 0
+    os.kill(client.status().pid, signal.SIGTERM)
+    assert ask(connect(client.endpoint), long_chat(), model=models["dense"])[1] == 0
+    assert ask(client, long_chat())[1] > 600
+
+
+def test_a_prefix_outlives_its_worker(once, each_model, home):
+    cold, _ = once(long_chat(), model=each_model)
+    warm, cached = once(long_chat(), model=each_model)
+    assert (warm, cached > 600) == (cold, True)
+    modes = {stat.S_IMODE(file.stat().st_mode) for file in (home / "cache").iterdir()}
+    assert (stat.S_IMODE((home / "cache").stat().st_mode), modes) == (0o700, {0o600})
+
+
+def test_a_damaged_or_foreign_entry_is_a_miss(once, home, models):
+    cold = once(long_chat())
+    [file] = (home / "cache").iterdir()
+    whole = file.read_bytes()
+    flipped = whole[:-999] + bytes([whole[-999] ^ 1]) + whole[-998:]
+    for data in (flipped, whole[:-1], b"", whole.replace(b"prefix-1", b"prefix-2")):
+        file.write_bytes(data)
+        assert once(long_chat()) == cold
+    assert once(long_chat(), model=models["hybrid"])[1] == 0
+    assert once(long_chat(), kv_cache_type="f16")[1] == 0
+    assert once(long_chat())[1] > 600
+
+
+def test_the_disk_keeps_the_latest_within_its_cap(once, home):
+    toml = "cache.max_disk_bytes = 1_500_000"  # Room for two.
+    once(*(long_chat(topic=topic) for topic in "ABCD"), toml=toml)
+    assert sum(file.stat().st_size for file in (home / "cache").iterdir()) <= 1_500_000
+    assert once(long_chat(topic="C"), toml=toml)[1] > 600
+    assert once(long_chat(topic="A"), toml=toml)[1] == 0
+
+
+def test_the_disk_can_be_turned_off_or_unusable(once, home):
+    expected = once(long_chat(), toml="cache.disk = false")
+    assert not (home / "cache").exists()
+    (home / "cache").write_text("A file is in the way")
+    assert once(long_chat()) == expected
+
+
+def test_a_crash_resumes_from_the_disk_which_spawn_then_clears(spawn, home, each_model):
+    client, options = spawn(each_model), FIXED | {"max_tokens": 900}
+    chunks = take(stream := chat(client, long_chat(), **options), 5)
+    eventually(lambda: any(each.stat().st_size for each in home.rglob("*.state")))
+    os.kill(client.status().pid, signal.SIGKILL)
+    chunks += stream
+    assert chunks[-1].usage.prompt_tokens_details.cached_tokens > 200
+    assert fold(chunks) == fold(chat(client, long_chat(), **options))
+    client.close()
+    assert not list(home.rglob("*.state"))
