@@ -61,3 +61,12 @@ def test_each_penalty_counts_what_it_should(sampling, prompt, generated, best):
 def test_broken_logits_are_an_error():
     with pytest.raises(InternalError, match="not a number"):
         Sampler(Sampling(), 0, 0, [], []).sample(np.full(9, np.nan, np.float32))
+
+
+def test_the_shortcut_for_top_k_draws_what_the_whole_vocabulary_would():
+    dice = np.random.default_rng(0)
+    for seed in range(200):
+        row = dice.normal(0, 2, 20_001).astype(np.float32)
+        masked = np.where(row >= np.sort(row)[-40], row, -np.inf)
+        short, whole = (Sampler(Sampling(top_k=k, top_p=0.9), seed, 0, [], []) for k in (40, 0))
+        assert short.sample(row) == whole.sample(masked)

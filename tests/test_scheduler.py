@@ -67,7 +67,9 @@ def test_whatever_fits_alone_finishes_within_the_memory(wanted, slots, cells, re
     for _ in range(5000):
         if wanted:
             prompt, length, client, priority = wanted.pop()
-            sequence = Sequence(prompt, client, priority, {len(prompt) // 2, len(prompt) - 1})
+            sequence = Sequence(
+                prompt, client, priority, () if rewinds else {len(prompt) // 2, len(prompt) - 1}
+            )
             sequence.max_length, sequence.lookup = (
                 len(prompt) + length,
                 Lookup() if rewinds else None,

@@ -178,3 +178,14 @@ def test_replay_from_any_cut_gives_the_rest(open_wire, endpoint, each_model, see
 def test_a_resume_that_cannot_be_is_refused(wire, models, resume, name):
     params = {"modelId": models["dense"], "request": {"prompt": "a", **FIXED}, "resume": resume}
     assert wire.error("completionStreamInit", params)["name"] == name
+
+
+def test_a_pull_can_gather_chunks_but_never_delays_the_first(spawn, faults, open_wire):
+    faults(seconds_per_step=0.05)
+    client = spawn()
+    wire, model = open_wire(client.endpoint), client.status().models[0].model_id
+    params = {"modelId": model, "request": {"prompt": "a", **ENDLESS}}
+    wire.call("completionStreamInit", params, uuid="a")
+    pull = {"streamId": "a", "gatherSeconds": 1}
+    first = len(wire.call("nextChunk", pull | {"after": 0})["chunks"])
+    assert first < 5 < len(wire.call("nextChunk", pull | {"after": first})["chunks"]) < 32

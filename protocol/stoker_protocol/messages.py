@@ -65,8 +65,9 @@ class OptionalStreamParams(Camel):
     stream_id: Id | None = None
 
 
-class PullParams(StreamParams):
+class PullParams(StreamParams, omit_defaults=True):
     after: Count
+    gather_seconds: Annotated[float, Meta(ge=0, le=1)] = 0.0
 
 
 class Request(Camel, tag_field="kind", kw_only=True, omit_defaults=True):

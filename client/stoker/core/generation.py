@@ -20,6 +20,7 @@ from stoker_protocol.requests import Body, ChatCompletionRequest
 from stoker_protocol.results import Accepted, Progress, Pulled
 
 _SECONDS_TO_INTERRUPT = 1.0
+_GATHER_UNWATCHED = 0.25  # Seconds between pulls, when no one sees the tokens as they come.
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +48,7 @@ class Generation(Work[Any]):
         on_progress: OnProgress | None = None,
         on_token: OnToken | None = None,
         client_id: str | None = None,
+        gather_seconds: float = 0.0,
     ) -> None:
         super().__init__(line, timeout, on_progress, calls_back=on_token is not None)
         self.on_token = on_token
@@ -55,6 +57,8 @@ class Generation(Work[Any]):
         """Whether a worker has accepted it, or is getting its model."""
         self._body = body
         self._client_id = client_id
+        unwatched = not body.stream and on_token is None and timeout is None
+        self._gather_seconds = _GATHER_UNWATCHED if unwatched else gather_seconds
         self._pin: Callable[[], tuple[str | None, ChatOptions]] = lambda: (
             body.model,
             ChatOptions(),
@@ -94,7 +98,7 @@ class Generation(Work[Any]):
 
     def next_request(self) -> m.Request:
         if self._attached:
-            pull = m.PullParams(self.uuid, self._transcript.count)
+            pull = m.PullParams(self.uuid, self._transcript.count, self._gather_seconds)
             return m.NextChunk(pull, uuid=new_id(), client_id=self._client_id)
         self._held = True
         model, options = self._pin()

@@ -25,6 +25,8 @@ KINDS: dict[str, type[Body]] = {
     "/v1/chat/completions": ChatCompletionRequest,
     "/v1/completions": CompletionRequest,
 }
+# On a CPU, each message takes time from the model. Ten a second still read as a stream.
+_GATHER_ALONE, _GATHER_AMONG_OTHERS = 0.05, 0.1
 
 
 class Generations:
@@ -63,7 +65,12 @@ class Generations:
         body = decode_body(await self._read(request), KINDS[request.scope["path"]], self._limits)
         entry = await self._menu.find(body.model)
         body.model, body.priority = entry.model, body.priority or caller.priority
-        generation = Generation(self._connection, body, client_id=f"{self._id}/{caller.name}")
+        generation = Generation(
+            self._connection,
+            body,
+            client_id=f"{self._id}/{caller.name}",
+            gather_seconds=_GATHER_ALONE if self._open == 1 else _GATHER_AMONG_OTHERS,
+        )
         wishes = Wishes(options={entry.model: entry.overrides})
         self._connection.submit(generation, partial(generation.begin, wishes))
         answer = Answer(generation, entry.model_id, include_usage=body.include_usage)

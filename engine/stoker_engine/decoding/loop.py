@@ -1,6 +1,5 @@
 """Takes generations through steps. Other threads only post commands to it."""
 
-import math
 import queue
 import threading
 import time
@@ -23,7 +22,8 @@ from stoker_protocol.results import Counters, QueueStatus, Stage
 
 Command = Callable[[], object]
 
-_SECONDS_BETWEEN_GIVING_WAY = 2.0  # Each time wastes work, so newcomers cannot starve a prompt.
+# After a step gives way, none does for this many times the work lost, so nothing is starved.
+_RESPITE = 3
 
 
 class Listener(Protocol):
@@ -51,7 +51,7 @@ class DecodeLoop:
         self._post = post
         self._commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
         self._archivist = disk and Archivist(disk, self._commands.put)
-        self._gave_way_at = -math.inf
+        self._respite_until = 0.0
         self._jobs: dict[Listener, _Job] = {}
         self._owners: dict[Sequence, _Job] = {}
         self._models: list[Model] = []
@@ -126,10 +126,12 @@ class DecodeLoop:
         self.step = step = Step(
             model,
             others_wait=any(each.scheduler.busy for each in self._models if each is not model),
-            may_give_way=began - self._gave_way_at > _SECONDS_BETWEEN_GIVING_WAY,
+            may_give_way=began >= self._respite_until,
         )
         counters.steps += 1
         counters.preemptions += scheduler.preemptions - preemptions
+        if step.is_long and not self._commands.empty():  # It came too late to see this step.
+            return
         try:
             outputs = step.run()
         except StokerError as error:
@@ -137,7 +139,7 @@ class DecodeLoop:
                 self._fail(owner, error)
             return
         if outputs is None:
-            self._gave_way_at = time.monotonic()
+            self._respite_until = time.monotonic() + _RESPITE * step.seconds
             return
         for part, rows in zip(step.slices, outputs, strict=True):
             if job := self._owners.get(part.sequence):
@@ -175,9 +177,9 @@ class DecodeLoop:
 
     def _archive(self, model: Model, part: Slice) -> None:
         sequence, slot = part.sequence, part.slot
-        at_checkpoint = not model.context.rewinds and len(slot.tokens) in sequence.checkpoints
-        prompt_ended = part.samples and len(part.tokens) > 1
-        landmark = at_checkpoint or prompt_ended or sequence not in self._owners
+        job = self._owners.get(sequence)
+        began_or_ended = job is None or job.generation.choices[sequence].generated == 1
+        landmark = began_or_ended or len(slot.tokens) in sequence.checkpoints
         if self._archivist and (landmark or part.samples):
             self._archivist.keep(model, sequence, slot, landmark=landmark)
 

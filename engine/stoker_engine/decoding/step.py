@@ -28,6 +28,7 @@ class Step:
         self._depth = sum(each.size * len(each.slot.tokens) for each in self.slices) // self._tokens
         self._rank = min(each.sequence.rank for each in self.slices)
         self._expected = model.pace.expected_seconds(self._tokens, self._depth)
+        self.is_long = self._long and self._expected > _ALONE
         self.seconds = 0.0
 
     @property
@@ -50,9 +51,8 @@ class Step:
         return outputs
 
     def give_way_to(self, rank: int) -> None:
-        is_long = self._long and self._expected > _ALONE
         if self._may_give_way and (
-            rank <= self._rank if is_long else rank < self._rank == BACKGROUND
+            rank <= self._rank if self.is_long else rank < self._rank == BACKGROUND
         ):
             self._model.context.set_interrupted(True)
 

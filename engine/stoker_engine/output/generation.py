@@ -65,7 +65,7 @@ class Generation:
             list(prompt.tokens),
             order.client,
             self.rank,
-            checkpoints,
+            () if self.model.context.rewinds else checkpoints,
             order.cache_scope,
             max_length=len(prompt.tokens) + choice.limit,
             lookup=Lookup() if order.speculate and self.model.context.undoes_a_step else None,

@@ -10,6 +10,7 @@ from stoker_protocol.errors import InternalError
 from stoker_protocol.options import Sampling
 
 Floats = NDArray[np.float32]
+Tokens = NDArray[np.intp]
 
 _BLOCK = 256
 _GREEDY_BELOW = 1e-5
@@ -47,13 +48,23 @@ class Sampler:
             raise InternalError("The model's output is not a number. Its file may be damaged.")
         if self._temperature < _GREEDY_BELOW:
             return best
-        logits -= logits[best]
+        peak, tokens = logits[best], self._contenders(logits)
+        weights = logits if tokens is None else logits[tokens]
+        weights -= peak
         if self._temperature != 1:
-            logits /= min(self._temperature, _HUGE)
-        weights = np.exp(logits, out=logits)
+            weights /= min(self._temperature, _HUGE)
+        np.exp(weights, out=weights)
         if cutoff := self._cutoff(weights):
             weights *= weights >= cutoff
-        return self._draw(weights)
+        return self._draw(weights, tokens)
+
+    def _contenders(self, logits: Floats) -> Tokens | None:
+        """A few tokens that include the top k, found in two cheap passes over the vocabulary."""
+        if not 0 < (top_k := self._sampling.top_k or 0) <= (blocks := len(logits) // _BLOCK):
+            return None
+        peaks = logits[: blocks * _BLOCK].reshape(_BLOCK, blocks).max(axis=0)
+        peaks.sort()
+        return np.flatnonzero(logits >= peaks[-top_k])
 
     def _penalise(self, logits: Floats) -> None:
         frequency = self._sampling.frequency_penalty or 0
@@ -84,7 +95,7 @@ class Sampler:
             cutoff = float(ranked[min(int(last), len(ranked) - 1)])
         return max(cutoff, self._sampling.min_p or 0)
 
-    def _draw(self, weights: Floats) -> int:
+    def _draw(self, weights: Floats, tokens: Tokens | None) -> int:
         """Race the blocks of the vocabulary, then the tokens in the block that won.
 
         In a race, each weight is divided by its own exponential noise and the largest wins. That
@@ -92,10 +103,17 @@ class Sampler:
         little, as they do with a batch's shape. Two rounds need hundreds of random numbers,
         where one would need a vocabulary's worth.
         """
-        blocks = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK))
         self._start["state"]["counter"][1] = self._position
         self._bits.state = self._start
-        noise = self._random.standard_exponential(len(blocks) + _BLOCK)
-        start = int((blocks / noise[_BLOCK:]).argmax()) * _BLOCK
-        block = weights[start : start + _BLOCK]
-        return start + int((block / noise[: len(block)]).argmax())
+        noise = self._random.standard_exponential(_BLOCK)
+        if tokens is None:
+            blocks = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK))
+        else:
+            blocks = np.bincount(tokens // _BLOCK, weights)
+        winner = int((blocks / self._random.standard_exponential(len(blocks))).argmax())
+        start, end = winner * _BLOCK, (winner + 1) * _BLOCK
+        if tokens is None:
+            block = weights[start:end]
+            return start + int((block / noise[: len(block)]).argmax())
+        inside = slice(*tokens.searchsorted((start, end)))
+        return int(tokens[inside][(weights[inside] / noise[tokens[inside] - start]).argmax()])

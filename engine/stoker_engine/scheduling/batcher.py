@@ -15,8 +15,7 @@ _TOKENS_WITH_DRAFTS = 16
 class Batcher:
     """Urgent and short work goes first. Each fourth step is for whoever that has left out."""
 
-    def __init__(self, *, stops_at_checkpoints: bool) -> None:
-        self._stops_at_checkpoints = stops_at_checkpoints
+    def __init__(self) -> None:
         self._owed = 0
 
     def fill(self, running: list[Sequence], budget: Budget, seats: int) -> list[Slice]:
@@ -25,27 +24,27 @@ class Batcher:
         ready = running if courtesy or not foreground else foreground
         streams = _seated([each for each in ready if each.pending == 1], seats)
         prompts = _shortest_first([each for each in ready if each.pending > 1], courtesy=courtesy)
-        slices = self._cut(prompts, budget(prompts[0].computed, len(streams))) if prompts else []
+        slices = _cut(prompts, budget(prompts[0].computed, len(streams))) if prompts else []
         drafting = not prompts and len(streams) <= _MOST_STREAMS_TO_DRAFT
         spare = _TOKENS_WITH_DRAFTS // len(streams) - 1 if drafting and streams else 0
         slices += [_next_token(each, spare) for each in streams]
         self._owed = 0 if courtesy or len(slices) == len(running) else self._owed + 1
         return slices
 
-    def _cut(self, prompts: list[Sequence], budget: int) -> list[Slice]:
-        slices = []
-        # A long prompt that filled the rest of this step would delay a short one's first token.
-        whole_only = prompts[0].pending <= budget
-        for sequence in prompts:
-            assert sequence.slot
-            if budget <= 0 or (whole_only and sequence.pending > budget):
-                continue
-            start, length = sequence.computed, len(sequence.tokens)
-            stops = sequence.checkpoints if self._stops_at_checkpoints else ()
-            end = min(length, start + budget, *(stop for stop in stops if stop > start))
-            slices.append(Slice(sequence, sequence.slot, sequence.tokens[start:end], end == length))
-            budget -= end - start
-        return slices
+
+def _cut(prompts: list[Sequence], budget: int) -> list[Slice]:
+    slices = []
+    # A long prompt that filled the rest of this step would delay a short one's first token.
+    whole_only = prompts[0].pending <= budget
+    for sequence in prompts:
+        assert sequence.slot
+        if budget <= 0 or (whole_only and sequence.pending > budget):
+            continue
+        start, length = sequence.computed, len(sequence.tokens)
+        end = min(length, start + budget, *(stop for stop in sequence.stops if stop > start))
+        slices.append(Slice(sequence, sequence.slot, sequence.tokens[start:end], end == length))
+        budget -= end - start
+    return slices
 
 
 def _seated(streams: list[Sequence], seats: int) -> list[Sequence]:

@@ -15,7 +15,7 @@ _PROMOTED_AFTER = 512  # Steps of waiting behind a higher priority.
 class Scheduler:
     def __init__(self, memory: Memory) -> None:
         self._memory = memory
-        self._batcher = Batcher(stops_at_checkpoints=not memory.rewinds)
+        self._batcher = Batcher()
         # The other slots are for the cache, which needs more where it must keep checkpoints.
         self._max_running = memory.slots * 2 // 3 if memory.rewinds else memory.slots // 2
         self._steps = 0
@@ -65,7 +65,7 @@ class Scheduler:
         self.cache.extend(slot, part.tokens + part.draft[:guessed])
         if guessed < len(part.draft):
             self._memory.cut(slot.id, len(slot.tokens))
-        if not self._memory.rewinds and len(slot.tokens) in sequence.checkpoints:
+        if not self._memory.rewinds and len(slot.tokens) in sequence.stops:
             self.cache.checkpoint(slot)
         if len(part.tokens) > 1 or not part.samples:
             self._changed = True  # Someone may be waiting for this prefix.
@@ -107,7 +107,8 @@ class Scheduler:
             if other.pending > 1 and other.rank <= sequence.rank and other.scope == sequence.scope:
                 shared = min(common_prefix(other.tokens, sequence.tokens), len(sequence.tokens) - 1)
                 if shared > other.computed and shared >= match.length + _WORTH_WAITING:
-                    other.checkpoints.add(shared)
+                    if not other.computed < other.branch < shared:
+                        other.branch = shared
                     return True
         return False
 

@@ -1,7 +1,7 @@
 """One choice's tokens, as the scheduler sees them."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple, get_args
@@ -20,13 +20,16 @@ class Sequence:
     client: object
     rank: int = RANKS["normal"]
     """Its priority. The lowest goes first."""
-    checkpoints: set[int] = field(default_factory=set)
+    checkpoints: Collection[int] = ()
+    """Lengths to keep its state at, where the memory cannot be cut back to them."""
     scope: str = ""
     """It shares cached prefixes only with sequences of the same scope."""
     max_length: int = 2**62
     lookup: Lookup | None = None
     arrival: int = field(default_factory=count().__next__)
     slot: Slot | None = None
+    branch: int = 0
+    """The length at which others, who wait for its prefix, go their own way."""
     reused: int | None = None
     """How many tokens the cache had when this was first admitted."""
     saved: int = 0
@@ -34,6 +37,10 @@ class Sequence:
     served_at: int = 0
     """The step in which it last ran, or else began to wait."""
     overtaken: int = 0
+
+    @property
+    def stops(self) -> tuple[int, ...]:
+        return (*self.checkpoints, self.branch)
 
     @property
     def computed(self) -> int:

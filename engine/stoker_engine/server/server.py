@@ -101,7 +101,7 @@ class Server:
         match request:
             case m.NextChunk(content=pull):
                 self._check_waiting(session)
-                session.stream(pull.stream_id).pull(call, pull.after)
+                session.stream(pull.stream_id).pull(call, pull.after, pull.gather_seconds)
             case m.ChatStreamNextChunk(content=which) | m.CompletionStreamNextChunk(content=which):
                 self._check_waiting(session)
                 session.stream(which.stream_id if which else None).pull(call, None)

@@ -1,5 +1,6 @@
 """A generation as its client sees it: a buffer of numbered chunks, and the pulls that wait."""
 
+import asyncio
 import copy
 import math
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from stoker_protocol.results import Accepted, Progress, Pulled, Stage
 
 READ_AHEAD = 128
 """Chunks that the worker generates past the last one that the reader has confirmed."""
+_MOST_GATHERED = READ_AHEAD // 4
 
 
 class _Pull(NamedTuple):
@@ -38,7 +40,8 @@ class Stream:
         self._pulls: list[_Pull] = []
         self._chunks: list[Chunk] = []
         self._confirmed = after
-        self._granted = after
+        self._granted = self._began_after = after
+        self._gathering: asyncio.TimerHandle | None = None
         self._progress: Progress | None = None
         self._answer: Accepted | ChatCompletion | Completion | None = None
         self._error: StokerError | None = None
@@ -72,7 +75,7 @@ class Stream:
         with anyio.move_on_after(0 if self._fold else 1):
             await self._advanced.wait()
 
-    def pull(self, call: Call, after: int | None) -> None:
+    def pull(self, call: Call, after: int | None, gather_seconds: float = 0) -> None:
         if self._fold:
             raise StreamNotFoundError("That request is not streamed")
         if after is not None:
@@ -82,6 +85,9 @@ class Stream:
                 raise InvalidRequestError(message, param="after")
             self._confirm(after)
         self._pulls.append(_Pull(call, after))
+        self._stop_gathering()
+        if gather_seconds and self._confirmed > self._began_after:  # A first token never waits.
+            self._gathering = asyncio.get_running_loop().call_later(gather_seconds, self._gathered)
         self._settle()
 
     def interrupt(self) -> None:
@@ -128,6 +134,15 @@ class Stream:
         self.scope.cancel()
         self.on_end()
 
+    def _gathered(self) -> None:
+        self._stop_gathering()
+        self._settle()
+
+    def _stop_gathering(self) -> None:
+        if self._gathering:
+            self._gathering.cancel()
+            self._gathering = None
+
     def _confirm(self, count: int) -> None:
         if count <= self._confirmed:
             return
@@ -155,7 +170,7 @@ class Stream:
     def _serve(self, pull: _Pull) -> bool:
         if not self._chunks and self._error:
             pull.call.fail(self._error)
-        elif not self._chunks and not self.ended:
+        elif not self.ended and len(self._chunks) < (_MOST_GATHERED if self._gathering else 1):
             return False
         elif pull.after is not None:
             pull.call.reply(Pulled(self._chunks, self.ended and not self._error))
