@@ -1,6 +1,7 @@
 import os
 import signal
 import stat
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -49,7 +50,7 @@ def test_only_allowed_keys_get_in_and_only_to_the_catalogue(command, connect, mo
     assert "exists already" in refusal("keygen", home / "worker")
     endpoint = f"tcp://127.0.0.1:{port}"
     access = ["--key", home / "worker.key_secret", "--allow", home / "clients"]
-    command("worker", models["dense"], "--bind", endpoint, *access)
+    worker = command("worker", models["dense"], "--bind", endpoint, *access, stderr=subprocess.PIPE)
 
     def connect_as(name, server="worker"):
         return connect(endpoint, key=home / f"{name}.key_secret", server_key=home / f"{server}.key")
@@ -67,6 +68,8 @@ def test_only_allowed_keys_get_in_and_only_to_the_catalogue(command, connect, mo
     for outsider in (connect(endpoint), connect_as("clients/bob", server="stranger")):
         with pytest.raises((stoker.AccessDeniedError, stoker.WorkerUnavailableError), match="key"):
             outsider.status(timeout=1)
+    worker.terminate()
+    assert (worker.wait(20), worker.stderr.read()) == (0, b"")
 
 
 def test_a_client_id_is_scoped_to_its_key(command, open_wire, models, port, home):

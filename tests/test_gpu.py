@@ -56,8 +56,9 @@ def test_a_models_shape_is_read_without_loading_it(models):
 
 
 def test_devices_are_chosen_by_name(client, models):
-    found = [Gpu("CUDA0", "", 1), Gpu("CUDA1", "", 1)]
-    assert choose_gpus(found, ChatOptions(devices=["CUDA1"])) == found[1:]
+    found = [Gpu("CUDA0", "", 1), Gpu("Vulkan1", "", 1, integrated=True)]
+    assert choose_gpus(found, ChatOptions()) == found[:1]
+    assert choose_gpus(found, ChatOptions(devices=["Vulkan1"])) == found[1:]
     with pytest.raises(stoker.InvalidRequestError, match="no GPU 'Voodoo2'"):
         client.reload(models["dense"], devices=["Voodoo2"])
     with pytest.raises(stoker.InvalidRequestError, match="16 shares"):
@@ -81,11 +82,12 @@ def test_cache_types_and_flash_attention_take_effect(spawn, models):
 
 @pytest.mark.gpu
 def test_every_layer_is_offloaded_and_agrees_with_the_cpu(spawn, each_model):
-    on_gpu, on_cpu = spawn(None), spawn(None)
-    info = on_gpu.reload(each_model)
+    with spawn(None) as client:
+        assert client.reload(each_model, gpu_layers=0).device == "CPU"
+        on_cpu = logprobs(client)
+    info = (client := spawn(None)).reload(each_model)
     assert (info.gpu_layers, info.device != "CPU", info.warnings) == (3, True, [])
-    assert on_cpu.reload(each_model, gpu_layers=0).device == "CPU"
-    assert logprobs(on_gpu) == pytest.approx(logprobs(on_cpu), abs=0.02)
+    assert logprobs(client) == pytest.approx(on_cpu, abs=0.02)
 
 
 @pytest.mark.gpu

@@ -1,15 +1,19 @@
 """The GPUs that this build of llama.cpp can use. The binding does not wrap these queries."""
 
 import ctypes
+import os
 from dataclasses import dataclass
 from typing import Any
 
-from llama_cpp import _ggml
+from llama_cpp import _ggml, llama_cpp
 from llama_cpp._ctypes_extensions import load_shared_library
 
-_GPU_TYPES = (1, 2)  # GGML_BACKEND_DEVICE_TYPE_GPU and _IGPU
-# Windows finds a symbol only in the library that defines it.
-_LIBRARIES = (_ggml.libggml, load_shared_library("ggml-base", _ggml.libggml_base_path))
+_DISCRETE, _INTEGRATED = 1, 2  # GGML_BACKEND_DEVICE_TYPE_GPU and _IGPU
+# A wheel holds copies of ggml under several names, each with its own list of devices. Asking
+# through llama.cpp's library finds the one that it uses, except on Windows, which has one copy.
+_LIBRARIES: list[Any] = [llama_cpp._lib]
+if os.name == "nt":
+    _LIBRARIES += [_ggml.libggml, load_shared_library("ggml-base", _ggml.libggml_base_path)]
 
 
 @dataclass(frozen=True)
@@ -17,6 +21,7 @@ class Gpu:
     name: str
     description: str
     free_bytes: int
+    integrated: bool = False
     address: int = 0
 
     def __str__(self) -> str:
@@ -34,13 +39,14 @@ def find_gpus() -> list[Gpu]:
     for index in range(_call("ggml_backend_dev_count", ctypes.c_size_t)):
         address = _call("ggml_backend_dev_get", ctypes.c_void_p, ctypes.c_size_t(index))
         device = ctypes.c_void_p(address)
-        if _call("ggml_backend_dev_type", ctypes.c_int, device) not in _GPU_TYPES:
+        kind = _call("ggml_backend_dev_type", ctypes.c_int, device)
+        if kind not in (_DISCRETE, _INTEGRATED):
             continue
         free, total = ctypes.c_size_t(), ctypes.c_size_t()
         _call("ggml_backend_dev_memory", None, device, ctypes.byref(free), ctypes.byref(total))
         name = _call("ggml_backend_dev_name", ctypes.c_char_p, device).decode()
         description = _call("ggml_backend_dev_description", ctypes.c_char_p, device).decode()
-        gpus.append(Gpu(name, description, free.value, address))
+        gpus.append(Gpu(name, description, free.value, kind == _INTEGRATED, address))
     return gpus
 
 

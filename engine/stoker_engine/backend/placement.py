@@ -24,7 +24,9 @@ def choose_gpus(found: list[Gpu], options: ChatOptions) -> list[Gpu]:
     if unknown := [name for name in options.devices or [] if name not in by_name]:
         message = f"There is no GPU {unknown[0]!r}. The GPUs are: {', '.join(by_name) or 'none'}"
         raise InvalidRequestError(message, param="devices", available=list(by_name))
-    chosen = [by_name[name] for name in dict.fromkeys(options.devices or by_name)]
+    # Like llama.cpp, take an integrated GPU only by name, or where there is no other.
+    usual = [gpu for gpu in found if not gpu.integrated] or found
+    chosen = [by_name[name] for name in dict.fromkeys(options.devices or ())] or usual
     if options.tensor_split and len(options.tensor_split) != len(chosen):
         message = f"`tensor_split` has {len(options.tensor_split)} shares for {len(chosen)} GPUs"
         raise InvalidRequestError(message, param="tensor_split")

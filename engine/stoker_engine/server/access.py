@@ -32,9 +32,9 @@ def bind(socket: Socket, settings: WorkerSettings) -> Binding:
     with ExitStack() as stack:
         try:
             if settings.secret_key:
-                _require_keys(socket, settings.secret_key, settings.allowed_clients)
+                _require_keys(socket, settings.secret_key, settings.allowed_clients, stack)
             if endpoint.startswith(ADDRESS_SCHEME) and not remote:
-                _bind_behind_file(socket, _claim(Path(place), stack))
+                _bind_behind_file(socket, _claim(Path(place), stack), stack)
             elif scheme == "ipc" and place:
                 _bind_ipc(socket, Path(place), stack)
             elif scheme == "tcp":
@@ -85,11 +85,11 @@ def _bind_ipc(socket: Socket, path: Path, stack: ExitStack) -> None:
         os.umask(usual)
 
 
-def _bind_behind_file(socket: Socket, path: Path) -> None:
+def _bind_behind_file(socket: Socket, path: Path, stack: ExitStack) -> None:
     """A loopback port is open to every user, so it takes keys that only this user can read."""
     server_public, server_secret = (key.decode() for key in zmq.curve_keypair())
     client_public, client_secret = (key.decode() for key in zmq.curve_keypair())
-    _require_keys(socket, server_secret, [client_public])
+    _require_keys(socket, server_secret, [client_public], stack)
     socket.bind("tcp://127.0.0.1:*")
     address = Address(socket.getsockopt_string(zmq.LAST_ENDPOINT), server_public, client_secret)
     partial = path.with_name(path.name + ".partial")
@@ -119,11 +119,14 @@ class _AllowList:
         return key.decode() in self.keys
 
 
-def _require_keys(socket: Socket, secret_key: str, allowed: Collection[str]) -> None:
+def _require_keys(
+    socket: Socket, secret_key: str, allowed: Collection[str], stack: ExitStack
+) -> None:
     from zmq.auth.thread import ThreadAuthenticator
 
     authenticator = ThreadAuthenticator(socket.context, log=log.getChild("auth"))
     authenticator.configure_curve_callback("*", _AllowList(frozenset(allowed)))
     authenticator.start()
+    stack.callback(authenticator.stop)
     socket.curve_secretkey = secret_key.encode()
     socket.curve_server = True

@@ -1,7 +1,6 @@
 """The ROUTER socket: frames in, frames out, and which connections are alive."""
 
 import asyncio
-import threading
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -86,11 +85,7 @@ class Router:
         self.binding.release()
         self._monitor.close(linger=0)
         self._socket.close(linger=200)
-        # Only this waits for the last replies to leave. It never returns while an authenticator
-        # has its socket open, so it gets a thread and a time limit.
-        closing = threading.Thread(target=self._context.term, daemon=True)
-        closing.start()
-        closing.join(0.3)
+        self._context.term()  # This waits for the last replies to leave.
 
     def _receive_one(self) -> None:
         identity, frames = self._socket.recv(), [self._socket.recv(copy=False)]
