@@ -46,5 +46,7 @@ def _build(sdist: dict[str, str], flags: list[str], scratch: Path) -> Path:
         ["-S", source, "-B", build, *flags],
         ["--build", build, "--target", "llama-server", "-j", str(os.cpu_count())],
     ):
-        subprocess.run(["cmake", *arguments], check=True, stdout=subprocess.DEVNULL)
+        done = subprocess.run(["cmake", *arguments], capture_output=True, text=True)
+        if done.returncode:
+            raise RuntimeError(f"llama-server did not build:\n{done.stderr[-4000:]}")
     return build / "bin" / "llama-server"

@@ -1,4 +1,4 @@
-"""What other work costs a client: background generations, and prefixes idle in the cache."""
+"""What other work costs a client: background work, another's flood, and idle prefixes."""
 
 import time
 from random import Random
@@ -6,7 +6,7 @@ from random import Random
 import stoker
 from bench import kit, scenarios
 
-BACKGROUND, BACKGROUND_TOKENS, IDLE_PREFIXES = 16, 96, 4
+BACKGROUND, BACKGROUND_TOKENS, FLOOD, IDLE_PREFIXES = 16, 96, 64, 4
 
 
 def first_token(client: stoker.Client, dice: Random) -> float:
@@ -31,6 +31,19 @@ def beside_background(client: stoker.Client, dice: Random) -> float:
     return seconds
 
 
+def beside_flood(flooder: stoker.Client, dice: Random) -> tuple[float, float]:
+    """Tokens/s of one client's single stream, and of each of another's many."""
+    create, flood = flooder.chat.completions.create, kit.Timeline()
+    options = {"n": FLOOD, "ignore_eos": True, "on_token": lambda _: flood.mark()}
+    with create(messages=kit.question(dice), stream=True, **options) as stream:
+        next(stream)
+        with stoker.connect(flooder.endpoint) as client:
+            single = kit.timed_chat(
+                client, model=kit.MODEL, messages=kit.question(dice), max_tokens=32
+            )
+    return single.rate, flood.rate / FLOOD
+
+
 def main() -> None:
     kit.heading("Sharing")
     dice = Random(0)
@@ -46,6 +59,9 @@ def main() -> None:
             f"First token when idle, s: {kit.spread(idle)}. Beside background: {kit.spread(busy)}"
         )
         kit.verdict("Beside background / idle", kit.ratios(busy, idle), under=3)
+
+        single, each = zip(*(beside_flood(client, dice) for _ in range(kit.ROUNDS)), strict=True)
+        print(f"Tokens/s beside a flood: {kit.spread(single)}. In it: {kit.spread(each)}")
 
         for _ in range(IDLE_PREFIXES):
             kit.timed_chat(client, messages=scenarios.long_chat(dice), max_tokens=1)

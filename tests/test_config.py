@@ -51,6 +51,7 @@ def test_a_key_file_reads_the_same_from_any_editor(tmp_path, encoding):
     [
         ("[limits]\nmax_queu = 1", "no setting `max_queu`.*Did you mean `max_queue`"),
         ("[limits]\nmax_n = 0", r">= 1.*limits\.max_n"),
+        ("log_level = 'info'", "Choose from TRACE, DEBUG, INFO"),
         ("version = 2", "has version 2"),
         ("threads = ", "not valid TOML"),
         ("[[models]]\nmodel_id = 'a'\nmodel = 'b'\n" * 2, "given twice"),

@@ -194,7 +194,7 @@ def test_a_call_wins_over_reload_and_reload_over_the_catalogue(client, models):
         ("stop", "a" * 2000, "1024"),
         ("top_logprobs", 2, "needs `logprobs`"),
         ("messages", [], ">= 1"),
-        ("messages", [{"role": "robot", "content": ""}], "robot"),
+        ("messages", [{"role": "robot", "content": ""}], "system, developer"),
         ("messages", say(b"bytes"), "bytes"),
         ("messages", say("\ud800"), "surrogate"),
         ("temprature", 1, "does not support"),

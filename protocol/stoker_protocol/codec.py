@@ -10,7 +10,8 @@ import msgspec
 
 from stoker_protocol.errors import InvalidRequestError, RequestTooLargeError, StokerError
 from stoker_protocol.messages import Request, Throw, WorkerRequest, WorkerResponse
-from stoker_protocol.requests import without_noise
+from stoker_protocol.options import KvCacheType, LogLevel, Priority
+from stoker_protocol.requests import Role, without_noise
 from stoker_protocol.results import Thrown
 from stoker_protocol.settings import Limits
 
@@ -22,6 +23,7 @@ MAX_VALUES = 2_000_000
 _KINDS: dict[str, type[WorkerRequest]] = {
     kind.__struct_config__.tag: kind for kind in get_args(WorkerRequest)
 }
+_ENUMS = {"kv_cache_type": KvCacheType, "log_level": LogLevel, "priority": Priority, "role": Role}
 _MSGPACK_MAP = frozenset([*range(0x80, 0x90), 0xDE, 0xDF])
 _UUID = re.compile(rb'"uuid"\s*:\s*("[^"\\]{1,256}")|\xa4uuid([\xa1-\xbf\xd9])')
 
@@ -115,6 +117,8 @@ def validate(value: object, kind: type[T]) -> T:
         field = re.search(r"(unknown|required) field `([^`]*)`", text)
         param = ".".join(filter(None, [place and place[1], field and field[2]]))
         text = text.replace("Object contains unknown field", "Stoker does not support the field")
+        if text.startswith("Invalid enum") and (enum := _ENUMS.get(param.rpartition(".")[2])):
+            text += f". Choose from {', '.join(get_args(enum))}"
         raise InvalidRequestError(text, param=param or None) from None
 
 

@@ -6,6 +6,7 @@ from msgspec import Meta, Struct
 
 from stoker_protocol.options import Name, Positive, Priority, Sampling
 
+Role = Literal["system", "developer", "user", "assistant"]
 TopLogprobs = Annotated[int, Meta(ge=0, le=20)]
 
 
@@ -14,7 +15,7 @@ class TextPart(Struct, tag="text"):
 
 
 class Message(Struct, omit_defaults=True, forbid_unknown_fields=True):
-    role: Literal["system", "developer", "user", "assistant"]
+    role: Role
     content: str | list[TextPart]
     name: str | None = None
 
