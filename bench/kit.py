@@ -49,7 +49,9 @@ def passage(dice: random.Random, tokens: int) -> str:
 
 
 def question(dice: random.Random) -> list[dict[str, str]]:
-    return [{"role": "user", "content": dice.choice(_FORMS).format(*dice.sample(_TOPICS, 2))}]
+    """The number in front keeps it out of any cache."""
+    text = dice.choice(_FORMS).format(*dice.sample(_TOPICS, 2))
+    return [{"role": "user", "content": f"{dice.randrange(100, 1000)}. {text}"}]
 
 
 @dataclass
