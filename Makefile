@@ -22,7 +22,7 @@ demo: install
 	@$(BIN)/stoker run $(DEMO_MODEL) "Why is the sky blue?" --temperature 0 --max-tokens 200
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-gpu: install
 	$(BIN)/pytest -m gpu

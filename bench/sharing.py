@@ -1,10 +1,13 @@
-"""What other work costs a client: background work, another's flood, and idle prefixes."""
+"""What other work costs a client: background work, a flood, a busy program, idle prefixes."""
 
+import subprocess
+import sys
 import time
 from random import Random
 
 import stoker
 from bench import kit, scenarios
+from stoker_engine.host import usable_cores
 
 BACKGROUND, BACKGROUND_TOKENS, FLOOD, IDLE_PREFIXES = 16, 96, 64, 4
 
@@ -44,6 +47,14 @@ def beside_flood(flooder: stoker.Client, dice: Random) -> tuple[float, float]:
     return single.rate, flood.rate / FLOOD
 
 
+def beside_busy_program(client: stoker.Client, dice: Random) -> float:
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+        try:
+            return kit.timed_chat(client, messages=kit.question(dice), max_tokens=32).rate
+        finally:
+            busy.kill()
+
+
 def main() -> None:
     kit.heading("Sharing")
     dice = Random(0)
@@ -62,6 +73,11 @@ def main() -> None:
 
         single, each = zip(*(beside_flood(client, dice) for _ in range(kit.ROUNDS)), strict=True)
         print(f"Tokens/s beside a flood: {kit.spread(single)}. In it: {kit.spread(each)}")
+
+        with stoker.spawn(config={"threads": usable_cores()}) as fixed:
+            fixed.reload(kit.MODEL)
+            ours, theirs = (beside_busy_program(each, dice) for each in (client, fixed))
+        print(f"Tokens/s beside a busy program: {ours:.3g}. With fixed threads: {theirs:.3g}")
 
         for _ in range(IDLE_PREFIXES):
             kit.timed_chat(client, messages=scenarios.long_chat(dice), max_tokens=1)

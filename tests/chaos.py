@@ -12,7 +12,6 @@ import stoker
 from tests.kit import Wire, chat, eventually, fold, is_idle, say, take
 
 CONFIG = {
-    "threads": 1,
     "log_level": "SILENT",
     "limits": {"lease_seconds": 2},
     "supervisor": {"immediate_restarts": 10**6, "hang_seconds": 2},

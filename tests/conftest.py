@@ -18,9 +18,6 @@ from tests.kit import STOKER, Wire
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-# A tiny model's step is too short to share, and a second thread only spins.
-ONE_THREAD = {"threads": 1}
-
 
 @pytest.fixture(autouse=True)
 def home(monkeypatch):
@@ -60,7 +57,7 @@ def endpoint():
     """A worker for all the tests that do it no harm."""
     with (
         tempfile.TemporaryDirectory(prefix="stoker") as folder,
-        stoker.spawn(home=folder, offline=True, config=ONE_THREAD) as owner,
+        stoker.spawn(home=folder, offline=True) as owner,
     ):
         pid = owner.status().pid
         yield owner.endpoint
@@ -105,7 +102,7 @@ def faults(monkeypatch):
 @pytest.fixture
 def spawn(cleanup, models):
     def start(model="dense", config=None, **keywords):
-        spawned = stoker.spawn(config=ONE_THREAD | (config or {}), **keywords)
+        spawned = stoker.spawn(config=config, **keywords)
         cleanup.enter_context(spawned)
         if model:
             spawned.reload(models.get(model, model))
@@ -141,7 +138,7 @@ def serve(cleanup, models, tmp_path):
 
     def start(*flags, toml="", model="dense"):
         entry = f'[[models]]\nmodel_id = "tiny"\nmodel = "{models[model]}"'
-        (config := tmp_path / "stoker.toml").write_text(f"threads = 1\n{toml}\n{entry}")
+        (config := tmp_path / "stoker.toml").write_text(f"{toml}\n{entry}")
         return cleanup.enter_context(closing(Served("serve", "--config", config, *flags)))
 
     return start

@@ -26,7 +26,7 @@ def once(command, connect, models, home):
     """Asks a new bare worker, which is then stopped."""
 
     def run(*chats, toml="", model=models["dense"], **options):
-        (home / "stoker.toml").write_text(f"threads = 1\n{toml}")
+        (home / "stoker.toml").write_text(toml)
         worker, client = command("worker", "--config", home / "stoker.toml"), connect()
         client.reload(model, **options)
         answers = [ask(client, messages) for messages in chats]

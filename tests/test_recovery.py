@@ -174,11 +174,14 @@ def test_a_request_that_kills_the_worker_fails_alone(spawn, connect, faults, mod
     faults(seconds_per_step=0.002)
     client = spawn(config=TIRELESS)
     expected = fold(chat(client, **LONG))
+    losses = []
+    client.on_worker_lost(lambda: losses.append(1))
     users = [client, connect(client.endpoint), connect(client.endpoint)]
     with ThreadPoolExecutor() as pool:
         neighbours = [pool.submit(fold, chat(u, model=models["dense"], **LONG)) for u in users]
         with pytest.raises(stoker.WorkerCrashedError):
             client.completions.create(prompt=poison, **LONG)
+        assert 3 <= len(losses) <= 7
         assert [each.result() for each in neighbours] == [expected] * 3
     eventually(lambda: is_idle(client))
 

@@ -1,12 +1,15 @@
 """The cores and memory that this process may use, container limits included."""
 
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
 _CGROUPS = Path("/sys/fs/cgroup")
+_LOOK_EVERY = 0.25
+_TOLERATED = 0.35  # The part of a core that other programs may take before it is given up.
 
 
 def usable_cores() -> int:
@@ -21,6 +24,35 @@ def usable_cores() -> int:
         if len(quota) == 2 and quota[0].isdigit():
             cores = min(cores, int(quota[0]) // int(quota[1]))
     return max(cores, 1)
+
+
+class FreeCores:
+    """The cores that other programs leave. One thread without a core can slow a step 70 times."""
+
+    def __init__(self) -> None:
+        self._count = os.cpu_count() or 1
+        self._looked_at, self._spare = time.monotonic(), _spare_seconds()
+
+    def count(self, *, rested: bool) -> int:
+        """What others did while this process rested is no reason to give up a core now."""
+        elapsed = time.monotonic() - self._looked_at
+        if rested or elapsed >= _LOOK_EVERY:
+            spare = _spare_seconds()
+            if elapsed >= _LOOK_EVERY:
+                free = int((spare - self._spare) / elapsed + _TOLERATED)
+                self._count = max(free, self._count if rested else 1)
+            self._looked_at, self._spare = self._looked_at + elapsed, spare
+        return self._count
+
+
+def _spare_seconds() -> float:
+    """CPU time so far that was this process's, or that no other program on this machine wanted."""
+    times = psutil.cpu_times(percpu=True)
+    allowed = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    if allowed and allowed[-1] < len(times):
+        times = [times[cpu] for cpu in allowed]
+    unused = (getattr(each, kind, 0.0) for each in times for kind in ("idle", "iowait", "steal"))
+    return time.process_time() + sum(unused)
 
 
 def available_memory() -> int:

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from stoker_engine.backend.context import Context
 from stoker_engine.backend.fitting import DEFAULT_CONTEXT, fit_context
 from stoker_engine.backend.weights import Weights
+from stoker_engine.host import FreeCores, usable_cores
 from stoker_engine.prompt.prompter import Prompter
 from stoker_engine.scheduling.pace import Pace
 from stoker_engine.scheduling.scheduler import Scheduler
@@ -14,6 +15,7 @@ from stoker_engine.store.files import ModelFiles
 from stoker_protocol.options import ChatOptions
 from stoker_protocol.results import ModelInfo
 
+_BYTES_PER_THREAD = 4 * 2**20  # With less to do than this, a thread only waits for the others.
 _EXACT = ("devices", "tensor_split", "flash_attention", "kv_cache_type")
 LOAD_OPTIONS = ("context_window_size", "gpu_layers", *_EXACT)
 
@@ -25,12 +27,16 @@ class Model:
         self,
         files: ModelFiles,
         options: ChatOptions,
-        threads: int,
+        threads: int | None,
         keep_going: Callable[[float], bool],
     ) -> None:
         with ExitStack() as stack:
             self._weights = weights = Weights(files.paths, options, keep_going)
             stack.callback(weights.close)
+            self._free_cores = None if threads else FreeCores()
+            self._threads = threads = threads or min(
+                usable_cores(), weights.size // _BYTES_PER_THREAD + 1
+            )
             self.context, self.context_size = fit_context(
                 weights, options.context_window_size, threads
             )
@@ -48,6 +54,11 @@ class Model:
         self.state_format = repr((*content, *layout, self.context.version))
         """What a saved state must have in common with this model, to be restored into it."""
         self._natural_size = min(weights.trained_context or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
+
+    def share_cores(self, *, rested: bool) -> None:
+        """Unless the operator chose a number of threads, use no more than there are free cores."""
+        if self._free_cores and self._threads > 1:
+            self.context.use_threads(min(self._threads, self._free_cores.count(rested=rested)))
 
     def satisfies(self, options: ChatOptions) -> bool:
         """Whether a request with these options can use this model as it is."""

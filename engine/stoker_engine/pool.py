@@ -45,7 +45,7 @@ class _Entry:
 
 
 class ModelPool:
-    def __init__(self, store: Store, decode_loop: DecodeLoop, threads: int) -> None:
+    def __init__(self, store: Store, decode_loop: DecodeLoop, threads: int | None) -> None:
         self._store = store
         self._decode_loop = decode_loop
         self._threads = threads

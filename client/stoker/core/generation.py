@@ -129,6 +129,8 @@ class Generation(Work[Any]):
 
     def on_lost(self, *, drained: bool) -> None:
         super().on_lost(drained=drained)
+        # If it kills workers, each would die with chunks gathered, and it would seem to advance.
+        self._gather_seconds = 0.0
         self._detach()
 
     def age(self, seconds: float) -> None:

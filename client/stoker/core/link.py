@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 import zmq
 
+from stoker.core.call import new_id
 from stoker_protocol.errors import ConfigError
 from stoker_protocol.settings import ADDRESS_SCHEME, Address
 
@@ -51,7 +52,7 @@ class Link:
             socket.curve_serverkey = address.server_key.encode()
             socket.curve_secretkey = address.secret_key.encode()
             socket.curve_publickey = zmq.curve_public(address.secret_key.encode())
-        self._monitor = socket.get_monitor_socket(sum(_BREAKS))
+        self._monitor = socket.get_monitor_socket(sum(_BREAKS), f"inproc://{new_id()}")
         self.sockets = (socket, self._monitor)
         try:
             socket.connect(address.endpoint)

@@ -63,9 +63,9 @@ class Menu:
             except WorkerCrashedError as error:
                 return log.error("A model cannot be loaded: %s", error)
             except StokerError as error:
-                await anyio.sleep(_LOOK_EVERY)  # A gateway that is ending has its own last word.
-                log.warning("The models are not loaded yet: %s", error)
-                await anyio.sleep(_RETRY_AFTER if connection.online else 0)
+                if not connection.ended:  # Then the gateway has its own last word.
+                    log.warning("The models are not loaded yet: %s", error)
+                await anyio.sleep(_RETRY_AFTER if connection.online else _LOOK_EVERY)
 
     async def _look(self) -> list[CatalogueEntry]:
         names = [] if self._own else (await self._desk.status(None).wait_async()).catalogue

@@ -71,7 +71,7 @@ class Context:
 
         self.cell_bytes = _buffer_sizes("KV", heard.text)
         self.state_bytes = _buffer_sizes("RS", heard.text)
-        self.slots = slots
+        self.slots, self.threads = slots, threads
         self.max_batch = native.llama_n_batch(handle)
         # A purely recurrent model keeps nothing per token, so it never runs out of cells.
         self.cells = native.llama_n_ctx(handle) if self.cell_bytes else 2**62
@@ -108,6 +108,11 @@ class Context:
         # A GPU returns before it has finished, and the caller times its steps.
         native.llama_synchronize(self._handle)
         return [[self._logits(index) for index in indexes] for indexes in outputs]
+
+    def use_threads(self, count: int) -> None:
+        if count != self.threads:
+            native.llama_set_n_threads(self._handle, count, count)
+            self.threads = count
 
     def set_interrupted(self, value: bool) -> None:
         """Any thread may call this. While it is set, `decode` stops as soon as it can."""

@@ -46,6 +46,7 @@ class Weights:
 
         offloaded = re.search(r"offloaded (\d+)/\d+ layers to GPU", heard.text)
         self.gpu_layers = int(offloaded[1]) if offloaded and gpus else 0
+        self.size = native.llama_model_size(handle)
         self.layers = native.llama_model_n_layer(handle) + 1
         used = [gpu for gpu in gpus if re.search(rf"\s{gpu.name}\S* model buffer size", heard.text)]
         self.device = describe(used)

@@ -43,7 +43,8 @@ class _Job:
     recalling: int = 0
     """How many of its prefixes are being read from disk."""
     scheduled: bool = False
-    stage: Stage | None = None
+    reported: bool = False
+    in_prompt: bool = True
 
 
 class DecodeLoop:
@@ -123,6 +124,7 @@ class DecodeLoop:
     def _step(self, model: Model) -> None:
         scheduler, counters, began = model.scheduler, self.counters, time.monotonic()
         preemptions = scheduler.preemptions
+        model.share_cores(rested=self.step is None)
         self.step = step = Step(
             model,
             others_wait=any(each.scheduler.busy for each in self._models if each is not model),
@@ -146,7 +148,7 @@ class DecodeLoop:
                 job.generation.note_prefill(began)
                 self._advance(job, part, rows)
         for sequence in scheduler.waiting:
-            if (job := self._owners[sequence]).stage is None:
+            if not (job := self._owners[sequence]).reported:
                 self._report(job, "queue", 0, 1)
         self._emit()
         for part in step.slices:
@@ -156,7 +158,8 @@ class DecodeLoop:
 
     def _advance(self, job: _Job, part: Slice, rows: list[Floats]) -> None:
         sequence, generation = part.sequence, job.generation
-        if len(part.tokens) > 1 or job.stage != "prefill":
+        if len(part.tokens) > 1 or job.in_prompt:
+            job.in_prompt = not part.samples
             self._report(job, "prefill", sequence.computed + len(part.tokens), len(sequence.tokens))
         if not rows:
             return generation.model.scheduler.commit(part)
@@ -184,7 +187,7 @@ class DecodeLoop:
             self._archivist.keep(model, sequence, slot, landmark=landmark)
 
     def _report(self, job: _Job, stage: Stage, completed: int, total: int) -> None:
-        job.stage = stage
+        job.reported = True
         self._events.append(partial(job.listener.on_progress, stage, completed, total))
 
     def _deliver(self, job: _Job, chunks: list[Chunk]) -> None:

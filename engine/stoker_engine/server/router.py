@@ -48,7 +48,7 @@ class Router:
         socket.heartbeat_ivl = int(limits.lease_seconds * 1000 / 6)
         socket.heartbeat_timeout = int(limits.lease_seconds * 1000 / 2)
         self._monitor = socket.get_monitor_socket(zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
-        self._connections: dict[int, Peer | None] = {}
+        self._connections: dict[int, list[Peer]] = {}
         self._peers: dict[bytes, Peer] = {}
         self._behind: set[Peer] = set()
         self._stirred = asyncio.Event()
@@ -91,6 +91,7 @@ class Router:
         identity, frames = self._socket.recv(), [self._socket.recv(copy=False)]
         while frames[-1].more:
             frames.append(self._socket.recv(copy=False))
+        self._watch_connections()
         peer = self._peers.get(identity) or self._meet(identity, frames[0])
         if peer.backlog_bytes <= _MAX_BACKLOG_BYTES:
             self._receive(peer, [frame.bytes for frame in frames])
@@ -98,35 +99,34 @@ class Router:
             log.debug("Dropped a request from a connection that reads no replies")
 
     def _meet(self, identity: bytes, frame: zmq.Frame) -> Peer:
-        # The monitor names connections by descriptor. Catching up first means that a descriptor
-        # which has been reused is never taken for its last owner.
-        self._watch_connections()
+        # The monitor names connections by descriptor. A closed one's last frames can arrive after
+        # its descriptor is reused, so one descriptor can have several peers.
         descriptor = int(frame.get(zmq.SRCFD))
         key = str(frame.get("User-Id")) if self._socket.curve_server else None
         peer = Peer(identity, key, alive=descriptor in self._connections)
         if peer.alive:
-            if last_owner := self._connections[descriptor]:
-                self._bury(last_owner)
-            self._connections[descriptor] = self._peers[identity] = peer
+            self._connections[descriptor].append(peer)
+            self._peers[identity] = peer
         return peer
 
     def _watch_connections(self) -> None:
         while _readable(self._monitor):
             event = recv_monitor_message(self._monitor)
-            if peer := self._connections.pop(event["value"], None):
+            for peer in self._connections.pop(event["value"], []):
                 self._bury(peer)
             if event["event"] == zmq.EVENT_ACCEPTED:
-                self._connections[event["value"]] = None
+                self._connections[event["value"]] = []
 
     def _bury(self, peer: Peer) -> None:
-        del self._peers[peer.id]
+        if peer.alive:
+            del self._peers[peer.id]
         peer.alive = False
         peer.backlog.clear()
         self._behind.discard(peer)
 
     def _flush(self) -> None:
         for peer in list(self._behind):
-            while peer.backlog and self._try_send(peer, peer.backlog[0]):
+            while peer.backlog and self._try_send(peer, peer.backlog[0]) and peer.alive:
                 peer.backlog_bytes -= len(peer.backlog.popleft())
             if not peer.backlog:
                 self._behind.discard(peer)
@@ -141,6 +141,7 @@ class Router:
         except zmq.ZMQError as error:
             if error.errno != zmq.EHOSTUNREACH:
                 raise
+            self._bury(peer)
         return True
 
 

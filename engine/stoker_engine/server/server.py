@@ -9,7 +9,6 @@ from anyio.abc import TaskGroup
 
 from stoker_engine.backend import devices
 from stoker_engine.decoding.loop import DecodeLoop
-from stoker_engine.host import usable_cores
 from stoker_engine.logs import TRACE, log
 from stoker_engine.pool import ModelPool
 from stoker_engine.server.call import Call, as_stoker_error
@@ -36,7 +35,7 @@ class Server:
         self._router = Router(settings, self._receive)
         self._catalogue = Catalogue(settings.models, remote=self._router.binding.remote)
         store = Store(Path(settings.home), offline=settings.offline)
-        self._pool = ModelPool(store, decode_loop, settings.threads or usable_cores())
+        self._pool = ModelPool(store, decode_loop, settings.threads)
         self._pipeline = Pipeline(self._pool, decode_loop, settings, tasks)
         self._sessions: dict[object, Session] = {}
         self._device = devices.describe(devices.find_gpus())
