@@ -6,7 +6,6 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from random import Random
-from statistics import median
 
 from bench import kit, scenarios, servers
 from bench.chart import draw
@@ -19,15 +18,13 @@ class Heat:
     run: Callable[[Server, Random], float]
     target: float
     against: tuple[str, ...] = (DEFAULT,)
-    """The best of these sets the bar."""
+    """In each round, the best of these sets the bar."""
 
     def advantages(self, figures: dict[str, list[float]]) -> list[float]:
+        rounds = list(zip(*(figures[name] for name in self.against), strict=True))
         if self.title.endswith("tokens/s"):
-            best = max((figures[name] for name in self.against), key=median)
-            return kit.ratios(figures[STOKER], best)
-        return kit.ratios(
-            min((figures[name] for name in self.against), key=median), figures[STOKER]
-        )
+            return kit.ratios(figures[STOKER], [max(each) for each in rounds])
+        return kit.ratios([min(each) for each in rounds], figures[STOKER])
 
 
 HEATS = [

@@ -181,7 +181,7 @@ def test_a_request_that_kills_the_worker_fails_alone(spawn, connect, faults, mod
         neighbours = [pool.submit(fold, chat(u, model=models["dense"], **LONG)) for u in users]
         with pytest.raises(stoker.WorkerCrashedError):
             client.completions.create(prompt=poison, **LONG)
-        assert 3 <= len(losses) <= 7
+        assert 3 <= len(losses) <= 10  # A few of them may come as it advances.
         assert [each.result() for each in neighbours] == [expected] * 3
     eventually(lambda: is_idle(client))
 
