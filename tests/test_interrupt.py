@@ -41,7 +41,7 @@ def test_while_queued(spawn, faults):
     assert queued.wait(10)
     stream.interrupt()
     assert fold(stream).finishes == ABORTED
-    assert client.status().queue.running > 1
+    assert client.status().streams == 1  # It did not wait for the crowd to end.
 
 
 def test_while_loading_it_stops_the_load(spawn, faults, models):
