@@ -16,7 +16,7 @@ def draw(figures: dict[str, dict[str, list[float]]]) -> None:
         medians = [median(each) if each else 0 for each in row.values()]
         colours = ["#d9480f"] + ["#adb5bd"] * (len(row) - 1)
         bars = axes.barh([_LABELS.get(name, name) for name in row], medians, color=colours)
-        axes.bar_label(bars, [f"{each:.3g}" if each else "serial" for each in medians], padding=3)
+        axes.bar_label(bars, [f"{each:.3g}" if each else "n/a" for each in medians], padding=3)
         better = "more" if title.endswith("tokens/s") else "less"
         axes.set_title(f"{title}\n({better} is better)", loc="left", fontsize=10)
         axes.set(xticks=[], xlim=(0, max(medians) * 1.2), ylim=(len(row) - 0.5, -0.5))

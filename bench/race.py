@@ -34,10 +34,13 @@ HEATS = [
     Heat("Worst pause beside a 1,500-token prompt, s", scenarios.worst_pause, 20),
     Heat("First token behind that prompt, s", scenarios.question_behind, 12),
     Heat("First token after its client hangs up, s", scenarios.after_hang_up, 20),
+    Heat("A form of 12 booleans, s", scenarios.form, 3),
     Heat("Copying a passage, tokens/s", scenarios.copying, 1.5),
     Heat("Restart to the next turn's first token, s", scenarios.restart, 3),
     Heat("A long prompt alone, tokens/s", scenarios.prefill, 0.9),
 ]
+# It serves one request at a time, and has no `json_schema` format.
+_BEYOND_THE_BINDING = (scenarios.worst_pause, scenarios.form)
 _SECONDS_TO_SETTLE = 2.5  # Each scenario meets a server that has been idle, as at its start.
 
 
@@ -52,8 +55,8 @@ def main(chosen: list[str]) -> None:
         for turn in range(kit.ROUNDS):
             for heat in heats:
                 for server in field[turn % len(field) :] + field[: turn % len(field)]:
-                    if (server.name, heat.run) == (BINDING, scenarios.worst_pause):
-                        continue  # It serves one request at a time.
+                    if server.name == BINDING and heat.run in _BEYOND_THE_BINDING:
+                        continue
                     server.ask(messages=kit.question(Random(0)), max_tokens=2)
                     time.sleep(_SECONDS_TO_SETTLE if server.name == STOKER else 0)
                     figures[heat][server.name].append(
@@ -61,7 +64,7 @@ def main(chosen: list[str]) -> None:
                     )
     print(f"\n| | {' | '.join(names)} |\n|{'---|' * (len(names) + 1)}")
     for heat, row in figures.items():
-        cells = (kit.spread(each) if each else "serial" for each in row.values())
+        cells = (kit.spread(each) if each else "n/a" for each in row.values())
         print(f"| {heat.title} | {' | '.join(cells)} |")
     print(f"| Peak memory, MiB | {' | '.join(str(each.peak_bytes >> 20) for each in field)} |\n")
     for heat, row in figures.items():

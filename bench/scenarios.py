@@ -1,5 +1,6 @@
 """What each server is put through. Each scenario returns one figure, and leaves it idle."""
 
+import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -9,6 +10,7 @@ from bench import kit
 from bench.servers import Server
 
 LONG_PROMPT = 1500
+_MAY_END = {"ignore_eos": False, "logit_bias": {}, "max_tokens": 600}
 
 
 def one_client(server: Server, dice: Random) -> float:
@@ -58,6 +60,17 @@ def copying(server: Server, dice: Random) -> float:
     opening = " ".join(text.split()[:8])
     prompt = f"Text:\n{text}\n\nThe same text again:\n{opening}"
     return server.ask(prompt=prompt, max_tokens=200, temperature=0).rate
+
+
+def form(server: Server, dice: Random) -> float:
+    words = [word for word in kit.passage(dice, 400).lower().split() if word.isalpha()]
+    fields = {f"mentions_{'_'.join(dice.sample(words, 4))}": {"type": "boolean"} for _ in range(12)}
+    schema = {"type": "object", "properties": fields, "required": [*fields]}
+    named = {"name": "form", "schema": schema | {"additionalProperties": False}}
+    wanted = {"type": "json_schema", "json_schema": named}
+    timeline = server.ask(messages=kit.question(dice), response_format=wanted, **_MAY_END)
+    assert json.loads(timeline.text).keys() == fields.keys()
+    return timeline.tokens[-1] - timeline.began
 
 
 def prefill(server: Server, dice: Random) -> float:

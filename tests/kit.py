@@ -45,7 +45,7 @@ def fold(chunks):
             index, delta = choice.index, getattr(choice, "delta", None)
             assert index not in finishes
             assert delta is None or delta.role == (None if index in texts else "assistant")
-            texts[index] = texts.get(index, "") + (delta.content if delta else choice.text)
+            texts[index] = texts.get(index, "") + ((delta.content or "") if delta else choice.text)
             tokens.setdefault(index, []).extend(token.id for token in choice.tokens)
             if choice.finish_reason:
                 finishes[index] = choice.finish_reason
@@ -58,6 +58,12 @@ def fold(chunks):
 
 def chat(client, messages=HELLO, **keywords):
     return client.chat.completions.create(messages=messages, stream=True, **keywords)
+
+
+def script(*tokens):
+    """A chat that a model with `faults` answers with these tokens and bytes, where it may."""
+    ids = [i for each in tokens for i in (each.encode() if isinstance(each, str) else [each])]
+    return say(f"<<{' '.join(map(str, ids))}>>")
 
 
 def take(stream, count):

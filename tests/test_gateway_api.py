@@ -3,8 +3,10 @@ import json
 from contextlib import closing
 
 import openai
+import pydantic
 import pytest
 
+from tests.dialects import TOOLS
 from tests.http_kit import Served, error_of, events, has_code
 from tests.kit import HELLO, chat, fold, say
 from tests.tiny_models import END
@@ -108,7 +110,7 @@ def test_only_named_models_are_listed_and_served(served, models):
         ({"messages": say("a" * 9000)}, "messages", "context_length_exceeded"),
         ({"top_p": 2}, "top_p", None),
         ({"logit_bias": {"9999": 1}}, "logit_bias", None),
-        ({"reasoning_effort": "high"}, "reasoning_effort", None),
+        ({"verbosity": "high"}, "verbosity", None),
         ({"audio": {"voice": "a"}}, "audio", None),
         ({"n": 129}, "n", None),
     ],
@@ -137,3 +139,24 @@ def test_other_failures_have_openais_shape(served):
         (served.fetch("/v1/completions", b"", content_length=str(2**30)), 413),
     ):
         assert (response.status, error_of(response)["type"]) == (status, "invalid_request_error")
+
+
+def test_the_sdk_calls_tools_and_parses(served):
+    class Verdict(pydantic.BaseModel):
+        guilty: bool
+
+    chats, request = served.sdk().chat.completions, {"model": served.model, "seed": 1}
+    parsed = chats.parse(messages=HELLO, response_format=Verdict, **request)
+    assert isinstance(parsed.choices[0].message.parsed, Verdict)
+    request |= {
+        "tools": TOOLS,
+        "tool_choice": {"type": "function", "function": {"name": "weather"}},
+    }
+    [whole] = chats.create(messages=HELLO, **request).choices
+    with chats.stream(messages=HELLO, **request) as stream:
+        [streamed] = stream.get_final_completion().choices
+    [call] = streamed.message.tool_calls
+    assert call.function.arguments == whole.message.tool_calls[0].function.arguments
+    assert (whole.finish_reason, streamed.finish_reason) == ("tool_calls",) * 2
+    result = {"role": "tool", "tool_call_id": call.id, "content": "Sunny"}
+    assert chats.create(messages=[*HELLO, streamed.message, result], **request).choices

@@ -2,6 +2,8 @@ import os
 import signal
 import subprocess
 import threading
+from dataclasses import dataclass
+from typing import Literal
 
 import pytest
 
@@ -68,3 +70,24 @@ def test_a_step_that_is_cut_short_leaves_no_trace(real, cause):
         stream = real.completions.create(prompt=prompt, max_tokens=5, stream=True)
     assert "Paris" in fold(chat(real, say(QUESTION), max_tokens=10)).texts[0]
     assert fold(stream).texts[0] == ", 200"
+
+
+def test_it_fills_in_a_form_and_calls_a_tool(real):
+    @dataclass
+    class Answer:
+        capital: Literal["Berlin", "Paris", "Rome"]
+
+    assert real.chat.completions.parse(messages=say(QUESTION), response_format=Answer) == Answer(
+        "Paris"
+    )
+    cities = []
+
+    def weather(city: Literal["Oslo", "Lima"]):
+        """Get the weather in a city."""
+        cities.append(city)
+        return "Sunny"
+
+    once = {"tool_choice": "required", "parallel_tool_calls": False, "max_rounds": 1}
+    outcome = real.act(say("What is the weather in Lima?"), [weather], max_tokens=60, **once)
+    assert cities == ["Lima"]
+    assert outcome.content

@@ -63,10 +63,13 @@ def write(
     seed=0,
     split=0,
     context=8192,
+    markers=(),
+    words=(),
 ):
-    """`split` is how many tensors go in each file."""
-    control = [*CONTROL, *(FILL_IN if fill_in else [])]
-    tokens = [*byte_tokens(), "th", *control]
+    """`split` is how many tensors go in each file. `markers` and `words` are further tokens."""
+    control = [*CONTROL, *(FILL_IN if fill_in else []), *markers]
+    spelled = ["".join(byte_tokens()[byte] for byte in word.encode()) for word in words]
+    tokens = [*byte_tokens(), "th", *control, *spelled]
     out = gguf.GGUFWriter(path, arch, split_max_tensors=split)
     out.add_context_length(context)
     out.add_embedding_length(WIDTH)

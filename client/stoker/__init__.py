@@ -3,6 +3,7 @@
 The names in `__all__` are the public ones. The modules that they come from can change.
 """
 
+from stoker.acting import Outcome
 from stoker.aio import AsyncClient
 from stoker.client import Client
 from stoker.core.generation import Token
@@ -22,6 +23,7 @@ from stoker_protocol.errors import (
     ContextWindowSizeExceededError,
     DownloadError,
     InternalError,
+    InvalidAnswerError,
     InvalidRequestError,
     ModelChangedError,
     ModelLoadError,
@@ -50,11 +52,13 @@ __all__ = [
     "ContextWindowSizeExceededError",
     "DownloadError",
     "InternalError",
+    "InvalidAnswerError",
     "InvalidRequestError",
     "ModelChangedError",
     "ModelInfo",
     "ModelLoadError",
     "ModelNotFoundError",
+    "Outcome",
     "OverloadedError",
     "Progress",
     "RequestTimeoutError",

@@ -1,11 +1,21 @@
 """The client's awaitable face, for asyncio and trio. `Client` documents each call."""
 
-from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, Literal, Self, Unpack, overload
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import Any, Literal, Self, TypeVar, Unpack, overload
 
+from stoker.acting import Act, Function, Outcome
 from stoker.core.call import OnProgress
 from stoker.core.desk import Desk
-from stoker.keywords import ChatKeywords, CompletionKeywords, ModelName, ReloadKeywords
+from stoker.keywords import (
+    ActKeywords,
+    ChatKeywords,
+    CompletionKeywords,
+    Messages,
+    ModelName,
+    ParseKeywords,
+    ReloadKeywords,
+)
+from stoker.shapes import Form
 from stoker.streams import AsyncStream, Done
 from stoker_protocol.completions import (
     ChatCompletion,
@@ -16,6 +26,8 @@ from stoker_protocol.completions import (
 from stoker_protocol.options import LogLevel
 from stoker_protocol.requests import Body, ChatCompletionRequest, CompletionRequest
 from stoker_protocol.results import ModelInfo, Pulse, Status
+
+T = TypeVar("T")
 
 
 def _bridged(callback: Any) -> Any:
@@ -61,6 +73,10 @@ class AsyncChatCompletions(_Creator):
     async def create(self, *, stream: bool | None = None, **keywords: Unpack[ChatKeywords]) -> Any:
         return await self._create(ChatCompletionRequest, stream, keywords)
 
+    async def parse(self, *, response_format: type[T], **keywords: Unpack[ParseKeywords]) -> T:
+        form = Form(response_format, keywords)
+        return form.read(await self._create(ChatCompletionRequest, False, form.keywords))
+
 
 class AsyncCompletions(_Creator):
     @overload
@@ -100,6 +116,25 @@ class AsyncClient:
         **options: Unpack[ReloadKeywords],
     ) -> ModelInfo:
         return await self._desk.reload(model, options, _bridged(on_progress), timeout).wait_async()
+
+    async def act(
+        self,
+        messages: Messages,
+        tools: Iterable[Function],
+        *,
+        max_rounds: int = 8,
+        **keywords: Unpack[ActKeywords],
+    ) -> Outcome:
+        """An async function is awaited, and any other runs on a thread."""
+        import anyio.to_thread
+
+        act = Act(messages, tools, max_rounds, keywords)
+        while act.outcome is None:
+            for errand in act.errands(await self.chat.completions.create(**act.request)):
+                with errand.reporting_failure():
+                    result = await anyio.to_thread.run_sync(errand.run)
+                    errand.result = await result if isinstance(result, Awaitable) else result
+        return act.outcome
 
     async def unload(self, model: ModelName | None = None, *, timeout: float | None = None) -> None:
         await self._desk.unload(model, timeout).wait_async()

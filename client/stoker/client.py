@@ -1,15 +1,26 @@
 """The client's blocking face."""
 
 import atexit
+import inspect
 import os
-from collections.abc import Callable, Mapping
-from typing import Any, Literal, Self, Unpack, overload
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, Self, TypeVar, Unpack, overload
 
+from stoker.acting import Act, Function, Outcome
 from stoker.aio import AsyncClient
 from stoker.core.call import OnProgress
 from stoker.core.connection import Connection
 from stoker.core.desk import Desk
-from stoker.keywords import ChatKeywords, CompletionKeywords, ModelName, ReloadKeywords
+from stoker.keywords import (
+    ActKeywords,
+    ChatKeywords,
+    CompletionKeywords,
+    Messages,
+    ModelName,
+    ParseKeywords,
+    ReloadKeywords,
+)
+from stoker.shapes import Form
 from stoker.streams import Stream
 from stoker_protocol.completions import (
     ChatCompletion,
@@ -17,10 +28,12 @@ from stoker_protocol.completions import (
     Completion,
     CompletionChunk,
 )
-from stoker_protocol.errors import AbortedError
+from stoker_protocol.errors import AbortedError, InvalidRequestError
 from stoker_protocol.options import LogLevel
 from stoker_protocol.requests import Body, ChatCompletionRequest, CompletionRequest
 from stoker_protocol.results import ModelInfo, Pulse, Status
+
+T = TypeVar("T")
 
 
 class _Creator:
@@ -44,6 +57,11 @@ class ChatCompletions(_Creator):
     def create(self, *, stream: bool | None = None, **keywords: Unpack[ChatKeywords]) -> Any:
         """Answer a chat. With `stream=True`, this returns at once."""
         return self._create(ChatCompletionRequest, stream, keywords)
+
+    def parse(self, *, response_format: type[T], **keywords: Unpack[ParseKeywords]) -> T:
+        """Answer with an instance of a msgspec Struct, a dataclass or a Pydantic model."""
+        form = Form(response_format, keywords)
+        return form.read(self._create(ChatCompletionRequest, False, form.keywords))
 
 
 class Completions(_Creator):
@@ -91,6 +109,26 @@ class Client:
     ) -> ModelInfo:
         """Load a model, downloading it if need be, and make it this client's default."""
         return self._desk.reload(model, options, on_progress, timeout).wait()
+
+    def act(
+        self,
+        messages: Messages,
+        tools: Iterable[Function],
+        *,
+        max_rounds: int = 8,
+        **keywords: Unpack[ActKeywords],
+    ) -> Outcome:
+        """Answer a chat, running the functions that the model calls on this thread."""
+        act = Act(messages, tools, max_rounds, keywords)
+        while act.outcome is None:
+            for errand in act.errands(self.chat.completions.create(**act.request)):
+                with errand.reporting_failure():
+                    errand.result = errand.run()
+                if inspect.iscoroutine(errand.result):
+                    errand.result.close()
+                    message = f"The tool {errand.tool.name} is async, so it needs `client.aio.act`"
+                    raise InvalidRequestError(message, param="tools")
+        return act.outcome
 
     def unload(self, model: ModelName | None = None, *, timeout: float | None = None) -> None:
         """Let go of one model or of all. A model leaves memory once no other client holds it."""

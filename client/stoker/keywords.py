@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Required, TypedDict
+from typing import Any, Literal, Required, TypedDict
 
 from stoker.core.generation import Token
 from stoker_protocol.completions import ChatMessage
@@ -10,6 +10,7 @@ from stoker_protocol.options import KvCacheType, Priority
 from stoker_protocol.results import Progress
 
 ModelName = str | os.PathLike[str]
+Messages = Iterable[Mapping[str, Any] | ChatMessage]
 
 
 class SamplingKeywords(TypedDict, total=False):
@@ -50,12 +51,29 @@ class GenerationKeywords(SamplingKeywords, total=False):
     timeout: float | None
 
 
-class ChatKeywords(GenerationKeywords, total=False):
-    messages: Required[Iterable[Mapping[str, Any] | ChatMessage]]
+class TurnKeywords(GenerationKeywords, total=False):
     logprobs: bool | None
+    reasoning_effort: str | None
+    max_reasoning_tokens: int | None
+    chat_template_kwargs: Mapping[str, Any] | None
+
+
+class ParseKeywords(TurnKeywords, total=False):
+    messages: Required[Messages]
+
+
+class ActKeywords(TurnKeywords, total=False):
+    response_format: Mapping[str, Any] | None
+    tool_choice: Literal["auto", "none", "required"] | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+
+
+class ChatKeywords(ParseKeywords, ActKeywords, total=False):
+    tools: Iterable[Mapping[str, Any]] | None
 
 
 class CompletionKeywords(GenerationKeywords, total=False):
     prompt: Required[str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]]]
     suffix: str | None
     logprobs: bool | int | None
+    response_format: Mapping[str, Any] | None

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from stoker_engine.backend.context import Context
 from stoker_engine.backend.fitting import DEFAULT_CONTEXT, fit_context
 from stoker_engine.backend.weights import Weights
+from stoker_engine.grammar.compiler import Grammars
 from stoker_engine.host import FreeCores, usable_cores
 from stoker_engine.prompt.prompter import Prompter
 from stoker_engine.scheduling.pace import Pace
@@ -44,6 +45,7 @@ class Model:
             self.files = files
             self.vocabulary = weights.vocabulary
             self.prompter = Prompter(weights.vocabulary, weights.chat_template)
+            self.grammars = Grammars(weights.vocabulary)
             self.scheduler = Scheduler(self.context)
             self.pace = Pace(_warm_up(self.context))
             self.close = stack.pop_all().close

@@ -1,7 +1,8 @@
 """Writes a generation's chunks, and folds them into the unstreamed object. Both ends do both."""
 
+import hashlib
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from stoker_protocol.completions import (
@@ -17,13 +18,25 @@ from stoker_protocol.completions import (
     CompletionChunk,
     Delta,
     FinishReason,
+    FunctionCall,
+    FunctionDelta,
     TextChoice,
     TextChunkChoice,
     TextLogprobs,
     TokenLogprob,
+    ToolCall,
+    ToolCallDelta,
     Usage,
 )
 from stoker_protocol.requests import Body, ChatCompletionRequest
+
+
+@dataclass(slots=True)
+class CallPiece:
+    index: int
+    name: str | None = None
+    """Given where the call begins."""
+    arguments: str = ""
 
 
 @dataclass(slots=True)
@@ -34,9 +47,11 @@ class Piece:
     first: bool
     text: str = ""
     finish_reason: FinishReason | None = None
-    token: int | None = None
+    token: ChunkToken | None = None
     logprob: TokenLogprob | None = None
     offset: int = 0
+    reasoning: str = ""
+    calls: Sequence[CallPiece] = ()
 
 
 class ChunkWriter:
@@ -46,9 +61,15 @@ class ChunkWriter:
         self._head = (f"{'chatcmpl' if self._chat else 'cmpl'}-{stream_id}", created, model)
 
     def write(self, piece: Piece) -> Chunk:
-        tokens = [] if piece.token is None else [ChunkToken(piece.token, piece.text)]
+        tokens = [piece.token] if piece.token else []
         if self._chat:
-            delta = Delta("assistant" if piece.first else None, piece.text)
+            is_content = piece.text or not piece.token or piece.token.part == "content"
+            delta = Delta(
+                "assistant" if piece.first else None,
+                piece.text if is_content else None,
+                piece.reasoning or None,
+                [self._call(piece.index, each) for each in piece.calls] or None,
+            )
             logprobs = ChatLogprobs([piece.logprob]) if piece.logprob else None
             choice = ChatChunkChoice(piece.index, delta, piece.finish_reason, logprobs, tokens)
             return ChatCompletionChunk(*self._head, [choice])
@@ -63,6 +84,13 @@ class ChunkWriter:
         chunks[-1].usage = usage
         return chunks
 
+    def _call(self, choice: int, call: CallPiece) -> ToolCallDelta:
+        function = FunctionDelta(call.arguments, call.name)
+        if call.name is None:
+            return ToolCallDelta(call.index, function)
+        digest = hashlib.sha256(f"{self._head[:2]} {choice} {call.index}".encode())
+        return ToolCallDelta(call.index, function, f"call_{digest.hexdigest()[:24]}", "function")
+
 
 def _legacy(piece: Piece) -> TextLogprobs | None:
     if (chosen := piece.logprob) is None:
@@ -74,13 +102,17 @@ def _legacy(piece: Piece) -> TextLogprobs | None:
 @dataclass
 class _FoldedChoice:
     texts: list[str] = field(default_factory=list)
+    thoughts: list[str] = field(default_factory=list)
+    calls: list[ToolCall] = field(default_factory=list)
     finish_reason: FinishReason = "abort"
     chat_logprobs: ChatLogprobs | None = None
     text_logprobs: TextLogprobs | None = None
 
     def add(self, choice: ChatChunkChoice | TextChunkChoice) -> None:
-        text = choice.delta.content if isinstance(choice, ChatChunkChoice) else choice.text
-        self.texts.append(text or "")
+        if isinstance(choice, ChatChunkChoice):
+            self._add_delta(choice.delta)
+        else:
+            self.texts.append(choice.text)
         self.finish_reason = choice.finish_reason or self.finish_reason
         match choice.logprobs:
             case ChatLogprobs(content):
@@ -90,6 +122,20 @@ class _FoldedChoice:
                 whole = self.text_logprobs = self.text_logprobs or TextLogprobs([], [], [], [])
                 for name in whole.__struct_fields__:
                     getattr(whole, name).extend(getattr(more, name))
+
+    def _add_delta(self, delta: Delta) -> None:
+        self.texts.append(delta.content or "")
+        self.thoughts.append(delta.reasoning_content or "")
+        for call in delta.tool_calls or ():
+            if call.id and call.function.name:
+                self.calls.append(ToolCall(call.id, FunctionCall(call.function.name, "")))
+            self.calls[call.index].function.arguments += call.function.arguments
+
+    @property
+    def message(self) -> ChatMessage:
+        text, thought = "".join(self.texts), "".join(self.thoughts)
+        content = text if text or not self.calls else None
+        return ChatMessage("assistant", content, thought or None, self.calls or None)
 
 
 class Fold:
@@ -103,16 +149,11 @@ class Fold:
         if chunk.usage is None:
             return None
         head = (chunk.id, chunk.created, chunk.model)
-        folded = [(i, "".join(each.texts), each) for i, each in sorted(self._choices.items())]
+        folded = sorted(self._choices.items())
         if isinstance(chunk, ChatCompletionChunk):
-            messages = [
-                ChatChoice(
-                    i, ChatMessage("assistant", text), each.finish_reason, each.chat_logprobs
-                )
-                for i, text, each in folded
-            ]
-            return ChatCompletion(*head, messages, chunk.usage)
+            chats = [ChatChoice(i, c.message, c.finish_reason, c.chat_logprobs) for i, c in folded]
+            return ChatCompletion(*head, chats, chunk.usage)
         texts = [
-            TextChoice(i, text, each.finish_reason, each.text_logprobs) for i, text, each in folded
+            TextChoice(i, "".join(c.texts), c.finish_reason, c.text_logprobs) for i, c in folded
         ]
         return Completion(*head, texts, chunk.usage)

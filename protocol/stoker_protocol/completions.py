@@ -5,7 +5,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-FinishReason = Literal["stop", "length", "abort"]
+FinishReason = Literal["stop", "length", "tool_calls", "abort"]
 Part = Literal["content", "reasoning", "tool_call"]
 
 
@@ -23,7 +23,7 @@ class Response(Struct):
 class ChunkToken(Response):
     id: int
     text: str
-    """What this token adds to the answer, which can be nothing yet."""
+    """What it adds to the content, which can be nothing yet. In other parts, its own text."""
     part: Part = "content"
 
 
@@ -53,6 +53,10 @@ class PromptTokensDetails(Response):
     cached_tokens: int = 0
 
 
+class CompletionTokensDetails(Response):
+    reasoning_tokens: int = 0
+
+
 class Timings(Response):
     e2e_latency_s: float = 0.0
     time_to_first_token_s: float = 0.0
@@ -66,28 +70,62 @@ class Usage(Response):
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptTokensDetails
+    completion_tokens_details: CompletionTokensDetails
     extra: Timings
 
     @classmethod
     def of(
-        cls, prompt: int, completion: int, cached: int = 0, timings: Timings | None = None
+        cls,
+        prompt: int,
+        completion: int,
+        reasoning: int = 0,
+        cached: int = 0,
+        timings: Timings | None = None,
     ) -> "Usage":
-        details = PromptTokensDetails(cached)
-        return cls(prompt, completion, prompt + completion, details, timings or Timings())
+        details = (PromptTokensDetails(cached), CompletionTokensDetails(reasoning))
+        return cls(prompt, completion, prompt + completion, *details, timings or Timings())
+
+
+class FunctionCall(Response):
+    name: str
+    arguments: str
+    """A JSON object, as text."""
+
+
+class ToolCall(Response):
+    id: str
+    function: FunctionCall
+    type: Literal["function"] = "function"
+
+
+class FunctionDelta(Response, omit_defaults=True):
+    arguments: str
+    name: str | None = None
+
+
+class ToolCallDelta(Response, omit_defaults=True):
+    """A call's first has its `id`, `type` and name."""
+
+    index: int
+    function: FunctionDelta
+    id: str | None = None
+    type: Literal["function"] | None = None
 
 
 class Delta(Response, omit_defaults=True):
     role: Literal["assistant"] | None = None
     content: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[ToolCallDelta] | None = None
     refusal: None = None
-    tool_calls: None = None
 
 
 class ChatMessage(Response, omit_defaults=True):
     role: Literal["assistant"]
-    content: str
+    content: str | None
+    reasoning_content: str | None = None
+    tool_calls: list[ToolCall] | None = None
     refusal: None = None
-    tool_calls: None = None
 
 
 class ChatChunkChoice(Response):

@@ -24,6 +24,10 @@ class RequestTooLargeError(InvalidRequestError):
     """The request is larger than the worker's frame limit."""
 
 
+class InvalidAnswerError(StokerError, ValueError):
+    """`parse` got an answer that was cut short, or that its type refused. See `details`."""
+
+
 class ConfigError(StokerError, ValueError):
     """A config file, key file, endpoint or flag cannot be used."""
 

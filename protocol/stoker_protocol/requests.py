@@ -4,9 +4,11 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from stoker_protocol.completions import ToolCall
+from stoker_protocol.formats import Function, NamedToolChoice, ResponseFormat, Tool, ToolChoice
 from stoker_protocol.options import Name, Positive, Priority, Sampling
 
-Role = Literal["system", "developer", "user", "assistant"]
+Role = Literal["system", "developer", "user", "assistant", "tool"]
 TopLogprobs = Annotated[int, Meta(ge=0, le=20)]
 
 
@@ -16,13 +18,24 @@ class TextPart(Struct, tag="text"):
 
 class Message(Struct, omit_defaults=True, forbid_unknown_fields=True):
     role: Role
-    content: str | list[TextPart]
+    content: str | list[TextPart] | None = None
     name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[ToolCall] = []
+    tool_call_id: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.role != "assistant" and (self.tool_calls or self.reasoning_content):
+            raise ValueError("Only an assistant message has `tool_calls` or `reasoning_content`")
+        if self.content is None and not self.tool_calls and not self.reasoning_content:
+            raise ValueError("Object missing required field `content`")
+        if (self.role == "tool") != (self.tool_call_id is not None):
+            raise ValueError("A tool message, and no other, needs a `tool_call_id`")
 
     @property
     def text(self) -> str:
-        if isinstance(self.content, str):
-            return self.content
+        if not isinstance(self.content, list):
+            return self.content or ""
         return "\n".join(part.text for part in self.content)
 
 
@@ -40,6 +53,7 @@ class GenerationRequest(Sampling, kw_only=True):
     stream: bool = False
     stream_options: StreamOptions | None = None
     priority: Priority | None = None
+    response_format: ResponseFormat | None = None
 
     @property
     def include_usage(self) -> bool:
@@ -53,11 +67,34 @@ class GenerationRequest(Sampling, kw_only=True):
 class ChatCompletionRequest(GenerationRequest, kw_only=True):
     messages: Annotated[list[Message], Meta(min_length=1)]
     logprobs: bool = False
+    tools: Annotated[list[Tool], Meta(max_length=256)] = []
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: Annotated[str, Meta(pattern=r"^[a-z_]{1,32}\Z")] | None = None
+    max_reasoning_tokens: Annotated[int, Meta(ge=0)] | None = None
+    chat_template_kwargs: dict[str, Any] = {}
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.top_logprobs and not self.logprobs:
             raise ValueError("`top_logprobs` needs `logprobs` to be true")
+        names = [tool.function.name for tool in self.tools]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"`tools` has two functions named {twice[0]!r}")
+        if self.must_call and not self.callable_functions:
+            offered = ", ".join(names) or "none"
+            raise ValueError(f"`tool_choice` asks for a function that `tools` lacks: {offered}")
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+    @property
+    def callable_functions(self) -> list[Function]:
+        functions = [] if self.tool_choice == "none" else [tool.function for tool in self.tools]
+        if isinstance(chosen := self.tool_choice, NamedToolChoice):
+            return [each for each in functions if each.name == chosen.function.name]
+        return functions
 
     @property
     def alternatives(self) -> int | None:
@@ -102,7 +139,7 @@ _INERT = frozenset(
     {
         "annotations",
         "metadata",
-        "parallel_tool_calls",
+        "parsed",
         "prediction",
         "prompt_cache_key",
         "prompt_cache_retention",
@@ -112,7 +149,7 @@ _INERT = frozenset(
         "user",
     }
 )
-# OpenAI's fields that Stoker lacks, with the values that ask for nothing.
+# Values that ask for nothing, most of them of OpenAI's fields that Stoker lacks.
 _NEUTRAL: dict[str, list[object]] = {
     "best_of": [1],
     "echo": [False],
@@ -121,9 +158,6 @@ _NEUTRAL: dict[str, list[object]] = {
     "modalities": [["text"]],
     "response_format": [{"type": "text"}],
     "stop": [""],
-    "tool_calls": [[]],
-    "tool_choice": ["none", "auto"],
-    "tools": [[]],
 }
 
 

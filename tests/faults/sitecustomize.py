@@ -4,10 +4,18 @@ A prompt's first byte picks a fault in the decode loop, and a model's file name 
 """
 
 import os
+import re
 import resource
 import time
 
 CRASH, HANG, CRASH_LATE = 1, 2, 3
+
+
+def follow_script(tokens, generated, rows):
+    """A prompt that holds `<<1 2 3>>` has the model favour those tokens, in that order."""
+    if scripts := re.findall(r"<<([\d ]*)>>", "".join(map(chr, tokens))):
+        for row, token in zip(rows, scripts[-1].split()[generated:], strict=False):
+            row[int(token)] += 50
 
 
 def install():
@@ -40,6 +48,7 @@ def install():
             os.abort()
         if fault == HANG:
             time.sleep(3600)
+        follow_script(sequence.tokens, self.choices[sequence].generated, arguments[0])
         return advance(self, sequence, *arguments)
 
     Context.decode, Weights.__init__, Generation.advance = slow_decode, faulty_load, faulty_advance

@@ -38,7 +38,7 @@ class Desk:
             message = "`extra_body` must be a mapping, without `stream`"
             raise InvalidRequestError(message, param="extra_body")
         fields |= extra
-        body = validate(without_noise(_plain(fields)), kind)
+        body = validate(without_noise(plain(fields)), kind)
         body.model = body.model and self._locate(body.model)
         generation = Generation(self.connection, body, timeout=timeout, **hooks)
         self.connection.submit(generation, partial(generation.begin, self.connection.wishes))
@@ -51,7 +51,7 @@ class Desk:
         on_progress: OnProgress | None,
         timeout: float | None,
     ) -> Call[ModelInfo]:
-        params = m.ReloadParams(self._locate(model), validate(_plain(options), ChatOptions))
+        params = m.ReloadParams(self._locate(model), validate(plain(options), ChatOptions))
         hook = _callback("on_progress", on_progress)
         load = Load(self.connection, params, self.connection.wishes, _seconds(timeout), hook)
         self.connection.submit(load)
@@ -76,7 +76,7 @@ class Desk:
         return self._ask(partial(m.SetLogLevel, checked), NoneType, timeout, remember)
 
     def set_app_config(self, config: Mapping[str, Any], timeout: float | None) -> Call[None]:
-        checked = validate(_plain(config), AppConfig)
+        checked = validate(plain(config), AppConfig)
         for entry in checked.model_list:
             entry.model = locate_model(entry.model)
         remember = partial(setattr, self.connection.wishes, "catalogue", checked)
@@ -100,7 +100,7 @@ class Desk:
         return question
 
     def _locate(self, model: ModelName) -> str:
-        name: str = validate(_plain(model), Name)
+        name: str = validate(plain(model), Name)
         catalogue = self.connection.wishes.catalogue
         if catalogue and any(entry.model_id == name for entry in catalogue.model_list):
             return name
@@ -110,7 +110,7 @@ class Desk:
 _HOOKS = ("on_token", "on_progress")
 
 
-def _plain(value: object) -> Any:
+def plain(value: object) -> Any:
     """Turn an app's objects into plain data, such as the message of an earlier answer."""
     try:
         return msgspec.to_builtins(value, builtin_types=(bytes, bytearray), enc_hook=_unwrap)

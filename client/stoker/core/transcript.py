@@ -16,6 +16,7 @@ class Transcript:
         self._body = body
         self._accepted: Accepted | None = None
         self._choices: list[ResumedChoice] = []
+        self._reasoning_tokens = 0
         self._final: Usage | None = None
         self._began = time.monotonic()
         self._first_token_after = 0.0
@@ -27,7 +28,8 @@ class Transcript:
     @property
     def usage(self) -> Usage:
         prompt = self._accepted.prompt_tokens if self._accepted else 0
-        return self._final or Usage.of(prompt, sum(len(each.tokens) for each in self._choices))
+        completion = sum(len(each.tokens) for each in self._choices)
+        return self._final or Usage.of(prompt, completion, self._reasoning_tokens)
 
     def accept(self, accepted: Accepted) -> None:
         if self._accepted is None:
@@ -40,6 +42,7 @@ class Transcript:
         for choice in chunk.choices:
             so_far = self._choices[choice.index]
             so_far.tokens += [token.id for token in choice.tokens]
+            self._reasoning_tokens += sum(token.part == "reasoning" for token in choice.tokens)
             so_far.finished |= choice.finish_reason is not None
             if choice.tokens and not self._first_token_after:
                 self._first_token_after = time.monotonic() - self._began
@@ -48,6 +51,7 @@ class Transcript:
             usage = self._final = chunk.usage
             usage.prompt_tokens = usage.prompt_tokens or self._accepted.prompt_tokens
             usage.total_tokens = usage.prompt_tokens + usage.completion_tokens
+            usage.completion_tokens_details.reasoning_tokens = self._reasoning_tokens
             self._time(usage.extra)
 
     def resume(self, crashes: int) -> Resume | None:

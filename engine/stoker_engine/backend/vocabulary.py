@@ -51,6 +51,15 @@ class Vocabulary:
                 )
 
     @cached_property
+    def special_ids(self) -> frozenset[int]:
+        return frozenset(token.id for token in self.specials.values())
+
+    @cached_property
+    def _byte_tokens(self) -> dict[int, int]:
+        pieces = ((self.piece(token), token) for token in range(self.size))
+        return {piece[0]: token for piece, token in pieces if len(piece) == 1}
+
+    @cached_property
     def longest_piece(self) -> int:
         return max(len(self.piece(token, markers=True)) for token in range(self.size))
 
@@ -75,6 +84,13 @@ class Vocabulary:
         lead = self.encode("\n", markers=False)
         behind_lead = self.encode("\n" + text, markers=False)
         return behind_lead[len(lead) :] if behind_lead[: len(lead)] == lead else tokens
+
+    def encode_exactly(self, text: str) -> list[int]:
+        """Tokens that spell these very bytes, even where the tokenizer would normalise them."""
+        tokens, data = self.encode_continuation(text), text.encode()
+        if b"".join(map(self.piece, tokens)) == data or not self._byte_tokens.keys() >= set(data):
+            return tokens
+        return [self._byte_tokens[byte] for byte in data]
 
     def piece(self, token: int, *, markers: bool = False) -> bytes:
         """The bytes that a token stands for. Without `markers`, a control token has none."""

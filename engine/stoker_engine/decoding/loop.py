@@ -158,7 +158,7 @@ class DecodeLoop:
 
     def _advance(self, job: _Job, part: Slice, rows: list[Floats]) -> None:
         sequence, generation = part.sequence, job.generation
-        if len(part.tokens) > 1 or job.in_prompt:
+        if len(part.tokens) > 1 + sequence.forced or job.in_prompt:
             job.in_prompt = not part.samples
             self._report(job, "prefill", sequence.computed + len(part.tokens), len(sequence.tokens))
         if not rows:
@@ -170,20 +170,25 @@ class DecodeLoop:
         except Exception as cause:
             log.exception("A generation failed")
             return self._fail(job, InternalError(f"The generation failed: {cause!r}"))
-        generation.model.scheduler.commit(part, guessed=len(pieces) - 1)
+        guessed = len(pieces) - 1 - sequence.forced
+        generation.model.scheduler.commit(part, guessed)
         self.counters.completion_tokens += len(pieces)
         self.counters.drafted_tokens += len(part.draft)
-        self.counters.accepted_tokens += len(pieces) - 1
+        self.counters.accepted_tokens += guessed
         if pieces[-1].finish_reason:
             self._forget(job, sequence)
         self._deliver(job, generation.write(pieces))
 
     def _archive(self, model: Model, part: Slice) -> None:
+        if not self._archivist:
+            return
         sequence, slot = part.sequence, part.slot
         job = self._owners.get(sequence)
-        began_or_ended = job is None or job.generation.choices[sequence].generated == 1
-        landmark = began_or_ended or len(slot.tokens) in sequence.checkpoints
-        if self._archivist and (landmark or part.samples):
+        ended_or_began = (
+            not job or job.generation.choices[sequence].generated == 1 + sequence.forced
+        )
+        landmark = ended_or_began or len(slot.tokens) in sequence.checkpoints
+        if landmark or part.samples:
             self._archivist.keep(model, sequence, slot, landmark=landmark)
 
     def _report(self, job: _Job, stage: Stage, completed: int, total: int) -> None:
@@ -232,10 +237,10 @@ class DecodeLoop:
             self._models.append(generation.model)
         if generation.done:  # It was resumed with nothing left but its usage.
             return self._abort(job.listener)
-        # Choices that have not begun have the same tokens, and need only one look.
-        for sequence in {tuple(each.tokens): each for each in generation.unfinished}.values():
-            if self._archivist:
-                recalled = partial(self._recalled, job.listener)
+        if self._archivist:
+            recalled = partial(self._recalled, job.listener)
+            # Choices that have not begun have the same tokens, and need only one look.
+            for sequence in {tuple(each.tokens): each for each in generation.unfinished}.values():
                 job.recalling += self._archivist.recall(generation.model, sequence, recalled)
         self._pause_or_run(job)
 

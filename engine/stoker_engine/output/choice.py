@@ -1,52 +1,100 @@
 """One of a generation's answers. All its state follows from the tokens that it has accepted."""
 
-from stoker_engine.backend.vocabulary import Vocabulary
+import copy
+
+from stoker_engine.dialect.parser import Stage
+from stoker_engine.dialect.scanner import Parsed
+from stoker_engine.output.guide import Guide
 from stoker_engine.output.logprobs import log_softmax, report
+from stoker_engine.output.parts import Parts
+from stoker_engine.output.rules import Rules
 from stoker_engine.output.sampler import Floats, Sampler
-from stoker_engine.output.text import TextStream
 from stoker_protocol.chunks import Piece
-from stoker_protocol.completions import FinishReason
+from stoker_protocol.completions import FinishReason, Part
 from stoker_protocol.requests import Body
+
+_MOST_FORCED = 64
 
 
 class Choice:
     def __init__(
-        self, index: int, body: Body, seed: int, prompt: list[int], room: int, vocab: Vocabulary
+        self, index: int, body: Body, seed: int, prompt: list[int], room: int, rules: Rules
     ) -> None:
-        banned = [*vocab.suppressed, *(vocab.ends if body.ignore_eos else ())]
+        vocabulary = rules.vocabulary
+        banned = [*vocabulary.suppressed, *(vocabulary.ends if body.ignore_eos else ())]
         self._sampler = Sampler(body, seed, index, prompt, banned)
-        self._text = TextStream(body.stop_strings)
-        self._vocabulary = vocab
+        self._rules = rules
+        self._parser = copy.copy(rules.parser)
+        self._parts = Parts(self._parser, body.stop_strings)
+        guided = rules.format or rules.calls or rules.max_reasoning_tokens is not None
+        self._guide = Guide(rules, self._parser) if guided else None
         self._alternatives = body.alternatives
+        self._content = ""
         self.limit = min(body.max_completion_tokens or body.max_tokens or room, room)
-        self._characters = 0
         self.index = index
         self.generated = 0
+        self.reasoning_tokens = 0
         self.finish_reason: FinishReason | None = None
 
     def advance(self, logits: Floats) -> Piece:
         if self._alternatives is None:
-            return self.accept(self._sampler.sample(logits))
+            return self.accept(self._pick(logits))
         logprobs = log_softmax(logits)
-        piece = self.accept(token := self._sampler.sample(logits))
-        piece.logprob = report(logprobs, token, self._alternatives, self._vocabulary)
+        piece = self.accept(token := self._pick(logits))
+        piece.logprob = report(logprobs, token, self._alternatives, self._rules.vocabulary)
         return piece
 
+    def fast_forward(self) -> list[Piece]:
+        """Take the tokens that are forced, unless their logprobs are wanted."""
+        pieces: list[Piece] = []
+        forced: list[int] = []
+        while self._guide and self._alternatives is None and not self.finish_reason:
+            forced = forced or self._guide.forced(self.reasoning_tokens)
+            if not forced or len(pieces) == _MOST_FORCED:
+                break
+            pieces.append(self.accept(forced.pop(0)))
+        return pieces
+
     def accept(self, token: int) -> Piece:
-        """Take a token, whether it was just sampled or is being replayed."""
+        """Take a token, whether it was just sampled, is forced or is being replayed."""
         self._sampler.accept(token)
         self.generated += 1
-        ends = token in self._vocabulary.ends
-        text = self._text.feed(self._vocabulary.shown(token), last=ends)
-        if ends or self._text.stopped:
-            self.finish_reason = "stop"
-        elif self.generated >= self.limit:
-            self.finish_reason = "length"
-        if self.finish_reason:
-            text += self._text.release()
-        offset, self._characters = self._characters, self._characters + len(text)
-        return Piece(self.index, self.generated == 1, text, self.finish_reason, token, None, offset)
+        data, ends = self._rules.alphabet.shown(token), token in self._rules.vocabulary.ends
+        parsed = self._parser.feed(data)
+        if self._guide and not ends:
+            self._guide.accept(token, parsed)
+        piece = Piece(self.index, self.generated == 1, offset=len(self._content))
+        ending = ends or self.generated >= self.limit
+        self._parts.write(piece, parsed, ending=ending, whole=ends)
+        self._content += piece.text
+        piece.token = self._parts.label(token, data, self._part_of(parsed), piece.text)
+        self.reasoning_tokens += piece.token.part == "reasoning"
+        if ending or self._parts.stopped:
+            piece.finish_reason = self.finish_reason = self._why_it_ended(ends)
+        return piece
 
     def abort(self) -> Piece:
         self.finish_reason = "abort"
-        return Piece(self.index, self.generated == 0, self._text.release(), "abort")
+        piece = Piece(self.index, self.generated == 0, finish_reason="abort")
+        self._parts.write(piece, Parsed(), ending=True)
+        return piece
+
+    def _pick(self, logits: Floats) -> int:
+        if self._guide is None:
+            return self._sampler.sample(logits)
+        forced = self._guide.forced(self.reasoning_tokens)
+        return forced[0] if forced else self._guide.pick(logits, self._sampler.sample)
+
+    def _part_of(self, parsed: Parsed) -> Part:
+        if self._parser.stage is Stage.CALLS or (self._guide and self._guide.calling):
+            return "tool_call"
+        return "reasoning" if parsed.reasoned else "content"
+
+    def _why_it_ended(self, by_itself: bool) -> FinishReason:
+        if not self._parts.stopped:
+            return ("tool_calls" if self._parts.calls else "stop") if by_itself else "length"
+        # `stop` promises that the answer has its format, which a stop string may have cut short.
+        if grammar := self._rules.format:
+            matcher = grammar.after(self._content.encode())
+            return "stop" if matcher and matcher.is_accepting() else "length"
+        return "stop"

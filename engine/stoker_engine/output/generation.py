@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from stoker_engine.model import Model
 from stoker_engine.output.choice import Choice
+from stoker_engine.output.rules import Rules, rules_for
 from stoker_engine.output.sampler import Floats
 from stoker_engine.prompt.prompter import Prompt
 from stoker_engine.scheduling.lookup import Lookup
@@ -39,6 +40,7 @@ class Generation:
         body = order.body
         model.prompter.check_tokens(body.logit_bias or (), "logit_bias")
         prompts = list(model.prompter.build(body, order.created, context_size))
+        rules = rules_for(body, model, prompts[0].ending)
         self.model = model
         self.prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
         self.rank = RANKS[body.priority or "normal"]
@@ -50,17 +52,16 @@ class Generation:
         self._by_prompt: list[tuple[Prompt, list[Sequence]]] = []
         for prompt in prompts:
             room = context_size - len(prompt.tokens)
-            self._by_prompt.append((prompt, [self._add(prompt, room) for _ in range(body.n)]))
+            sequences = [self._add(prompt, room, rules) for _ in range(body.n)]
+            self._by_prompt.append((prompt, sequences))
         if order.replay:
             self._replay(order.replay)
 
-    def _add(self, prompt: Prompt, room: int) -> Sequence:
+    def _add(self, prompt: Prompt, room: int, rules: Rules) -> Sequence:
         order = self._order
         # Another choice, or the same request again, needs the state just before the last token.
         checkpoints = {*prompt.boundaries, len(prompt.tokens) - 1}
-        choice = Choice(
-            len(self.choices), order.body, order.seed, prompt.tokens, room, self.model.vocabulary
-        )
+        choice = Choice(len(self.choices), order.body, order.seed, prompt.tokens, room, rules)
         sequence = Sequence(
             list(prompt.tokens),
             order.client,
@@ -100,14 +101,18 @@ class Generation:
         self._prefill_began = self._prefill_began or began
 
     def advance(self, sequence: Sequence, rows: list[Floats], draft: list[int]) -> list[Piece]:
-        """Sample a token, and one more for each guess in `draft` that turns out right."""
-        pieces = []
+        """Sample a token, and one more for each guess in `draft` that turns out right.
+
+        Then take those that a grammar forces, which the next step reads all at once.
+        """
+        choice, pieces = self.choices[sequence], []
         for logits, guess in zip(rows, [*draft, None], strict=True):
-            pieces.append(piece := self.choices[sequence].advance(logits))
-            assert piece.token is not None
-            sequence.tokens.append(piece.token)
-            if piece.finish_reason or piece.token != guess:
+            pieces.append(piece := choice.advance(logits))
+            if piece.finish_reason or (piece.token and piece.token.id) != guess:
                 break
+        pieces += (forced := choice.fast_forward())
+        sequence.forced = len(forced)
+        sequence.tokens += [piece.token.id for piece in pieces if piece.token]
         self._first_token = self._first_token or time.monotonic()
         self._sampled += len(pieces)
         return pieces
@@ -136,4 +141,5 @@ class Generation:
                 timings.time_per_output_token_s = decoding / (self._sampled - 1)
                 timings.decode_tokens_per_s = (self._sampled - 1) / decoding
         completion = sum(choice.generated for choice in self.choices.values())
-        return Usage.of(self.prompt_tokens, completion, cached, timings)
+        reasoning = sum(choice.reasoning_tokens for choice in self.choices.values())
+        return Usage.of(self.prompt_tokens, completion, reasoning, cached, timings)

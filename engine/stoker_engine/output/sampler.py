@@ -38,8 +38,8 @@ class Sampler:
         self._counts[token] += 1
         self._position += 1
 
-    def sample(self, logits: Floats) -> int:
-        """Pick the next token, overwriting `logits`."""
+    def sample(self, logits: Floats, attempt: int = 0) -> int:
+        """Pick the next token, overwriting `logits`. Each attempt has a draw of its own."""
         self._penalise(logits)
         if len(self._biased):
             logits[self._biased] += self._biases
@@ -56,7 +56,7 @@ class Sampler:
         np.exp(weights, out=weights)
         if cutoff := self._cutoff(weights):
             weights *= weights >= cutoff
-        return self._draw(weights, tokens)
+        return self._draw(weights, tokens, attempt)
 
     def _contenders(self, logits: Floats) -> Tokens | None:
         """A few tokens that include the top k, found in two cheap passes over the vocabulary."""
@@ -95,7 +95,7 @@ class Sampler:
             cutoff = float(ranked[min(int(last), len(ranked) - 1)])
         return max(cutoff, self._sampling.min_p or 0)
 
-    def _draw(self, weights: Floats, tokens: Tokens | None) -> int:
+    def _draw(self, weights: Floats, tokens: Tokens | None, attempt: int) -> int:
         """Race the blocks of the vocabulary, then the tokens in the block that won.
 
         In a race, each weight is divided by its own exponential noise and the largest wins. That
@@ -103,7 +103,7 @@ class Sampler:
         little, as they do with a batch's shape. Two rounds need hundreds of random numbers,
         where one would need a vocabulary's worth.
         """
-        self._start["state"]["counter"][1] = self._position
+        self._start["state"]["counter"][1:3] = self._position, attempt
         self._bits.state = self._start
         noise = self._random.standard_exponential(_BLOCK)
         if tokens is None:

@@ -36,7 +36,7 @@ class Markers:
             == vocabulary.encode("a", markers=False)
         )
 
-    def hide(self, text: str, *, from_model: bool) -> str:
+    def hide(self, text: str, from_model: bool) -> str:
         """The model's own answers keep user-defined markers: templates look for `</think>`."""
         pattern = self._hidden_in_answers if from_model else self._hidden
         return pattern.sub(lambda found: f"{_OPEN}{found[0].encode().hex()}{_CLOSE}", text)

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from stoker_engine.backend.vocabulary import Vocabulary
+from stoker_engine.prompt.chat import render_chat
+from stoker_engine.prompt.habits import Habits
 from stoker_engine.prompt.markers import Markers
 from stoker_engine.prompt.template import ChatTemplate
 from stoker_protocol.errors import ContextWindowSizeExceededError, InvalidRequestError
-from stoker_protocol.requests import Body, ChatCompletionRequest, Message
+from stoker_protocol.requests import Body, ChatCompletionRequest
 
 _QUICK_TO_TOKENISE = 100_000
 
@@ -18,6 +20,8 @@ class Prompt:
     tokens: list[int]
     boundaries: tuple[int, ...] = ()
     """Lengths at which a later prompt is likely to branch off."""
+    ending: str = ""
+    """The last of a chat's text, where a template may open or close the reasoning."""
 
 
 class Prompter:
@@ -27,16 +31,15 @@ class Prompter:
         self._markers = Markers(vocabulary, template or "")
 
     @cached_property
-    def _template(self) -> ChatTemplate:
+    def habits(self) -> Habits:
         if not self._source:
             raise InvalidRequestError("This model has no chat template. Use a text completion.")
         bos, eos = map(self._vocabulary.spelling, (self._vocabulary.bos, self._vocabulary.eos))
-        return ChatTemplate(self._source, bos, eos)
+        return Habits(ChatTemplate(self._source, bos, eos), self._vocabulary.specials)
 
     def build(self, body: Body, created: int, context_size: int) -> Iterator[Prompt]:
         if isinstance(body, ChatCompletionRequest):
-            messages = [self._for_template(each) for each in body.messages]
-            rendered = self._template.render(messages, created)
+            rendered = render_chat(body, created, self.habits, self._markers.hide)
             self._refuse_hopeless(rendered, context_size, "messages")
             yield _fitting(self._chat(rendered), context_size, "messages")
             return
@@ -64,17 +67,7 @@ class Prompter:
         tokens = self._with_bos(self._markers.encode(rendered))
         turns = [i + 1 for i, token in enumerate(tokens) if token in self._vocabulary.ends]
         # After the system prompt, and on both sides of the last message.
-        return Prompt(tokens, (*turns[:1], *turns[-2:]))
-
-    def _for_template(self, message: Message) -> dict[str, str]:
-        role = message.role
-        if role == "developer" and not self._template.knows_developer:
-            role = "system"
-        content = self._markers.hide(message.text, from_model=role == "assistant")
-        fields = {"role": role, "content": content}
-        if message.name:
-            fields["name"] = self._markers.hide(message.name, from_model=False)
-        return fields
+        return Prompt(tokens, (*turns[:1], *turns[-2:]), rendered[-64:])
 
     def _completion(self, prompt: str | list[int], suffix: str | None) -> list[int]:
         if isinstance(prompt, str):

@@ -11,6 +11,9 @@ from jinja2.sandbox import SandboxedEnvironment
 
 from stoker_protocol.errors import InvalidRequestError
 
+Turn = dict[str, Any]
+"""A message, as templates take it."""
+
 
 class _GenerationTag(Extension):
     """`{% generation %}` marks the assistant's text for training, and changes no output."""
@@ -28,7 +31,7 @@ def _raise_exception(message: str) -> NoReturn:
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    return json.dumps(value, ensure_ascii=ensure_ascii, default=list, **options)
 
 
 _ENVIRONMENT = SandboxedEnvironment(
@@ -44,15 +47,19 @@ class ChatTemplate:
             self._template = _ENVIRONMENT.from_string(source, {"bos_token": bos, "eos_token": eos})
         except TemplateError as cause:
             raise InvalidRequestError(f"The model's chat template is broken: {cause}") from None
-        self.knows_developer = "'developer'" in source or '"developer"' in source
+        self.source = source
 
-    def render(self, messages: list[dict[str, str]], created: int) -> str:
+    def render(self, messages: list[Turn], created: int, /, **variables: object) -> str:
         """The date comes from `created`, so that a resumed generation has the same prompt."""
+        now = datetime.fromtimestamp(created)
+        # FireFunction's template has its own names for the date and the tools, and needs both.
+        fallbacks = {"datetime": now.isoformat(" "), "functions": ""}
         try:
             return self._template.render(
+                fallbacks | variables,
                 messages=messages,
                 add_generation_prompt=True,
-                strftime_now=datetime.fromtimestamp(created).strftime,
+                strftime_now=now.strftime,
             )
         except Exception as cause:  # A template is a program, and can fail in any way.
             message = f"The model's chat template refused these messages: {cause}"

@@ -32,6 +32,8 @@ class Sequence:
     """The length at which others, who wait for its prefix, go their own way."""
     reused: int | None = None
     """How many tokens the cache had when this was first admitted."""
+    forced: int = 0
+    """How many of its last tokens a grammar forced."""
     saved: int = 0
     """How many tokens are known to be on disk."""
     served_at: int = 0

@@ -1,0 +1,1 @@
+"""How models write their reasoning and their tool calls, and how to read both. Plain logic."""

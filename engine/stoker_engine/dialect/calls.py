@@ -1,0 +1,99 @@
+"""Reads an answer from its first call on, and gives every family's arguments as JSON."""
+
+import json
+from enum import Enum, auto
+
+from stoker_engine.dialect.scanner import Cues, Found, Parsed, Scanner
+from stoker_engine.dialect.toolbox import Toolbox
+
+_IN_A_STRING = {bytes([each]): json.dumps(chr(each))[1:-1].encode() for each in b'"\\'}
+_IN_A_STRING |= {bytes([each]): json.dumps(chr(each))[1:-1].encode() for each in range(32)}
+
+
+class _At(Enum):
+    OBJECT = auto()
+    KEY = auto()
+    JSON_VALUE = auto()
+    STRING = auto()
+    STRING_OR_NULL = auto()
+    BETWEEN_CALLS = auto()
+
+
+class CallReader(Scanner):
+    def __init__(self, toolbox: Toolbox, header: Found, out: Parsed) -> None:
+        self._toolbox = toolbox
+        self._depth = 0
+        self._in_string = self._escaped = False
+        self._undecided = b""
+        self._begin(header, out)
+
+    def _begin(self, header: Found, out: Parsed) -> None:
+        self._name, self._keys = header["name"].decode(), 0
+        tagged = self._toolbox.syntax.tags is not None
+        self._at = _At.KEY if tagged else _At.OBJECT
+        out.calls.append((self._name, b"{" if tagged else b""))
+
+    def _cues(self) -> Cues | None:
+        if self._at is _At.BETWEEN_CALLS:
+            return self._toolbox.next_call
+        if self._at is _At.KEY:
+            return self._toolbox.next_key
+        return None if self._at is _At.OBJECT or self._in_string else self._toolbox.value_end
+
+    def _on_text(self, byte: bytes, out: Parsed) -> None:
+        match self._at:
+            case _At.OBJECT | _At.JSON_VALUE:
+                _add(out, byte)
+                self._follow_json(byte)
+            case _At.STRING:
+                _add(out, _IN_A_STRING.get(byte, byte))
+            case _At.STRING_OR_NULL if b"null".startswith(self._undecided + byte):
+                self._undecided += byte
+            case _At.STRING_OR_NULL:
+                _add(out, b'"' + self._undecided + _IN_A_STRING.get(byte, byte))
+                self._at = _At.STRING
+
+    def _follow_json(self, byte: bytes) -> None:
+        if self._in_string:
+            self._in_string = self._escaped or byte != b'"'
+            self._escaped = byte == b"\\" and not self._escaped
+            return
+        self._in_string = byte == b'"'
+        if self._at is _At.OBJECT:
+            self._depth += (byte == b"{") - (byte == b"}")
+            self._at = _At.OBJECT if self._depth else _At.BETWEEN_CALLS
+
+    def _on_cue(self, found: Found, out: Parsed) -> None:
+        match found.lastgroup:
+            case "call":
+                self._begin(found, out)
+            case "key":
+                self._begin_value(found["name"].decode(errors="replace"), out)
+            case "end":
+                self._end_value(out)
+            case "tail":
+                _add(out, b"}")
+                self._at = _At.BETWEEN_CALLS
+
+    def _begin_value(self, key: str, out: Parsed) -> None:
+        _add(out, f"{', ' if self._keys else ''}{json.dumps(key, ensure_ascii=False)}: ".encode())
+        self._keys += 1
+        if (bare := self._toolbox.bare.get((self._name, key))) is None:
+            self._at = _At.JSON_VALUE
+        elif bare.nullable:
+            self._at, self._undecided = _At.STRING_OR_NULL, b""
+        else:
+            self._at = _At.STRING
+            _add(out, b'"')
+
+    def _end_value(self, out: Parsed) -> None:
+        if self._at is _At.STRING:
+            _add(out, b'"')
+        elif self._at is _At.STRING_OR_NULL:
+            _add(out, b"null" if self._undecided == b"null" else b'"' + self._undecided + b'"')
+        self._at = _At.KEY
+
+
+def _add(out: Parsed, data: bytes) -> None:
+    name, so_far = out.calls.pop() if out.calls else (None, b"")
+    out.calls.append((name, so_far + data))

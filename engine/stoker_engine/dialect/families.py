@@ -1,0 +1,143 @@
+"""Each family's syntax. A model's is whichever matches what its own template writes.
+
+Calls are in the notation of `notation.py`.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Tags:
+    """Arguments that each stand between tags: strings bare, and other values as JSON."""
+
+    key: str
+    end: str
+    pad: str = ""
+    """Stands between a value and `end`, and is no part of the value."""
+
+
+@dataclass(frozen=True)
+class CallSyntax:
+    family: str
+    call: str
+    opening: str = ""
+    between: str | None = ""
+    """None allows one call in a turn."""
+    closing: str = ""
+    tags: Tags | None = None
+    """Without them, the arguments are a JSON object."""
+    leading: bool = False
+    """No marker sets a call apart from other text, so one can only begin the answer."""
+    from_reasoning: bool = False
+
+    @property
+    def markers(self) -> list[str]:
+        tags = [self.tags.key, self.tags.end] if self.tags else []
+        return [self.opening, self.call, self.closing, *tags]
+
+
+@dataclass(frozen=True)
+class ReasoningSyntax:
+    open: str
+    close: str
+    answer: str = ""
+    """What leads into the answer."""
+    asides: tuple[str, ...] = ()
+    """Other markers that may stand in the answer, and are no part of its text."""
+
+    @property
+    def markers(self) -> list[str]:
+        return [each for each in (self.open, self.close, self.answer, *self.asides) if each]
+
+
+_JSON = '{ "name" : "$name" , "arguments" : $arguments }'
+_FUNCTION = "<function=$name>$arguments </function>"
+_CHANNEL = "<|channel|>(commentary;analysis)"
+
+HERMES = CallSyntax("Hermes", f"<tool_call> {_JSON} </tool_call>")
+CALL_SYNTAXES = (
+    HERMES,
+    CallSyntax(
+        "Qwen XML",
+        f"<tool_call> {_FUNCTION} </tool_call>",
+        tags=Tags("<parameter=$key>\n", "</parameter>", pad="\n"),
+    ),
+    CallSyntax(
+        "Seed",
+        f"<seed:tool_call> {_FUNCTION} </seed:tool_call>",
+        tags=Tags("<parameter=$key>", "</parameter>"),
+    ),
+    CallSyntax(
+        "GLM",
+        "<tool_call>$name$arguments </tool_call>",
+        tags=Tags("<arg_key>$key</arg_key> <arg_value>", "</arg_value>"),
+    ),
+    CallSyntax(
+        "MiniMax M2",
+        '<invoke name="$name">$arguments </invoke>',
+        opening="<minimax:tool_call>",
+        closing="</minimax:tool_call>",
+        tags=Tags('<parameter name="$key">', "</parameter>"),
+    ),
+    CallSyntax(
+        "Llama 3",
+        '{ ("type" : "function" , ;)"name" : "$name" , "parameters" : $arguments }',
+        opening="(<|python_tag|>;)",
+        between=None,
+        leading=True,
+    ),
+    CallSyntax("Mistral", "[TOOL_CALLS]$name([CALL_ID]$id;)[ARGS]$arguments"),
+    CallSyntax(
+        "Mistral Nemo",
+        '{ "name" : "$name" , "arguments" : $arguments( , "id" : "$id";) }',
+        opening="[TOOL_CALLS] [",
+        between=",",
+        closing="]",
+    ),
+    CallSyntax(
+        "gpt-oss",
+        f"(to=functions.$name{_CHANNEL};{_CHANNEL} to=functions.$name)"
+        " (<|constrain|> ;)(json;code;)<|message|>$arguments",
+        between=None,
+    ),
+    CallSyntax(
+        "Kimi K2",
+        "<|tool_call_begin|>functions.$name:$id<|tool_call_argument_begin|>$arguments"
+        "<|tool_call_end|>",
+        opening="<|tool_calls_section_begin|>",
+        closing="<|tool_calls_section_end|>",
+        from_reasoning=True,
+    ),
+    CallSyntax(
+        "Command R7B",
+        '{ "tool_call_id" : "$id" , "tool_name" : "$name" , "parameters" : $arguments }',
+        opening="<|START_ACTION|> [",
+        between=",",
+        closing="] <|END_ACTION|>",
+    ),
+    CallSyntax("Nemotron", _JSON, opening="<TOOLCALL> [", between=",", closing="] </TOOLCALL>"),
+    CallSyntax("Functionary 3.1", _FUNCTION),
+)
+
+THINK = ReasoningSyntax("<think>", "</think>")
+REASONING_SYNTAXES = (
+    ReasoningSyntax(
+        "<|channel|>analysis<|message|>",
+        "<|end|><|start|>assistant",
+        answer="<|channel|>final<|message|>",
+        asides=(
+            "<|channel|>commentary<|message|>",
+            "<|channel|>final <|constrain|>json<|message|>",
+            "<|end|><|start|>assistant",
+        ),
+    ),
+    ReasoningSyntax("<|channel>thought", "<channel|>"),
+    ReasoningSyntax("<|START_THINKING|>", "<|END_THINKING|>"),
+    ReasoningSyntax("<seed:think>", "</seed:think>"),
+    ReasoningSyntax("<mm:think>", "</mm:think>"),
+    ReasoningSyntax("<ifm|think>", "</ifm|think>"),
+    ReasoningSyntax("<think:opensource>", "</think:opensource>"),
+    ReasoningSyntax("<|inner_prefix|>", "<|inner_suffix|>"),
+    ReasoningSyntax("[THINK]", "[/THINK]"),
+    THINK,
+)

@@ -1,0 +1,110 @@
+"""Splits an answer's bytes into reasoning, content and calls."""
+
+from enum import Enum, auto
+
+from stoker_engine.dialect.calls import CallReader
+from stoker_engine.dialect.families import ReasoningSyntax
+from stoker_engine.dialect.notation import literal
+from stoker_engine.dialect.scanner import Cues, Found, Parsed, Scanner, compile_cues
+from stoker_engine.dialect.toolbox import Toolbox
+
+_GAP = 4  # Newlines that may follow a reasoning marker, and belong to no part's text.
+
+
+class Stage(Enum):
+    OPENING = auto()
+    """The model may still begin to reason."""
+    REASONING = auto()
+    ANSWERING = auto()
+    """Nothing of the answer has come yet."""
+    TEXT = auto()
+    CALLS = auto()
+
+
+class Parser(Scanner):
+    """Until the calls begin, a shallow copy is a parser of its own."""
+
+    def __init__(
+        self,
+        stage: Stage,
+        reasoning: ReasoningSyntax | None = None,
+        toolbox: Toolbox | None = None,
+        *,
+        gap: bool = False,
+        verbatim: bool = False,
+    ) -> None:
+        """`verbatim` text has a format of its own, in which nothing is a cue."""
+        self.stage, self.reasoning, self.toolbox = stage, reasoning, toolbox
+        self.gap = _GAP if gap else 0
+        self._by_stage = _cues_by_stage(reasoning, toolbox, verbatim)
+        self._calls: CallReader | None = None
+
+    def feed(self, data: bytes) -> Parsed:
+        out = Parsed(reasoned=self.stage is Stage.REASONING)
+        for at in range(len(data)):
+            if self._calls:
+                self._on_text(data[at:], out)
+                break
+            if self.stage not in self._by_stage:
+                out.content += data[at:]
+                break
+            if self.gap and data[at] == ord("\n") and not self.held:
+                self.gap -= 1
+                out.reasoned |= self.stage is not Stage.OPENING
+            else:
+                self.gap = 0
+                self.scan(data[at : at + 1], out)
+        return out
+
+    def finish(self, out: Parsed) -> None:
+        Scanner.finish(self._calls or self, out)
+
+    def _cues(self) -> Cues | None:
+        return self._by_stage.get(self.stage)
+
+    def _on_text(self, data: bytes, out: Parsed) -> None:
+        if self._calls:
+            out.source += data
+            self._calls.scan(data, out)
+        elif self.stage is Stage.REASONING:
+            out.reasoning += data
+        else:
+            self.stage = Stage.TEXT
+            out.content += data
+
+    def _on_cue(self, found: Found, out: Parsed) -> None:
+        match found.lastgroup:
+            case "open":
+                self.stage, self.gap, out.reasoned = Stage.REASONING, _GAP, True
+            case "close":
+                self.stage, self.gap = Stage.ANSWERING, _GAP
+            case "answer":
+                self.stage = Stage.TEXT
+            case "call":
+                assert self.toolbox
+                self.stage, out.source = Stage.CALLS, found[0][:-1]
+                self._calls = CallReader(self.toolbox, found, out)
+
+
+def _cues_by_stage(
+    reasoning: ReasoningSyntax | None, toolbox: Toolbox | None, verbatim: bool
+) -> dict[Stage, Cues]:
+    call = toolbox.first_call if toolbox else None
+    later: dict[str, str | None] = {
+        "call": call if toolbox and not toolbox.syntax.leading else None
+    }
+    stages: dict[Stage, dict[str, str | None]] = {Stage.ANSWERING: {"call": call}}
+    if reasoning:
+        opens, answer = literal(reasoning.open), literal(reasoning.answer)
+        if reasoning.asides:  # Its parts are channels, which come in any order.
+            asides = "|".join(map(literal, reasoning.asides))
+            later |= {"open": opens, "answer": answer, "aside": asides}
+        stages[Stage.ANSWERING] = ({} if verbatim else later) | {"answer": answer, "call": call}
+        stages[Stage.OPENING] = stages[Stage.ANSWERING] | {"open": opens}
+        stages[Stage.REASONING] = {
+            "close": r"\n{0,2}" + literal(reasoning.close),
+            "call": call if toolbox and toolbox.syntax.from_reasoning else None,
+        }
+    if not verbatim and any(later.values()):
+        stages[Stage.TEXT] = later
+    return {stage: compile_cues(**cues) for stage, cues in stages.items()}

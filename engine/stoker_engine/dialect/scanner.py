@@ -1,0 +1,60 @@
+"""Finds cues in a stream of bytes. It goes byte by byte, so where the tokens end cannot matter."""
+
+from dataclasses import dataclass, field
+
+import regex
+
+Cues = regex.Pattern[bytes]
+Found = regex.Match[bytes]
+
+
+def compile_cues(**patterns: str | None) -> Cues:
+    """No cue may be the beginning of another. A group named `again` is scanned once more."""
+    named = [f"(?P<{name}>{each})" for name, each in patterns.items() if each]
+    return regex.compile(("|".join(named) or "(?!)").encode())
+
+
+@dataclass(slots=True)
+class Parsed:
+    content: bytes = b""
+    reasoning: bytes = b""
+    calls: list[tuple[str | None, bytes]] = field(default_factory=list)
+    """A name where a call begins, and what is added to the arguments of the latest."""
+    reasoned: bool = False
+    """Whether it held any of a reasoning block, the markers and the gap after them included."""
+    source: bytes = b""
+    """The calls as the model wrote them."""
+
+
+class Scanner:
+    held = b""
+    """Bytes that may yet grow into a cue."""
+
+    def scan(self, data: bytes, out: Parsed) -> None:
+        while data:
+            held, data = self.held + data[:1], data[1:]
+            cues = self._cues()
+            found = cues.fullmatch(held, partial=True) if cues else None
+            self.held = held if found and found.partial else b""
+            if found is None:
+                data = held[1:] + data
+                self._on_text(held[:1], out)
+            elif not found.partial:
+                data = (found.groupdict().get("again") or b"") + data
+                self._on_cue(found, out)
+
+    def finish(self, out: Parsed) -> None:
+        """Nothing follows, so what was held is text."""
+        while self.held:
+            held, self.held = self.held, b""
+            self._on_text(held[:1], out)
+            self.scan(held[1:], out)
+
+    def _cues(self) -> Cues | None:
+        raise NotImplementedError
+
+    def _on_text(self, byte: bytes, out: Parsed) -> None:
+        raise NotImplementedError
+
+    def _on_cue(self, found: Found, out: Parsed) -> None:
+        raise NotImplementedError

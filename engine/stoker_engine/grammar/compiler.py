@@ -1,0 +1,120 @@
+"""Compiles grammars for one model and keeps the latest. Runs on preparation threads."""
+
+import re
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
+from typing import TYPE_CHECKING, TypeVar
+
+from stoker_engine.backend.vocabulary import Vocabulary
+from stoker_engine.grammar.alphabet import Alphabet
+from stoker_engine.grammar.sources import Source
+from stoker_protocol.errors import InvalidRequestError
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+T = TypeVar("T")
+
+_CACHED = 64
+# llguidance follows each reference by recursion, and a chain of a few thousand overflows an
+# ordinary stack. This holds the longest chain that fits in a grammar of the largest size.
+_STACK_BYTES = 250 * 2**20
+_sizing_stacks = threading.Lock()
+
+
+class Grammar:
+    def __init__(self, start: "LLMatcher", tokenizer: "LLTokenizer") -> None:
+        self._start, self._tokenizer = start, tokenizer
+
+    def after(self, text: bytes) -> "LLMatcher | None":
+        """A matcher of its own that has read this text, or None if the grammar forbids it."""
+        matcher = self._start.deep_copy()
+        return matcher if matcher.consume_tokens(self._tokenizer.tokenize_bytes(text)) else None
+
+
+class Grammars:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._building = threading.Lock()
+        self._tokenizers: dict[Alphabet, LLTokenizer] = {}
+        self._compiled = lru_cache(_CACHED)(self._compile)
+        self._alphabets: dict[frozenset[str], Alphabet] = {}
+
+    def alphabet(self, *markers: str) -> Alphabet:
+        """The one that spells the control tokens in these markers."""
+        vocabulary, written = self._vocabulary, "\0".join(markers)
+        controls = frozenset(
+            spelling
+            for spelling, token in vocabulary.specials.items()
+            if token.control and spelling in written and token.id not in vocabulary.ends
+        )
+        return self._alphabets.setdefault(controls, Alphabet(vocabulary, controls))
+
+    def compile(self, source: Source, alphabet: Alphabet) -> Grammar:
+        grammar = self._compiled(source.text, alphabet)
+        if isinstance(grammar, Grammar):
+            return grammar
+        tokenizer = self._tokenizer(alphabet)
+
+        def complaint(text: bytes) -> str:
+            return _complaint(_matcher(tokenizer, text))
+
+        place, reason = _on_a_deep_stack(lambda: source.locate(grammar, complaint))
+        raise InvalidRequestError(f"`{place}` cannot be enforced: {reason}", param=place)
+
+    def _compile(self, text: bytes, alphabet: Alphabet) -> Grammar | str:
+        tokenizer = self._tokenizer(alphabet)
+        matcher = _on_a_deep_stack(lambda: _matcher(tokenizer, text))
+        return _complaint(matcher) or Grammar(matcher, tokenizer)
+
+    def _tokenizer(self, alphabet: Alphabet) -> "LLTokenizer":
+        with self._building:
+            if alphabet not in self._tokenizers:
+                self._tokenizers[alphabet] = _build_tokenizer(self._vocabulary, alphabet)
+            return self._tokenizers[alphabet]
+
+
+def _build_tokenizer(vocabulary: Vocabulary, alphabet: Alphabet) -> "LLTokenizer":
+    """`llguidance.llamacpp` would spell out a forced marker, where the model expects its token."""
+    from llguidance import LLTokenizer, TokenizerWrapper
+
+    if not vocabulary.ends:
+        raise InvalidRequestError("This model has no end token, so it cannot finish a format")
+    controls = {token.id for token in vocabulary.specials.values() if token.control}
+
+    class Described:
+        eos_token_id, bos_token_id = min(vocabulary.ends), None
+        tokens = [vocabulary.piece(token, markers=True) for token in range(vocabulary.size)]
+        special_token_ids = sorted((controls | vocabulary.ends) - alphabet.spelled.keys())
+        __call__ = staticmethod(alphabet.encode)
+
+    return LLTokenizer(TokenizerWrapper(Described()), eos_token=sorted(vocabulary.ends))
+
+
+def _matcher(tokenizer: "LLTokenizer", text: bytes) -> "LLMatcher":
+    from llguidance import LLMatcher, LLParserLimits
+
+    limits = LLParserLimits(verbose_errors=False)
+    matcher = LLMatcher(tokenizer, text.decode(), log_level=0, limits=limits)
+    matcher.compute_bitmask()  # This finds a grammar that allows no answer at all.
+    return matcher
+
+
+def _complaint(matcher: "LLMatcher") -> str:
+    """A warning means that a constraint was dropped."""
+    text = matcher.get_error() or "; ".join(matcher.get_grammar_warnings())
+    text = " ".join(re.sub(r"Enable 'coerce_one_of'.*", "Use anyOf.", text).split())
+    return text if len(text) < 300 else f"{text[:150]} ... {text[-150:]}"
+
+
+def _on_a_deep_stack(work: Callable[[], T]) -> T:
+    with ThreadPoolExecutor(1, "grammar") as thread:
+        with _sizing_stacks:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                outcome = thread.submit(work)
+            finally:
+                threading.stack_size(usual)
+        return outcome.result()

@@ -1,0 +1,153 @@
+"""Writes a `response_format` as llguidance's input, and finds the place of a fault in it."""
+
+import re
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, assert_never
+
+import msgspec
+
+from stoker_engine.dialect.notation import any_of
+from stoker_protocol import formats
+from stoker_protocol.codec import check_shape
+from stoker_protocol.errors import InvalidRequestError
+from stoker_protocol.formats import Schema
+
+MAX_BYTES = 128 * 2**10
+MAX_KEYS = 4000
+"""The time to compile an object grows with the square of its properties."""
+
+Complaint = Callable[[bytes], str]
+"""What is wrong with a grammar, or nothing."""
+
+_KEY_END = re.compile(rb'"(?:\s|\\[nrt])*:')  # Also in a schema that a Lark grammar holds.
+_SECONDS_TO_LOCATE = 0.5
+_DEFINITIONS = ("$defs", "definitions")
+_NAMED_CHILDREN = (*_DEFINITIONS, "properties", "patternProperties")
+_CHILDREN = ("items", "prefixItems", "additionalProperties", "anyOf", "allOf", "oneOf")
+
+
+@dataclass(frozen=True)
+class Source:
+    text: bytes
+    place: str
+    schemas: dict[str, Schema] = field(default_factory=dict)
+    """Those that it was made from, by their places in the request."""
+
+    @classmethod
+    def of(cls, grammars: list[Schema], place: str, schemas: dict[str, Schema]) -> "Source":
+        text = msgspec.json.encode({"grammars": grammars})
+        check_size(len(text), place, MAX_BYTES * (1 + (len(grammars) > 1)))
+        if any(len(_KEY_END.findall(msgspec.json.encode(each))) > MAX_KEYS for each in grammars):
+            message = f"`{place}` has a schema with more than the limit of {MAX_KEYS} keys"
+            raise InvalidRequestError(message, param=place, limit=MAX_KEYS)
+        return cls(text, place, schemas)
+
+    def locate(self, reason: str, complaint: Complaint) -> tuple[str, str]:
+        """llguidance names no place, so look for the deepest schema that fails by itself."""
+        deadline = time.monotonic() + _SECONDS_TO_LOCATE
+        fault = (self.place, reason)
+        for place, root in self.schemas.items():
+            suspects = [(place, root)]
+            while suspects and (time.monotonic() < deadline or fault[0] == self.place):
+                at, schema = suspects.pop(0)
+                grammars = [json_grammar(standing_alone(schema, root))]
+                found = complaint(msgspec.json.encode({"grammars": grammars}))
+                if found and (schema is root or found == fault[1]):
+                    fault, suspects = (at, found), list(_children(at, schema))
+            if fault[0] != self.place:
+                break
+        return fault
+
+
+def check_size(size: int, place: str, limit: int = MAX_BYTES) -> None:
+    if size > limit:
+        message = f"`{place}` makes a grammar of {size} bytes, and the limit is {limit}"
+        raise InvalidRequestError(message, param=place, limit=limit)
+
+
+def format_source(wanted: formats.ResponseFormat) -> Source:
+    match wanted:
+        case formats.JsonSchemaFormat(json_schema=named):
+            return _schema_source(named.schema, "response_format.json_schema.schema")
+        case formats.JsonObjectFormat(schema=schema):
+            place = "response_format.schema"
+            return _schema_source(_decoded(schema, place) or {"type": "object"}, place)
+        case formats.RegexFormat(regex=expression):
+            return _lark_source(_regex_as_lark(expression), "response_format.regex")
+        case formats.ChoiceFormat(choices=choices):
+            return _lark_source(f"start: /{any_of(choices)}/", "response_format.choices")
+        case formats.GrammarFormat(grammar=text, syntax=syntax):
+            place = "response_format.grammar"
+            check_size(len(text), place)
+            is_gbnf = syntax == "gbnf" or (
+                syntax is None and re.search(r"(?m)^\s*root\s*::=", text)
+            )
+            return _lark_source(_gbnf_as_lark(text, place) if is_gbnf else text, place)
+        case _:
+            assert_never(wanted)
+
+
+def json_grammar(schema: Schema, *, space: str = " ") -> Schema:
+    """Fixed whitespace cannot run on, and is forced with the keys around it.
+
+    These options replace the schema's own, which could ask for constraints to be dropped.
+    """
+    separators = {"item_separator": f",{space}", "key_separator": f":{space}"}
+    return {"json_schema": schema | {"x-guidance": {"whitespace_flexible": False, **separators}}}
+
+
+def standing_alone(schema: Schema, root: Schema) -> Schema:
+    return schema | {key: root[key] for key in _DEFINITIONS if key in root}
+
+
+def _schema_source(schema: Schema, place: str) -> Source:
+    return Source.of([json_grammar(schema)], place, {place: schema})
+
+
+def _lark_source(text: str, place: str) -> Source:
+    return Source.of([{"lark_grammar": text}], place, {})
+
+
+def _decoded(schema: Schema | str | None, place: str) -> Schema | None:
+    if not isinstance(schema, str):
+        return schema
+    check_size(len(schema), place)
+    try:
+        decoded = msgspec.json.decode(schema, type=Schema)
+    except (msgspec.DecodeError, RecursionError) as cause:
+        raise InvalidRequestError(f"`{place}` is no JSON object: {cause}", param=place) from None
+    check_shape(decoded, 64)
+    return decoded
+
+
+def _regex_as_lark(expression: str) -> str:
+    from llguidance import regex_to_lark
+
+    # It must match the whole answer, so anchors at its ends say nothing more.
+    expression = re.sub(r"^\^|(?<!\\)((?:\\\\)*)\$\Z", r"\1", expression)
+    return f"start: /{regex_to_lark(expression, 'dws') or '(?:)'}/"
+
+
+def _gbnf_as_lark(text: str, place: str) -> str:
+    from llguidance.gbnf_to_lark import gbnf_to_lark
+
+    try:
+        return gbnf_to_lark(text)
+    except Exception as cause:  # It raises the bare class, and RecursionError for deep nesting.
+        raise InvalidRequestError(f"`{place}` cannot be read: {cause}", param=place) from None
+
+
+def _children(place: str, schema: Schema) -> Iterator[tuple[str, Schema]]:
+    found: list[tuple[str, Any]] = []
+    for key in (*_NAMED_CHILDREN, *_CHILDREN):
+        value = schema.get(key)
+        if isinstance(value, list):
+            found += [(f"{place}.{key}[{at}]", each) for at, each in enumerate(value)]
+        elif isinstance(value, dict) and key in _NAMED_CHILDREN:
+            found += [(f"{place}.{key}.{name}", each) for name, each in value.items()]
+        else:
+            found.append((f"{place}.{key}", value))
+    # A reference fails when its target does, and the target is the better place to name.
+    return ((at, each) for at, each in found if isinstance(each, dict) and "$ref" not in each)

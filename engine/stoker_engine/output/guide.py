@@ -1,0 +1,144 @@
+"""Keeps one choice within its rules: which tokens it may sample, and which it need not.
+
+Reasoning and free text are sampled as usual. Once it is settled that the answer is a format or a
+call, one matcher takes over to the end.
+"""
+
+import copy
+from collections.abc import Callable
+from itertools import count
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker_engine.dialect.parser import Parser, Stage
+from stoker_engine.dialect.scanner import Parsed
+from stoker_engine.grammar.compiler import Grammar
+from stoker_engine.output.rules import Rules
+from stoker_engine.output.sampler import Floats
+from stoker_protocol.errors import InvalidRequestError
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+_LONGEST_FORCED = 32_768  # Each step would work them all out again, while other streams wait.
+
+
+class Guide:
+    def __init__(self, rules: Rules, parser: Parser) -> None:
+        self._rules, self._parser = rules, parser
+        self._matcher = rules.format.after(b"") if rules.format and _is_text(parser) else None
+
+    @property
+    def calling(self) -> bool:
+        """Whether a call has begun, which this may know before the parser does."""
+        return self._matcher is not None and not _is_text(self._parser)
+
+    def forced(self, reasoning_tokens: int) -> list[int]:
+        """Tokens that are certain to come next."""
+        parser, matcher = self._parser, self._matcher
+        if matcher:
+            if matcher.is_stopped() and matcher.is_accepting():
+                return [min(self._rules.vocabulary.ends)]
+            if len(tokens := matcher.compute_ff_tokens()) > _LONGEST_FORCED:
+                raise _stuck(f"it forces more than {_LONGEST_FORCED} tokens in a row")
+            return tokens
+        most = self._rules.max_reasoning_tokens
+        if parser.stage is Stage.REASONING and most is not None and reasoning_tokens >= most:
+            assert parser.reasoning
+            close = parser.reasoning.close
+            return self._towards(close, parser.held.lstrip(b"\n")) or self._towards(close, b"")
+        return []
+
+    def pick(self, logits: Floats, sample: Callable[[Floats, int], int]) -> int:
+        if self._matcher:
+            logits[~_allowed_by(self._matcher)] = -np.inf
+            return sample(logits, 0)
+        if self._rules.strict and self._parser.stage is Stage.REASONING:
+            logits[list(self._rules.vocabulary.ends)] = -np.inf
+        elif self._rules.strict:
+            logits[~self._openings()] = -np.inf
+        # One token can both begin a call or a format and break it, which no mask foresees.
+        for attempt in count():
+            token = sample(logits.copy(), attempt)
+            trial = copy.copy(self._parser)
+            grammar, text = self._settled(trial, trial.feed(self._rules.alphabet.shown(token)))
+            if grammar is None or grammar.after(text):
+                break
+            logits[token] = -np.inf
+            if logits.max() == -np.inf:
+                raise _stuck("it is too complex, or allows no token here")
+        return token
+
+    def accept(self, token: int, parsed: Parsed) -> None:
+        """Follow a token that the parser has just read."""
+        if self._matcher:
+            fits = self._matcher.consume_token(token)
+        else:
+            grammar, text = self._settled(self._parser, parsed)
+            self._matcher = grammar.after(text) if grammar else self._certain_call(token)
+            fits = grammar is None or self._matcher is not None
+        if not fits:
+            raise _stuck(f"it is too complex, or does not allow the token {token}")
+
+    def _settled(self, parser: Parser, parsed: Parsed) -> tuple[Grammar | None, bytes]:
+        """The grammar that has just come to apply, with the text that it has to catch up on."""
+        if parser.stage is Stage.CALLS:
+            return self._rules.calls, parsed.source
+        if _is_text(parser):
+            return (
+                self._rules.calls if self._rules.must_call else self._rules.format,
+                parsed.content,
+            )
+        return None, b""
+
+    def _certain_call(self, token: int) -> "LLMatcher | None":
+        """A model that uses its own token for opening a call means one, whatever it writes next."""
+        rules, held, reasoning = self._rules, self._parser.held, self._parser.reasoning
+        if not (
+            rules.calls and held and (rules.must_call or token in rules.vocabulary.special_ids)
+        ):
+            return None
+        if reasoning and any(each.encode().startswith(held) for each in reasoning.markers):
+            return None
+        return rules.calls.after(held)
+
+    def _openings(self) -> NDArray[np.bool_]:
+        """The tokens that lead towards reasoning, the format or a call."""
+        rules, parser, reasoning = self._rules, self._parser, self._parser.reasoning
+        grammars, tokens = [rules.calls], []
+        if reasoning and parser.stage is Stage.OPENING:
+            tokens += self._towards(reasoning.open, parser.held)
+        if reasoning and reasoning.answer and not rules.must_call:
+            tokens += self._towards(reasoning.answer, parser.held)
+        elif not rules.must_call:
+            grammars.append(rules.format)
+        tokens += [rules.alphabet.encode(b"\n" * n)[0] for n in (1, 2) if n <= parser.gap]
+        allowed = np.zeros(rules.vocabulary.size, np.bool_)
+        allowed[tokens] = True
+        for grammar in grammars:
+            if matcher := grammar and grammar.after(parser.held):
+                allowed |= _allowed_by(matcher)
+        return allowed
+
+    def _towards(self, marker: str, begun: bytes) -> list[int]:
+        """The next token of a marker, if that is what has been begun."""
+        if not marker.encode().startswith(begun):
+            return []
+        return self._rules.alphabet.encode(marker.encode()[len(begun) :])[:1]
+
+
+def _is_text(parser: Parser) -> bool:
+    return parser.stage is Stage.TEXT
+
+
+def _allowed_by(matcher: "LLMatcher") -> NDArray[np.bool_]:
+    allowed: NDArray[np.bool_] = np.frombuffer(matcher.compute_logit_bias(), np.uint8) != 0
+    if matcher.is_error():
+        raise _stuck(matcher.get_error().partition("\n")[0])
+    return allowed
+
+
+def _stuck(reason: str) -> InvalidRequestError:
+    return InvalidRequestError(f"The answer's grammar cannot go on: {reason}")

@@ -1,0 +1,112 @@
+"""What a chat template takes and writes, found by rendering small chats with it."""
+
+import re
+from collections.abc import Container
+from functools import cached_property
+
+from stoker_engine.dialect.families import (
+    CALL_SYNTAXES,
+    REASONING_SYNTAXES,
+    CallSyntax,
+    ReasoningSyntax,
+)
+from stoker_engine.dialect.notation import literal, pattern
+from stoker_engine.prompt.template import ChatTemplate, Turn
+from stoker_protocol.errors import InvalidRequestError
+
+_SYSTEM: Turn = {"role": "system", "content": "PROBE_SYSTEM"}
+_QUESTION: Turn = {"role": "user", "content": "PROBE_QUESTION"}
+_PARAMETERS = {
+    "type": "object",
+    "properties": {"probe_key": {"type": "string", "description": "A key"}},
+    "required": ["probe_key"],
+}
+_FUNCTION = {"name": "probe_name", "description": "PROBE_PURPOSE", "parameters": _PARAMETERS}
+_SHORT_ID = "123456789"
+
+
+class Habits:
+    def __init__(self, template: ChatTemplate, specials: Container[str]) -> None:
+        self.template = template
+        self.knows_developer = bool(re.search("['\"]developer['\"]", template.source))
+        self._specials = specials
+
+    @cached_property
+    def wants_parts(self) -> bool:
+        """Whether it reads content only as a list of parts."""
+        if "PROBE_QUESTION" in self._try([_QUESTION]):
+            return False
+        return "PROBE_QUESTION" in self._try([as_parts(_QUESTION)])
+
+    @cached_property
+    def takes_system(self) -> bool:
+        chat = [_SYSTEM, _QUESTION]
+        return "PROBE_SYSTEM" in self._try([*map(as_parts, chat)] if self.wants_parts else chat)
+
+    @cached_property
+    def takes_system_before_a_result(self) -> bool:
+        return "PROBE_SYSTEM" in self._round_trip([_SHORT_ID], _SYSTEM)
+
+    @cached_property
+    def needs_reasoning(self) -> bool:
+        """Whether it refuses an earlier answer that has no `reasoning_content`."""
+        answer = {"role": "assistant", "content": "Yes"}
+        return not self._try([_QUESTION, answer, _QUESTION])
+
+    @cached_property
+    def reasoning(self) -> ReasoningSyntax | None:
+        source = self.template.source
+        for each in REASONING_SYNTAXES:
+            only_closes = each.close in source and not each.asides
+            if each.open in source or each.open in self._specials or only_closes:
+                return each
+        return None
+
+    @cached_property
+    def calls(self) -> CallSyntax | None:
+        """None if it does not list tools, or writes calls in no syntax that is known."""
+        rendered = self._round_trip([_SHORT_ID])
+        if "PROBE_PURPOSE" not in rendered:
+            return None
+        return next((each for each in CALL_SYNTAXES if re.search(_probe(each), rendered)), None)
+
+    @cached_property
+    def takes_parallel_calls(self) -> bool:
+        return self._round_trip([_SHORT_ID, _SHORT_ID[::-1]]).count("PROBE_VALUE") == 2
+
+    @cached_property
+    def needs_short_ids(self) -> bool:
+        return not self._round_trip([f"call_{_SHORT_ID}"])
+
+    def _round_trip(self, ids: list[str], *opening: Turn) -> str:
+        function = {"name": "probe_name", "arguments": {"probe_key": "PROBE_VALUE"}}
+        calls = [{"id": each, "type": "function", "function": function} for each in ids]
+        result = {"role": "tool", "name": "probe_name", "content": "PROBE_RESULT"}
+        chat = [
+            *opening,
+            _QUESTION,
+            {"role": "assistant", "content": "", "reasoning_content": "", "tool_calls": calls},
+            *(result | {"tool_call_id": each} for each in ids),
+        ]
+        return self._try(chat, tools=[{"type": "function", "function": _FUNCTION}])
+
+    def _try(self, chat: list[Turn], **variables: object) -> str:
+        try:
+            return self.template.render(chat, 0, **variables)
+        except InvalidRequestError:
+            return ""
+
+
+def as_parts(turn: Turn) -> Turn:
+    if isinstance(turn["content"], list):
+        return turn
+    return turn | {"content": [{"type": "text", "text": turn["content"]}]}
+
+
+def _probe(syntax: CallSyntax) -> str:
+    """What the probe's call looks like in this syntax."""
+    arguments = '{ "probe_key" : "PROBE_VALUE" }'
+    if tags := syntax.tags:
+        arguments = f" {tags.key}PROBE_VALUE{tags.pad}{tags.end}"
+    whole = f"{syntax.opening} {syntax.call} {syntax.closing}".replace("$arguments", arguments)
+    return pattern(whole.strip(), name=literal("probe_name"), key=literal("probe_key"))

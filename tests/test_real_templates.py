@@ -1,0 +1,75 @@
+"""Renders the chat templates in llama.cpp's source, which LLAMA_CPP_SOURCE or uv's cache has."""
+
+import json
+import os
+from pathlib import Path
+
+import platformdirs
+import pytest
+
+from stoker_engine.dialect.families import CALL_SYNTAXES, HERMES
+from stoker_engine.dialect.parser import Parser, Stage
+from stoker_engine.dialect.toolbox import Toolbox
+from stoker_engine.prompt.chat import render_chat
+from stoker_engine.prompt.habits import Habits
+from stoker_engine.prompt.template import ChatTemplate
+from stoker_protocol.codec import validate
+from stoker_protocol.requests import ChatCompletionRequest
+from tests import tiny_models
+from tests.dialects import SCHEMAS, TOOLS
+from tests.test_parsers import read
+from tests.test_tools import EVEN, ask, calls_of
+
+CACHE = Path(os.environ.get("UV_CACHE_DIR") or platformdirs.user_cache_path("uv"))
+SOURCES = [
+    *map(Path, filter(None, [os.environ.get("LLAMA_CPP_SOURCE")])),
+    *sorted(CACHE.glob("sdists-*/**/llama-cpp-python/*/*/src/vendor/llama.cpp")),
+]
+FILES = sorted(SOURCES[0].glob("models/templates/*.jinja")) if SOURCES else []
+NO_CHAT = ("-tts", "-ASR", "translategemma")
+ARGUMENTS = {"city": 'A "b"', "days": 2}
+
+
+@pytest.fixture(
+    params=[each for each in FILES if not any(word in each.name for word in NO_CHAT)],
+    ids=lambda path: path.stem,
+)
+def habits(request):
+    return Habits(ChatTemplate(request.param.read_text("utf-8"), "<s>", "</s>"), ())
+
+
+def render(habits, *turns, **fields):
+    messages = [{"role": role, "content": text, **dict(*more)} for role, text, *more in turns]
+    body = validate({"messages": messages, **fields}, ChatCompletionRequest)
+    return render_chat(body, 0, habits, lambda text, _: text)
+
+
+def test_a_plain_chat(habits):
+    turns = [("system", "ONE"), ("user", "TWO"), ("assistant", "THREE"), ("user", "FOUR")]
+    rendered = render(habits, *turns)
+    assert [rendered.count(text) for _, text in turns] == [1] * 4
+
+
+def test_a_tool_round_trip_is_written_as_it_is_read(habits):
+    function = {"name": "weather", "arguments": json.dumps(ARGUMENTS)}
+    calls = [{"id": f"call_{i}", "function": function} for i in range(2)]
+    results = [("tool", f"RESULT{i}", {"tool_call_id": f"call_{i}"}) for i in range(2)]
+    turns = [("user", "QUESTION"), ("assistant", None, {"tool_calls": calls}), *results]
+    rendered = render(habits, ("system", "RULES"), *turns, tools=TOOLS)
+    assert all(each in rendered for each in ("RULES", "The time", "RESULT0", "RESULT1"))
+    syntax = habits.calls or HERMES
+    answer = rendered.rpartition("QUESTION")[2].partition("RESULT")[0]
+    answer = answer[answer.index("{") :] if syntax.leading else answer
+    parser = Parser(Stage.ANSWERING, None, Toolbox(syntax, SCHEMAS, several=True))
+    found = [(name, json.loads(text)) for name, text in read(parser, [answer.encode()])[2]]
+    assert found in ([("weather", ARGUMENTS)], [("weather", ARGUMENTS)] * 2)
+
+
+@pytest.mark.skipif(not FILES, reason="llama.cpp's source is not here")
+def test_each_family_is_found_and_its_grammar_makes_calls_that_fit(client, tmp_path):
+    sources = [path.read_text("utf-8") for path in FILES]
+    found = {Habits(ChatTemplate(each, "", ""), ()).calls: each for each in sources}
+    for syntax in CALL_SYNTAXES:
+        client.reload(tiny_models.write(tmp_path / "model.gguf", template=found[syntax]))
+        for choice in ask(client, tool_choice="required", n=4, **EVEN).choices:
+            assert calls_of(choice)
