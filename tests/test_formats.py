@@ -114,6 +114,11 @@ def test_a_killed_worker_changes_no_token(spawn):
     assert fold([*chunks, *stream]) == expected
 
 
+def references(length):
+    links = {f"{i}": {"$ref": f"#/$defs/{i + 1}"} for i in range(length)}
+    return links["0"] | {"$defs": links}
+
+
 def chain(length):
     return "start: R0\n" + "".join(f"R{i}:R{i + 1}\n" for i in range(length))
 
@@ -140,7 +145,9 @@ def chain(length):
         ),
         (schema({"$ref": "#"}), "schema", "cannot be enforced"),
         (schema({"properties": {f"{i}": {} for i in range(9000)}}), "schema", "4000 keys"),
-        ({"type": "grammar", "grammar": chain(9000)}, "grammar", "R9000"),
+        ({"type": "grammar", "grammar": chain(9000)}, "grammar", "500 rules"),
+        ({"type": "grammar", "grammar": chain(200)}, "grammar", "R200"),
+        (schema(references(1900)), "schema", "1900"),
         (schema({"enum": [f"{i}" for i in range(50_000)]}), "schema", "limit"),
         ({"type": "regex", "regex": "a("}, "regex", "unclosed"),
         ({"type": "choice", "choices": []}, "choices", "length"),

@@ -17,11 +17,14 @@ from stoker_protocol.formats import Schema
 MAX_BYTES = 128 * 2**10
 MAX_KEYS = 4000
 """The time to compile an object grows with the square of its properties."""
+MAX_RULES = 500
+"""The time to report a fault grows faster still with the chain of rules that leads to it."""
 
 Complaint = Callable[[bytes], str]
 """What is wrong with a grammar, or nothing."""
 
 _KEY_END = re.compile(rb'"(?:\s|\\[nrt])*:')  # Also in a schema that a Lark grammar holds.
+_RULE = re.compile(r"(?m)^[ \t]*[?!]?[\w.-]+[ \t]*[:\[]")
 _SECONDS_TO_LOCATE = 0.5
 _DEFINITIONS = ("$defs", "definitions")
 _NAMED_CHILDREN = (*_DEFINITIONS, "properties", "patternProperties")
@@ -107,6 +110,10 @@ def _schema_source(schema: Schema, place: str) -> Source:
 
 
 def _lark_source(text: str, place: str) -> Source:
+    check_size(len(text), place)
+    if len(_RULE.findall(text)) > MAX_RULES:
+        message = f"`{place}` has more than the limit of {MAX_RULES} rules"
+        raise InvalidRequestError(message, param=place, limit=MAX_RULES)
     return Source.of([{"lark_grammar": text}], place, {})
 
 
