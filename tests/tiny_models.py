@@ -1,7 +1,10 @@
-"""Tiny random-weight float32 chat models, one for each kind of memory that llama.cpp has.
+"""Tiny random-weight float32 models, which load in milliseconds.
 
-They load in milliseconds and emit random bytes. A byte's token id is its value.
+There is a chat model for each kind of memory that llama.cpp has. They emit random bytes, and a
+byte's token id is its value. There is also an embedder, and a projector to show them images.
 """
+
+import string
 
 import gguf
 import numpy as np
@@ -15,6 +18,11 @@ TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+# mtmd frames an image with these tokens, and gives the id -1 for one that the model lacks.
+SEEING = {"markers": ("<fake_token_around_image>", "<global-img>"), "words": ("\n\n",)}
+TILE, PATCH, MERGE = 32, 8, 2
+TILE_TOKENS = (TILE // PATCH // MERGE) ** 2
+PAD, UNKNOWN, CLS, SEP, MASK = range(5)
 
 
 def byte_tokens() -> list[str]:
@@ -107,9 +115,94 @@ def write(
         shapes |= {
             f"blk.{layer}.{name}": shape for name, shape in layer_shapes(arch, layer).items()
         }
+    return _finish(out, path, shapes, seed)
+
+
+def write_embedder(path, *, pooling="mean", context=512, seed=0):
+    """A BERT that takes one token for each ASCII character but spaces, between CLS and SEP.
+
+    `pooling` is "mean", "cls", "last" or "none". With None, the file does not say.
+    """
+    control = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+    inner = string.ascii_lowercase + string.digits
+    tokens = [*control, *(f"▁{each}" for each in inner + string.punctuation), *inner]
+    out = gguf.GGUFWriter(path, "bert")
+    out.add_context_length(context)
+    out.add_embedding_length(WIDTH)
+    out.add_block_count(LAYERS)
+    out.add_layer_norm_eps(1e-12)
+    out.add_feed_forward_length(FFN)
+    out.add_head_count(HEADS)
+    out.add_causal_attention(False)
+    if pooling:
+        out.add_pooling_type(gguf.PoolingType[pooling.upper()])
+    out.add_tokenizer_model("bert")
+    out.add_token_list(tokens)
+    out.add_token_types(
+        [gguf.TokenType.CONTROL if t in control else gguf.TokenType.NORMAL for t in tokens]
+    )
+    out.add_token_type_count(2)
+    out.add_pad_token_id(PAD)
+    out.add_unk_token_id(UNKNOWN)
+    out.add_bos_token_id(CLS)
+    out.add_sep_token_id(SEP)
+    out.add_mask_token_id(MASK)
+
+    shapes = {"token_embd.weight": (len(tokens), WIDTH), "token_types.weight": (2, WIDTH)}
+    shapes["position_embd.weight"] = (context, WIDTH)
+    shapes |= _with_biases({"token_embd_norm": (WIDTH,)})
+    for layer in range(LAYERS):
+        parts = _encoder_layer("attn_output", "attn_output_norm", "layer_output_norm")
+        shapes |= {f"blk.{layer}.{name}": shape for name, shape in parts.items()}
+    return _finish(out, path, shapes, seed)
+
+
+def write_projector(path, *, tiles=1, width=WIDTH, seed=0):
+    """An Idefics3 projector for a model from `write(..., **SEEING)`.
+
+    An image is scaled to `tiles` tiles along its longer side, and an overview tile is added.
+    """
+    out = gguf.GGUFWriter(path, "clip")
+    out.add_clip_has_vision_encoder(True)
+    out.add_clip_projector_type("idefics3")
+    out.add_vision_image_size(TILE)
+    out.add_vision_preproc_image_size(tiles * TILE)
+    out.add_vision_patch_size(PATCH)
+    out.add_vision_projector_scale_factor(MERGE)
+    out.add_vision_embedding_length(WIDTH)
+    out.add_vision_feed_forward_length(FFN)
+    out.add_vision_projection_dim(width)
+    out.add_vision_block_count(1)
+    out.add_vision_head_count(HEADS)
+    out.add_vision_attention_layernorm_eps(1e-6)
+    out.add_vision_use_gelu(True)
+    out.add_vision_image_mean([0.5] * 3)
+    out.add_vision_image_std([0.5] * 3)
+
+    shapes = _with_biases({"v.patch_embd": (WIDTH, 3, PATCH, PATCH), "v.post_ln": (WIDTH,)})
+    shapes["v.position_embd.weight"] = ((TILE // PATCH) ** 2, WIDTH)
+    parts = _encoder_layer("attn_out", "ln1", "ln2")
+    shapes |= {f"v.blk.0.{name}": shape for name, shape in parts.items()}
+    shapes["mm.model.fc.weight"] = (width, WIDTH * MERGE**2)
+    return _finish(out, path, shapes, seed)
+
+
+def _encoder_layer(output, *norms):
+    shapes = dict.fromkeys(["attn_q", "attn_k", "attn_v", output], (WIDTH, WIDTH))
+    shapes |= {"ffn_up": (FFN, WIDTH), "ffn_down": (WIDTH, FFN)}
+    return _with_biases(shapes | dict.fromkeys(norms, (WIDTH,)))
+
+
+def _with_biases(shapes):
+    weights = {f"{name}.weight": shape for name, shape in shapes.items()}
+    return weights | {f"{name}.bias": shape[:1] for name, shape in shapes.items()}
+
+
+def _finish(out, path, shapes, seed):
     random = np.random.default_rng(seed)
     for name, shape in shapes.items():
-        values = np.ones(shape) if "norm" in name else random.normal(0, shape[-1] ** -0.5, shape)
+        scales = len(shape) == 1 and name.endswith(".weight")
+        values = np.ones(shape) if scales else random.normal(0, shape[-1] ** -0.5, shape)
         out.add_tensor(
             name, (-np.abs(values) if name.endswith("ssm_a") else values).astype(np.float32)
         )
