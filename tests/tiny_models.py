@@ -154,7 +154,8 @@ def write_embedder(path, *, pooling="mean", context=512, seed=0):
     for layer in range(LAYERS):
         parts = _encoder_layer("attn_output", "attn_output_norm", "layer_output_norm")
         shapes |= {f"blk.{layer}.{name}": shape for name, shape in parts.items()}
-    return _finish(out, path, shapes, seed)
+    # Were the tokens no louder than the positions and biases, all texts would be near neighbours.
+    return _finish(out, path, shapes, seed, loud="token_embd.weight")
 
 
 def write_projector(path, *, tiles=1, width=WIDTH, seed=0):
@@ -198,11 +199,12 @@ def _with_biases(shapes):
     return weights | {f"{name}.bias": shape[:1] for name, shape in shapes.items()}
 
 
-def _finish(out, path, shapes, seed):
+def _finish(out, path, shapes, seed, loud=None):
     random = np.random.default_rng(seed)
     for name, shape in shapes.items():
         scales = len(shape) == 1 and name.endswith(".weight")
         values = np.ones(shape) if scales else random.normal(0, shape[-1] ** -0.5, shape)
+        values *= 8 if name == loud else 1
         out.add_tensor(
             name, (-np.abs(values) if name.endswith("ssm_a") else values).astype(np.float32)
         )

@@ -16,15 +16,21 @@ class Tensor:
     name: str
     shape: tuple[int, ...]
     read: Callable[[], Array]
+    exact: bool = False  # llama.cpp adds or convolves it, which it cannot do once quantised.
 
 
-class Architecture(Protocol):
+class Contents(Protocol):
+    """What goes in one GGUF file."""
+
     gguf_name: str
-    vocabulary_size: int
-
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        """Read the config, and refuse what cannot be converted. The weights may not be there."""
 
     def write_metadata(self, writer: GGUFWriter) -> None: ...
 
     def tensors(self) -> Iterator[Tensor]: ...
+
+
+class Architecture(Contents, Protocol):
+    projector: Contents | None
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        """Read the config, and refuse what cannot be converted. The weights may not be there."""

@@ -92,6 +92,8 @@ def _list_tensors(path: Path) -> dict[str, StoredTensor]:
             entries = msgspec.convert(header, dict[str, _Entry])
         except msgspec.DecodeError as cause:
             raise ModelLoadError(f"{path} is not a safetensors file: {cause}") from None
+    # Older checkpoints hold a buffer of the integers from 0 up, which is no weight.
+    entries = {name: each for name, each in entries.items() if not name.endswith(".position_ids")}
     for name, entry in entries.items():
         if entry.dtype not in _DTYPES:
             raise unsupported(f"weights of the type {entry.dtype} ({name})")

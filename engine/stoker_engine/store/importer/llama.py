@@ -8,8 +8,9 @@ import numpy as np
 from gguf import MODEL_ARCH, GGUFWriter, RopeScalingType, get_tensor_name_map
 from msgspec import Struct
 
-from stoker_engine.store.importer.architecture import Tensor
+from stoker_engine.store.importer.architecture import Contents, Tensor
 from stoker_engine.store.importer.checkpoint import Array, Checkpoint, StoredTensor, unsupported
+from stoker_engine.store.importer.tokenizer import Tokenizer
 from stoker_protocol.options import Positive
 
 
@@ -23,12 +24,15 @@ class _Rope(Struct):
     original_max_position_embeddings: int = 8192
 
 
-class _Config(Struct):
-    vocab_size: Positive
-    hidden_size: Positive
-    intermediate_size: Positive
-    num_hidden_layers: Positive
-    num_attention_heads: Positive
+class LlamaConfig(Struct):
+    """The defaults are transformers', which leaves them out of a config within another."""
+
+    model_type: str = "llama"
+    vocab_size: Positive = 32_000
+    hidden_size: Positive = 4096
+    intermediate_size: Positive = 11_008
+    num_hidden_layers: Positive = 32
+    num_attention_heads: Positive = 32
     num_key_value_heads: Positive | None = None
     head_dim: Positive | None = None
     max_position_embeddings: Positive = 2048
@@ -37,26 +41,24 @@ class _Config(Struct):
     rope_theta: float = 10_000.0
     rope_scaling: _Rope | None = None
     rope_parameters: _Rope | None = None  # Its name from transformers 5 on.
-    quantization_config: object = None
 
 
 class Llama:
     gguf_name = "llama"
+    projector: Contents | None = None
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, config: LlamaConfig | None = None) -> None:
         self._checkpoint = checkpoint
-        self._config = config = checkpoint.read("config.json", _Config)
+        self._config = config = config or checkpoint.read("config.json", LlamaConfig)
         self._rope = config.rope_parameters or config.rope_scaling or _Rope()
         self._scaling = self._rope.rope_type or self._rope.type
         self._theta = self._rope.rope_theta or config.rope_theta
         self._head_size = config.head_dim or config.hidden_size // config.num_attention_heads
-        self.vocabulary_size = config.vocab_size
         if self._scaling not in ("default", "linear", "llama3"):
             raise unsupported(f"{self._scaling} RoPE scaling")
         if config.hidden_act != "silu":
             raise unsupported(f"a Llama with the activation {config.hidden_act}")
-        if config.quantization_config:
-            raise unsupported("a checkpoint that is already quantised")
+        self._tokenizer = Tokenizer(checkpoint)
 
     def write_metadata(self, writer: GGUFWriter) -> None:
         config = self._config
@@ -75,10 +77,11 @@ class Llama:
         if self._scaling == "linear":
             writer.add_rope_scaling_type(RopeScalingType.LINEAR)
             writer.add_rope_scaling_factor(self._rope.factor)
+        self._tokenizer.write(writer, config.vocab_size)
 
     def tensors(self) -> Iterator[Tensor]:
         names = get_tensor_name_map(MODEL_ARCH.LLAMA, self._config.num_hidden_layers)
-        for source, stored in self._checkpoint.tensors().items():
+        for source, stored in self._stored().items():
             if source.endswith("rotary_emb.inv_freq"):
                 continue
             if (name := names.get_name(source, try_suffixes=(".weight", ".bias"))) is None:
@@ -88,6 +91,9 @@ class Llama:
             yield Tensor(name, stored.shape, read)
         if self._scaling == "llama3":
             yield Tensor("rope_freqs.weight", (self._head_size // 2,), self._frequency_divisors)
+
+    def _stored(self) -> dict[str, StoredTensor]:
+        return self._checkpoint.tensors()
 
     def _interleaved(self, stored: StoredTensor) -> Array:
         """transformers rotates dimension i with i + half; llama.cpp rotates neighbours."""

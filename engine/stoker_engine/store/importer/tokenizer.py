@@ -1,4 +1,4 @@
-"""Writes a tokenizer.json as GGUF metadata. One that llama.cpp would not match is refused."""
+"""Writes a BPE tokenizer.json as GGUF metadata. One that llama.cpp would not match is refused."""
 
 import re
 from typing import Any
@@ -157,7 +157,8 @@ class Tokenizer:
     def _chat_template(self) -> str | None:
         if self._checkpoint.has("chat_template.jinja"):
             return (self._checkpoint.folder / "chat_template.jinja").read_text("utf-8-sig")
-        given = self._settings.chat_template
+        # A model that sees has its template with its processor, and its tokenizer's may be stale.
+        given = self._checkpoint.read("chat_template.json", _Settings, self._settings).chat_template
         if isinstance(given, list):
             return next((each.template for each in given if each.name == "default"), None)
         return given

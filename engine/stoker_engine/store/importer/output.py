@@ -1,0 +1,72 @@
+"""Writes GGUF files, one tensor at a time. They have their names only once all are whole."""
+
+import math
+import os
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from pathlib import Path
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+
+from stoker_engine.store.importer.architecture import Contents, Tensor
+from stoker_engine.store.report import Report
+
+
+class Output:
+    def __init__(self, path: Path, contents: Contents, quant: str) -> None:
+        self.path, self.partial = path, path.with_suffix(".partial")
+        self._contents, self._quant = contents, quant
+        self._tensors = [(each, _type_for(each, Type[quant])) for each in contents.tensors()]
+        self.size = sum(_size_of(tensor, kind) for tensor, kind in self._tensors)
+
+    def write_partial(self) -> Generator[int, None, None]:
+        """Yields the size of each tensor once it is written."""
+        file_type = "ALL_F32" if self._quant == "F32" else f"MOSTLY_{self._quant}"
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with closing(gguf.GGUFWriter(self.partial, self._contents.gguf_name)) as writer:
+            writer.add_file_type(gguf.LlamaFileType[file_type])
+            writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+            self._contents.write_metadata(writer)
+            for tensor, kind in self._tensors:
+                size = _size_of(tensor, kind)
+                writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), size, kind)
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.write_ti_data_to_file()
+            for tensor, kind in self._tensors:
+                writer.write_tensor_data(gguf.quantize(tensor.read(), kind))
+                yield _size_of(tensor, kind)
+        with self.partial.open("rb+") as file:
+            os.fsync(file.fileno())
+
+
+def write_all(outputs: Sequence[Output], report: Report) -> None:
+    """The files get their names in order, so the last one's presence vouches for the rest."""
+    total = sum(output.size for output in outputs)
+    report("import", done := 0, total)
+    try:
+        for output in outputs:
+            with closing(output.write_partial()) as sizes:
+                for size in sizes:
+                    report("import", done := done + size, total)
+        for output in outputs:
+            output.partial.replace(output.path)
+    finally:
+        abandoned = not outputs[-1].path.exists()
+        for output in outputs:
+            output.partial.unlink(missing_ok=True)
+            if abandoned:
+                output.path.unlink(missing_ok=True)
+
+
+def _type_for(tensor: Tensor, wanted: Type) -> Type:
+    if tensor.exact or len(tensor.shape) == 1:  # llama.cpp needs norms and biases in float32.
+        return Type.F32
+    block_size, _ = gguf.GGML_QUANT_SIZES[wanted]
+    return wanted if tensor.shape[-1] % block_size == 0 else Type.F16
+
+
+def _size_of(tensor: Tensor, kind: Type) -> int:
+    return math.prod(gguf.quant_shape_to_byte_shape(tensor.shape, kind))
