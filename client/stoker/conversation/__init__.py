@@ -1,0 +1,1 @@
+"""A chat whose history the client keeps."""

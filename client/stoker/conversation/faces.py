@@ -1,0 +1,133 @@
+"""A conversation's blocking face and its awaitable one. `Conversation` documents each call."""
+
+import copy
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, Self, Unpack, overload
+
+from stoker.conversation.keeper import Keeper
+from stoker.keywords import ConversationKeywords as Keywords
+from stoker.places import StrPath
+from stoker.streams import AsyncStream, Done, Stream
+from stoker_protocol.completions import ChatCompletion, ChatCompletionChunk
+
+Content = str | Iterable[Any]
+ToolResults = Mapping[str, object]
+
+
+class _Face:
+    def __init__(self, keeper: Keeper) -> None:
+        self._keeper = keeper
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        """A copy of the whole history, with an open turn's answer as far as it has come."""
+        return copy.deepcopy(list(self._keeper.history.messages))
+
+    @property
+    def dropped(self) -> list[dict[str, Any]]:
+        """Those of `messages` that the sliding window no longer shows the model."""
+        return copy.deepcopy(self._keeper.history.dropped)
+
+
+class Conversation(_Face):
+    """Comes from `client.conversation()`. Any thread may use it, one turn at a time."""
+
+    def send(
+        self,
+        content: Content | None = None,
+        *,
+        tool_results: ToolResults | None = None,
+        **keywords: Unpack[Keywords],
+    ) -> ChatCompletion:
+        """Add a user message, or the results of the last answer's calls by id, and answer."""
+        answer: ChatCompletion = self._keeper.send(content, tool_results, False, keywords).wait()
+        return answer
+
+    def stream(
+        self,
+        content: Content | None = None,
+        *,
+        tool_results: ToolResults | None = None,
+        **keywords: Unpack[Keywords],
+    ) -> Stream[ChatCompletionChunk]:
+        """As `send`, but this returns at once. However the stream ends, its text is kept."""
+        turn = self._keeper.send(content, tool_results, True, keywords)
+        return Stream(self._keeper.connection, turn)
+
+    @overload
+    def regenerate(
+        self, *, stream: Literal[False] = False, **keywords: Unpack[Keywords]
+    ) -> ChatCompletion: ...
+    @overload
+    def regenerate(
+        self, *, stream: Literal[True], **keywords: Unpack[Keywords]
+    ) -> Stream[ChatCompletionChunk]: ...
+    def regenerate(self, *, stream: bool = False, **keywords: Unpack[Keywords]) -> Any:
+        """Replace the last answer, or answer the last message if it has none."""
+        turn = self._keeper.regenerate(stream, keywords)
+        return Stream(self._keeper.connection, turn) if stream else turn.wait()
+
+    def edit(self, index: int, content: Content) -> None:
+        """Replace the content of `messages[index]`, and drop all that follows it."""
+        self._keeper.edit(index, content)
+
+    def save(self, path: StrPath) -> None:
+        """Write the history as JSON, atomically."""
+        self._keeper.save(path)
+
+    def load(self, path: StrPath) -> Self:
+        """Replace the history, system prompt included, with a saved one."""
+        self._keeper.load(path)
+        return self
+
+
+class AsyncConversation(_Face):
+    """Comes from `client.aio.conversation()`."""
+
+    async def send(
+        self,
+        content: Content | None = None,
+        *,
+        tool_results: ToolResults | None = None,
+        **keywords: Unpack[Keywords],
+    ) -> ChatCompletion:
+        turn = self._keeper.send(content, tool_results, False, keywords)
+        answer: ChatCompletion = await turn.wait_async()
+        return answer
+
+    async def stream(
+        self,
+        content: Content | None = None,
+        *,
+        tool_results: ToolResults | None = None,
+        **keywords: Unpack[Keywords],
+    ) -> AsyncStream[ChatCompletionChunk]:
+        turn = self._keeper.send(content, tool_results, True, keywords)
+        return AsyncStream(self._keeper.connection, turn)
+
+    @overload
+    async def regenerate(
+        self, *, stream: Literal[False] = False, **keywords: Unpack[Keywords]
+    ) -> ChatCompletion: ...
+    @overload
+    async def regenerate(
+        self, *, stream: Literal[True], **keywords: Unpack[Keywords]
+    ) -> AsyncStream[ChatCompletionChunk]: ...
+    async def regenerate(self, *, stream: bool = False, **keywords: Unpack[Keywords]) -> Any:
+        turn = self._keeper.regenerate(stream, keywords)
+        return AsyncStream(self._keeper.connection, turn) if stream else await turn.wait_async()
+
+    def edit(self, index: int, content: Content) -> Done:
+        self._keeper.edit(index, content)
+        return Done()
+
+    async def save(self, path: StrPath) -> None:
+        import anyio.to_thread
+
+        await anyio.to_thread.run_sync(self._keeper.save, path)
+
+    async def load(self, path: StrPath) -> Self:
+        import anyio.to_thread
+
+        await anyio.to_thread.run_sync(self._keeper.load, path)
+        return self

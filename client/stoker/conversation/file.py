@@ -1,0 +1,67 @@
+"""A history as a versioned JSON file."""
+
+import json
+import os
+import shutil
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from stoker.conversation.history import History, checked
+from stoker.places import StrPath, absolute
+from stoker_protocol.errors import ConfigError
+
+VERSION = 1
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+class _Saved(_Versioned):
+    messages: list[Any]
+    window_start: int = 0
+
+
+def write(history: History, path: StrPath) -> None:
+    """Whatever stops this, the file is either the old one or the new one."""
+    saved = _Saved(VERSION, list(history.messages), history.window_start)
+    text = json.dumps(msgspec.structs.asdict(saved), ensure_ascii=False, indent=2) + "\n"
+    target = absolute(path).resolve()  # A link stays a link.
+    target.parent.mkdir(parents=True, exist_ok=True)
+    descriptor, draft = tempfile.mkstemp(".tmp", ".stoker-", target.parent)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(text.encode(errors="backslashreplace"))  # JSON's escape for a surrogate.
+            file.flush()
+            os.fsync(descriptor)
+        with suppress(OSError):  # The file is new, or its disk has no modes.
+            shutil.copymode(target, draft)
+        os.replace(draft, target)
+    finally:
+        Path(draft).unlink(missing_ok=True)
+
+
+def read(path: StrPath) -> History:
+    source = absolute(path)
+    try:
+        return _decode(source.read_bytes())
+    except (ValueError, RecursionError, msgspec.ValidationError) as cause:
+        message = f"{source} cannot be loaded as a conversation: {cause}"
+        raise ConfigError(message, path=str(source)) from None
+
+
+def _decode(data: bytes) -> History:
+    document = json.loads(data)
+    version = msgspec.convert(document, _Versioned).version
+    if version != VERSION:
+        advice = ". Upgrade Stoker" if version > VERSION else ""
+        raise ValueError(f"Its version is {version}, and this Stoker reads {VERSION}{advice}")
+    saved = msgspec.convert(document, _Saved)
+    history = History(checked(saved.messages), saved.window_start)
+    if saved.window_start not in (0, *history.turn_starts):
+        raise ValueError(f"`window_start` is {saved.window_start}, where no user message is")
+    return history

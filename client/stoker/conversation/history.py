@@ -1,0 +1,108 @@
+"""A conversation's messages as a value: each change gives a new history, so undoing one is free."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import msgspec
+
+from stoker.core.desk import plain
+from stoker_protocol.codec import validate
+from stoker_protocol.errors import InvalidRequestError
+from stoker_protocol.requests import Message, without_noise
+
+PlainMessage = dict[str, Any]
+
+_INSTRUCTIONS = ("system", "developer")
+
+
+@dataclass(frozen=True)
+class History:
+    messages: tuple[PlainMessage, ...] = ()
+    window_start: int = 0
+    """Of the messages before this one, the model is shown only its instructions."""
+
+    @classmethod
+    def of(cls, system: str | None, messages: Iterable[object] | None) -> Self:
+        given = checked(() if messages is None else messages)
+        if system is None:
+            return cls(given)
+        if given and given[0]["role"] in _INSTRUCTIONS:
+            reason = "`messages` begins with a system prompt, so `system` cannot be given too"
+            raise InvalidRequestError(reason, param="system")
+        return cls(checked([{"role": "system", "content": system}]) + given)
+
+    @property
+    def window(self) -> dict[int, PlainMessage]:
+        """What the model is shown, by its place in `messages`."""
+        return {
+            at: each
+            for at, each in enumerate(self.messages)
+            if at >= self.window_start or each["role"] in _INSTRUCTIONS
+        }
+
+    @property
+    def dropped(self) -> list[PlainMessage]:
+        window = self.window
+        return [each for at, each in enumerate(self.messages) if at not in window]
+
+    @property
+    def turn_starts(self) -> list[int]:
+        return [at for at, each in enumerate(self.messages) if each["role"] == "user"]
+
+    def starting_at(self, window_start: int) -> "History":
+        return History(self.messages, window_start)
+
+    def adding(self, *messages: PlainMessage) -> "History":
+        return History(self.messages + messages, self.window_start)
+
+    def asking(self, content: object, tool_results: Mapping[str, object] | None) -> "History":
+        new = [] if tool_results is None else self._results(tool_results)
+        if content is not None or not new:
+            new.append({"role": "user", "content": content})
+        return self.adding(*checked(new))
+
+    def unanswered(self) -> "History":
+        """Without its last message, if that is an answer."""
+        kept = self.messages
+        if kept and kept[-1]["role"] == "assistant":
+            kept = kept[:-1]
+        if all(each["role"] in _INSTRUCTIONS for each in kept):
+            raise InvalidRequestError("The conversation has no message to answer yet")
+        return History(kept, self.window_start)
+
+    def edited(self, index: int, content: object) -> "History":
+        count = len(self.messages)
+        if not isinstance(index, int) or not -count <= index < count:
+            reason = f"There is no message at {index!r}: the conversation has {count}"
+            raise InvalidRequestError(reason, param="index")
+        index %= count
+        # The calls and the reasoning belong to the answer that is being replaced.
+        stale = ("tool_calls", "reasoning_content")
+        message = {key: value for key, value in self.messages[index].items() if key not in stale}
+        messages = self.messages[:index] + checked([message | {"content": content}])
+        return History(messages, self.window_start if index >= self.window_start else 0)
+
+    def _results(self, results: Mapping[str, object]) -> list[PlainMessage]:
+        calls = self.messages[-1].get("tool_calls") if self.messages else None
+        ids = [call["id"] for call in calls or ()]
+        if not isinstance(results, Mapping) or results.keys() != set(ids):
+            reason = "`tool_results` must map the id of each call in the last answer to its result"
+            listed = ", ".join(ids) or "none"
+            raise InvalidRequestError(f"{reason}. The calls are: {listed}", param="tool_results")
+        return [{"role": "tool", "tool_call_id": i, "content": _as_text(results[i])} for i in ids]
+
+
+class _Chat(msgspec.Struct):
+    messages: list[Message]
+
+
+def checked(messages: Iterable[object]) -> tuple[PlainMessage, ...]:
+    """Copy an app's messages as plain data, and refuse any that a request could not carry."""
+    copied = plain(list(messages) if isinstance(messages, Iterable) else messages)
+    validate(without_noise({"messages": copied}), _Chat)
+    return tuple(copied)
+
+
+def _as_text(result: object) -> str:
+    return result if isinstance(result, str) else msgspec.json.encode(plain(result)).decode()

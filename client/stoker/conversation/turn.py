@@ -1,0 +1,136 @@
+"""A generation that answers a history, and knows at every moment what that history has become.
+
+It belongs to the I/O thread, so the history is right whether or not anyone reads the answer.
+"""
+
+import copy
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from stoker.conversation.history import History, PlainMessage
+from stoker.conversation.window import slid
+from stoker.core.call import Line
+from stoker.core.courier import Courier
+from stoker.core.generation import Generation
+from stoker_protocol.chunks import Fold
+from stoker_protocol.completions import ChatCompletion, ChatCompletionChunk, Chunk, ToolCall
+from stoker_protocol.errors import ContextWindowSizeExceededError, StokerError
+from stoker_protocol.requests import ChatCompletionRequest
+from stoker_protocol.results import Accepted
+
+OnDropped = Callable[[list[PlainMessage]], object]
+
+
+class Turn(Generation):
+    def __init__(
+        self,
+        line: Line,
+        body: ChatCompletionRequest,
+        *,
+        before: History,
+        asked: History,
+        slides: bool,
+        on_dropped: OnDropped | None,
+        **options: Any,
+    ) -> None:
+        """`body` holds the window of `asked`. A turn that is refused goes back to `before`."""
+        super().__init__(line, body, **options)
+        self.outcome: History | None = None
+        """Set once, before the caller hears of the end. Any thread may read it."""
+        self._chat = body
+        self._before = before
+        self._asked = self._fitted = asked
+        self._may_slide = slides
+        self._on_dropped = on_dropped
+        self._received = Fold()
+        self._has_token = False
+        if slides and on_dropped and not self._courier:
+            self._courier = Courier(self._nudge)
+
+    def so_far(self) -> History:
+        if self.outcome:
+            return self.outcome
+        if self._has_token:
+            return self._fitted.adding(self._answer())
+        if len(self._asked.messages) < len(self._before.messages):
+            return self._before  # An answer is not given up until there is another.
+        # Many templates refuse two user messages in a row.
+        return self._asked.adding({"role": "assistant", "content": ""})
+
+    def give_way(self) -> History | None:
+        """End now if the app has interrupted it or left its loop, as the app wants to move on."""
+        if not self.outcome and (self._interrupted or self._suspended):
+            self._abort()
+        return self.outcome
+
+    def on_return(self, content: object) -> None:
+        if self._may_slide and not self._interrupted:
+            accepted = msgspec.convert(content, Accepted)
+            if self._slide(accepted.prompt_tokens, accepted.context_size):
+                return
+        self._may_slide = False  # A replay needs the prompt that the answer began with.
+        super().on_return(content)
+
+    def on_throw(self, error: StokerError) -> None:
+        if self._may_slide and isinstance(error, ContextWindowSizeExceededError):
+            if self._interrupted:
+                return self._abort()
+            if self._slide(error.details["prompt_tokens"], error.details["limit"]):
+                return
+        super().on_throw(error)
+
+    def end(self, error: StokerError | None = None) -> None:
+        self._conclude(error)
+        super().end(error)
+
+    def abandon(self, error: StokerError | None = None) -> None:
+        self._conclude(error)
+        super().abandon(error)
+
+    def _take(self, chunks: list[Chunk]) -> None:
+        if not self._has_token and any(each.tokens for c in chunks for each in c.choices):
+            self._has_token = True
+            self._report_dropped()
+        for chunk in chunks:
+            if self._received.add(chunk):
+                self._conclude(None)
+        super()._take(chunks)
+
+    def _conclude(self, error: StokerError | None) -> None:
+        if not self.outcome:
+            self.outcome = self._before if error and not self._has_token else self.so_far()
+
+    def _slide(self, prompt_tokens: int, limit: int) -> bool:
+        """If turns must go and can, close the worker's stream, so that Init is sent again."""
+        shorter = slid(self._fitted, self._chat, prompt_tokens, limit)
+        if shorter is self._fitted:
+            return False
+        sent = dict(zip(self._fitted.window, self._chat.messages, strict=True))
+        self._chat.messages = [sent[at] for at in shorter.window]
+        self._fitted = shorter
+        self._release()
+        return True
+
+    def _report_dropped(self) -> None:
+        dropped = self._fitted.dropped[len(self._asked.dropped) :]
+        if dropped and self._on_dropped:
+            self._deliver(self._on_dropped, copy.deepcopy(dropped))
+
+    def _answer(self) -> PlainMessage:
+        # A fold gives its whole for any chunk with a usage, and an empty one adds nothing to it.
+        whole = self._received.add(ChatCompletionChunk("", 0, "", [], self.usage))
+        assert isinstance(whole, ChatCompletion)
+        message = whole.choices[0].message
+        message.tool_calls = [*filter(_is_finished, message.tool_calls or ())] or None
+        if not message.tool_calls:
+            message.content = message.content or ""
+        return message.model_dump()
+
+
+def _is_finished(call: ToolCall) -> bool:
+    with suppress(msgspec.DecodeError):
+        return isinstance(msgspec.json.decode(call.function.arguments), dict)
+    return False
