@@ -6,6 +6,7 @@ The names in `__all__` are the public ones. The modules that they come from can 
 from stoker.acting import Outcome
 from stoker.aio import AsyncClient
 from stoker.client import Client
+from stoker.conversation.faces import AsyncConversation, Conversation
 from stoker.core.generation import Token
 from stoker.launch import connect, spawn
 from stoker.streams import AsyncStream, Stream
@@ -42,6 +43,7 @@ __all__ = [
     "AbortedError",
     "AccessDeniedError",
     "AsyncClient",
+    "AsyncConversation",
     "AsyncStream",
     "ChatCompletion",
     "ChatCompletionChunk",
@@ -50,6 +52,7 @@ __all__ = [
     "CompletionChunk",
     "ConfigError",
     "ContextWindowSizeExceededError",
+    "Conversation",
     "DownloadError",
     "InternalError",
     "InvalidAnswerError",

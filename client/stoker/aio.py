@@ -4,12 +4,17 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, Literal, Self, TypeVar, Unpack, overload
 
 from stoker.acting import Act, Function, Outcome
+from stoker.conversation.faces import AsyncConversation
+from stoker.conversation.history import History
+from stoker.conversation.keeper import Keeper, Overflow
+from stoker.conversation.turn import OnDropped
 from stoker.core.call import OnProgress
 from stoker.core.desk import Desk
 from stoker.keywords import (
     ActKeywords,
     ChatKeywords,
     CompletionKeywords,
+    ConversationKeywords,
     Messages,
     ModelName,
     ParseKeywords,
@@ -135,6 +140,20 @@ class AsyncClient:
                     result = await anyio.to_thread.run_sync(errand.run)
                     errand.result = await result if isinstance(result, Awaitable) else result
         return act.outcome
+
+    def conversation(
+        self,
+        system: str | None = None,
+        *,
+        messages: Messages | None = None,
+        overflow: Overflow = "error",
+        on_dropped: OnDropped | None = None,
+        **defaults: Unpack[ConversationKeywords],
+    ) -> AsyncConversation:
+        history = History.of(system, messages)
+        return AsyncConversation(
+            Keeper(self._desk, history, overflow, on_dropped, defaults, _bridged)
+        )
 
     async def unload(self, model: ModelName | None = None, *, timeout: float | None = None) -> None:
         await self._desk.unload(model, timeout).wait_async()

@@ -8,6 +8,10 @@ from typing import Any, Literal, Self, TypeVar, Unpack, overload
 
 from stoker.acting import Act, Function, Outcome
 from stoker.aio import AsyncClient
+from stoker.conversation.faces import Conversation
+from stoker.conversation.history import History
+from stoker.conversation.keeper import Keeper, Overflow
+from stoker.conversation.turn import OnDropped
 from stoker.core.call import OnProgress
 from stoker.core.connection import Connection
 from stoker.core.desk import Desk
@@ -15,6 +19,7 @@ from stoker.keywords import (
     ActKeywords,
     ChatKeywords,
     CompletionKeywords,
+    ConversationKeywords,
     Messages,
     ModelName,
     ParseKeywords,
@@ -129,6 +134,19 @@ class Client:
                     message = f"The tool {errand.tool.name} is async, so it needs `client.aio.act`"
                     raise InvalidRequestError(message, param="tools")
         return act.outcome
+
+    def conversation(
+        self,
+        system: str | None = None,
+        *,
+        messages: Messages | None = None,
+        overflow: Overflow = "error",
+        on_dropped: OnDropped | None = None,
+        **defaults: Unpack[ConversationKeywords],
+    ) -> Conversation:
+        """Begin a chat that keeps its history. `defaults` apply to each of its turns."""
+        history = History.of(system, messages)
+        return Conversation(Keeper(self._desk, history, overflow, on_dropped, defaults))
 
     def unload(self, model: ModelName | None = None, *, timeout: float | None = None) -> None:
         """Let go of one model or of all. A model leaves memory once no other client holds it."""

@@ -68,8 +68,12 @@ class ActKeywords(TurnKeywords, total=False):
     parallel_tool_calls: bool | None
 
 
-class ChatKeywords(ParseKeywords, ActKeywords, total=False):
+class ConversationKeywords(ActKeywords, total=False):
     tools: Iterable[Mapping[str, Any]] | None
+
+
+class ChatKeywords(ParseKeywords, ConversationKeywords, total=False):
+    pass
 
 
 class CompletionKeywords(GenerationKeywords, total=False):

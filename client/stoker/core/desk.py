@@ -29,7 +29,12 @@ class Desk:
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
 
-    def generate(self, kind: type[Body], arguments: Mapping[str, Any]) -> Generation:
+    def generate(
+        self,
+        kind: type[Body],
+        arguments: Mapping[str, Any],
+        make: Callable[..., Generation] = Generation,
+    ) -> Generation:
         fields = dict(arguments)
         hooks = {name: _callback(name, fields.pop(name, None)) for name in _HOOKS}
         timeout = _seconds(fields.pop("timeout", None))
@@ -40,7 +45,7 @@ class Desk:
         fields |= extra
         body = validate(without_noise(plain(fields)), kind)
         body.model = body.model and self._locate(body.model)
-        generation = Generation(self.connection, body, timeout=timeout, **hooks)
+        generation = make(self.connection, body, timeout=timeout, **hooks)
         self.connection.submit(generation, partial(generation.begin, self.connection.wishes))
         return generation
 
