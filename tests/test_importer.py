@@ -140,18 +140,15 @@ def write_checkpoint(folder, style="gpt-2", **overrides):
     }
     shapes = {f"layers.0.{name}": shape for name, shape in layer.items()}
     shapes |= {"embed_tokens": (size, WIDTH), "norm": (WIDTH,)}
-    dice, weights, header, data = np.random.default_rng(0), {}, {}, b""
-    for name, shape in shapes.items():
-        values = dice.normal(len(shape) == 1, 0.2, shape).astype("<f4")
-        weights[name.removeprefix("layers.0.")] = values
-        span = [len(data), len(data) + values.nbytes]
-        header[f"model.{name}.weight"] = {"dtype": "F32", "shape": shape, "data_offsets": span}
-        data += values.tobytes()
-    encoded = json.dumps(header).encode()
-    (folder / "model.safetensors").write_bytes(len(encoded).to_bytes(8, "little") + encoded + data)
+    dice = np.random.default_rng(0)
+    weights = {
+        name: dice.normal(len(shape) == 1, 0.2, shape).astype("<f4")
+        for name, shape in shapes.items()
+    }
+    tiny_models.write_safetensors(folder, {f"model.{n}.weight": w for n, w in weights.items()})
     (folder / "config.json").write_text(json.dumps(config | overrides))
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    return weights
+    return {name.removeprefix("layers.0."): values for name, values in weights.items()}
 
 
 def reference_logprobs(w, tokens, rope):

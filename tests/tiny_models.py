@@ -4,6 +4,7 @@ There is a chat model for each kind of memory that llama.cpp has. They emit rand
 byte's token id is its value. There is also an embedder, and a projector to show them images.
 """
 
+import json
 import string
 
 import gguf
@@ -150,7 +151,7 @@ def write_embedder(path, *, pooling="mean", context=512, seed=0):
 
     shapes = {"token_embd.weight": (len(tokens), WIDTH), "token_types.weight": (2, WIDTH)}
     shapes["position_embd.weight"] = (context, WIDTH)
-    shapes |= _with_biases({"token_embd_norm": (WIDTH,)})
+    shapes |= with_biases({"token_embd_norm": (WIDTH,)})
     for layer in range(LAYERS):
         parts = _encoder_layer("attn_output", "attn_output_norm", "layer_output_norm")
         shapes |= {f"blk.{layer}.{name}": shape for name, shape in parts.items()}
@@ -180,7 +181,7 @@ def write_projector(path, *, tiles=1, width=WIDTH, seed=0):
     out.add_vision_image_mean([0.5] * 3)
     out.add_vision_image_std([0.5] * 3)
 
-    shapes = _with_biases({"v.patch_embd": (WIDTH, 3, PATCH, PATCH), "v.post_ln": (WIDTH,)})
+    shapes = with_biases({"v.patch_embd": (WIDTH, 3, PATCH, PATCH), "v.post_ln": (WIDTH,)})
     shapes["v.position_embd.weight"] = ((TILE // PATCH) ** 2, WIDTH)
     parts = _encoder_layer("attn_out", "ln1", "ln2")
     shapes |= {f"v.blk.0.{name}": shape for name, shape in parts.items()}
@@ -188,13 +189,24 @@ def write_projector(path, *, tiles=1, width=WIDTH, seed=0):
     return _finish(out, path, shapes, seed)
 
 
+def write_safetensors(folder, tensors):
+    header, data = {}, b""
+    for name, values in tensors.items():
+        dtype = {"float32": "F32", "int64": "I64"}[values.dtype.name]
+        span = [len(data), len(data) + values.nbytes]
+        header[name] = {"dtype": dtype, "shape": values.shape, "data_offsets": span}
+        data += values.tobytes()
+    encoded = json.dumps(header).encode()
+    (folder / "model.safetensors").write_bytes(len(encoded).to_bytes(8, "little") + encoded + data)
+
+
 def _encoder_layer(output, *norms):
     shapes = dict.fromkeys(["attn_q", "attn_k", "attn_v", output], (WIDTH, WIDTH))
     shapes |= {"ffn_up": (FFN, WIDTH), "ffn_down": (WIDTH, FFN)}
-    return _with_biases(shapes | dict.fromkeys(norms, (WIDTH,)))
+    return with_biases(shapes | dict.fromkeys(norms, (WIDTH,)))
 
 
-def _with_biases(shapes):
+def with_biases(shapes):
     weights = {f"{name}.weight": shape for name, shape in shapes.items()}
     return weights | {f"{name}.bias": shape[:1] for name, shape in shapes.items()}
 

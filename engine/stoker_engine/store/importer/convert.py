@@ -64,8 +64,9 @@ def convert(source: Path, target: Path, quant: str, report: Report) -> None:
     architecture = _inspect(Checkpoint(source), quant)
     outputs = [Output(target, architecture, quant)]
     if projector := architecture.projector:
-        path = target.with_name(f"mmproj-{target.name}")
-        outputs.insert(0, Output(path, projector, _projector_quant(quant)))
+        # Under eight bits, an image encoder is much less exact, and no faster.
+        floored = "Q8_0" if quant.startswith("Q") else quant
+        outputs.insert(0, Output(target.with_name(f"mmproj-{target.name}"), projector, floored))
     write_all(outputs, report)
 
 
@@ -86,7 +87,3 @@ def _inspect(checkpoint: Checkpoint, quant: str) -> Architecture:
         message = f"A checkpoint cannot be imported as {quant}. Choose one of {', '.join(_QUANTS)}."
         raise ModelNotFoundError(message, available=list(_QUANTS))
     return ARCHITECTURES[name](checkpoint)
-
-
-def _projector_quant(quant: str) -> str:
-    return quant

@@ -68,6 +68,10 @@ class _TokenIds(Struct):
     eos_token_id: int | list[int] | None = None
 
 
+class _Config(_TokenIds):
+    text_config: _TokenIds | None = None
+
+
 class Tokenizer:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
@@ -126,7 +130,8 @@ class Tokenizer:
             writer.add_string("tokenizer.ggml.metaspace.prepend_scheme", "first")
 
     def _write_special_ids(self, writer: GGUFWriter) -> None:
-        config = self._checkpoint.read("config.json", _TokenIds)
+        outer = self._checkpoint.read("config.json", _Config)
+        config = outer.text_config or outer
         generation = self._checkpoint.read("generation_config.json", _TokenIds, _TokenIds())
         added_bos = self._added_bos()
         starts = [added_bos, self._id_of(self._settings.bos_token), config.bos_token_id]
@@ -137,7 +142,7 @@ class Tokenizer:
             writer.add_unk_token_id(unknown)
 
         ends: list[int | None] = [self._id_of(self._settings.eos_token)]
-        for listed in (generation.eos_token_id, config.eos_token_id):
+        for listed in (generation.eos_token_id, outer.eos_token_id, config.eos_token_id):
             ends += listed if isinstance(listed, list) else [listed]
         distinct = dict.fromkeys(end for end in ends if end is not None)
         # GGUF has three places for an end token. llama.cpp also knows the usual ones by name.
