@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 COMMIT = "c0" * 20
@@ -14,6 +15,7 @@ class FakeHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos = {}
+        self.revisions = {"main": COMMIT}
         self.downloads = []
         self.drop_after = None
         self.damage = False
@@ -28,13 +30,14 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path = self.path.partition("?")[0]
         listing = re.fullmatch(r"/api/models/(.+)/revision/(.+)", path)
-        repo, name = (listing or re.fullmatch(rf"/(.+)/resolve/{COMMIT}/(.+)", path)).groups()
+        repo, name = (listing or re.fullmatch(r"/(.+)/resolve/\w+/(.+)", path)).groups()
         if (files := self.server.repos.get(repo)) is None:
             return self._send(401, b"", {"X-Error-Code": "RepoNotFound"})
-        if listing and name != "main":
+        if listing and name not in self.server.revisions:
             return self._send(404, b"", {"X-Error-Code": "RevisionNotFound"})
         if listing:
-            info = {"id": repo, "sha": COMMIT, "siblings": [{"rfilename": each} for each in files]}
+            siblings = [{"rfilename": each} for each in files]
+            info = {"id": repo, "sha": self.server.revisions[name], "siblings": siblings}
             return self._send(200, json.dumps(info).encode(), {})
         start = int(re.search(r"\d+", self.headers.get("Range", "0"))[0])
         headers = {"ETag": f'"{hashlib.sha256(files[name]).hexdigest()}"', "X-Repo-Commit": COMMIT}
@@ -51,7 +54,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body[:cut])
+            with suppress(ConnectionError):  # The download was cancelled or killed.
+                self.wfile.write(body[:cut])
 
     def log_message(self, *_):
         pass

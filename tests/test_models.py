@@ -23,7 +23,6 @@ def hub(monkeypatch, models):
         monkeypatch.setenv("HF_ENDPOINT", server.url)
         server.repos["acme/tiny"] = {
             "README.md": b"",
-            "mmproj-tiny-F16.gguf": b"",
             "tiny-Q8_0.gguf": Path(models["hybrid"]).read_bytes(),
             "tiny-Q4_K_M.gguf": Path(models["dense"]).read_bytes(),
         }
@@ -164,7 +163,8 @@ def test_a_store_of_format_1_opens_and_a_newer_one_is_refused(spawn, home, model
     repo = home / "models" / "hub" / "acme" / "tiny"
     (repo / COMMIT).mkdir(parents=True)
     (repo / COMMIT / "a.gguf").symlink_to(models["dense"])
-    (repo / "main@.json").write_text(json.dumps({"version": 1, "files": [f"{COMMIT}/a.gguf"]}))
+    reference = {"version": 1, "id": "acme/tiny:A", "commit": COMMIT, "files": ["a.gguf"]}
+    (repo / "main@.json").write_text(json.dumps(reference))
     (repo / "main@Q8_0.json").write_text(json.dumps({"version": 2}))
     client = spawn("Acme/Tiny", offline=True)
     with pytest.raises(stoker.ModelLoadError, match="newer Stoker"):

@@ -2,10 +2,12 @@
 
 import hashlib
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from stoker_protocol.errors import ModelLoadError, ModelNotFoundError
+from stoker_protocol.inventory import StoredModel
 
 SPLIT = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _HEAD, _SAMPLE, _SAMPLES = 2**20, 2**15, 64
@@ -16,6 +18,7 @@ class ModelFiles:
     paths: tuple[Path, ...]
     digest: str
     modified: tuple[int, ...] = field(compare=False)
+    projector: Path | None = None
 
 
 def split_names(name: str) -> list[str]:
@@ -25,18 +28,34 @@ def split_names(name: str) -> list[str]:
     return [SPLIT.sub(f"-{i + 1:05d}-of-{split[2]}", name) for i in range(int(split[2]))]
 
 
-def open_gguf(path: Path) -> ModelFiles:
+def open_gguf(path: Path, projector: Path | None = None) -> ModelFiles:
     paths = tuple(path.with_name(name) for name in split_names(path.name))
+    loaded = (*paths, projector) if projector else paths
     digest = hashlib.sha256()
-    for number, part in enumerate(paths, 1):
+    for number, part in enumerate(loaded, 1):
         try:
             digest.update(_sample(part))
         except FileNotFoundError:
             which = f"Part {number} of {len(paths)} of the" if len(paths) > 1 else "The"
-            raise ModelNotFoundError(f"{which} model file does not exist: {part}") from None
+            what = "The projector" if part == projector else f"{which} model"
+            raise ModelNotFoundError(f"{what} file does not exist: {part}") from None
         except OSError as cause:
             raise ModelLoadError(f"Cannot read {part}: {cause.strerror}") from None
-    return ModelFiles(paths, digest.hexdigest(), tuple(part.stat().st_mtime_ns for part in paths))
+    modified = tuple(part.stat().st_mtime_ns for part in loaded)
+    return ModelFiles(paths, digest.hexdigest(), modified, projector)
+
+
+def describe_files(name: str, paths: Sequence[Path], projector: Path | None) -> StoredModel:
+    stats = [path.stat() for path in (*paths, projector) if path]
+    return StoredModel(
+        id=name,
+        size=sum(stat.st_size for stat in stats),
+        stored=True,
+        download_size=0,
+        path=str(paths[0]),
+        modified=int(max(stat.st_mtime for stat in stats)),
+        vision=projector is not None,
+    )
 
 
 def _sample(path: Path) -> bytes:

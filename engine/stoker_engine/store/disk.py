@@ -1,0 +1,103 @@
+"""Writes to a store that other processes share, and that a crash can interrupt at any point."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TypeVar
+from uuid import uuid4
+
+import msgspec
+
+from stoker_engine.store.report import Report
+from stoker_protocol.errors import DownloadError, ModelLoadError
+
+FORMAT_VERSION = 1
+
+
+class Record(msgspec.Struct, kw_only=True):
+    """A JSON file of the store."""
+
+    version: int = FORMAT_VERSION
+
+
+R = TypeVar("R", bound=Record)
+
+
+def read_record(path: Path, kind: type[R]) -> R | None:
+    """None if it is missing or damaged, since fetching the model writes it again."""
+    try:
+        data = path.read_bytes()
+        if msgspec.json.decode(data, type=Record).version > FORMAT_VERSION:
+            raise ModelLoadError(f"{path} was written by a newer Stoker. Upgrade to use it.")
+        return msgspec.json.decode(data, type=kind)
+    except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError):
+        return None
+
+
+def write_record(path: Path, record: Record) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"{uuid4().hex}.partial")  # Not every writer holds a lock.
+    try:
+        partial.write_bytes(msgspec.json.encode(record))
+        publish(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def partial_path(target: Path) -> Path:
+    return target.with_name(target.name + ".partial")
+
+
+def publish(partial: Path, target: Path) -> None:
+    """Give a whole file its name. The sync keeps a power cut from saving the name alone."""
+    with partial.open("rb+") as file:
+        os.fsync(file.fileno())
+    partial.replace(target)
+
+
+def remove(target: Path) -> None:
+    """Remove a file, and what a download or an import has written towards it."""
+    for path in (target, partial_path(target), target.with_suffix(".partial")):
+        path.unlink(missing_ok=True)
+
+
+def remove_empty_folders(root: Path) -> None:
+    for folder in sorted(root.glob("*/**/"), reverse=True):
+        with suppress(OSError):
+            folder.rmdir()
+
+
+def require_space(folder: Path, needed: int, what: str) -> None:
+    existing = next(each for each in (folder, *folder.parents) if each.exists())
+    if needed > (free := shutil.disk_usage(existing).free):
+        raise DownloadError(
+            f"{what} needs {needed / 1e6:,.1f} MB of disk space, and {existing} has"
+            f" {free / 1e6:,.1f} MB free. Delete a model, or move STOKER_HOME.",
+            needed=needed,
+            free=free,
+        )
+
+
+@contextmanager
+def locked(folder: Path, report: Report) -> Iterator[None]:
+    """The wait can be interrupted. The lock's file is never removed, as a waiter may hold it."""
+    from filelock import FileLock, Timeout
+
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / "lock")
+    while not lock.is_locked:
+        try:
+            lock.acquire(timeout=0.2)
+        except Timeout:
+            report("queue", 0, 1)
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def short_hash(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]

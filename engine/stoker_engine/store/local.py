@@ -1,0 +1,152 @@
+"""Models that the user keeps: a GGUF file, or a checkpoint folder of which Stoker keeps imports."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from urllib.parse import quote, unquote
+
+from stoker_engine.store import disk
+from stoker_engine.store.files import ModelFiles, describe_files, open_gguf, split_names
+from stoker_engine.store.integrity import Integrity, Verifier
+from stoker_engine.store.names import IMPORT_QUANT, is_projector
+from stoker_engine.store.projectors import own_projector, projector_beside
+from stoker_engine.store.report import Report
+from stoker_protocol.errors import InvalidRequestError, ModelLoadError, ModelNotFoundError
+from stoker_protocol.inventory import StoredModel
+
+
+class LocalFile:
+    def __init__(self, path: Path, verifier: Verifier) -> None:
+        self._path = path
+        self._verifier = verifier
+
+    def fetch(self, report: Report, integrity: Integrity | None) -> ModelFiles:
+        files = self._open()
+        if integrity:
+            self._verifier.check(files.paths[0], integrity, report)
+        return files
+
+    def describe(self) -> StoredModel:
+        files = self._open()
+        return describe_files(str(self._path), files.paths, files.projector)
+
+    def delete(self, report: Report) -> None:
+        if not os.path.exists(self._path):
+            raise ModelNotFoundError(f"The model file does not exist: {self._path}")
+        raise InvalidRequestError(
+            f"{self._path} is a file. Stoker deletes only what it downloaded or imported, by id."
+        )
+
+    def _open(self) -> ModelFiles:
+        if is_projector(self._path.name):
+            raise ModelLoadError(
+                f"{self._path} is a vision projector, not a model. Name the model's file, and the"
+                " projector is found beside it."
+            )
+        first = self._path.with_name(split_names(self._path.name)[0])
+        return open_gguf(first, projector_beside(first))
+
+
+class _Source(disk.Record):
+    path: str
+
+
+class LocalCheckpoint:
+    """One quantisation of a checkpoint folder. Its import outlives the folder."""
+
+    def __init__(self, root: Path, source: Path, quant: str, verifier: Verifier) -> None:
+        self._source = Path(os.path.realpath(source))
+        self._quant = quant
+        self._verifier = verifier
+        self._folder = root / disk.short_hash(str(self._source))
+        self._filename = f"imported-{quote(quant, safe='')}.gguf"
+        self._id = str(self._source) + ("" if quant == IMPORT_QUANT else f":{quant}")
+
+    @classmethod
+    def inventory(cls, root: Path, verifier: Verifier) -> Iterator[StoredModel]:
+        for folder in root.glob("*/"):
+            try:
+                source = disk.read_record(folder / "source.json", _Source)
+            except ModelLoadError:  # A newer Stoker's.
+                continue
+            if source is None:
+                continue
+            for target in folder.glob("*/imported-*.gguf"):
+                quant = unquote(target.stem.removeprefix("imported-"))
+                checkpoint = cls(root, Path(source.path), quant, verifier)
+                if target == checkpoint._target():
+                    yield checkpoint._describe(target)
+
+    def is_imported(self) -> bool:
+        return any(self._folder.glob(f"*/{self._filename}"))
+
+    def fetch(self, report: Report, integrity: Integrity | None) -> ModelFiles:
+        disk.read_record(self._folder / "source.json", _Source)  # Refuses a newer format.
+        if integrity:
+            self._verifier.check(self._first_weights(), integrity, report)
+        if not (target := self._target()).exists():
+            with disk.locked(self._folder, report):
+                if not target.exists():
+                    self._import(target, report)
+        return open_gguf(target, _projector(target))
+
+    def describe(self) -> StoredModel:
+        if (target := self._target()).exists():
+            return self._describe(target)
+        from stoker_engine.store.estimate import estimate_folder
+
+        estimate = estimate_folder(self._source, self._quant)
+        estimate.require_importable(self._id)
+        return StoredModel(self._id, estimate.size, False, 0, vision=estimate.vision)
+
+    def delete(self, report: Report) -> None:
+        begun = f"*/*{Path(self._filename).stem}.*"
+        if not any(self._folder.glob(begun)):
+            raise ModelNotFoundError(
+                f"The store has no {self._quant} import of {self._source}, and Stoker never"
+                " deletes the folder itself"
+            )
+        with disk.locked(self._folder, report):
+            disk.read_record(self._folder / "source.json", _Source)
+            for state in self._folder.glob("*/"):
+                disk.remove(state / self._filename)
+                disk.remove(own_projector(state / self._filename))
+            disk.remove_empty_folders(self._folder)
+            if not any(self._folder.glob("*/")):
+                (self._folder / "source.json").unlink(missing_ok=True)
+
+    def _target(self) -> Path:
+        """Where the import of the folder's present files is, or goes."""
+        if not self._source.is_dir():
+            return next(self._folder.glob(f"*/{self._filename}"), self._folder / self._filename)
+        stats = {
+            file.name: file.stat() for file in sorted(self._source.iterdir()) if file.is_file()
+        }
+        state = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()]
+        return self._folder / disk.short_hash(state) / self._filename
+
+    def _describe(self, target: Path) -> StoredModel:
+        return describe_files(self._id, [target], _projector(target))
+
+    def _first_weights(self) -> Path:
+        from stoker_engine.store.estimate import estimate_folder
+
+        if not (weights := estimate_folder(self._source, self._quant).weights):
+            raise InvalidRequestError(f"{self._source} has no weights to check against integrity")
+        return self._source / weights[0]
+
+    def _import(self, target: Path, report: Report) -> None:
+        from stoker_engine.store.estimate import estimate_folder
+        from stoker_engine.store.importer.convert import convert
+
+        for outdated in set(self._folder.glob("*/")) - {target.parent}:
+            shutil.rmtree(outdated, ignore_errors=True)
+        disk.remove(target)  # What a killed import left takes space.
+        disk.require_space(self._folder, estimate_folder(self._source, self._quant).size, self._id)
+        disk.write_record(self._folder / "source.json", _Source(str(self._source)))
+        convert(self._source, target, self._quant, report)
+
+
+def _projector(target: Path) -> Path | None:
+    return path if (path := own_projector(target)).exists() else None

@@ -1,0 +1,108 @@
+"""A repository's folder in the store: which files each name means, and which are still needed."""
+
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import quote
+
+from stoker_engine.store import disk
+from stoker_engine.store.files import describe_files
+from stoker_engine.store.names import RepoName
+from stoker_protocol.errors import ModelLoadError
+from stoker_protocol.inventory import StoredModel
+
+
+class Reference(disk.Record):
+    """Written before its files are fetched, so that an unfinished download can be deleted."""
+
+    id: str
+    commit: str
+    files: list[str]
+    projector: str | None = None
+    """An import names the one that it would have, and may lack it."""
+    imported: bool = False
+    source_sha256: str | None = None
+    """Of an import's first safetensors file, which is not kept."""
+
+    @property
+    def filenames(self) -> list[str]:
+        return [*self.files, self.projector] if self.projector else self.files
+
+    def is_same_model(self, other: "Reference") -> bool:
+        return (self.commit, self.files) == (other.commit, other.files)
+
+
+class References:
+    """Whoever changes them holds the folder's lock."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def read(self, name: RepoName) -> Reference | None:
+        return disk.read_record(self._path(name), Reference)
+
+    def stored(self, name: RepoName) -> Reference | None:
+        reference = self.read(name)
+        return reference if reference and self._is_whole(reference) else None
+
+    def paths(self, reference: Reference) -> list[Path]:
+        return [self.folder / reference.commit / file for file in reference.files]
+
+    def projector(self, reference: Reference) -> Path | None:
+        if reference.projector is None:
+            return None
+        path = self.folder / reference.commit / reference.projector
+        return None if reference.imported and not path.exists() else path
+
+    def checkpoint(self, reference: Reference) -> Path:
+        """Where the importer keeps a checkpoint until it is converted."""
+        return self.folder / reference.commit / "checkpoint"
+
+    def describe(self, reference: Reference) -> StoredModel:
+        return describe_files(reference.id, self.paths(reference), self.projector(reference))
+
+    def inventory(self) -> list[StoredModel]:
+        models: dict[str | None, StoredModel] = {}
+        for path in sorted(self.folder.glob("*.json"), key=lambda p: not p.match("main@*")):
+            with suppress(ModelLoadError, FileNotFoundError):  # A newer Stoker's, or just deleted.
+                if (reference := disk.read_record(path, Reference)) and self._is_whole(reference):
+                    model = self.describe(reference)
+                    models.setdefault(model.path, model)
+        return list(models.values())
+
+    def write(self, name: RepoName, reference: Reference) -> None:
+        replaced = self.read(name)
+        disk.write_record(self._path(name), reference)
+        if replaced and replaced != reference:  # A download of a commit that has been superseded.
+            self._remove_files(replaced, list(self._all().values()))
+
+    def remove(self, reference: Reference) -> None:
+        """The names go last, so that a removal that is cut short can be repeated."""
+        known = self._all()
+        aliases = [path for path, each in known.items() if each.is_same_model(reference)]
+        self._remove_files(reference, [known[path] for path in known if path not in aliases])
+        for path in aliases:
+            path.unlink()
+
+    def _remove_files(self, reference: Reference, kept: list[Reference]) -> None:
+        neighbours = [each for each in kept if each.commit == reference.commit]
+        shared = {file for each in neighbours for file in each.filenames}
+        for file in reference.filenames:
+            if file not in shared:
+                disk.remove(self.folder / reference.commit / file)
+        if reference.imported and all(map(self._is_whole, neighbours)):
+            shutil.rmtree(self.checkpoint(reference), ignore_errors=True)
+        disk.remove_empty_folders(self.folder)
+
+    def _all(self) -> dict[Path, Reference]:
+        found = {path: disk.read_record(path, Reference) for path in self.folder.glob("*.json")}
+        return {path: reference for path, reference in found.items() if reference}
+
+    def _is_whole(self, reference: Reference) -> bool:
+        paths = [*self.paths(reference), self.projector(reference)]
+        return bool(reference.files) and all(path.exists() for path in paths if path)
+
+    def _path(self, name: RepoName) -> Path:
+        return (
+            self.folder / f"{quote(name.revision, safe='')}@{quote(name.quant or '').upper()}.json"
+        )
