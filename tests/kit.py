@@ -2,9 +2,12 @@
 
 import itertools
 import json
+import os
+import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
@@ -77,6 +80,14 @@ def eventually(condition, seconds=20):
         assert time.monotonic() < deadline, "It never happened"
         time.sleep(0.01)
     return result
+
+
+def kill(client, number=signal.SIGKILL):
+    os.kill(client.status().pid, number)
+
+
+def loaded(client):
+    return [Path(each.model_id).stem for each in client.status().models]
 
 
 def is_idle(client):

@@ -1,9 +1,7 @@
 import dataclasses
 import enum
 import json
-import os
 import re
-import signal
 from typing import Annotated, Literal
 
 import anyio
@@ -14,7 +12,7 @@ import pytest
 
 import stoker
 from tests import dialects
-from tests.kit import ENDLESS, HELLO, chat, fold, only, take
+from tests.kit import ENDLESS, HELLO, chat, fold, kill, only, take
 
 PERSON = {
     "type": "object",
@@ -110,7 +108,7 @@ def test_a_killed_worker_changes_no_token(spawn):
     keywords = {"response_format": many, "seed": 5, "max_tokens": 700}
     expected, stream = fold(chat(client, **keywords)), chat(client, **keywords)
     chunks = take(stream, 3)
-    os.kill(client.status().pid, signal.SIGKILL)
+    kill(client)
     assert fold([*chunks, *stream]) == expected
 
 

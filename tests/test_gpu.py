@@ -44,8 +44,7 @@ def test_layers_are_fitted_to_free_memory(free, options, layers):
 def test_a_models_shape_is_read_without_loading_it(models):
     start_backend()
     shapes = [
-        weights._shape_of([Path(models[k])], ChatOptions())
-        for k in ("dense", "hybrid", "recurrent")
+        weights.shape_of([Path(models[k])], ChatOptions()) for k in ("dense", "hybrid", "recurrent")
     ]
     assert [(each.layers, each.cache_bytes_per_token) for each in shapes] == [
         (3, 512),

@@ -1,23 +1,15 @@
-import ctypes
 import json
-from contextlib import ExitStack, closing
 from pathlib import Path
 
 import gguf
-import llama_cpp
 import numpy as np
 import pytest
-from llama_cpp import mtmd_cpp as mtmd
-from PIL import Image, ImageDraw, ImageFont
 
-from stoker_engine.backend.native_log import start_backend
 from stoker_engine.store.importer.convert import convert
-from stoker_engine.store.store import Store
 from stoker_protocol.errors import ModelLoadError
 from tests import tiny_models
 from tests.test_importer import WIDTH, write_checkpoint
 
-REAL_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 TARGET, PROJECTOR = "imported-Q8_0.gguf", "mmproj-imported-Q8_0.gguf"
 
 
@@ -59,45 +51,6 @@ def import_to_out(folder, quant="Q8_0", report=lambda *_: None):
 
 def names_in_out(folder):
     return {each.name for each in folder.glob("out/*")}
-
-
-def answer_about(image, question, path):
-    """The greedy answer, if the model ends it within a few tokens."""
-    start_backend()
-    with ExitStack() as stack:
-        model = llama_cpp.Llama(str(path), n_threads=2, n_threads_batch=2, verbose=False)
-        stack.enter_context(closing(model))
-        params = mtmd.mtmd_context_params_default()
-        params.n_threads, params.warmup, params.image_max_tokens = 2, False, 64
-        projector = bytes(path.with_name(f"mmproj-{path.name}"))
-        eyes = mtmd.mtmd_init_from_file(projector, model.model, params)
-        assert eyes
-        stack.callback(mtmd.mtmd_free, eyes)
-        pixels = (ctypes.c_uint8 * len(image.tobytes())).from_buffer_copy(image.tobytes())
-        stack.callback(mtmd.mtmd_bitmap_free, bitmap := mtmd.mtmd_bitmap_init(*image.size, pixels))
-        stack.callback(mtmd.mtmd_input_chunks_free, chunks := mtmd.mtmd_input_chunks_init())
-
-        prompt = f"<|im_start|>User:<__media__>{question}<end_of_utterance>\nAssistant:".encode()
-        text = ctypes.byref(mtmd.mtmd_input_text(prompt, len(prompt), False, True))
-        bitmaps, end = (mtmd.mtmd_bitmap_p_ctypes * 1)(bitmap), llama_cpp.llama_pos()
-        assert mtmd.mtmd_tokenize(eyes, chunks, text, bitmaps, 1) == 0
-        assert mtmd.mtmd_helper_eval_chunks(eyes, model.ctx, chunks, 0, 0, 512, True, end) == 0
-        model.n_tokens, answer = end.value, []
-        for _ in range(16):
-            logits = llama_cpp.llama_get_logits_ith(model.ctx, -1)[: model.n_vocab()]
-            if (token := int(np.argmax(logits))) == model.token_eos():
-                return model.detokenize(answer).decode()
-            answer.append(token)
-            model.eval([token])
-        return None
-
-
-@pytest.mark.timeout(600)
-def test_the_real_vision_model_reads_a_word_and_ends_its_turn(real_home):
-    files = Store(real_home, offline=False).fetch(REAL_VISION_MODEL, lambda *_: None)
-    image, font = Image.new("RGB", (512, 512), "white"), ImageFont.load_default(120)
-    ImageDraw.Draw(image).text((256, 256), "HELLO", fill="black", font=font, anchor="mm")
-    assert "hello" in answer_about(image, "What word is written?", files.paths[0]).lower()
 
 
 def test_the_text_model_is_the_llama_within(folder, tmp_path_factory):

@@ -1,3 +1,4 @@
+import hashlib
 import json
 import os
 from contextlib import closing
@@ -12,7 +13,7 @@ from stoker_engine.backend.weights import Weights
 from stoker_protocol.options import ChatOptions
 from tests import tiny_models
 from tests.fake_hub import COMMIT, FakeHub
-from tests.kit import ENDLESS, chat, eventually, fold, take
+from tests.kit import ENDLESS, chat, eventually, fold, is_idle, take
 
 FIXED = {"seed": 1, "max_tokens": 20, "ignore_eos": True}
 
@@ -77,11 +78,11 @@ def test_the_default_context_is_lowered_to_fit_and_a_chosen_one_is_refused(model
     with closing(
         Weights([Path(models["dense"])], ChatOptions(gpu_layers=0), lambda _: True)
     ) as weights:
-        context, size = fitting.fit_context(weights, None, 1)
+        context, size = fitting.fit_context(weights, None, 1, 2**40)
         context.close()
         assert 2048 <= size < 4096  # A token takes 1 KiB.
         with pytest.raises(stoker.ModelLoadError, match="8000 tokens does not fit"):
-            fitting.fit_context(weights, 8000, 1)
+            fitting.fit_context(weights, 8000, 1, 2**40)
 
 
 def test_the_device_is_reported_with_a_warning_if_a_gpu_was_wanted(client, models):
@@ -169,3 +170,35 @@ def test_a_store_of_format_1_opens_and_a_newer_one_is_refused(spawn, home, model
     client = spawn("Acme/Tiny", offline=True)
     with pytest.raises(stoker.ModelLoadError, match="newer Stoker"):
         client.reload("acme/tiny:Q8_0")
+
+
+def test_an_app_can_ask_pull_list_and_delete(hub, spawn, models, open_wire):
+    client, progress = spawn(None), []
+    asked = client.models.retrieve("acme/tiny")
+    assert (asked.size, asked.stored, asked.fits) == (os.path.getsize(models["dense"]), False, True)
+    assert client.models.list() == []
+    assert client.models.pull("acme/tiny", on_progress=progress.append).stored
+    assert (progress[-1].stage, loaded(client)) == ("download", [])
+    assert [each["id"] for each in open_wire(client.endpoint).call("listModels")] == [asked.id]
+    with chat(client, model="acme/tiny", **ENDLESS) as stream:
+        take(stream, 1)
+        with pytest.raises(stoker.InvalidRequestError, match="in use"):
+            client.models.delete(asked.id)
+    eventually(lambda: is_idle(client))
+    client.models.delete(asked.id)
+    assert (client.models.list(), loaded(client)) == ([], [])
+
+
+def test_a_catalogue_entry_is_held_to_its_integrity_and_type(client, models):
+    digest = hashlib.sha256(Path(models["dense"]).read_bytes()).hexdigest()
+    claims = {"right": {"integrity": digest}, "wrong": {"integrity": "0" * 64}}
+    claims["blind"] = {"model_type": "VLM"}
+    entries = [
+        {"model_id": name, "model": models["dense"], **each} for name, each in claims.items()
+    ]
+    client.set_app_config({"model_list": entries})
+    assert fold(chat(client, model="right", **FIXED))
+    with pytest.raises(stoker.DownloadError, match=digest):
+        fold(chat(client, model="wrong"))
+    with pytest.raises(stoker.ModelLoadError, match="not VLM"):
+        client.reload("blind")

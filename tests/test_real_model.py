@@ -3,11 +3,15 @@ import signal
 import subprocess
 import threading
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 import pytest
+from huggingface_hub import snapshot_download
+from PIL import Image, ImageDraw
 
 import stoker
+from tests import bert_reference
 from tests.kit import REAL_MODEL, STOKER, chat, fold, say, take
 
 pytestmark = pytest.mark.timeout(600)
@@ -91,3 +95,29 @@ def test_it_fills_in_a_form_and_calls_a_tool(real):
     outcome = real.act(say("What is the weather in Lima?"), [weather], max_tokens=60, **once)
     assert cities == ["Lima"]
     assert outcome.content
+
+
+def test_embeddings_match_the_originals(real):
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    texts = [
+        "The cat sat.",
+        "Café naïve ÅNGSTRÖM",
+        "cafe\u0301 東京 🙂",
+        "한국어 문장",
+        "हिन्दी भाषा",
+    ]
+    folder = snapshot_download(name, allow_patterns=["*.json", "model.safetensors"])
+    ours = [each.embedding for each in real.embeddings.create(model=name, input=texts).data]
+    assert min((bert_reference.embed(Path(folder), texts) * ours).sum(axis=1)) > 0.995
+
+
+def test_it_sees_while_another_answer_streams(real):
+    name, tokens = "HuggingFaceTB/SmolVLM-256M-Instruct", []
+    image = Image.new("RGB", (256, 256), "white")
+    ImageDraw.Draw(image).ellipse((40, 40, 216, 216), "blue")
+    real.reload([name, REAL_MODEL], chat_opts=[{"image_max_tokens": 64}, None], temperature=0)
+    question = say([image, "What colour is the circle?"])
+    with chat(real, max_tokens=4000, ignore_eos=True, on_token=tokens.append):
+        answer = real.chat.completions.create(model=name, messages=question, max_tokens=10)
+    assert "blue" in answer.choices[0].message.content.lower()
+    assert len(tokens) > 20

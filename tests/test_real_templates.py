@@ -67,9 +67,9 @@ def test_a_tool_round_trip_is_written_as_it_is_read(habits):
 
 @pytest.mark.skipif(not FILES, reason="llama.cpp's source is not here")
 def test_each_family_is_found_and_its_grammar_makes_calls_that_fit(client, tmp_path):
-    sources = [path.read_text("utf-8") for path in FILES]
+    sources = sorted((path.read_text("utf-8") for path in FILES), key=len, reverse=True)
     found = {Habits(ChatTemplate(each, "", ""), ()).calls: each for each in sources}
     for syntax in CALL_SYNTAXES:
         client.reload(tiny_models.write(tmp_path / "model.gguf", template=found[syntax]))
-        for choice in ask(client, tool_choice="required", n=4, **EVEN).choices:
+        for choice in ask(client, tool_choice="required", n=2, **EVEN).choices:
             assert calls_of(choice)

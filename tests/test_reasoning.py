@@ -1,12 +1,9 @@
-import os
-import signal
-
 import pytest
 
 import stoker
 from stoker_protocol.chunks import Fold
 from tests import dialects
-from tests.kit import HELLO, chat, only, script, take
+from tests.kit import HELLO, chat, kill, only, script, take
 from tests.tiny_models import END
 
 YES = {"type": "choice", "choices": ["yes"]}
@@ -93,7 +90,7 @@ def test_a_killed_worker_changes_no_part(thinker):
     thought, _, counted = parts(client, **keywords)
     stream = chat(client, **keywords)
     chunks = take(stream, 9)
-    os.kill(client.status().pid, signal.SIGKILL)
+    kill(client)
     resumed = [*map(Fold().add, [*chunks, *stream])][-1]
     message = resumed.choices[0].message
     assert (message.reasoning_content, message.content) == (thought, "yes")

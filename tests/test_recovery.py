@@ -10,15 +10,11 @@ import pytest
 
 import stoker
 from tests import tiny_models
-from tests.kit import ENDLESS, HELLO, chat, eventually, fold, is_idle, only, take
+from tests.kit import ENDLESS, HELLO, chat, eventually, fold, is_idle, kill, only, take
 
 # Longer than the worker and the client together read ahead, so a kill finds it unfinished.
 LONG = {"seed": 3, "max_tokens": 900, "ignore_eos": True, "frequency_penalty": 0.1}
 TIRELESS = {"supervisor": {"immediate_restarts": 100}}
-
-
-def kill(client, number=signal.SIGKILL):
-    os.kill(client.status().pid, number)
 
 
 def test_a_killed_worker_changes_no_token(spawn, each_model):

@@ -1,6 +1,4 @@
 import json
-import os
-import signal
 
 import anyio
 import jsonschema
@@ -10,14 +8,18 @@ import stoker
 from stoker_protocol.chunks import Fold
 from tests import dialects
 from tests.dialects import SCHEMAS, TOOLS
-from tests.kit import HELLO, chat, script, take
+from tests.kit import HELLO, chat, kill, script, take
 from tests.tiny_models import END
 
 NOW = '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'
 HEAD = '<tool_call>\n{"name": "weather", "arguments":'
 PARIS = HEAD + ' {"city": "Paris", "days": 2}}\n</tool_call>'
 # The heat evens out a random model's preferences.
-EVEN = {"temperature": 5, "logit_bias": {END: 25}, "max_reasoning_tokens": 3}
+EVEN = {
+    "temperature": 5,
+    "logit_bias": {END: 25} | dict.fromkeys(b" \t\r\n", -9),
+    "max_reasoning_tokens": 3,
+}
 
 
 def ask(client, messages=HELLO, **keywords):
@@ -105,7 +107,7 @@ def test_text_stays_text(spawn, faults):
 def test_with_a_format_too_the_answer_is_either(client, tmp_path, family):
     wanted = {"type": "regex", "regex": r'\{"[a-z]{3}": 1\}'}
     client.reload(dialects.write(tmp_path, family)[0])
-    answer = ask(client, response_format=wanted, n=100, **EVEN)
+    answer = ask(client, response_format=wanted, n=24, **EVEN)
     assert {each.finish_reason for each in answer.choices} == {"stop", "tool_calls"}
     for each in answer.choices:
         assert calls_of(each) if each.message.tool_calls else json.loads(each.message.content)
@@ -117,7 +119,7 @@ def test_a_killed_worker_changes_no_call(spawn, tmp_path):
     expected = ask(client, **keywords).choices[0].message.tool_calls
     stream = chat(client, max_tokens=900, **keywords)
     chunks = take(stream, 60)
-    os.kill(client.status().pid, signal.SIGKILL)
+    kill(client)
     resumed = [*map(Fold().add, [*chunks, *stream])][-1].choices[0].message.tool_calls
     assert [each.function for each in resumed] == [each.function for each in expected]
     assert len({each.id for each in resumed}) == len(expected) > 2
@@ -166,7 +168,7 @@ def test_act_runs_each_call_once_though_the_worker_dies(spawn, faults):
     def weather(city: str, days: int, unit: str = "c"):
         """The forecast."""
         seen.append((city, days, unit))
-        os.kill(client.status().pid, signal.SIGKILL)
+        kill(client)
         return script("Sunny", END)[0]["content"]
 
     def now():

@@ -55,7 +55,7 @@ def layer_shapes(arch: str, layer: int) -> dict[str, tuple[int, ...]]:
         shapes |= {"shortconv.out_proj": (WIDTH, WIDTH)}
     else:
         shapes |= {f"attn_{part}": (WIDTH, WIDTH) for part in ("q", "k", "v", "output")}
-        if arch != "llama":
+        if arch not in ("llama", "qwen2vl"):
             shapes |= {"attn_q_norm": (WIDTH // HEADS,), "attn_k_norm": (WIDTH // HEADS,)}
     if arch == "gemma3":
         shapes |= {"post_attention_norm": (WIDTH,), "post_ffw_norm": (WIDTH,)}
@@ -88,6 +88,8 @@ def write(
     out.add_head_count(0 if arch == "mamba" else HEADS)
     if arch == "gemma3":
         out.add_sliding_window(32)
+    elif arch == "qwen2vl":
+        out.add_rope_dimension_sections([4, 6, 6, 0])
     elif arch == "lfm2":
         out.add_head_count_kv([0] + [HEADS] * (LAYERS - 1))
         out.add_shortconv_l_cache(3)
@@ -159,14 +161,14 @@ def write_embedder(path, *, pooling="mean", context=512, seed=0):
     return _finish(out, path, shapes, seed, loud="token_embd.weight")
 
 
-def write_projector(path, *, tiles=1, width=WIDTH, seed=0):
-    """An Idefics3 projector for a model from `write(..., **SEEING)`.
+def write_projector(path, kind="idefics3", *, tiles=1, width=WIDTH, seed=0):
+    """A projector. Idefics3's is for a model from `write(..., **SEEING)`.
 
     An image is scaled to `tiles` tiles along its longer side, and an overview tile is added.
     """
     out = gguf.GGUFWriter(path, "clip")
     out.add_clip_has_vision_encoder(True)
-    out.add_clip_projector_type("idefics3")
+    out.add_clip_projector_type(kind)
     out.add_vision_image_size(TILE)
     out.add_vision_preproc_image_size(tiles * TILE)
     out.add_vision_patch_size(PATCH)
@@ -185,7 +187,17 @@ def write_projector(path, *, tiles=1, width=WIDTH, seed=0):
     shapes["v.position_embd.weight"] = ((TILE // PATCH) ** 2, WIDTH)
     parts = _encoder_layer("attn_out", "ln1", "ln2")
     shapes |= {f"v.blk.0.{name}": shape for name, shape in parts.items()}
-    shapes["mm.model.fc.weight"] = (width, WIDTH * MERGE**2)
+    if kind == "gemma3":
+        shapes |= {
+            "mm.input_projection.weight": (WIDTH, width),
+            "mm.soft_emb_norm.weight": (WIDTH,),
+        }
+    elif kind == "qwen2vl_merger":
+        del shapes["v.patch_embd.bias"], shapes["v.position_embd.weight"]
+        shapes["v.patch_embd.weight.1"] = shapes["v.patch_embd.weight"]
+        shapes |= with_biases({"mm.0": (FFN, WIDTH * MERGE**2), "mm.2": (width, FFN)})
+    else:
+        shapes["mm.model.fc.weight"] = (width, WIDTH * MERGE**2)
     return _finish(out, path, shapes, seed)
 
 

@@ -17,6 +17,7 @@ from stoker_protocol.completions import (
     CompletionChunk,
     Usage,
 )
+from stoker_protocol.embeddings import CreateEmbeddingResponse
 from stoker_protocol.errors import (
     AbortedError,
     AccessDeniedError,
@@ -30,14 +31,17 @@ from stoker_protocol.errors import (
     ModelLoadError,
     ModelNotFoundError,
     OverloadedError,
+    PluginError,
     RequestTimeoutError,
     RequestTooLargeError,
+    StateLostError,
     StokerError,
     StreamNotFoundError,
     WorkerCrashedError,
     WorkerUnavailableError,
 )
-from stoker_protocol.results import ModelInfo, Progress, Status
+from stoker_protocol.inventory import StoredModel
+from stoker_protocol.results import GenerateProgress, ModelInfo, Progress, Status
 
 __all__ = [
     "AbortedError",
@@ -53,7 +57,9 @@ __all__ = [
     "ConfigError",
     "ContextWindowSizeExceededError",
     "Conversation",
+    "CreateEmbeddingResponse",
     "DownloadError",
+    "GenerateProgress",
     "InternalError",
     "InvalidAnswerError",
     "InvalidRequestError",
@@ -63,11 +69,14 @@ __all__ = [
     "ModelNotFoundError",
     "Outcome",
     "OverloadedError",
+    "PluginError",
     "Progress",
     "RequestTimeoutError",
     "RequestTooLargeError",
+    "StateLostError",
     "Status",
     "StokerError",
+    "StoredModel",
     "Stream",
     "StreamNotFoundError",
     "Token",

@@ -12,8 +12,8 @@ from typing import Any, get_type_hints
 
 import msgspec
 
+from stoker.core.arguments import plain_messages
 from stoker.core.courier import log
-from stoker.core.desk import plain
 from stoker.shapes import Shape
 from stoker_protocol.completions import ChatCompletion, ToolCall
 from stoker_protocol.errors import InvalidRequestError
@@ -94,7 +94,7 @@ class Act:
         if keywords.get("stream") or keywords.get("n") not in (None, 1):
             raise InvalidRequestError("`act` follows one answer, which `on_token` can watch")
         self._tools = [*map(_Tool, functions)]
-        self._messages: list[dict[str, Any]] = plain(messages)
+        self._messages: list[dict[str, Any]] = plain_messages(messages)
         self._max_rounds, self._rounds = max_rounds, 0
         self._keywords = dict(keywords)
         self.outcome: Outcome | None = None

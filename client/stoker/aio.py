@@ -1,9 +1,10 @@
 """The client's awaitable face, for asyncio and trio. `Client` documents each call."""
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, Self, TypeVar, Unpack, overload
 
 from stoker.acting import Act, Function, Outcome
+from stoker.bridge import bridged, with_bridges
 from stoker.conversation.faces import AsyncConversation
 from stoker.conversation.history import History
 from stoker.conversation.keeper import Keeper, Overflow
@@ -15,41 +16,29 @@ from stoker.keywords import (
     ChatKeywords,
     CompletionKeywords,
     ConversationKeywords,
+    EmbeddingKeywords,
     Messages,
     ModelName,
     ParseKeywords,
     ReloadKeywords,
+    TokenizeKeywords,
 )
+from stoker.models import AsyncModels
 from stoker.shapes import Form
 from stoker.streams import AsyncStream, Done
+from stoker_protocol import messages as m
 from stoker_protocol.completions import (
     ChatCompletion,
     ChatCompletionChunk,
     Completion,
     CompletionChunk,
 )
+from stoker_protocol.embeddings import CreateEmbeddingResponse
 from stoker_protocol.options import LogLevel
 from stoker_protocol.requests import Body, ChatCompletionRequest, CompletionRequest
-from stoker_protocol.results import ModelInfo, Pulse, Status
+from stoker_protocol.results import GenerateProgress, ModelInfo, Pulse, Status
 
 T = TypeVar("T")
-
-
-def _bridged(callback: Any) -> Any:
-    """A callback runs on its call's thread. What it returns to await runs on the caller's loop."""
-    import anyio.from_thread
-    import anyio.lowlevel
-
-    token = anyio.lowlevel.current_token()
-
-    async def finish(result: Awaitable[object]) -> None:
-        await result
-
-    def bridge(argument: object) -> None:
-        if isinstance(result := callback(argument), Awaitable):
-            anyio.from_thread.run(finish, result, token=token)
-
-    return bridge if callable(callback) else callback
 
 
 class _Creator:
@@ -59,8 +48,7 @@ class _Creator:
     async def _create(
         self, kind: type[Body], stream: bool | None, keywords: Mapping[str, Any]
     ) -> Any:
-        hooks = {name: _bridged(keywords.get(name)) for name in ("on_token", "on_progress")}
-        generation = self._desk.generate(kind, {**keywords, **hooks, "stream": stream})
+        generation = self._desk.generate(kind, with_bridges(keywords) | {"stream": stream})
         if stream:
             return AsyncStream(self._desk.connection, generation)
         return await generation.wait_async()
@@ -98,6 +86,11 @@ class AsyncCompletions(_Creator):
         return await self._create(CompletionRequest, stream, keywords)
 
 
+class AsyncEmbeddings(_Creator):
+    async def create(self, **keywords: Unpack[EmbeddingKeywords]) -> CreateEmbeddingResponse:
+        return await self._desk.embed(with_bridges(keywords)).wait_async()
+
+
 class AsyncChat:
     def __init__(self, desk: Desk) -> None:
         self.completions = AsyncChatCompletions(desk)
@@ -111,7 +104,10 @@ class AsyncClient:
         self._close = close
         self.chat = AsyncChat(desk)
         self.completions = AsyncCompletions(desk)
+        self.embeddings = AsyncEmbeddings(desk)
+        self.models = AsyncModels(desk)
 
+    @overload
     async def reload(
         self,
         model: ModelName,
@@ -119,8 +115,28 @@ class AsyncClient:
         on_progress: OnProgress | None = None,
         timeout: float | None = None,
         **options: Unpack[ReloadKeywords],
-    ) -> ModelInfo:
-        return await self._desk.reload(model, options, _bridged(on_progress), timeout).wait_async()
+    ) -> ModelInfo: ...
+    @overload
+    async def reload(
+        self,
+        model: list[Any] | tuple[ModelName, ...],
+        *,
+        chat_opts: Sequence[ReloadKeywords | None] | None = None,
+        on_progress: OnProgress | None = None,
+        timeout: float | None = None,
+        **options: Unpack[ReloadKeywords],
+    ) -> list[ModelInfo]: ...
+    async def reload(
+        self,
+        model: ModelName | Sequence[ModelName],
+        *,
+        chat_opts: Sequence[ReloadKeywords | None] | None = None,
+        on_progress: OnProgress | None = None,
+        timeout: float | None = None,
+        **options: Unpack[ReloadKeywords],
+    ) -> Any:
+        given = {**options, "chat_opts": chat_opts}
+        return await self._desk.reload(model, given, bridged(on_progress), timeout).wait_async()
 
     async def act(
         self,
@@ -152,8 +168,64 @@ class AsyncClient:
     ) -> AsyncConversation:
         history = History.of(system, messages)
         return AsyncConversation(
-            Keeper(self._desk, history, overflow, on_dropped, defaults, _bridged)
+            Keeper(self._desk, history, overflow, on_dropped, defaults, bridged)
         )
+
+    async def generate(
+        self,
+        input: str | Messages,
+        on_message: Callable[[GenerateProgress], object] | None = None,
+        stream_interval: int = 1,
+        **keywords: Unpack[ActKeywords],
+    ) -> str:
+        return await self._desk.generate_text(
+            input, bridged(on_message), stream_interval, with_bridges(keywords)
+        ).wait_async()
+
+    async def get_message(self, model: ModelName | None = None) -> str:
+        return self._desk.get_message(model)
+
+    async def runtime_stats_text(self, model: ModelName | None = None) -> str:
+        return self._desk.runtime_stats_text(model)
+
+    async def reset_chat(self, keep_stats: bool = False, *, timeout: float | None = None) -> None:
+        await self._desk.reset_chat(keep_stats, timeout).wait_async()
+
+    async def forward_tokens_and_sample(
+        self,
+        input_ids: Sequence[int],
+        is_prefill: bool = False,
+        *,
+        model: ModelName | None = None,
+        timeout: float | None = None,
+    ) -> int:
+        return await self._desk.forward(input_ids, is_prefill, model, timeout).wait_async()
+
+    async def tokenize(
+        self,
+        text: str | None = None,
+        *,
+        model: ModelName | None = None,
+        timeout: float | None = None,
+        **chat: Unpack[TokenizeKeywords],
+    ) -> list[int]:
+        return await self._desk.tokenize(text, model, timeout, chat).wait_async()
+
+    async def detokenize(
+        self, tokens: Sequence[int], *, model: ModelName | None = None, timeout: float | None = None
+    ) -> str:
+        return await self._desk.detokenize(tokens, model, timeout).wait_async()
+
+    async def custom_request(
+        self, name: str, message: object = None, *, timeout: float | None = None
+    ) -> Any:
+        return await self._desk.custom_request(name, message, timeout).wait_async()
+
+    async def get_gpu_vendor(self, *, timeout: float | None = None) -> str:
+        return await self._desk.ask(m.GetGpuVendor, str, timeout).wait_async()
+
+    async def get_max_storage_buffer_binding_size(self, *, timeout: float | None = None) -> int:
+        return await self._desk.ask(m.GetMaxBufferSize, int, timeout).wait_async()
 
     async def unload(self, model: ModelName | None = None, *, timeout: float | None = None) -> None:
         await self._desk.unload(model, timeout).wait_async()
@@ -171,10 +243,10 @@ class AsyncClient:
         await self._desk.set_app_config(config, timeout).wait_async()
 
     async def keep_alive(self, *, timeout: float | None = None) -> Pulse:
-        return await self._desk.keep_alive(timeout).wait_async()
+        return await self._desk.ask(m.KeepAlive, Pulse, timeout).wait_async()
 
     async def status(self, *, timeout: float | None = None) -> Status:
-        return await self._desk.status(timeout).wait_async()
+        return await self._desk.ask(m.GetStatus, Status, timeout).wait_async()
 
     async def close(self) -> None:
         import anyio.to_thread

@@ -3,7 +3,7 @@
 import atexit
 import inspect
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, Self, TypeVar, Unpack, overload
 
 from stoker.acting import Act, Function, Outcome
@@ -20,23 +20,28 @@ from stoker.keywords import (
     ChatKeywords,
     CompletionKeywords,
     ConversationKeywords,
+    EmbeddingKeywords,
     Messages,
     ModelName,
     ParseKeywords,
     ReloadKeywords,
+    TokenizeKeywords,
 )
+from stoker.models import Models
 from stoker.shapes import Form
 from stoker.streams import Stream
+from stoker_protocol import messages as m
 from stoker_protocol.completions import (
     ChatCompletion,
     ChatCompletionChunk,
     Completion,
     CompletionChunk,
 )
+from stoker_protocol.embeddings import CreateEmbeddingResponse
 from stoker_protocol.errors import AbortedError, InvalidRequestError
 from stoker_protocol.options import LogLevel
 from stoker_protocol.requests import Body, ChatCompletionRequest, CompletionRequest
-from stoker_protocol.results import ModelInfo, Pulse, Status
+from stoker_protocol.results import GenerateProgress, ModelInfo, Pulse, Status
 
 T = TypeVar("T")
 
@@ -83,6 +88,11 @@ class Completions(_Creator):
         return self._create(CompletionRequest, stream, keywords)
 
 
+class Embeddings(_Creator):
+    def create(self, **keywords: Unpack[EmbeddingKeywords]) -> CreateEmbeddingResponse:
+        return self._desk.embed(keywords).wait()
+
+
 class Chat:
     def __init__(self, desk: Desk) -> None:
         self.completions = ChatCompletions(desk)
@@ -101,9 +111,12 @@ class Client:
         self.endpoint = endpoint
         self.chat = Chat(desk)
         self.completions = Completions(desk)
+        self.embeddings = Embeddings(desk)
+        self.models = Models(desk)
         self.aio = AsyncClient(desk, self.close)
         atexit.register(self.close)
 
+    @overload
     def reload(
         self,
         model: ModelName,
@@ -111,9 +124,32 @@ class Client:
         on_progress: OnProgress | None = None,
         timeout: float | None = None,
         **options: Unpack[ReloadKeywords],
-    ) -> ModelInfo:
-        """Load a model, downloading it if need be, and make it this client's default."""
-        return self._desk.reload(model, options, on_progress, timeout).wait()
+    ) -> ModelInfo: ...
+    @overload
+    def reload(
+        self,
+        model: list[Any] | tuple[ModelName, ...],
+        *,
+        chat_opts: Sequence[ReloadKeywords | None] | None = None,
+        on_progress: OnProgress | None = None,
+        timeout: float | None = None,
+        **options: Unpack[ReloadKeywords],
+    ) -> list[ModelInfo]: ...
+    def reload(
+        self,
+        model: ModelName | Sequence[ModelName],
+        *,
+        chat_opts: Sequence[ReloadKeywords | None] | None = None,
+        on_progress: OnProgress | None = None,
+        timeout: float | None = None,
+        **options: Unpack[ReloadKeywords],
+    ) -> Any:
+        """Load a model, downloading it if need be, and make it this client's default.
+
+        Returns its `ModelInfo`. A list of models, with `chat_opts` for each, returns a list.
+        """
+        given = {**options, "chat_opts": chat_opts}
+        return self._desk.reload(model, given, on_progress, timeout).wait()
 
     def act(
         self,
@@ -148,6 +184,66 @@ class Client:
         history = History.of(system, messages)
         return Conversation(Keeper(self._desk, history, overflow, on_dropped, defaults))
 
+    def generate(
+        self,
+        input: str | Messages,
+        on_message: Callable[[GenerateProgress], object] | None = None,
+        stream_interval: int = 1,
+        **keywords: Unpack[ActKeywords],
+    ) -> str:
+        """Continue this client's own chat. `on_message` gets the text so far, at that interval."""
+        return self._desk.generate_text(input, on_message, stream_interval, keywords).wait()
+
+    def get_message(self, model: ModelName | None = None) -> str:
+        """The text of this client's current or last answer."""
+        return self._desk.get_message(model)
+
+    def runtime_stats_text(self, model: ModelName | None = None) -> str:
+        return self._desk.runtime_stats_text(model)
+
+    def reset_chat(self, keep_stats: bool = False, *, timeout: float | None = None) -> None:
+        """Forget the chat of `generate` and the raw sequence, and reset its logit processors."""
+        self._desk.reset_chat(keep_stats, timeout).wait()
+
+    def forward_tokens_and_sample(
+        self,
+        input_ids: Sequence[int],
+        is_prefill: bool = False,
+        *,
+        model: ModelName | None = None,
+        timeout: float | None = None,
+    ) -> int:
+        """Add tokens to this client's raw sequence, and sample the next, which is not added."""
+        return self._desk.forward(input_ids, is_prefill, model, timeout).wait()
+
+    def tokenize(
+        self,
+        text: str | None = None,
+        *,
+        model: ModelName | None = None,
+        timeout: float | None = None,
+        **chat: Unpack[TokenizeKeywords],
+    ) -> list[int]:
+        """The tokens that the model would be given, for a text or for `messages`."""
+        return self._desk.tokenize(text, model, timeout, chat).wait()
+
+    def detokenize(
+        self, tokens: Sequence[int], *, model: ModelName | None = None, timeout: float | None = None
+    ) -> str:
+        return self._desk.detokenize(tokens, model, timeout).wait()
+
+    def custom_request(
+        self, name: str, message: object = None, *, timeout: float | None = None
+    ) -> Any:
+        """Call a plugin's handler. It is never sent twice, even if the worker dies."""
+        return self._desk.custom_request(name, message, timeout).wait()
+
+    def get_gpu_vendor(self, *, timeout: float | None = None) -> str:
+        return self._desk.ask(m.GetGpuVendor, str, timeout).wait()
+
+    def get_max_storage_buffer_binding_size(self, *, timeout: float | None = None) -> int:
+        return self._desk.ask(m.GetMaxBufferSize, int, timeout).wait()
+
     def unload(self, model: ModelName | None = None, *, timeout: float | None = None) -> None:
         """Let go of one model or of all. A model leaves memory once no other client holds it."""
         self._desk.unload(model, timeout).wait()
@@ -165,10 +261,10 @@ class Client:
 
     def keep_alive(self, *, timeout: float | None = None) -> Pulse:
         """Wait until a worker answers. The client renews its lease without this."""
-        return self._desk.keep_alive(timeout).wait()
+        return self._desk.ask(m.KeepAlive, Pulse, timeout).wait()
 
     def status(self, *, timeout: float | None = None) -> Status:
-        return self._desk.status(timeout).wait()
+        return self._desk.ask(m.GetStatus, Status, timeout).wait()
 
     def on_worker_lost(self, callback: Callable[[], object]) -> Callable[[], None]:
         """Call `callback` whenever the worker stops answering. Returns what unsubscribes it."""

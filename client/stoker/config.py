@@ -11,11 +11,11 @@ import msgspec
 from msgspec import Meta, Struct, field
 
 from stoker import keys
-from stoker.places import StrPath, absolute, locate_model
+from stoker.places import StrPath, absolute, locate_model, locate_plugin
 from stoker_protocol.codec import validate
 from stoker_protocol.errors import ConfigError, InvalidRequestError
 from stoker_protocol.options import AppConfig, CatalogueEntry, LogLevel, Name, Priority
-from stoker_protocol.settings import Caching, Limits, Seconds, WorkerSettings
+from stoker_protocol.settings import Caching, Limits, Pooling, Seconds, WorkerSettings
 
 FORMAT_VERSION = 1
 
@@ -61,6 +61,8 @@ class Config(Struct, forbid_unknown_fields=True):
     speculation: bool = True
     models: list[CatalogueEntry] = []
     limits: Limits = field(default_factory=Limits)
+    plugins: list[Name] = []
+    pool: Pooling = field(default_factory=Pooling)
     cache: Caching = field(default_factory=Caching)
     supervisor: Supervision = field(default_factory=Supervision)
     http: Http = field(default_factory=Http)
@@ -83,6 +85,8 @@ class Config(Struct, forbid_unknown_fields=True):
             models=self.models,
             limits=self.limits,
             cache=self.cache,
+            pool=self.pool,
+            plugins=[*map(locate_plugin, dict.fromkeys(self.plugins))],
             cache_folder=str((cache_in or home) / "cache"),
             speculation=self.speculation,
             log_level=self.log_level,
@@ -126,8 +130,8 @@ def _checked(values: dict[str, Any], origin: str, base: Path) -> Config:
     def placed(path: str) -> str:
         return path if keys.is_key(path) else str(absolute(path, base))
 
-    for entry in config.models:
-        entry.model = locate_model(entry.model, base)
+    AppConfig(config.models).rename_models(lambda name: locate_model(name, base))
+    config.plugins = [placed(each) if each.endswith(".py") else each for each in config.plugins]
     config.key = config.key and placed(config.key)
     config.allow = [placed(each) for each in config.allow]
     http = config.http

@@ -35,6 +35,9 @@ class ReloadKeywords(SamplingKeywords, total=False):
     tensor_split: Sequence[float] | None
     flash_attention: bool | None
     kv_cache_type: KvCacheType | None
+    image_max_tokens: int | None
+    pinned: bool | None
+    ttl_seconds: float | None
 
 
 class GenerationKeywords(SamplingKeywords, total=False):
@@ -81,3 +84,23 @@ class CompletionKeywords(GenerationKeywords, total=False):
     suffix: str | None
     logprobs: bool | int | None
     response_format: Mapping[str, Any] | None
+
+
+class EmbeddingKeywords(TypedDict, total=False):
+    input: Required[str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]]]
+    model: ModelName | None
+    encoding_format: Literal["float", "base64"] | None
+    dimensions: int | None
+    truncate: bool | None
+    user: str | None
+    extra_body: Mapping[str, Any] | None
+    on_progress: Callable[[Progress], object] | None
+    timeout: float | None
+
+
+class TokenizeKeywords(TypedDict, total=False):
+    messages: Messages
+    tools: Iterable[Mapping[str, Any]] | None
+    tool_choice: Literal["auto", "none", "required"] | Mapping[str, Any] | None
+    reasoning_effort: str | None
+    chat_template_kwargs: Mapping[str, Any] | None

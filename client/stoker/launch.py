@@ -1,16 +1,16 @@
 """The ways to get a client."""
 
-import math
 import os
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
 from stoker import keys, places
 from stoker.client import Client
 from stoker.config import read_config
+from stoker.core.arguments import seconds
 from stoker.core.connection import Connection
 from stoker.places import StrPath
 from stoker.supervision.supervisor import Supervisor
@@ -25,6 +25,7 @@ def spawn(
     home: StrPath | None = None,
     offline: bool = False,
     log_file: StrPath | None = None,
+    plugins: Iterable[StrPath] = (),
     timeout: float = DEFAULT_TIMEOUT,
     config: StrPath | Mapping[str, Any] | None = None,
 ) -> Client:
@@ -32,9 +33,11 @@ def spawn(
 
     The worker's log goes to `log_file`, or else to standard error. `timeout` is how long a call
     waits while there is no worker. `config` is a config file, or a mapping of the same shape.
+    `plugins` are modules, or .py files, for the worker to load.
     """
     chosen = read_config(config)
     chosen.offline |= offline
+    chosen.plugins += [plugins] if isinstance(plugins, str) else [os.fspath(p) for p in plugins]
     chosen.key, chosen.allow = None, []  # Like `bind`, these are for a worker that others reach.
     root = places.find_home(home)
     folder = places.private_folder(root)
@@ -54,7 +57,7 @@ def spawn(
             if target := log or sys.stderr:  # A windowed app has no standard error.
                 print(line, file=target, flush=True)
 
-        connection = Connection(Address(endpoint), _checked(timeout))
+        connection = Connection(Address(endpoint), seconds(timeout) or DEFAULT_TIMEOUT)
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
         stack.callback(Supervisor(settings, chosen.supervisor, write_log, connection.shut).stop)
         return Client(connection, endpoint, stack.pop_all().close)
@@ -73,7 +76,7 @@ def connect(
     one, each as a file or as Z85 text. `timeout` is how long a call waits while there is no worker.
     """
     address = find_address(endpoint, key, server_key)
-    return Client(Connection(address, _checked(timeout)), address.endpoint)
+    return Client(Connection(address, seconds(timeout) or DEFAULT_TIMEOUT), address.endpoint)
 
 
 def find_address(endpoint: str | None, key: StrPath | None, server_key: StrPath | None) -> Address:
@@ -86,9 +89,3 @@ def find_address(endpoint: str | None, key: StrPath | None, server_key: StrPath 
     if key or server_key:
         raise ConfigError("Give both `key`, this client's secret key, and `server_key`")
     return Address(endpoint)
-
-
-def _checked(timeout: object) -> float:
-    if isinstance(timeout, int | float) and 0 < timeout <= math.inf:
-        return timeout
-    raise ConfigError(f"`timeout` must be seconds above 0, not {timeout!r}")

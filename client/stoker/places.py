@@ -3,13 +3,15 @@
 import os
 import shutil
 import socket
+import sys
 import zlib
 from contextlib import suppress
 from pathlib import Path
 
 import zmq
 
-from stoker_protocol.settings import ADDRESS_SCHEME
+from stoker_protocol.errors import ConfigError
+from stoker_protocol.settings import ADDRESS_SCHEME, Plugin
 
 StrPath = str | os.PathLike[str]
 
@@ -72,3 +74,16 @@ def locate_model(name: str, base: StrPath = ".") -> str:
         or any(os.path.isfile(f"{each}/config.json") for each in (path, checkpoint) if each)
     )
     return str(path) if is_local else name
+
+
+def locate_plugin(name: str) -> Plugin:
+    """The worker does not share this program's import path, so it is told where to look."""
+    from importlib.machinery import PathFinder
+
+    if name.endswith(".py"):
+        if not (path := absolute(name)).is_file():
+            raise ConfigError(f"There is no plugin file {path}")
+        return Plugin(path.stem, str(path.parent))
+    folders = (os.path.abspath(each) for each in (*sys.path, "."))
+    holding = (each for each in folders if PathFinder.find_spec(name.partition(".")[0], [each]))
+    return Plugin(name, next(holding, None))

@@ -5,7 +5,10 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Hashable
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Generic, TypeVar
+
+import anyio
 
 from stoker_engine.store.report import Report
 from stoker_protocol.errors import AbortedError
@@ -87,3 +90,17 @@ async def on_new_thread(work: Callable[[], T]) -> T:
 
     threading.Thread(target=run, name="job", daemon=True).start()
     return await asyncio.wrap_future(outcome)
+
+
+async def attended(work: Callable[[Report], T], report: Report) -> T:
+    """Run work that uses a model. If this is cancelled, it stops the work and waits for it."""
+
+    async def run(job: Job[T]) -> T:
+        return await on_new_thread(lambda: work(job.report))
+
+    job = Job(run)
+    try:
+        return await job.wait(report)
+    finally:
+        with anyio.CancelScope(shield=True), suppress(Exception):
+            await asyncio.shield(job.task)

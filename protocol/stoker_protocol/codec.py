@@ -10,7 +10,7 @@ import msgspec
 
 from stoker_protocol.errors import InvalidRequestError, RequestTooLargeError, StokerError
 from stoker_protocol.messages import Request, Throw, WorkerRequest, WorkerResponse
-from stoker_protocol.options import KvCacheType, LogLevel, Priority
+from stoker_protocol.options import KvCacheType, LogLevel, ModelType, Priority
 from stoker_protocol.requests import Role, without_noise
 from stoker_protocol.results import Thrown
 from stoker_protocol.settings import Limits
@@ -23,7 +23,13 @@ MAX_VALUES = 2_000_000
 _KINDS: dict[str, type[WorkerRequest]] = {
     kind.__struct_config__.tag: kind for kind in get_args(WorkerRequest)
 }
-_ENUMS = {"kv_cache_type": KvCacheType, "log_level": LogLevel, "priority": Priority, "role": Role}
+_ENUMS = {
+    "kv_cache_type": KvCacheType,
+    "log_level": LogLevel,
+    "priority": Priority,
+    "role": Role,
+    "model_type": ModelType,
+}
 _MSGPACK_MAP = frozenset([*range(0x80, 0x90), 0xDE, 0xDF])
 _UUID = re.compile(rb'"uuid"\s*:\s*("[^"\\]{1,256}")|\xa4uuid([\xa1-\xbf\xd9])')
 

@@ -56,6 +56,14 @@ class StreamNotFoundError(StokerError, LookupError):
     """The worker has no such stream for this client. A client that wants it back resumes it."""
 
 
+class StateLostError(StokerError):
+    """The worker's raw sequence is not as long as `position` says. Send the whole one again."""
+
+
+class PluginError(StokerError):
+    """A plugin raised. The worker's log has the traceback."""
+
+
 class AbortedError(StokerError):
     """The request was interrupted, or its client was closed."""
 

@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
+from stoker_protocol.embeddings import EmbeddingRequest
 from stoker_protocol.options import AppConfig, ChatOptions, LogLevel, Name
 from stoker_protocol.requests import ChatCompletionRequest, CompletionRequest
 from stoker_protocol.results import Camel, GenerateProgress, Progress, Pulse, Thrown
@@ -35,9 +36,23 @@ class Resume(Camel, omit_defaults=True):
 
 
 class ReloadParams(Camel, omit_defaults=True):
-    model_id: Name
-    chat_opts: ChatOptions | None = None
+    model_id: Name | Annotated[list[Name], Meta(min_length=1, max_length=64)]
+    chat_opts: ChatOptions | list[ChatOptions | None] | None = None
     crashes: Count = 0
+
+    def __post_init__(self) -> None:
+        if isinstance(self.chat_opts, list) and len(self.chat_opts) != len(self.names):
+            raise ValueError("A list of `chatOpts` needs one for each model")
+
+    @property
+    def names(self) -> list[str]:
+        return [self.model_id] if isinstance(self.model_id, str) else self.model_id
+
+    @property
+    def models(self) -> list[tuple[str, ChatOptions]]:
+        given = self.chat_opts
+        options = given if isinstance(given, list) else [given] * len(self.names)
+        return [(n, each or ChatOptions()) for n, each in zip(self.names, options, strict=True)]
 
 
 class ModelParams(Camel, omit_defaults=True):
@@ -55,6 +70,57 @@ class ChatParams(GenerationParams, kw_only=True):
 
 class CompletionParams(GenerationParams, kw_only=True):
     request: CompletionRequest
+
+
+class WorkParams(ModelParams):
+    chat_opts: ChatOptions | None = None
+    crashes: Count = 0
+
+
+class EmbeddingParams(WorkParams, kw_only=True):
+    request: EmbeddingRequest
+
+
+class TokenizeParams(WorkParams):
+    text: str | None = None
+    messages: list[Any] | None = None
+    tools: list[Any] | None = None
+    request: ChatCompletionRequest | None = None
+
+    def __post_init__(self) -> None:
+        if [self.text, self.messages, self.request].count(None) != 2:
+            raise ValueError("Give one of `text`, `messages` and `request`")
+        if self.tools and self.messages is None:
+            raise ValueError("`tools` go with `messages`")
+
+
+class DetokenizeParams(WorkParams, kw_only=True):
+    tokens: list[int]
+
+
+class GenerateParams(WorkParams, kw_only=True):
+    input: str | list[Any] | dict[str, Any]
+    stream_interval: Count = 1
+    gen_config: dict[str, Any] | None = None
+
+
+class ForwardParams(WorkParams, kw_only=True):
+    input_ids: Annotated[list[int], Meta(min_length=1)]
+    is_prefill: bool = False
+    position: Count | None = None
+
+
+class ResetParams(Camel):
+    keep_stats: bool = False
+
+
+class CustomParams(Camel):
+    request_name: Name
+    request_message: Any = None
+
+
+class StoreParams(Camel, omit_defaults=True):
+    model_id: Name
 
 
 class StreamParams(Camel):
@@ -139,6 +205,66 @@ class GetStatus(Request, tag="status"):
     pass
 
 
+class Embed(Request, tag="embedding"):
+    content: EmbeddingParams
+
+
+class Tokenize(Request, tag="tokenize"):
+    content: TokenizeParams
+
+
+class Detokenize(Request, tag="detokenize"):
+    content: DetokenizeParams
+
+
+class Generate(Request, tag="generate"):
+    content: GenerateParams
+
+
+class GetMessage(Request, tag="getMessage"):
+    content: ModelParams | None = None
+
+
+class RuntimeStatsText(Request, tag="runtimeStatsText"):
+    content: ModelParams | None = None
+
+
+class ResetChat(Request, tag="resetChat"):
+    content: ResetParams | None = None
+
+
+class ForwardTokensAndSample(Request, tag="forwardTokensAndSample"):
+    content: ForwardParams
+
+
+class CustomRequest(Request, tag="customRequest"):
+    content: CustomParams
+
+
+class GetGpuVendor(Request, tag="getGPUVendor"):
+    pass
+
+
+class GetMaxBufferSize(Request, tag="getMaxStorageBufferBindingSize"):
+    pass
+
+
+class ListModels(Request, tag="listModels"):
+    pass
+
+
+class DescribeModel(Request, tag="describeModel"):
+    content: StoreParams
+
+
+class PullModel(Request, tag="pullModel"):
+    content: StoreParams
+
+
+class DeleteModel(Request, tag="deleteModel"):
+    content: StoreParams
+
+
 WorkerRequest = (
     Reload
     | Unload
@@ -156,6 +282,21 @@ WorkerRequest = (
     | SetLogLevel
     | SetAppConfig
     | GetStatus
+    | Embed
+    | Tokenize
+    | Detokenize
+    | Generate
+    | GetMessage
+    | RuntimeStatsText
+    | ResetChat
+    | ForwardTokensAndSample
+    | CustomRequest
+    | GetGpuVendor
+    | GetMaxBufferSize
+    | ListModels
+    | DescribeModel
+    | PullModel
+    | DeleteModel
 )
 
 

@@ -1,7 +1,8 @@
 """How a model is loaded and sampled: `chatOpts`, and the catalogue that gives them names."""
 
 import math
-from typing import Annotated, Literal, TypeVar, get_args
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 import msgspec
 from msgspec import Meta, Struct
@@ -12,6 +13,7 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 StopString = Annotated[str, Meta(min_length=1)]
 Priority = Literal["interactive", "normal", "background"]
 KvCacheType = Literal["f32", "f16", "q8_0", "q4_0"]
+ModelType = Literal["LLM", "VLM", "embedding"]
 LogLevel = Literal["TRACE", "DEBUG", "INFO", "WARN", "ERROR", "SILENT"]
 LOG_LEVELS: dict[LogLevel, int] = dict(
     zip(get_args(LogLevel), (5, 10, 20, 30, 40, 60), strict=True)
@@ -57,6 +59,9 @@ class ChatOptions(Sampling, kw_only=True):
     ) = None
     flash_attention: bool | None = None
     kv_cache_type: KvCacheType | None = None
+    image_max_tokens: Positive | None = None
+    pinned: bool | None = None
+    ttl_seconds: Annotated[float, Meta(ge=0)] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -68,8 +73,33 @@ class ChatOptions(Sampling, kw_only=True):
 
 class CatalogueEntry(Struct, omit_defaults=True, forbid_unknown_fields=True):
     model_id: Name
-    model: Name
+    model: Name | None = None
     overrides: ChatOptions | None = None
+    model_type: ModelType | None = None
+    integrity: Name | None = None
+    engine: Name | None = None
+    settings: dict[str, Any] = {}
+    chat_model: Name | None = None
+    image_to_text_model: Name | None = None
+
+    def __post_init__(self) -> None:
+        if self.chat_model or self.image_to_text_model:
+            if not (self.chat_model and self.image_to_text_model) or self.model or self.engine:
+                raise ValueError("`chat_model` and `image_to_text_model` go together, for `model`")
+        elif not self.model:
+            raise ValueError("Object missing required field `model`")
+        elif self.settings and not self.engine:
+            raise ValueError("`settings` are for an `engine`")
+
+    @property
+    def source(self) -> str:
+        """The model that answers."""
+        return self.model or self.chat_model or self.model_id
+
+    @property
+    def is_alias(self) -> bool:
+        """Whether `source` and `overrides` are all that it says."""
+        return not (self.model_type or self.integrity or self.engine or self.chat_model)
 
 
 class AppConfig(Struct, forbid_unknown_fields=True):
@@ -81,6 +111,14 @@ class AppConfig(Struct, forbid_unknown_fields=True):
             if entry.model_id in seen:
                 raise ValueError(f"The model id {entry.model_id!r} is given twice")
             seen.add(entry.model_id)
+
+    def rename_models(self, rename: Callable[[str], str]) -> None:
+        """Change each name that is not another entry's id."""
+        ids = {entry.model_id for entry in self.model_list}
+        for entry in self.model_list:
+            for key in ("model", "chat_model", "image_to_text_model"):
+                if (name := getattr(entry, key)) and (name == entry.model_id or name not in ids):
+                    setattr(entry, key, rename(name))
 
 
 S = TypeVar("S", bound=Sampling)

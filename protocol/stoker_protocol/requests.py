@@ -1,24 +1,53 @@
 """OpenAI's request bodies, with Stoker's own fields."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from stoker_protocol.completions import ToolCall
+from stoker_protocol.completions import ChatCompletion, ToolCall
+from stoker_protocol.errors import InvalidRequestError
 from stoker_protocol.formats import Function, NamedToolChoice, ResponseFormat, Tool, ToolChoice
 from stoker_protocol.options import Name, Positive, Priority, Sampling
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 TopLogprobs = Annotated[int, Meta(ge=0, le=20)]
+Texts = str | Annotated[list[str | int | list[int]], Meta(min_length=1)]
+"""One text or several, each as a string or as token ids."""
+
+
+def split_texts(texts: Texts, param: str) -> list[str | list[int]]:
+    if isinstance(texts, str):
+        return [texts]
+    if len(set(map(type, texts))) > 1:
+        raise ValueError(f"`{param}` mixes strings, token ids and lists of token ids")
+    several = [each for each in texts if not isinstance(each, int)]
+    return several or [[each for each in texts if isinstance(each, int)]]
 
 
 class TextPart(Struct, tag="text"):
     text: str
 
 
+class ImageUrl(Struct):
+    url: str
+
+
+class ImagePart(Struct, tag="image_url"):
+    image_url: ImageUrl | str
+
+    def __post_init__(self) -> None:
+        if not self.url.startswith("data:"):
+            raise ValueError("An image must be a data URL: no URL is fetched, and no path is read")
+
+    @property
+    def url(self) -> str:
+        return self.image_url if isinstance(self.image_url, str) else self.image_url.url
+
+
 class Message(Struct, omit_defaults=True, forbid_unknown_fields=True):
     role: Role
-    content: str | list[TextPart] | None = None
+    content: str | list[TextPart | ImagePart] | None = None
     name: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[ToolCall] = []
@@ -33,10 +62,8 @@ class Message(Struct, omit_defaults=True, forbid_unknown_fields=True):
             raise ValueError("A tool message, and no other, needs a `tool_call_id`")
 
     @property
-    def text(self) -> str:
-        if not isinstance(self.content, list):
-            return self.content or ""
-        return "\n".join(part.text for part in self.content)
+    def parts(self) -> list[TextPart | ImagePart]:
+        return self.content if isinstance(self.content, list) else [TextPart(self.content or "")]
 
 
 class StreamOptions(Struct):
@@ -86,6 +113,16 @@ class ChatCompletionRequest(GenerationRequest, kw_only=True):
             raise ValueError(f"`tool_choice` asks for a function that `tools` lacks: {offered}")
 
     @property
+    def images(self) -> dict[str, str]:
+        """Their data URLs, in order, by their places in the request."""
+        return {
+            f"messages[{i}].content[{j}]": part.url
+            for i, message in enumerate(self.messages)
+            for j, part in enumerate(message.parts)
+            if isinstance(part, ImagePart)
+        }
+
+    @property
     def must_call(self) -> bool:
         return self.tool_choice not in ("auto", "none")
 
@@ -103,23 +140,19 @@ class ChatCompletionRequest(GenerationRequest, kw_only=True):
 
 
 class CompletionRequest(GenerationRequest, kw_only=True):
-    prompt: str | Annotated[list[str | int | list[int]], Meta(min_length=1)]
+    prompt: Texts
     suffix: str | None = None
     logprobs: bool | TopLogprobs = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if isinstance(self.prompt, list) and len(set(map(type, self.prompt))) > 1:
-            raise ValueError("`prompt` mixes strings, token ids and lists of token ids")
+        split_texts(self.prompt, "prompt")
         if self.top_logprobs and self.logprobs is False:
             raise ValueError("`top_logprobs` needs `logprobs`")
 
     @property
     def prompts(self) -> list[str | list[int]]:
-        if isinstance(self.prompt, str):
-            return [self.prompt]
-        several = [each for each in self.prompt if not isinstance(each, int)]
-        return several or [[each for each in self.prompt if isinstance(each, int)]]
+        return split_texts(self.prompt, "prompt")
 
     @property
     def choice_count(self) -> int:
@@ -133,6 +166,24 @@ class CompletionRequest(GenerationRequest, kw_only=True):
 
 
 Body = ChatCompletionRequest | CompletionRequest
+
+
+def generate_request(chat: list[Any], given: object, config: Mapping[str, Any]) -> dict[str, Any]:
+    """What `generate` asks. A string continues the chat, and messages or a request replace it."""
+    if isinstance(given, str):
+        given = [*chat, {"role": "user", "content": given}]
+    request = {**(given if isinstance(given, dict) else {"messages": given}), **config}
+    if request.get("n") not in (None, 1):
+        raise InvalidRequestError("`generate` returns one text, so `n` must be 1", param="n")
+    return request
+
+
+def with_answer(request: dict[str, Any], answer: ChatCompletion) -> list[Any]:
+    return [
+        *request["messages"],
+        {"role": "assistant", "content": answer.choices[0].message.content or ""},
+    ]
+
 
 # OpenAI's fields that never change the output.
 _INERT = frozenset(

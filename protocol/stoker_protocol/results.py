@@ -4,6 +4,8 @@ from typing import Any, Generic, Literal, TypeVar
 
 from msgspec import Struct
 
+from stoker_protocol.options import ModelType
+
 PROTOCOL_VERSION = 1
 
 Stage = Literal["download", "import", "load", "queue", "prefill"]
@@ -50,6 +52,9 @@ class ModelInfo(Camel):
     device: str
     gpu_layers: int
     warnings: list[str]
+    model_type: ModelType
+    memory_bytes: int
+    """Of its weights and its context."""
 
 
 class Accepted(Camel):
@@ -83,6 +88,8 @@ class Counters(Camel):
     completion_tokens: int = 0
     steps: int = 0
     preemptions: int = 0
+    loads: int = 0
+    tiles_encoded: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     step_seconds: float = 0.0
@@ -95,6 +102,7 @@ class Status(Camel):
     worker_id: str
     device: str
     models: list[ModelInfo]
+    memory_budget: int
     catalogue: list[str]
     """The models that the operator named."""
     ready: bool

@@ -42,6 +42,18 @@ class Caching(Struct, frozen=True, forbid_unknown_fields=True):
     max_disk_bytes: Annotated[int, Meta(ge=0)] = 4 * 2**30
 
 
+class Pooling(Struct, frozen=True, forbid_unknown_fields=True):
+    max_bytes: Annotated[int, Meta(ge=1)] | None = None
+    max_models: Positive | None = None
+    ttl_seconds: Annotated[float, Meta(ge=0)] = 1800.0
+
+
+class Plugin(Struct, frozen=True):
+    module: str
+    folder: str | None = None
+    """Where it is, if the worker would not find it."""
+
+
 class WorkerSettings(Struct, frozen=True, kw_only=True):
     endpoint: str
     home: str
@@ -50,6 +62,8 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
     limits: Limits = field(default_factory=Limits)
     cache: Caching = field(default_factory=Caching)
     cache_folder: str
+    pool: Pooling = field(default_factory=Pooling)
+    plugins: list[Plugin] = []
     speculation: bool = True
     log_level: LogLevel = "WARN"
     threads: Positive | None = None

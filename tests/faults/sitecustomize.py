@@ -13,7 +13,7 @@ CRASH, HANG, CRASH_LATE = 1, 2, 3
 
 def follow_script(tokens, generated, rows):
     """A prompt that holds `<<1 2 3>>` has the model favour those tokens, in that order."""
-    if scripts := re.findall(r"<<([\d ]*)>>", "".join(map(chr, tokens))):
+    if scripts := re.findall(r"<<([\d ]*)>>", "".join(chr(max(t, 0)) for t in tokens)):
         for row, token in zip(rows, scripts[-1].split()[generated:], strict=False):
             row[int(token)] += 50
 

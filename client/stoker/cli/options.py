@@ -31,6 +31,10 @@ Allow = Annotated[
 Insecure = Annotated[
     bool, Option("--insecure", help="Let other machines in without a key or encryption.")
 ]
+Plugins = Annotated[
+    list[str] | None,
+    Option("--plugin", metavar="MODULE", help="A module or .py file for the worker to load."),
+]
 Offline = Annotated[bool, Option("--offline", help="Use stored models only.")]
 Level = Annotated[
     str | None, Option(metavar="LEVEL", help="TRACE, DEBUG, INFO, WARN, ERROR or SILENT.")
@@ -56,6 +60,7 @@ def worker_config(
     key: str | None,
     allow: list[str] | None,
     log_level: str | None,
+    plugins: list[str] | None,
     *,
     insecure: bool,
     offline: bool,
@@ -63,6 +68,7 @@ def worker_config(
     """The config with the flags applied, and the endpoint to bind."""
     config = read_config(file)
     add_models(config, models)
+    config.plugins += plugins or []
     config.key = key or config.key
     config.allow = allow or config.allow
     config.insecure |= insecure

@@ -37,10 +37,11 @@ def serve(
     insecure: options.Insecure = False,
     offline: options.Offline = False,
     log_level: options.Level = None,
+    plugin: options.Plugins = None,
 ) -> None:
     """Run a worker that is restarted when it dies. With --http, serve OpenAI's API too."""
     chosen, endpoint = options.worker_config(
-        config, models, bind, key, allow, log_level, insecure=insecure, offline=offline
+        config, models, bind, key, allow, log_level, plugin, insecure=insecure, offline=offline
     )
     if endpoint.startswith("tcp://") and endpoint.endswith((":*", ":0")):
         raise ConfigError(f"Cannot serve at {endpoint}: each new worker must have the same port")

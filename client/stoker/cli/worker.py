@@ -18,10 +18,11 @@ def worker(
     insecure: options.Insecure = False,
     offline: options.Offline = False,
     log_level: options.Level = None,
+    plugin: options.Plugins = None,
 ) -> None:
     """Run one worker and no supervisor, for systemd and the like."""
     chosen, endpoint = options.worker_config(
-        config, models, bind, key, allow, log_level, insecure=insecure, offline=offline
+        config, models, bind, key, allow, log_level, plugin, insecure=insecure, offline=offline
     )
     settings = chosen.for_worker(endpoint, places.find_home(), supervised=False)
     arguments, environment = worker_command(settings)

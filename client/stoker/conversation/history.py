@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import msgspec
 
-from stoker.core.desk import plain
+from stoker.core.arguments import plain, plain_messages
 from stoker_protocol.codec import validate
 from stoker_protocol.errors import InvalidRequestError
 from stoker_protocol.requests import Message, without_noise
@@ -99,7 +99,7 @@ class _Chat(msgspec.Struct):
 
 def checked(messages: Iterable[object]) -> tuple[PlainMessage, ...]:
     """Copy an app's messages as plain data, and refuse any that a request could not carry."""
-    copied = plain(list(messages) if isinstance(messages, Iterable) else messages)
+    copied = plain_messages(messages)
     validate(without_noise({"messages": copied}), _Chat)
     return tuple(copied)
 

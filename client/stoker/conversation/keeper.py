@@ -9,8 +9,9 @@ from typing import Any, Literal, TypeVar, get_args
 from stoker.conversation import file
 from stoker.conversation.history import History
 from stoker.conversation.turn import OnDropped, Turn
-from stoker.core.call import Call
-from stoker.core.desk import Desk, plain
+from stoker.core.arguments import plain
+from stoker.core.call import Lookup
+from stoker.core.desk import Desk
 from stoker.core.generation import Generation
 from stoker.places import StrPath
 from stoker_protocol.errors import InvalidRequestError, StokerError
@@ -113,8 +114,7 @@ class Keeper:
 
     def _on_io_thread(self, function: Callable[[], T]) -> T:
         """This runs after any close or interrupt that the app has made, and waits for no worker."""
-        call: Call[T] = Call(self.connection, None)
-        self.connection.submit(call, lambda: call.mailbox.put(function()))
+        self.connection.submit(call := Lookup(self.connection, function))
         try:
             return call.mailbox.get()
         except StokerError:  # The client is closed, and its thread has gone.

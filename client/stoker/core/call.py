@@ -48,6 +48,10 @@ class Call(Generic[T]):
     ) -> None:
         self.uuid = new_id()
         self.timeout = timeout
+        self.client_id: str | None = None
+        """For a connection that speaks for several clients."""
+        self.finish: Callable[[Any], T] = lambda answer: answer
+        """Makes the result from the answer, on the thread that waits."""
         self.mailbox: Mailbox[T] = Mailbox(self._nudge)
         self.ended = False
         self.asked: str | None = None
@@ -61,13 +65,13 @@ class Call(Generic[T]):
 
     def wait(self) -> T:
         try:
-            return self.mailbox.get()
+            return self.finish(self.mailbox.get())
         finally:
             self.cancel()
 
     async def wait_async(self) -> T:
         try:
-            return await self.mailbox.aget()
+            return self.finish(await self.mailbox.aget())
         finally:
             self.cancel()
 
@@ -84,6 +88,9 @@ class Call(Generic[T]):
     @property
     def wants_reply(self) -> bool:
         return True
+
+    def on_start(self) -> None:
+        """Its connection has taken it up, after all that the app asked before."""
 
     def next_request(self) -> Request:
         raise NotImplementedError
@@ -159,6 +166,18 @@ class Question(Call[T]):
         answer = msgspec.convert(content, self._returns)
         self._then()
         self.mailbox.put(answer)
+        self.end()
+
+
+class Lookup(Call[T]):
+    """Runs a function on the I/O thread, and asks the worker nothing."""
+
+    def __init__(self, line: Line, function: Callable[[], T]) -> None:
+        super().__init__(line, None)
+        self._function = function
+
+    def on_start(self) -> None:
+        self.mailbox.put(self._function())
         self.end()
 
 

@@ -12,7 +12,7 @@ from stoker.core.call import Call, Question
 from stoker.core.contact import Contact
 from stoker.core.courier import Courier, log
 from stoker.core.inbox import Command, Inbox
-from stoker.core.load import Load
+from stoker.core.tasks import Load
 from stoker.core.wishes import Wishes
 from stoker_protocol import messages as m
 from stoker_protocol.errors import (
@@ -68,13 +68,13 @@ class Connection:
     def post(self, command: Command) -> None:
         self._inbox.post(command)
 
-    def submit(self, call: Call[Any], begin: Command | None = None) -> None:
+    def submit(self, call: Call[Any]) -> None:
         """Start a call. If the client has ended, the call gets the reason."""
         if os.getpid() != self._pid:
             return call.mailbox.close(AbortedError("A client cannot be used after a fork"))
         with self._ending:
             if self._end is None:
-                return self.post(begin or partial(self.start, call))
+                return self.post(partial(self.start, call))
         call.abandon(self._end)
 
     def subscribe(self, event: Event, callback: Callable[[], object]) -> Callable[[], None]:
@@ -99,6 +99,7 @@ class Connection:
     def start(self, call: Call[Any]) -> None:
         if not call.ended:
             self._calls[call] = None
+            call.on_start()
             self.advance(call)
 
     def advance(self, call: Call[Any]) -> None:
@@ -129,7 +130,7 @@ class Connection:
         """Neither restore this model nor finish loading it."""
         self.wishes.note_unloaded(model)
         for call in list(self._calls):
-            if isinstance(call, Load) and model in (None, call.params.model_id):
+            if isinstance(call, Load) and model in (None, *call.params.names):
                 call.interrupt()
 
     def on_response(self, response: m.WorkerResponse) -> None:

@@ -1,33 +1,34 @@
-"""Checks an app's arguments and starts its calls, on the app's thread. Both faces wait on these."""
+"""Starts an app's calls, on the app's thread. Both faces wait on these."""
 
-import math
-import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from types import NoneType
 from typing import Any, TypeVar
 
-import msgspec
-
+from stoker.core.arguments import callback, plain, plain_messages, request_body, seconds
 from stoker.core.call import Call, OnProgress, Question
 from stoker.core.connection import Connection
-from stoker.core.generation import Generation
-from stoker.core.load import Load
+from stoker.core.generation import Generation, Token
+from stoker.core.tasks import Forward, Load, ModelTask, Once, Task
 from stoker.keywords import ModelName
 from stoker.places import locate_model
 from stoker_protocol import messages as m
 from stoker_protocol.codec import validate
-from stoker_protocol.errors import InvalidRequestError
-from stoker_protocol.options import AppConfig, ChatOptions, Name
-from stoker_protocol.requests import Body, without_noise
-from stoker_protocol.results import ModelInfo, Pulse, Status
+from stoker_protocol.completions import ChatCompletion
+from stoker_protocol.embeddings import CreateEmbeddingResponse, EmbeddingRequest
+from stoker_protocol.inventory import StoredModel
+from stoker_protocol.options import AppConfig, ChatOptions, Name, with_defaults
+from stoker_protocol.requests import Body, ChatCompletionRequest, generate_request, with_answer
+from stoker_protocol.results import GenerateProgress
 
 T = TypeVar("T")
+C = TypeVar("C", bound=Call[Any])
 
 
 class Desk:
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
+        self._wishes = connection.wishes
 
     def generate(
         self,
@@ -36,36 +37,137 @@ class Desk:
         make: Callable[..., Generation] = Generation,
     ) -> Generation:
         fields = dict(arguments)
-        hooks = {name: _callback(name, fields.pop(name, None)) for name in _HOOKS}
-        timeout = _seconds(fields.pop("timeout", None))
-        extra = fields.pop("extra_body", None) or {}
-        if not isinstance(extra, Mapping) or "stream" in extra:
-            message = "`extra_body` must be a mapping, without `stream`"
-            raise InvalidRequestError(message, param="extra_body")
-        fields |= extra
-        body = validate(without_noise(plain(fields)), kind)
-        body.model = body.model and self._locate(body.model)
-        generation = make(self.connection, body, timeout=timeout, **hooks)
-        self.connection.submit(generation, partial(generation.begin, self.connection.wishes))
+        hooks = {
+            name: callback(name, fields.pop(name, None)) for name in ("on_token", "on_progress")
+        }
+        timeout = seconds(fields.pop("timeout", None))
+        body = request_body(fields, kind)
+        body.model = self._locate(body.model)
+        return self._submit(
+            make(self.connection, body, wishes=self._wishes, timeout=timeout, **hooks)
+        )
+
+    def generate_text(
+        self,
+        given: object,
+        on_message: Callable[[GenerateProgress], object] | None,
+        interval: int,
+        keywords: Mapping[str, Any],
+    ) -> Call[str]:
+        validate({"input": "", "streamInterval": interval}, m.GenerateParams)
+        request = generate_request(self._wishes.chat, plain_messages(given), keywords)
+        on_token, texts = callback("on_token", request.get("on_token")), list[str]()
+        on_message = callback("on_message", on_message)
+
+        def count(token: Token) -> None:
+            texts.append(token.text if token.part == "content" else "")
+            if on_token:
+                on_token(token)
+            if on_message and interval and len(texts) % interval == 0:
+                on_message(GenerateProgress(len(texts), "".join(texts)))
+
+        def finish(answer: ChatCompletion) -> str:
+            self._wishes.chat = with_answer(request, answer)
+            return answer.choices[0].message.content or ""
+
+        generation = self.generate(
+            ChatCompletionRequest, request | {"on_token": count, "stream": None}
+        )
+        generation.finish = finish
         return generation
+
+    def get_message(self, model: ModelName | None) -> str:
+        return self._wishes.recap.message(self._locate(model))
+
+    def runtime_stats_text(self, model: ModelName | None) -> str:
+        return self._wishes.recap.stats(self._locate(model))
+
+    def reset_chat(self, keep_stats: bool, timeout: float | None) -> Call[None]:
+        self.connection.post(partial(self._wishes.reset, keep_stats=keep_stats))
+        return self.ask(partial(m.ResetChat, m.ResetParams(bool(keep_stats))), NoneType, timeout)
+
+    def forward(
+        self,
+        input_ids: Sequence[int],
+        is_prefill: bool,
+        model: ModelName | None,
+        timeout: float | None,
+    ) -> Call[int]:
+        fields = {"inputIds": input_ids, "isPrefill": is_prefill, "modelId": self._locate(model)}
+        params = validate(plain(fields), m.ForwardParams)
+        asked = (m.ForwardTokensAndSample, params, int, seconds(timeout))
+        return self._submit(Forward(self.connection, self._wishes, *asked))
+
+    def embed(self, arguments: Mapping[str, Any]) -> Call[CreateEmbeddingResponse]:
+        fields = dict(arguments)
+        timeout, on_progress = fields.pop("timeout", None), fields.pop("on_progress", None)
+        body = request_body(fields, EmbeddingRequest)
+        params = m.EmbeddingParams(self._locate(body.model), request=body)
+        return self._with_model(m.Embed, params, CreateEmbeddingResponse, timeout, on_progress)
+
+    def tokenize(
+        self,
+        text: str | None,
+        model: ModelName | None,
+        timeout: float | None,
+        chat: Mapping[str, Any],
+    ) -> Call[list[int]]:
+        params = validate(plain({"text": text, "messages": [] if chat else None}), m.TokenizeParams)
+        params.model_id, params.messages = self._locate(model), None
+        params.request = request_body(chat, ChatCompletionRequest) if chat else None
+        return self._with_model(m.Tokenize, params, list[int], timeout)
+
+    def detokenize(
+        self, tokens: Sequence[int], model: ModelName | None, timeout: float | None
+    ) -> Call[str]:
+        params = validate(
+            plain({"tokens": tokens, "modelId": self._locate(model)}), m.DetokenizeParams
+        )
+        return self._with_model(m.Detokenize, params, str, timeout)
+
+    def custom_request(self, name: str, message: object, timeout: float | None) -> Call[Any]:
+        params = validate(plain({"requestName": name, "requestMessage": message}), m.CustomParams)
+        return self._submit(
+            Once(self.connection, m.CustomRequest, params, object, seconds(timeout))
+        )
 
     def reload(
         self,
-        model: ModelName,
+        model: ModelName | Sequence[ModelName],
         options: Mapping[str, Any],
         on_progress: OnProgress | None,
         timeout: float | None,
-    ) -> Call[ModelInfo]:
-        params = m.ReloadParams(self._locate(model), validate(plain(options), ChatOptions))
-        hook = _callback("on_progress", on_progress)
-        load = Load(self.connection, params, self.connection.wishes, _seconds(timeout), hook)
-        self.connection.submit(load)
-        return load
+    ) -> Call[Any]:
+        shared = {name: value for name, value in options.items() if name != "chat_opts"}
+        several = isinstance(model, list | tuple)
+        names = [*map(self._name, model)] if isinstance(model, list | tuple) else self._name(model)
+        own = options.get("chat_opts")
+        params = validate(plain({"modelId": names, "chatOpts": own}), m.ReloadParams)
+        defaults = validate(plain(shared), ChatOptions)
+        merged: list[Any] = [with_defaults(each, defaults) for _, each in params.models]
+        params.chat_opts = merged if several else merged[0]
+        hook = callback("on_progress", on_progress)
+        return self._submit(Load(self.connection, params, self._wishes, seconds(timeout), hook))
 
     def unload(self, model: ModelName | None, timeout: float | None) -> Call[None]:
-        name = None if model is None else self._locate(model)
+        name = self._locate(model)
         self.connection.post(partial(self.connection.forget_model, name))
-        return self._ask(partial(m.Unload, m.ModelParams(name)), NoneType, timeout)
+        return self.ask(partial(m.Unload, m.ModelParams(name)), NoneType, timeout)
+
+    def list_models(self, timeout: float | None) -> Call[list[StoredModel]]:
+        return self.ask(m.ListModels, list[StoredModel], timeout)
+
+    def describe_model(self, model: ModelName, timeout: float | None) -> Call[StoredModel]:
+        return self._in_store(m.DescribeModel, model, StoredModel, timeout)
+
+    def pull_model(
+        self, model: ModelName, on_progress: OnProgress | None, timeout: float | None
+    ) -> Call[StoredModel]:
+        return self._in_store(m.PullModel, model, StoredModel, timeout, on_progress)
+
+    def delete_model(self, model: ModelName, timeout: float | None) -> Call[None]:
+        self.connection.post(partial(self._wishes.note_unloaded, self._name(model)))
+        return self._in_store(m.DeleteModel, model, NoneType, timeout)
 
     def interrupt_generate(self, stream_id: str | None) -> None:
         def interrupt() -> None:
@@ -77,78 +179,56 @@ class Desk:
 
     def set_log_level(self, level: str, timeout: float | None) -> Call[None]:
         checked = validate({"uuid": "-", "content": level}, m.SetLogLevel).content
-        remember = partial(setattr, self.connection.wishes, "log_level", checked)
-        return self._ask(partial(m.SetLogLevel, checked), NoneType, timeout, remember)
+        remember = partial(setattr, self._wishes, "log_level", checked)
+        return self.ask(partial(m.SetLogLevel, checked), NoneType, timeout, remember)
 
     def set_app_config(self, config: Mapping[str, Any], timeout: float | None) -> Call[None]:
         checked = validate(plain(config), AppConfig)
-        for entry in checked.model_list:
-            entry.model = locate_model(entry.model)
-        remember = partial(setattr, self.connection.wishes, "catalogue", checked)
-        return self._ask(partial(m.SetAppConfig, checked), NoneType, timeout, remember)
+        checked.rename_models(locate_model)
+        remember = partial(setattr, self._wishes, "catalogue", checked)
+        return self.ask(partial(m.SetAppConfig, checked), NoneType, timeout, remember)
 
-    def keep_alive(self, timeout: float | None) -> Call[Pulse]:
-        return self._ask(m.KeepAlive, Pulse, timeout)
-
-    def status(self, timeout: float | None) -> Call[Status]:
-        return self._ask(m.GetStatus, Status, timeout)
-
-    def _ask(
+    def ask(
         self,
         request: Callable[..., m.Request],
         returns: type[T],
         timeout: float | None,
         then: Callable[[], object] = lambda: None,
     ) -> Call[T]:
-        question = Question(self.connection, request, returns, _seconds(timeout), then)
-        self.connection.submit(question)
-        return question
+        return self._submit(Question(self.connection, request, returns, seconds(timeout), then))
 
-    def _locate(self, model: ModelName) -> str:
+    def _with_model(
+        self,
+        kind: type[m.Request],
+        params: m.WorkParams,
+        returns: type[T],
+        timeout: object,
+        on_progress: object = None,
+    ) -> Call[T]:
+        asked = (kind, params, returns, seconds(timeout), callback("on_progress", on_progress))
+        return self._submit(ModelTask(self.connection, self._wishes, *asked))
+
+    def _in_store(
+        self,
+        kind: type[m.Request],
+        model: ModelName,
+        returns: type[T],
+        timeout: object,
+        on_progress: object = None,
+    ) -> Call[T]:
+        params, hook = m.StoreParams(self._name(model)), callback("on_progress", on_progress)
+        return self._submit(Task(self.connection, kind, params, returns, seconds(timeout), hook))
+
+    def _submit(self, call: C) -> C:
+        self.connection.submit(call)
+        return call
+
+    def _locate(self, model: ModelName | None) -> str | None:
+        return None if model is None else self._name(model)
+
+    def _name(self, model: object) -> str:
         name: str = validate(plain(model), Name)
-        catalogue = self.connection.wishes.catalogue
+        catalogue = self._wishes.catalogue
         if catalogue and any(entry.model_id == name for entry in catalogue.model_list):
             return name
         return locate_model(name)
-
-
-_HOOKS = ("on_token", "on_progress")
-
-
-def plain(value: object) -> Any:
-    """Turn an app's objects into plain data, such as the message of an earlier answer."""
-    try:
-        return msgspec.to_builtins(value, builtin_types=(bytes, bytearray), enc_hook=_unwrap)
-    except RecursionError:
-        raise InvalidRequestError("The request is nested too deeply, or holds itself") from None
-    except TypeError as cause:
-        raise InvalidRequestError(str(cause)) from None
-
-
-def _unwrap(value: Any) -> object:
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if isinstance(value, Mapping):
-        return dict(value)
-    for method in ("model_dump", "tolist"):  # Pydantic's and numpy's.
-        if hasattr(value, method):
-            return getattr(value, method)()
-    if isinstance(value, str):
-        return str(value)
-    if isinstance(value, Iterable):
-        return list(value)
-    raise TypeError(f"A request cannot hold a value of the type {type(value).__name__}")
-
-
-def _callback(name: str, value: Any) -> Any:
-    if value is not None and not callable(value):
-        raise InvalidRequestError(f"`{name}` must be a function", param=name)
-    return value
-
-
-def _seconds(timeout: object) -> float | None:
-    if timeout is None or (isinstance(timeout, int | float) and 0 < timeout <= math.inf):
-        return timeout
-    raise InvalidRequestError(
-        f"`timeout` must be seconds above 0, not {timeout!r}", param="timeout"
-    )

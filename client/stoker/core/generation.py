@@ -15,7 +15,6 @@ from stoker_protocol import messages as m
 from stoker_protocol.chunks import Fold
 from stoker_protocol.completions import ChatCompletionChunk, Chunk, CompletionChunk, Part, Usage
 from stoker_protocol.errors import StokerError, StreamNotFoundError
-from stoker_protocol.options import ChatOptions
 from stoker_protocol.requests import Body, ChatCompletionRequest
 from stoker_protocol.results import Accepted, Progress, Pulled
 
@@ -44,25 +43,21 @@ class Generation(Work[Any]):
         line: Line,
         body: Body,
         *,
+        wishes: Wishes,
         timeout: float | None = None,
         on_progress: OnProgress | None = None,
         on_token: OnToken | None = None,
-        client_id: str | None = None,
         gather_seconds: float = 0.0,
     ) -> None:
         super().__init__(line, timeout, on_progress, calls_back=on_token is not None)
         self.on_token = on_token
-        self.streamed = body.stream
+        self.streamed, self.include_usage = body.stream, body.include_usage
         self.under_way = False
         """Whether a worker has accepted it, or is getting its model."""
         self._body = body
-        self._client_id = client_id
         unwatched = not body.stream and on_token is None and timeout is None
         self._gather_seconds = _GATHER_UNWATCHED if unwatched else gather_seconds
-        self._pin: Callable[[], tuple[str | None, ChatOptions]] = lambda: (
-            body.model,
-            ChatOptions(),
-        )
+        self._wishes = wishes
         self._transcript = Transcript(self.uuid, body)
         self._fold = None if body.stream else Fold()
         chat = isinstance(body, ChatCompletionRequest)
@@ -76,10 +71,10 @@ class Generation(Work[Any]):
         self._suspended = False
         self._interrupted = False
 
-    def begin(self, wishes: Wishes) -> None:
+    def on_start(self) -> None:
         """The model is settled now, so that a later `reload` cannot change it in mid-answer."""
-        self._pin = wishes.pin(self._body.model)
-        self._line.start(self)
+        self._pin = self._wishes.pin(self._body.model)
+        self._recap = self._wishes.recap.follow(self._pin()[0])
 
     @property
     def usage(self) -> Usage:
@@ -99,15 +94,15 @@ class Generation(Work[Any]):
     def next_request(self) -> m.Request:
         if self._attached:
             pull = m.PullParams(self.uuid, self._transcript.count, self._gather_seconds)
-            return m.NextChunk(pull, uuid=new_id(), client_id=self._client_id)
+            return m.NextChunk(pull, uuid=new_id(), client_id=self.client_id)
         self._held = True
         model, options = self._pin()
         shared = (model or self._transcript.model, options, self._transcript.resume(self.crashes))
         if isinstance(self._body, ChatCompletionRequest):
             chat = m.ChatParams(*shared, request=self._body)
-            return m.ChatStreamInit(chat, uuid=self.uuid, client_id=self._client_id)
+            return m.ChatStreamInit(chat, uuid=self.uuid, client_id=self.client_id)
         text = m.CompletionParams(*shared, request=self._body)
-        return m.CompletionStreamInit(text, uuid=self.uuid, client_id=self._client_id)
+        return m.CompletionStreamInit(text, uuid=self.uuid, client_id=self.client_id)
 
     def on_return(self, content: object) -> None:
         if self._attached:
@@ -166,6 +161,7 @@ class Generation(Work[Any]):
     def _take(self, chunks: list[Chunk]) -> None:
         for chunk in chunks:
             self._transcript.add(chunk)
+            self._recap(chunk)
             for choice in chunk.choices if self.on_token else ():
                 for each in choice.tokens:
                     assert self.on_token
@@ -192,7 +188,7 @@ class Generation(Work[Any]):
             self._closing = self._tell(partial(m.CloseStream, m.StreamParams(self.uuid)))
 
     def _tell(self, request: Callable[..., m.Request]) -> Question[None]:
-        request = partial(request, client_id=self._client_id)
+        request = partial(request, client_id=self.client_id)
         question = Question(self._line, request, NoneType, then=self._nudge)
         self._line.start(question)
         return question

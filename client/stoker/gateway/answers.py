@@ -1,4 +1,4 @@
-"""Sends one generation to an HTTP caller, whole or as server-sent events."""
+"""Sends one call's answer to an HTTP caller, whole or as server-sent events."""
 
 from typing import Any
 
@@ -7,9 +7,10 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from stoker.core.call import Call
 from stoker.core.generation import Generation
 from stoker.gateway.failures import Failure
-from stoker_protocol.completions import Chunk
+from stoker_protocol.completions import Chunk, Usage
 from stoker_protocol.errors import StokerError
 
 _QUIET_SECONDS = 1.0
@@ -22,13 +23,18 @@ _EVENT_HEADERS = [
 
 
 class Answer:
-    def __init__(self, generation: Generation, model: str, *, include_usage: bool) -> None:
-        self._generation = generation
+    def __init__(self, call: Call[Any], model: str) -> None:
+        self._call = call
+        self._embedded = 0
         self._model = model
-        self._include_usage = include_usage
         self._started = False
         self._quiet = True
         self.outcome = "hung_up"
+
+    @property
+    def usage(self) -> Usage:
+        call = self._call
+        return call.usage if isinstance(call, Generation) else Usage.of(self._embedded, 0)
 
     async def send(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Return when it has all been sent, or as soon as the caller hangs up."""
@@ -41,12 +47,12 @@ class Answer:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(await_hang_up)
             try:
-                if self._generation.streamed:
-                    tasks.start_soon(self._keep_alive, send)
-                    await self._stream(send)
+                if isinstance(self._call, Generation) and self._call.streamed:
+                    tasks.start_soon(self._keep_alive, self._call, send)
+                    await self._stream(self._call, send)
                 else:
-                    whole = await self._generation.wait_async()
-                    whole.model = self._model
+                    whole = await self._call.wait_async()
+                    whole.model, self._embedded = self._model, whole.usage.prompt_tokens
                     response = Response(msgspec.json.encode(whole), media_type="application/json")
                     await self._respond(response, scope, receive, send)
                 self.outcome = "ok"
@@ -58,28 +64,28 @@ class Answer:
                 else:
                     await self._respond(failure.response, scope, receive, send)
             finally:
-                self._generation.cancel()
+                self._call.cancel()
                 tasks.cancel_scope.cancel()
 
     async def _respond(
         self, response: Response, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        response.headers["x-request-id"] = self._generation.uuid
+        response.headers["x-request-id"] = self._call.uuid
         await response(scope, receive, send)
 
-    async def _stream(self, send: Send) -> None:
+    async def _stream(self, generation: Generation, send: Send) -> None:
         last = False
         while not last:
-            chunks: list[Chunk] = await self._generation.mailbox.aget_all()
+            chunks: list[Chunk] = await generation.mailbox.aget_all()
             last = chunks[-1].usage is not None
-            events = b"".join(map(self._encode, chunks))
+            events = b"".join(self._encode(each, generation.include_usage) for each in chunks)
             await self._write(send, events + _DONE if last else events, last=last)
 
-    async def _keep_alive(self, send: Send) -> None:
+    async def _keep_alive(self, generation: Generation, send: Send) -> None:
         """Until a worker has taken the request up, the status is kept open for a refusal."""
         while True:
             await anyio.sleep(_QUIET_SECONDS)
-            if self._quiet and self._generation.under_way:
+            if self._quiet and generation.under_way:
                 await self._write(send, b": working\n\n")
             self._quiet = True
 
@@ -87,16 +93,16 @@ class Answer:
         self._quiet = False
         if not self._started:
             self._started = True
-            headers = [*_EVENT_HEADERS, (b"x-request-id", self._generation.uuid.encode())]
+            headers = [*_EVENT_HEADERS, (b"x-request-id", self._call.uuid.encode())]
             await send({"type": "http.response.start", "status": 200, "headers": headers})
         await send({"type": "http.response.body", "body": data, "more_body": not last})
 
-    def _encode(self, chunk: Chunk) -> bytes:
+    def _encode(self, chunk: Chunk, include_usage: bool) -> bytes:
         event = chunk.model_dump()
         event["model"] = self._model
         for choice in event["choices"]:
             del choice["tokens"]
-        if not self._include_usage:
+        if not include_usage:
             del event["usage"]
         return _event(event)
 

@@ -22,7 +22,9 @@ from stoker.gateway.guards import KeyGuard, SiteGuard
 from stoker.gateway.menu import Menu
 from stoker.gateway.metrics import Metrics
 from stoker_protocol.errors import StokerError
+from stoker_protocol.messages import GetStatus
 from stoker_protocol.options import CatalogueEntry
+from stoker_protocol.results import Status
 
 _SECONDS_FOR_STATUS = 1.0
 
@@ -52,7 +54,7 @@ def build_app(
     async def scrape(_: Request) -> Response:
         status = None
         with suppress(StokerError):
-            status = await desk.status(_SECONDS_FOR_STATUS).wait_async()
+            status = await desk.ask(GetStatus, Status, _SECONDS_FOR_STATUS).wait_async()
         return Response(metrics.render(status, connection.restarts), media_type=CONTENT_TYPE_LATEST)
 
     @asynccontextmanager

@@ -14,6 +14,7 @@ _KINDS: dict[type[errors.StokerError], tuple[int, str | None]] = {
     errors.OverloadedError: (429, "rate_limit_exceeded"),
     errors.WorkerCrashedError: (500, "worker_crashed"),
     errors.InternalError: (500, "internal_error"),
+    errors.PluginError: (500, "plugin_error"),
     errors.ModelChangedError: (503, "model_changed"),
     errors.ModelLoadError: (503, "model_unavailable"),
     errors.DownloadError: (503, "model_unavailable"),

@@ -6,10 +6,11 @@ import anyio
 
 from stoker.core.courier import log
 from stoker.core.desk import Desk
-from stoker.core.load import Load
+from stoker.core.tasks import Load
 from stoker_protocol.errors import ModelNotFoundError, StokerError, WorkerCrashedError
-from stoker_protocol.messages import ReloadParams
-from stoker_protocol.options import CatalogueEntry
+from stoker_protocol.messages import GetStatus, ReloadParams
+from stoker_protocol.options import CatalogueEntry, ChatOptions
+from stoker_protocol.results import Status
 
 _LOOK_EVERY = 0.2
 _RETRY_AFTER = 10.0
@@ -22,6 +23,7 @@ class Menu:
         self._own = entries
         self._entries = entries or None
         self._loaded_on: int | None = None
+        self._embedders: set[str] = set()
         self._created = int(time.time())
 
     @property
@@ -32,8 +34,10 @@ class Menu:
     async def entries(self) -> list[CatalogueEntry]:
         return await self._look() if self._entries is None else self._entries
 
-    async def find(self, name: str | None) -> CatalogueEntry:
+    async def find(self, name: str | None, *, embeds: bool = False) -> CatalogueEntry:
+        """With no name, the first that is of the right type, as far as that is known."""
         entries = await self.entries()
+        entries = sorted(entries, key=lambda each: (each.model_id in self._embedders) != embeds)
         if found := next((each for each in entries if name in (None, each.model_id)), None):
             return found
         offered = ", ".join(each.model_id for each in entries) or "none"
@@ -55,9 +59,10 @@ class Menu:
             try:
                 if self._loaded_on != (worker := connection.restarts):
                     for entry in await self._look():
-                        load = Load(connection, ReloadParams(entry.model, entry.overrides), None)
+                        load = Load(connection, ReloadParams(*on_the_wire(entry)), None)
                         connection.submit(load)
-                        await load.wait_async()
+                        if (await load.wait_async()).model_type == "embedding":
+                            self._embedders.add(entry.model_id)
                     self._loaded_on = worker
                 await anyio.sleep(_LOOK_EVERY)
             except WorkerCrashedError as error:
@@ -68,6 +73,15 @@ class Menu:
                 await anyio.sleep(_RETRY_AFTER if connection.online else _LOOK_EVERY)
 
     async def _look(self) -> list[CatalogueEntry]:
-        names = [] if self._own else (await self._desk.status(None).wait_async()).catalogue
+        names = (
+            []
+            if self._own
+            else (await self._desk.ask(GetStatus, Status, None).wait_async()).catalogue
+        )
         self._entries = self._own or [CatalogueEntry(name, name) for name in names]
         return self._entries
+
+
+def on_the_wire(entry: CatalogueEntry) -> tuple[str, ChatOptions | None]:
+    """An entry that a name and options cannot convey must be in the worker's own catalogue."""
+    return (entry.source, entry.overrides) if entry.is_alias else (entry.model_id, None)

@@ -8,7 +8,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import llama_cpp
 import numpy as np
@@ -16,12 +16,22 @@ from llama_cpp import llama_cpp as native
 from numpy.typing import NDArray
 
 from stoker_engine.backend.native_log import transcript
+from stoker_engine.backend.patches import Patches
 from stoker_engine.backend.weights import Weights
 from stoker_protocol.errors import InternalError, ModelLoadError
 
 Logits = NDArray[np.float32]
-Feed = tuple[int, int, list[int], int]
-"""A slot, the position of the first token, the tokens, and how many of the last need logits."""
+
+
+class Feed(NamedTuple):
+    slot: int
+    position: int
+    tokens: list[int]
+    outputs: int
+    """How many of the last tokens need logits."""
+    patches: Patches | None = None
+    """What the tokens stand for, if they are an image's."""
+
 
 MAX_BATCH = 512
 _ABORTED = 2
@@ -63,14 +73,16 @@ class Context:
         memory = native.llama_get_memory(handle)
         if not memory:
             native.llama_free(handle)
-            raise ModelLoadError("This is an embedding model, which cannot generate text")
+            raise ModelLoadError(
+                "This model has no memory of a sequence, so it cannot generate text"
+            )
         batch = native.llama_batch_ext_init(handle)
         assert batch is not None
         self._handle, self._memory, self._batch, self._weights = handle, memory, batch, weights
         self._row = ctypes.c_float * weights.vocabulary.size
 
-        self.cell_bytes = _buffer_sizes("KV", heard.text)
-        self.state_bytes = _buffer_sizes("RS", heard.text)
+        self.cell_bytes = buffer_sizes("KV", heard.text)
+        self.state_bytes = buffer_sizes("RS", heard.text)
         self.slots, self.threads = slots, threads
         self.max_batch = native.llama_n_batch(handle)
         # A purely recurrent model keeps nothing per token, so it never runs out of cells.
@@ -84,30 +96,43 @@ class Context:
 
         If it is interrupted, this returns None and the slots are as they were.
         """
+        for feed in feeds:
+            if feed.patches:
+                self._read_patches(feed.slot, feed.position, feed.patches)
         batch, position = self._batch, native.llama_pos()
         position_at = ctypes.byref(position)
         native.llama_batch_ext_clear(batch)
-        outputs = []
-        for slot, start, tokens, wanted in feeds:
-            for position.value, token in enumerate(tokens, start):
-                index = native.llama_batch_ext_add_token(batch, slot, token)
-                if index < 0:
-                    raise InternalError(f"llama.cpp refused a token for the batch (code {index})")
+        outputs, index = [], -1
+        for slot, start, tokens, wanted, patches in feeds:
+            for position.value, token in enumerate(() if patches else tokens, start):
+                index = _added(native.llama_batch_ext_add_token(batch, slot, token))
                 native.llama_batch_ext_set_pos(batch, index, position_at)
             outputs.append(range(index + 1 - wanted, index + 1))
             for each in outputs[-1]:
                 native.llama_batch_ext_set_output_logits(batch, each, True)
-        with transcript() as heard:
-            code = native.llama_process(self._handle, native.LLAMA_PROCESS_TYPE_DECODE, batch)
-        if code == _ABORTED:
-            for slot, start, *_ in feeds:
-                self.cut(slot, start)
+        if index >= 0 and not process(self._handle, batch):
+            for feed in feeds:
+                self.cut(feed.slot, feed.position)
             return None
-        if code:
-            raise InternalError(f"llama.cpp could not decode (code {code}): {heard.reason}")
-        # A GPU returns before it has finished, and the caller times its steps.
-        native.llama_synchronize(self._handle)
         return [[self._logits(index) for index in indexes] for indexes in outputs]
+
+    def _read_patches(self, slot: int, position: int, patches: Patches) -> None:
+        """An image's rows get batches of their own, as not every model can mix them with tokens."""
+        rows, batch = patches.rows, self._batch
+        positions = patches.offsets + np.array([position, position, position, 0], np.int32)
+        native.llama_set_causal_attn(self._handle, patches.causal)
+        try:
+            for start in range(0, len(rows), self.max_batch):
+                native.llama_batch_ext_clear(batch)
+                for at in range(start, min(start + self.max_batch, len(rows))):
+                    row = native.llama_embd(_pointer(rows[at], ctypes.c_float), 1, rows.shape[1])
+                    index = _added(native.llama_batch_ext_add_embd(batch, slot, row))
+                    native.llama_batch_ext_set_pos(
+                        batch, index, _pointer(positions[at], ctypes.c_int32)
+                    )
+                process(self._handle, batch)
+        finally:
+            native.llama_set_causal_attn(self._handle, True)
 
     def use_threads(self, count: int) -> None:
         if count != self.threads:
@@ -135,19 +160,19 @@ class Context:
     def copy(self, source: int, target: int) -> None:
         native.llama_memory_seq_cp(self._memory, source, target, -1, -1)
 
-    def cut(self, slot: int, length: int) -> bool:
-        return bool(native.llama_memory_seq_rm(self._memory, slot, length, -1))
+    def cut(self, slot: int, position: int) -> bool:
+        return bool(native.llama_memory_seq_rm(self._memory, slot, position, -1))
 
     def state_size(self, slot: int) -> int:
         return int(native.llama_state_seq_get_size(self._handle, slot))
 
     def save(self, slot: int) -> NDArray[np.uint8]:
         state = np.empty(self.state_size(slot), np.uint8)
-        size = native.llama_state_seq_get_data(self._handle, _address(state), len(state), slot)
+        size = native.llama_state_seq_get_data(self._handle, _pointer(state), len(state), slot)
         return state[:size]
 
     def restore(self, slot: int, state: NDArray[np.uint8]) -> bool:
-        size = native.llama_state_seq_set_data(self._handle, _address(state), len(state), slot)
+        size = native.llama_state_seq_set_data(self._handle, _pointer(state), len(state), slot)
         return bool(size == len(state))
 
     def close(self) -> None:
@@ -155,11 +180,28 @@ class Context:
         native.llama_free(self._handle)
 
 
-def _address(data: NDArray[np.uint8]) -> Any:
-    return data.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
+def process(context: Any, batch: Any, kind: int = native.LLAMA_PROCESS_TYPE_DECODE) -> bool:
+    """False if it was interrupted."""
+    with transcript() as heard:
+        code = native.llama_process(context, kind, batch)
+    if code not in (0, _ABORTED):
+        raise InternalError(f"llama.cpp could not decode (code {code}): {heard.reason}")
+    # A GPU returns before it has finished, and the caller times its steps.
+    native.llama_synchronize(context)
+    return not code
 
 
-def _buffer_sizes(kind: str, log_text: str) -> Counter[str]:
+def _added(index: int) -> int:
+    if index < 0:
+        raise InternalError(f"llama.cpp refused a token for the batch (code {index})")
+    return index
+
+
+def _pointer(data: NDArray[Any], kind: Any = ctypes.c_uint8) -> Any:
+    return data.ctypes.data_as(ctypes.POINTER(kind))
+
+
+def buffer_sizes(kind: str, log_text: str) -> Counter[str]:
     sizes: Counter[str] = Counter()
     for device, mebibytes in re.findall(rf"(\S+) {kind} buffer size = +([\d.]+) MiB", log_text):
         sizes[device] += max(int(float(mebibytes) * 2**20), 1)

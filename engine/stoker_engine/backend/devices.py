@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,12 @@ _DISCRETE, _INTEGRATED = 1, 2  # GGML_BACKEND_DEVICE_TYPE_GPU and _IGPU
 _LIBRARIES: list[Any] = [llama_cpp._lib]
 if os.name == "nt":
     _LIBRARIES += [_ggml.libggml, load_shared_library("ggml-base", _ggml.libggml_base_path)]
+_VENDORS = {
+    "NVIDIA": "CUDA|NVIDIA",
+    "AMD": "ROCm|AMD|Radeon",
+    "Apple": "MTL|Metal|Apple",
+    "Intel": "SYCL|Intel",
+}
 
 
 @dataclass(frozen=True)
@@ -48,6 +55,20 @@ def find_gpus() -> list[Gpu]:
         description = _call("ggml_backend_dev_description", ctypes.c_char_p, device).decode()
         gpus.append(Gpu(name, description, free.value, kind == _INTEGRATED, address))
     return gpus
+
+
+def vendor(gpus: list[Gpu]) -> str:
+    if not gpus:
+        return ""
+    return next(
+        (name for name, signs in _VENDORS.items() if re.search(signs, str(gpus[0]))), "other"
+    )
+
+
+def largest_buffer(gpu: Gpu) -> int:
+    kind = _call("ggml_backend_dev_buffer_type", ctypes.c_void_p, ctypes.c_void_p(gpu.address))
+    most: int = _call("ggml_backend_buft_get_max_size", ctypes.c_size_t, ctypes.c_void_p(kind))
+    return min(most, gpu.free_bytes)
 
 
 def built_for_gpu() -> bool:

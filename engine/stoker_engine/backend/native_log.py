@@ -50,9 +50,9 @@ def _receive(level: int, raw: bytes, _: object) -> None:
         log.log(_LEVELS.get(level, TRACE), "llama.cpp: %s", text.rstrip())
 
 
-_callback = native.llama_log_callback(_receive)
+log_callback = native.llama_log_callback(_receive)
 
 
 def start_backend() -> None:
-    native.llama_log_set(_callback, ctypes.c_void_p())
+    native.llama_log_set(log_callback, ctypes.c_void_p())
     native.llama_backend_init()

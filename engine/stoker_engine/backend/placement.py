@@ -17,6 +17,7 @@ class Shape:
     layers: int
     """With the output layer."""
     cache_bytes_per_token: int
+    trained_context: int = 0
 
 
 def choose_gpus(found: list[Gpu], options: ChatOptions) -> list[Gpu]:

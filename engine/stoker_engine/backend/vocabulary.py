@@ -1,13 +1,20 @@
 """A model's tokens. Safe on any thread."""
 
 import ctypes
+import unicodedata
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from llama_cpp import llama_cpp as native
 
+from stoker_protocol.errors import InvalidRequestError
+
 _HIDDEN = native.LLAMA_TOKEN_ATTR_CONTROL | native.LLAMA_TOKEN_ATTR_UNKNOWN
 _SPECIAL = _HIDDEN | native.LLAMA_TOKEN_ATTR_USER_DEFINED
+_STRIP_ACCENTS = "tokenizer.ggml.normalizer.strip_accents"
+_LOWERCASE = "tokenizer.ggml.normalizer.lowercase"
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +35,9 @@ class Vocabulary:
         self.size = native.llama_vocab_n_tokens(vocab)
         self.bos = _present(native.llama_vocab_bos(vocab))
         self.eos = _present(native.llama_vocab_eos(vocab))
+        self._splits_words = native.llama_vocab_type(vocab) == native.LLAMA_VOCAB_TYPE_WPM
+        strips = metadata(model, _STRIP_ACCENTS) or metadata(model, _LOWERCASE)
+        self._strips_accents = strips != "false"
         self.adds_bos = native.llama_vocab_get_add_bos(vocab)
         self.ends = frozenset(t for t in range(self.size) if native.llama_vocab_is_eog(vocab, t))
 
@@ -63,18 +73,26 @@ class Vocabulary:
     def longest_piece(self) -> int:
         return max(len(self.piece(token, markers=True)) for token in range(self.size))
 
-    def encode(self, text: str, *, markers: bool) -> list[int]:
-        """Tokenise, adding no BOS. With `markers`, a control token's spelling is that token."""
-        data = text.encode()
+    def encode(self, text: str, *, markers: bool, framed: bool = False) -> list[int]:
+        """With `markers`, a control token's spelling is that token. `framed` adds BOS and SEP."""
+        data = (self._normalised(text) if self._splits_words else text).encode()
         capacity = len(data) + 8
         while True:
             tokens = (native.llama_token * capacity)()
             count = native.llama_tokenize(
-                self._vocab, data, len(data), tokens, capacity, False, markers
+                self._vocab, data, len(data), tokens, capacity, framed, markers
             )
             if count >= 0:
                 return tokens[:count]
             capacity = -count
+
+    def _normalised(self, text: str) -> str:
+        """As BERT's tokenizer does it. llama.cpp's own way breaks Korean and Hindi."""
+        text = text.translate(dict.fromkeys(b"\v\f\x85"))
+        if text.isascii() or not self._strips_accents:
+            return text
+        parts = unicodedata.normalize("NFD", text)
+        return "".join(each for each in parts if unicodedata.category(each) != "Mn")
 
     def encode_continuation(self, text: str) -> list[int]:
         """Tokenise plain text without the space that SentencePiece puts in front of a start."""
@@ -102,6 +120,30 @@ class Vocabulary:
                 return buffer.raw[:size]
             capacity = -size
 
+    def decode(self, tokens: list[int]) -> str:
+        """The text, with markers spelled out, and without the frame that a prompt is given."""
+        if self._splits_words:  # Only llama.cpp can put the spaces back.
+            array = (native.llama_token * len(tokens))(*tokens)
+            buffer = ctypes.create_string_buffer((self.longest_piece + 1) * len(tokens) + 1)
+            size = native.llama_detokenize(
+                self._vocab, array, len(tokens), buffer, len(buffer), True, False
+            )
+            return buffer.raw[:size].decode(errors="replace").lstrip()
+        began = self.adds_bos and tokens[:1] == [self.bos]
+        data = b"".join(self.piece(token, markers=True) for token in tokens[began:])
+        pads = b"".join(map(self.piece, self.encode("a", markers=False))) == b" a"
+        return (data.removeprefix(b" ") if pads and began else data).decode(errors="replace")
+
+    def check(self, tokens: Iterable[int], param: str) -> None:
+        """llama.cpp aborts the process on a token that it does not have."""
+        if (
+            stray := next((each for each in tokens if not 0 <= each < self.size), None)
+        ) is not None:
+            message = (
+                f"`{param}` has the token id {stray}, but the vocabulary is 0 to {self.size - 1}"
+            )
+            raise InvalidRequestError(message, param=param, limit=self.size)
+
     def shown(self, token: int) -> bytes:
         """What a token adds to an answer."""
         return b"" if token in self.ends else self.piece(token)
@@ -112,3 +154,16 @@ class Vocabulary:
 
 def _present(token: int) -> int | None:
     return token if token >= 0 else None
+
+
+def own_normalising() -> Any:
+    """The overrides that leave accents to `Vocabulary`, in a list that an empty one ends."""
+    overrides = (native.llama_model_kv_override * 2)()
+    overrides[0].tag, overrides[0].key = native.LLAMA_KV_OVERRIDE_TYPE_BOOL, _STRIP_ACCENTS.encode()
+    return overrides
+
+
+def metadata(model: native.llama_model_p, key: str) -> str:
+    buffer = ctypes.create_string_buffer(256)
+    native.llama_model_meta_val_str(model, key.encode(), buffer, len(buffer))
+    return buffer.value.decode(errors="replace")

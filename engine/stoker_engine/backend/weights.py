@@ -13,7 +13,7 @@ from llama_cpp import llama_cpp as native
 from stoker_engine.backend.devices import built_for_gpu, describe, find_gpus
 from stoker_engine.backend.native_log import Transcript, transcript
 from stoker_engine.backend.placement import Shape, choose_gpus, layers_that_fit
-from stoker_engine.backend.vocabulary import Vocabulary
+from stoker_engine.backend.vocabulary import Vocabulary, metadata, own_normalising
 from stoker_protocol.errors import ModelLoadError
 from stoker_protocol.options import ChatOptions
 
@@ -31,15 +31,16 @@ class Weights:
         params.progress_callback = native.llama_progress_callback(lambda done, _: keep_going(done))
         params.n_gpu_layers = -1 if options.gpu_layers is None else options.gpu_layers
         if gpus and options.gpu_layers is None:
-            params.n_gpu_layers = layers_that_fit(_shape_of(paths, options), gpus, options)
+            params.n_gpu_layers = layers_that_fit(shape_of(paths, options), gpus, options)
         devices = (c_void_p * (len(gpus) + 1))(*(gpu.address for gpu in gpus))
         if options.devices or options.tensor_split:
             params.devices = addressof(devices)
         if options.tensor_split:
             params.tensor_split = (c_float * native.llama_max_devices())(*options.tensor_split)
+        params.kv_overrides = overrides = own_normalising()
         handle, heard = _load(paths, params)
         self.handle, self.options = handle, options
-        self._params = (params, devices)  # llama.cpp keeps pointers into these.
+        self._params = (params, devices, overrides)  # llama.cpp keeps pointers into these.
         if native.llama_model_has_encoder(handle) or native.llama_model_is_diffusion(handle):
             self.close()
             raise ModelLoadError(f"{paths[0]} is not a model that generates text left to right")
@@ -61,6 +62,7 @@ class Weights:
             test(handle) for test in (native.llama_model_is_recurrent, native.llama_model_is_hybrid)
         )
         self.float32 = native.llama_model_ftype(handle) & ~_FTYPE_GUESSED == 0
+        self.embeds = _embeds(handle)
         mapped = re.findall(r"CPU_Mapped model buffer size = +([\d.]+) MiB", heard.text)
         self.mapped_bytes = int(sum(map(float, mapped)) * 2**20)
 
@@ -92,15 +94,22 @@ def _load(paths: Sequence[Path], params: Any) -> tuple[native.llama_model_p, Tra
     raise ModelLoadError(f"Cannot load {paths[0]}: {reason}")
 
 
-def _shape_of(paths: Sequence[Path], options: ChatOptions) -> Shape:
+def shape_of(paths: Sequence[Path], options: ChatOptions) -> Shape:
     """Read a model's dimensions, and none of its weights."""
     params = native.llama_model_default_params()
     params.no_alloc, params.load_mode, params.n_gpu_layers = True, native.LLAMA_LOAD_MODE_NONE, 0
     handle, heard = _load(paths, params)
     layers, weight_bytes = native.llama_model_n_layer(handle), native.llama_model_size(handle)
+    trained, embeds = native.llama_model_n_ctx_train(handle), _embeds(handle)
     native.llama_model_free(handle)
     # llama.cpp logs the width of a token's keys and values: one number, or one for each layer.
     listed = re.findall(r"n_embd_[kv]_gqa += (.*)", heard.text)
     widths = [statistics.mean(map(int, re.findall(r"\d+", each))) for each in listed]
     per_token = sum(widths) * layers * _BYTES_PER_VALUE[options.kv_cache_type or "f16"]
-    return Shape(weight_bytes, layers + 1, int(per_token))
+    return Shape(weight_bytes, layers + 1, 0 if embeds else int(per_token), trained)
+
+
+def _embeds(handle: native.llama_model_p) -> bool:
+    family = metadata(handle, "general.architecture")
+    pools = metadata(handle, f"{family}.pooling_type") not in ("", "0")
+    return pools or metadata(handle, f"{family}.attention.causal") == "false"

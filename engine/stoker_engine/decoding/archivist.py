@@ -55,7 +55,7 @@ class Archivist:
                 shortest = context.shortest_prefix(slot.id, length)
                 self._disk.write(key, slot.tokens, shortest, context.save(slot.id))
 
-    def forget(self, model: Model) -> None:
+    def forget(self, model: object) -> None:
         """The model is about to be freed, so nothing may be restored into it."""
         self._reading = {key: each for key, each in self._reading.items() if key[0] is not model}
 

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
+from stoker_engine.baton import Baton
 from stoker_engine.decoding.archivist import Archivist
 from stoker_engine.decoding.disk_cache import DiskCache
 from stoker_engine.decoding.step import Step
 from stoker_engine.logs import log
-from stoker_engine.model import Model
+from stoker_engine.model import Loaded, Model
 from stoker_engine.output.generation import Generation
 from stoker_engine.output.sampler import Floats
 from stoker_engine.scheduling.sequence import Sequence, Slice
@@ -59,6 +60,7 @@ class DecodeLoop:
         self._alone: object | None = None
         self._events: list[Command] = []
         self._thread = threading.Thread(target=self._run, name="decode", daemon=True)
+        self.baton = Baton()
         self.counters = Counters()
         self.step: Step | None = None
         self._thread.start()
@@ -85,8 +87,9 @@ class DecodeLoop:
         """Pause every generation but this listener's. None lets them all run again."""
         self._commands.put(partial(self._isolate, listener))
 
-    def retire(self, model: Model) -> None:
-        self._commands.put(partial(self._retire, model))
+    def retire(self, model: Loaded, then: Command) -> None:
+        """Free a model, and then call `then` on the event loop."""
+        self._commands.put(partial(self._retire, model, then))
 
     @property
     def alive(self) -> bool:
@@ -102,19 +105,22 @@ class DecodeLoop:
 
     def _run(self) -> None:
         while True:
-            self._obey()
-            if model := next((each for each in self._models if each.scheduler.busy), None):
-                self._step(model)
-                self._models.remove(model)  # Models take turns.
-                self._models.append(model)
+            self._commands.get()()
+            if self._next_model():
+                with self.baton:
+                    while model := self._next_model():
+                        self._step(model)
+                        self._models.remove(model)  # Models take turns.
+                        self._models.append(model)
+                        self._emit()
+                        self.baton.offer()
+            self.step = None
             self._emit()
 
-    def _obey(self) -> None:
-        if not any(model.scheduler.busy for model in self._models):
-            self.step = None
-            self._commands.get()()
+    def _next_model(self) -> Model | None:
         while not self._commands.empty():
             self._commands.get()()
+        return next((each for each in self._models if each.scheduler.busy), None)
 
     def _emit(self) -> None:
         if self._events:
@@ -135,7 +141,7 @@ class DecodeLoop:
         if step.is_long and not self._commands.empty():  # It came too late to see this step.
             return
         try:
-            outputs = step.run()
+            outputs = step.run(lambda part: self._owners[part.sequence].generation.patches(part))
         except StokerError as error:
             for owner in {self._owners[each.sequence] for each in step.slices}:
                 self._fail(owner, error)
@@ -264,13 +270,13 @@ class DecodeLoop:
         for job in self._jobs.values():
             self._pause_or_run(job)
 
-    def _retire(self, model: Model) -> None:
-        if model in self._models:
-            self._models.remove(model)
+    def _retire(self, model: Loaded, then: Command) -> None:
+        self._models = [each for each in self._models if each is not model]
         if self._archivist:
             self._archivist.forget(model)
         # Freeing gigabytes takes long enough for other models' streams to notice.
-        threading.Thread(target=model.close, name="unload", daemon=True).start()
+        steps = [model.close, partial(self._post, then)]
+        threading.Thread(target=_call_all, args=[steps], name="unload", daemon=True).start()
 
 
 def _call_all(events: list[Command]) -> None:

@@ -1,11 +1,12 @@
 """One llama.cpp batch: how long it may be, and who may cut it short."""
 
 import time
-from collections.abc import Container
+from collections.abc import Callable, Container
 
-from stoker_engine.backend.context import Logits
+from stoker_engine.backend.context import Feed, Logits
+from stoker_engine.backend.patches import Patches
 from stoker_engine.model import Model
-from stoker_engine.scheduling.sequence import BACKGROUND, Sequence
+from stoker_engine.scheduling.sequence import BACKGROUND, Sequence, Slice
 
 # How many seconds a step with prompt tokens may take.
 _BESIDE_STREAMS = 0.13  # They wait this long for their next token.
@@ -20,10 +21,13 @@ class Step:
     def __init__(self, model: Model, *, others_wait: bool, may_give_way: bool) -> None:
         self._model = model
         self._others_wait = others_wait
-        self._may_give_way = may_give_way and model.context.interruptible
+        self._interruptible = model.context.interruptible
+        self._may_give_way = may_give_way and self._interruptible
         self._long = False
         model.context.set_interrupted(False)
         self.slices = model.scheduler.plan(self._budget, model.pace.seats)
+        if any(each.tokens[0] < 0 for each in self.slices):  # Half a tile cannot be taken back.
+            self._interruptible = self._may_give_way = self._long = False
         self._tokens = sum(each.size for each in self.slices)
         self._depth = sum(each.size * len(each.slot.tokens) for each in self.slices) // self._tokens
         self._rank = min(each.sequence.rank for each in self.slices)
@@ -36,15 +40,20 @@ class Step:
         """A step that takes much longer than this has hung."""
         return 3 * self._expected
 
-    def run(self) -> list[list[Logits]] | None:
+    def run(self, patches_of: Callable[[Slice], Patches]) -> list[list[Logits]] | None:
         """Each slice's logits, for its last token and for each guess. None if it gave way."""
         began = time.perf_counter()
-        outputs = self._model.context.decode(
-            [
-                (s.slot.id, len(s.slot.tokens), s.tokens + s.draft, s.samples + len(s.draft))
-                for s in self.slices
-            ]
-        )
+        feeds = [
+            Feed(
+                each.slot.id,
+                each.slot.position,
+                each.tokens + each.draft,
+                each.samples + len(each.draft),
+                patches_of(each) if each.tokens[0] < 0 else None,
+            )
+            for each in self.slices
+        ]
+        outputs = self._model.context.decode(feeds)
         self.seconds = time.perf_counter() - began
         if outputs is not None and not any(each.draft for each in self.slices):
             self._model.pace.record(self._tokens, self._depth, self.seconds)
@@ -59,7 +68,7 @@ class Step:
     def give_up_on(self, sequences: Container[Sequence]) -> None:
         """Stop if most of the step is these sequences' prompts, which no one wants any more."""
         wasted = sum(len(each.tokens) for each in self.slices if each.sequence in sequences)
-        if 2 * wasted > self._tokens > len(self.slices) and self._model.context.interruptible:
+        if 2 * wasted > self._tokens > len(self.slices) and self._interruptible:
             self._model.context.set_interrupted(True)
 
     def _budget(self, depth: int, streams: int) -> int:

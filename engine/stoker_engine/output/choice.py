@@ -11,6 +11,7 @@ from stoker_engine.output.rules import Rules
 from stoker_engine.output.sampler import Floats, Sampler
 from stoker_protocol.chunks import Piece
 from stoker_protocol.completions import FinishReason, Part
+from stoker_protocol.plugins import LogitProcessor
 from stoker_protocol.requests import Body
 
 _MOST_FORCED = 64
@@ -18,12 +19,20 @@ _MOST_FORCED = 64
 
 class Choice:
     def __init__(
-        self, index: int, body: Body, seed: int, prompt: list[int], room: int, rules: Rules
+        self,
+        index: int,
+        body: Body,
+        seed: int,
+        prompt: list[int],
+        room: int,
+        rules: Rules,
+        processors: list[LogitProcessor],
     ) -> None:
         vocabulary = rules.vocabulary
         banned = [*vocabulary.suppressed, *(vocabulary.ends if body.ignore_eos else ())]
         self._sampler = Sampler(body, seed, index, prompt, banned)
         self._rules = rules
+        self._processors = processors
         self._parser = copy.copy(rules.parser)
         self._parts = Parts(self._parser, body.stop_strings)
         guided = rules.format or rules.calls or rules.max_reasoning_tokens is not None
@@ -58,6 +67,8 @@ class Choice:
     def accept(self, token: int) -> Piece:
         """Take a token, whether it was just sampled, is forced or is being replayed."""
         self._sampler.accept(token)
+        for processor in self._processors:
+            processor.process_sampled_token(token)
         self.generated += 1
         data, ends = self._rules.alphabet.shown(token), token in self._rules.vocabulary.ends
         parsed = self._parser.feed(data)
@@ -80,6 +91,8 @@ class Choice:
         return piece
 
     def _pick(self, logits: Floats) -> int:
+        for processor in self._processors:
+            processor.process_logits(logits)
         if self._guide is None:
             return self._sampler.sample(logits)
         forced = self._guide.forced(self.reasoning_tokens)

@@ -4,19 +4,22 @@ It is built on a preparation thread, and then belongs to the decode thread.
 """
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from stoker_engine.backend.patches import Patches
 from stoker_engine.model import Model
 from stoker_engine.output.choice import Choice
 from stoker_engine.output.rules import Rules, rules_for
 from stoker_engine.output.sampler import Floats
 from stoker_engine.prompt.prompter import Prompt
 from stoker_engine.scheduling.lookup import Lookup
-from stoker_engine.scheduling.sequence import RANKS, Sequence
+from stoker_engine.scheduling.sequence import RANKS, Sequence, Slice
 from stoker_protocol.chunks import ChunkWriter, Piece
 from stoker_protocol.completions import Chunk, Timings, Usage
 from stoker_protocol.errors import InvalidRequestError
 from stoker_protocol.messages import ResumedChoice
+from stoker_protocol.plugins import LogitProcessor
 from stoker_protocol.requests import Body
 
 
@@ -33,15 +36,18 @@ class Order:
     received: float
     replay: list[ResumedChoice]
     writer: ChunkWriter
+    processors: Callable[[], list[LogitProcessor]]
+    """Gives those of one choice."""
 
 
 class Generation:
     def __init__(self, order: Order, model: Model, context_size: int) -> None:
         body = order.body
-        model.prompter.check_tokens(body.logit_bias or (), "logit_bias")
-        prompts = list(model.prompter.build(body, order.created, context_size))
+        model.vocabulary.check(body.logit_bias or (), "logit_bias")
+        prompts = list(model.prompter.build(body, order.created, context_size, order.cache_scope))
         rules = rules_for(body, model, prompts[0].ending)
         self.model = model
+        self.tiles = prompts[0].tiles
         self.prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
         self.rank = RANKS[body.priority or "normal"]
         self._order = order
@@ -61,7 +67,15 @@ class Generation:
         order = self._order
         # Another choice, or the same request again, needs the state just before the last token.
         checkpoints = {*prompt.boundaries, len(prompt.tokens) - 1}
-        choice = Choice(len(self.choices), order.body, order.seed, prompt.tokens, room, rules)
+        choice = Choice(
+            len(self.choices),
+            order.body,
+            order.seed,
+            prompt.tokens,
+            room,
+            rules,
+            order.processors(),
+        )
         sequence = Sequence(
             list(prompt.tokens),
             order.client,
@@ -70,6 +84,7 @@ class Generation:
             order.cache_scope,
             max_length=len(prompt.tokens) + choice.limit,
             lookup=Lookup() if order.speculate and self.model.context.undoes_a_step else None,
+            tiles={span: tile.causal for span, tile in prompt.tiles.items()},
         )
         self.choices[sequence] = choice
         return sequence
@@ -79,7 +94,7 @@ class Generation:
             message = f"`resume` has {len(replay)} choices, and the request {len(self.choices)}"
             raise InvalidRequestError(message, param="resume")
         for (sequence, choice), given in zip(self.choices.items(), replay, strict=True):
-            self.model.prompter.check_tokens(given.tokens, "resume")
+            self.model.vocabulary.check(given.tokens, "resume")
             for token in given.tokens:
                 if choice.finish_reason:
                     message = f"`resume` has tokens past the end of choice {choice.index}"
@@ -96,6 +111,12 @@ class Generation:
     @property
     def done(self) -> bool:
         return all(choice.finish_reason for choice in self.choices.values())
+
+    def patches(self, part: Slice) -> Patches:
+        """What the stand-in tokens of this slice stand for."""
+        start = len(part.slot.tokens)
+        span, tile = next(each for each in self.tiles.items() if start in each[0])
+        return tile.patches(start - span.start, len(part.tokens))
 
     def note_prefill(self, began: float) -> None:
         self._prefill_began = self._prefill_began or began

@@ -30,7 +30,8 @@ class Sampler:
         self._biased = np.fromiter(bias, np.intp)
         self._biases = np.fromiter(bias.values(), np.float32)
         self._repetition = min(max(sampling.repetition_penalty or 1, 1 / _HUGE), _HUGE)
-        self._in_prompt = np.unique(prompt) if self._repetition != 1 else np.empty(0, np.intp)
+        in_prompt = np.unique(prompt) if self._repetition != 1 else np.empty(0, np.intp)
+        self._in_prompt = in_prompt[in_prompt >= 0]
         self._counts: Counter[int] = Counter()
         self._position = 0
 

@@ -7,11 +7,12 @@ from typing import Any
 
 from stoker_engine.prompt.generic_tools import with_generic_tools, with_system
 from stoker_engine.prompt.habits import Habits, as_parts
+from stoker_engine.prompt.markers import IMAGE
 from stoker_engine.prompt.template import Turn
 from stoker_protocol.completions import ToolCall
 from stoker_protocol.errors import InvalidRequestError
 from stoker_protocol.formats import Function
-from stoker_protocol.requests import ChatCompletionRequest, Message
+from stoker_protocol.requests import ChatCompletionRequest, Message, TextPart
 
 Hide = Callable[[str, bool], str]
 """Hides the markers in a text, given whether the model wrote it."""
@@ -44,14 +45,14 @@ def _turns(messages: list[Message], habits: Habits, hide: Hide) -> Iterator[Turn
     for at, message in enumerate(messages):
         role = message.role
         role = "system" if role == "developer" and not habits.knows_developer else role
-        turn: Turn = {"role": role, "content": hide(message.text, role == "assistant")}
+        turn: Turn = {"role": role, "content": _text(message, hide)}
         if message.name:
             turn["name"] = hide(message.name, False)
         if role == "assistant" and habits.needs_reasoning:
             turn["reasoning_content"] = ""
         if message.reasoning_content:
             turn["reasoning_content"] = hide(message.reasoning_content, True)
-            if not message.text:  # gpt-oss has its own name, and refuses it beside content.
+            if not turn["content"]:  # gpt-oss has its own name, and refuses it beside content.
                 turn["thinking"] = turn["reasoning_content"]
         if message.tool_calls:
             called |= {call.id: call.function.name for call in message.tool_calls}
@@ -64,6 +65,12 @@ def _turns(messages: list[Message], habits: Habits, hide: Hide) -> Iterator[Turn
                 raise InvalidRequestError(reason, param=f"messages[{at}].tool_call_id")
             turn |= _hidden({"tool_call_id": _id(answered, habits), "name": called[answered]}, hide)
         yield turn
+
+
+def _text(message: Message, hide: Hide) -> str:
+    from_model = message.role == "assistant"
+    texts = [hide(p.text, from_model) if isinstance(p, TextPart) else IMAGE for p in message.parts]
+    return "\n".join(texts).replace(f"\n{IMAGE}", IMAGE).replace(f"{IMAGE}\n", IMAGE)
 
 
 def _call(call: ToolCall, place: str, habits: Habits) -> Turn:

@@ -14,6 +14,8 @@ from stoker_engine.backend.vocabulary import Vocabulary
 # Unicode reserves these two for a program's internal use.
 _OPEN, _CLOSE = "\ufdd0", "\ufdd1"
 _PLACEHOLDER = re.compile(f"{_OPEN}([0-9a-f]+){_CLOSE}")
+IMAGE = f"{_OPEN}image{_CLOSE}"
+"""Stands where an image goes. No typed text can spell it."""
 
 
 class Markers:

@@ -1,14 +1,15 @@
 """Builds the prompts of a chat or a text completion."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from stoker_engine.backend.vocabulary import Vocabulary
 from stoker_engine.prompt.chat import render_chat
 from stoker_engine.prompt.habits import Habits
-from stoker_engine.prompt.markers import Markers
+from stoker_engine.prompt.markers import IMAGE, Markers
 from stoker_engine.prompt.template import ChatTemplate
+from stoker_engine.vision.eyes import Eyes, Picture, Tile
 from stoker_protocol.errors import ContextWindowSizeExceededError, InvalidRequestError
 from stoker_protocol.requests import Body, ChatCompletionRequest
 
@@ -22,10 +23,12 @@ class Prompt:
     """Lengths at which a later prompt is likely to branch off."""
     ending: str = ""
     """The last of a chat's text, where a template may open or close the reasoning."""
+    tiles: dict[range, Tile] = field(default_factory=dict)
 
 
 class Prompter:
-    def __init__(self, vocabulary: Vocabulary, template: str | None) -> None:
+    def __init__(self, vocabulary: Vocabulary, template: str | None, eyes: Eyes) -> None:
+        self._eyes = eyes
         self._vocabulary = vocabulary
         self._source = template
         self._markers = Markers(vocabulary, template or "")
@@ -37,11 +40,15 @@ class Prompter:
         bos, eos = map(self._vocabulary.spelling, (self._vocabulary.bos, self._vocabulary.eos))
         return Habits(ChatTemplate(self._source, bos, eos), self._vocabulary.specials)
 
-    def build(self, body: Body, created: int, context_size: int) -> Iterator[Prompt]:
+    def build(self, body: Body, created: int, context_size: int, scope: str) -> Iterator[Prompt]:
         if isinstance(body, ChatCompletionRequest):
             rendered = render_chat(body, created, self.habits, self._markers.hide)
             self._refuse_hopeless(rendered, context_size, "messages")
-            yield _fitting(self._chat(rendered), context_size, "messages")
+            pictures = (self._eyes.look_at(*each, scope) for each in body.images.items())
+            if rendered.count(IMAGE) != len(body.images):
+                message = "The model's chat template leaves out a message that has an image"
+                raise InvalidRequestError(message, param="messages")
+            yield _fitting(self._chat(rendered, pictures, context_size), context_size, "messages")
             return
         for each in body.prompts:
             for text in (each, body.suffix):
@@ -56,24 +63,28 @@ class Prompter:
             if fewest >= context_size:
                 raise _too_long(fewest, context_size, param, "at least ")
 
-    def check_tokens(self, tokens: Iterable[int], param: str) -> None:
-        """llama.cpp aborts the process on a token that it does not have."""
-        size = self._vocabulary.size
-        if (stray := next((token for token in tokens if not 0 <= token < size), None)) is not None:
-            message = f"`{param}` has the token id {stray}, but the vocabulary is 0 to {size - 1}"
-            raise InvalidRequestError(message, param=param, limit=size)
-
-    def _chat(self, rendered: str) -> Prompt:
-        tokens = self._with_bos(self._markers.encode(rendered))
+    def _chat(self, rendered: str, pictures: Iterator[Picture], context_size: int) -> Prompt:
+        first, *others = rendered.split(IMAGE)
+        tokens, tiles = self._with_bos(self._markers.encode(first)), {}
+        for text in others:
+            if len(tokens) >= context_size:  # Each further image would take time and memory.
+                raise _too_long(len(tokens), context_size, "messages", "at least ")
+            for piece in next(pictures):
+                if isinstance(piece, Tile):
+                    tiles[range(len(tokens), len(tokens) + len(piece.tokens))] = piece
+                tokens += piece.tokens if isinstance(piece, Tile) else piece
+            tokens += self._markers.encode(text)
+        if tokens and tokens[-1] < 0:
+            raise InvalidRequestError("A prompt cannot end in an image", param="messages")
         turns = [i + 1 for i, token in enumerate(tokens) if token in self._vocabulary.ends]
         # After the system prompt, and on both sides of the last message.
-        return Prompt(tokens, (*turns[:1], *turns[-2:]), rendered[-64:])
+        return Prompt(tokens, (*turns[:1], *turns[-2:]), rendered[-64:], tiles)
 
     def _completion(self, prompt: str | list[int], suffix: str | None) -> list[int]:
         if isinstance(prompt, str):
             tokens = self._vocabulary.encode(prompt, markers=True)
         else:
-            self.check_tokens(tokens := prompt, "prompt")
+            self._vocabulary.check(tokens := prompt, "prompt")
         if not suffix:
             return self._with_bos(tokens) if isinstance(prompt, str) else tokens
         if self._vocabulary.fill_in is None:

@@ -40,8 +40,7 @@ def _cut(prompts: list[Sequence], budget: int) -> list[Slice]:
         assert sequence.slot
         if budget <= 0 or (whole_only and sequence.pending > budget):
             continue
-        start, length = sequence.computed, len(sequence.tokens)
-        end = min(length, start + budget, *(stop for stop in sequence.stops if stop > start))
+        start, end, length = sequence.computed, sequence.end_of_slice(budget), len(sequence.tokens)
         slices.append(Slice(sequence, sequence.slot, sequence.tokens[start:end], end == length))
         budget -= end - start
     return slices

@@ -6,6 +6,8 @@ from itertools import compress, count
 from operator import ne
 from typing import NamedTuple, Protocol
 
+from stoker_engine.scheduling import stand_ins
+
 
 class Memory(Protocol):
     """What the cache needs of a llama.cpp context."""
@@ -16,7 +18,7 @@ class Memory(Protocol):
 
     def shortest_prefix(self, slot: int, length: int) -> int: ...
     def copy(self, source: int, target: int) -> None: ...
-    def cut(self, slot: int, length: int) -> bool: ...
+    def cut(self, slot: int, position: int) -> bool: ...
 
 
 @dataclass(eq=False, slots=True)
@@ -27,6 +29,8 @@ class Slot:
     runs: dict[object, int] = field(default_factory=dict)
     """How many cells it holds of each run, in order. A copy shares its source's cells."""
     is_checkpoint: bool = False
+    position: int = 0
+    """The next token's. An image can take fewer positions than it has tokens."""
 
 
 class Match(NamedTuple):
@@ -60,6 +64,7 @@ class PrefixCache:
             if slot.scope != scope:
                 continue
             length = min(common_prefix(slot.tokens, tokens), len(tokens) - 1)
+            length = stand_ins.before_tile(tokens, length)
             if length > best.length and length >= self._memory.shortest_prefix(
                 slot.id, len(slot.tokens)
             ):
@@ -80,6 +85,7 @@ class PrefixCache:
 
     def extend(self, slot: Slot, tokens: list[int]) -> None:
         slot.tokens += tokens
+        slot.position += stand_ins.positions(tokens)
         slot.runs[next(reversed(slot.runs))] += len(tokens)
 
     def checkpoint(self, slot: Slot) -> None:
@@ -96,6 +102,7 @@ class PrefixCache:
         ):
             self._idle.append(slot := self._copy(None, 0, scope))
             slot.tokens, slot.runs = tokens, {object(): len(tokens)}
+            slot.position = stand_ins.positions(tokens)
             slot.is_checkpoint = not self._memory.rewinds
             if not restore(slot.id):
                 self._evict(slot)
@@ -121,14 +128,15 @@ class PrefixCache:
         if source is None:
             return slot
         self._memory.copy(source.id, slot.id)
-        if length < len(source.tokens) and not self._memory.cut(slot.id, length):
+        position = source.position - stand_ins.positions(source.tokens[length:])
+        if length < len(source.tokens) and not self._memory.cut(slot.id, position):
             self._memory.cut(slot.id, 0)
             return slot
         if source in self._idle and 2 * length >= len(source.tokens):
             # Sharing a few opening tokens is no use of the rest.
             self._idle.remove(source)
             self._idle.append(source)
-        slot.tokens = source.tokens[:length]
+        slot.tokens, slot.position = source.tokens[:length], position
         for run, held in source.runs.items():
             if taken := min(held, length):
                 slot.runs[run] = taken

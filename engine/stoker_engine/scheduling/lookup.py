@@ -4,6 +4,7 @@ A guess is only ever checked against what the sampler picks anyway, so it change
 """
 
 import sys
+from itertools import takewhile
 
 _KEY_LENGTHS = (8, 3)
 _LEARNING_RATE = 0.25
@@ -23,7 +24,8 @@ class Lookup:
         if self._next is None:
             return []
         wanted = next((count for trust, count in _GUESSES_BY_TRUST if self._trust >= trust), 0)
-        return tokens[self._next : self._next + max(min(wanted, most), 0)]
+        guess = tokens[self._next : self._next + max(min(wanted, most), 0)]
+        return list(takewhile(lambda token: token >= 0, guess))  # No image is ever sampled.
 
     def _catch_up(self, tokens: list[int]) -> None:
         """Trust follows what would have been guessed, so backing off and returning are free."""

@@ -64,7 +64,7 @@ class Scheduler:
         sequence.served_at = self._steps
         self.cache.extend(slot, part.tokens + part.draft[:guessed])
         if guessed < len(part.draft):
-            self._memory.cut(slot.id, len(slot.tokens))
+            self._memory.cut(slot.id, slot.position)
         if not self._memory.rewinds and len(slot.tokens) in sequence.stops:
             self.cache.checkpoint(slot)
         if len(part.tokens) > 1 or not part.samples:

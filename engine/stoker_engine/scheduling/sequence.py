@@ -1,7 +1,7 @@
 """One choice's tokens, as the scheduler sees them."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple, get_args
@@ -26,6 +26,8 @@ class Sequence:
     """It shares cached prefixes only with sequences of the same scope."""
     max_length: int = 2**62
     lookup: Lookup | None = None
+    tiles: Mapping[range, bool] = field(default_factory=dict)
+    """Where its images' tokens are, and whether each run can be read a part at a time."""
     arrival: int = field(default_factory=count().__next__)
     slot: Slot | None = None
     branch: int = 0
@@ -43,6 +45,16 @@ class Sequence:
     @property
     def stops(self) -> tuple[int, ...]:
         return (*self.checkpoints, self.branch)
+
+    def end_of_slice(self, budget: int) -> int:
+        """A slice is either text, or part of one tile of an image."""
+        start = self.computed
+        edges = [edge for tile in self.tiles for edge in (tile.start, tile.stop)]
+        for tile, divisible in self.tiles.items():
+            if start in tile and not divisible:
+                return tile.stop
+        ends = (*self.stops, *edges, len(self.tokens), start + budget)
+        return min(end for end in ends if end > start)
 
     @property
     def computed(self) -> int:

@@ -29,23 +29,20 @@ class Admission:
 
     def admit(self, session: Session, body: Body, size: int) -> Callable[[], None]:
         """Take a place in the queue, and return what gives it back."""
-        limits, choices = self._limits, body.choice_count
+        choices, streams = body.choice_count, len(session.open_streams)
         self.check(body, choices)
-        for what, value, limit in (
-            (
-                "open streams for this client",
-                len(session.open_streams) + 1,
-                "max_streams_per_client",
-            ),
-            ("choices in the queue", self._choices + choices, "max_queue"),
-            ("bytes of requests in the queue", self._bytes + size, "max_queue_bytes"),
-        ):
-            if value > (most := getattr(limits, limit)):
-                raise OverloadedError(
-                    f"The limit of {most} {what} is reached ({limit})", limit=most
-                )
+        self._check_room("open streams for this client", streams + 1, "max_streams_per_client")
+        self._check_room("choices in the queue", self._choices + choices, "max_queue")
+        return self.admit_bytes(size, choices)
+
+    def admit_bytes(self, size: int, choices: int = 0) -> Callable[[], None]:
+        self._check_room("bytes of requests in the queue", self._bytes + size, "max_queue_bytes")
         self._take(choices, size)
         return lambda: self._take(-choices, -size)
+
+    def _check_room(self, what: str, value: int, limit: str) -> None:
+        if value > (most := getattr(self._limits, limit)):
+            raise OverloadedError(f"The limit of {most} {what} is reached ({limit})", limit=most)
 
     def _take(self, choices: int, size: int) -> None:
         self._choices += choices

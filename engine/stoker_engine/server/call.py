@@ -1,9 +1,12 @@
 """A request that has not been answered yet. It gets exactly one reply."""
 
 import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from stoker_engine.logs import log
 from stoker_engine.server.router import Peer, Router
+from stoker_engine.store.report import Report
 from stoker_protocol.codec import Encoding, throw
 from stoker_protocol.errors import InternalError, StokerError
 from stoker_protocol.messages import InitProgressCallback, Response, Return
@@ -58,6 +61,29 @@ class Call:
             self._open_calls.remove(self)
 
     def report(self, progress: Progress) -> None:
+        self.tell(InitProgressCallback(self.uuid, progress), droppable=0 < progress.progress < 1)
+
+    def reporter(self, model: str) -> Report:
+        return lambda *step: self.report(progress_of(model, self.received, *step))
+
+    def tell(self, news: Response, *, droppable: bool) -> None:
         if self in self._open_calls:
-            frame = self._encoding.encode(InitProgressCallback(self.uuid, progress))
-            self._router.send(self.peer, frame, droppable=0 < progress.progress < 1)
+            self._router.send(self.peer, self._encoding.encode(news), droppable=droppable)
+
+
+class Relay(NamedTuple):
+    """Stands in for a call, where a generation's answer is not itself the reply."""
+
+    uuid: str
+    size: int
+    received: float
+    reply: Callable[[Any], object]
+    fail: Callable[[StokerError], object]
+    report: Callable[[Progress], object]
+
+    @classmethod
+    def of(cls, call: Call, reply: Callable[[Any], object]) -> "Relay":
+        return cls(call.uuid, call.size, call.received, reply, call.fail, call.report)
+
+
+Asker = Call | Relay

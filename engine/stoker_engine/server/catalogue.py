@@ -1,6 +1,8 @@
 """Works out which model a request means, and whether its client may have it."""
 
-from stoker_engine.pool import Wanted
+from dataclasses import replace
+
+from stoker_engine.pool.entry import Composition, Wanted
 from stoker_engine.server.session import Session
 from stoker_protocol.errors import AccessDeniedError, ModelNotFoundError
 from stoker_protocol.options import CatalogueEntry, ChatOptions, with_defaults
@@ -9,27 +11,77 @@ from stoker_protocol.options import CatalogueEntry, ChatOptions, with_defaults
 class Catalogue:
     def __init__(self, entries: list[CatalogueEntry], *, remote: bool) -> None:
         self.entries = {entry.model_id: entry for entry in entries}
-        self._remote = remote
+        self.remote = remote
+        self.embedders: set[str] = set()
+        """The operator's models that have turned out to make embeddings."""
 
-    def resolve(self, session: Session, name: str | None, options: ChatOptions | None) -> Wanted:
+    def resolve(
+        self,
+        session: Session,
+        name: str | None,
+        options: ChatOptions | None,
+        *,
+        embeds: bool = False,
+    ) -> Wanted:
         """A client's own catalogue is read first, and may point into the operator's."""
-        expected = session.expected
-        name = name or (expected.name if expected else next(iter(self.entries), None))
-        if name is None:
-            raise ModelNotFoundError("No model is named. Pass `model`, or call `reload` first.")
-        if options is None and expected and expected.name == name:
+        name = name or self._default(session, embeds)
+        if options is None and (expected := session.expected.get(name)):
             return expected
-        source, options = name, options or ChatOptions()
-        if own := session.catalogue.get(source):
-            source, options = own.model, with_defaults(options, own.overrides)
-        if entry := self.entries.get(source) or self._by_source(source):
-            source, options = entry.model, with_defaults(options, entry.overrides)
-        elif self._remote:
+        options = options or ChatOptions()
+        wanted = _follow(Wanted(name, name, options, options), session.catalogue, operator=False)
+        if not self.remote:
+            return self._named_by_operator(wanted)
+        if (entry := self._entry_for(wanted.source)) is None:
             offered = ", ".join(self.entries) or "none"
             message = f"Remote clients may use only the operator's models, which are: {offered}"
             raise AccessDeniedError(message, available=list(self.entries))
-        fixed = (entry.overrides or ChatOptions()) if entry and self._remote else None
-        return Wanted(name, source, options, fixed or options)
+        fixed = self.as_given(entry.model_id)
+        chosen = self._named_by_operator(wanted)
+        return replace(chosen, load_options=fixed.options, type=fixed.type)
 
-    def _by_source(self, source: str) -> CatalogueEntry | None:
-        return next((entry for entry in self.entries.values() if entry.model == source), None)
+    def offered(self) -> list[Wanted]:
+        return [self.as_given(name) for name in self.entries]
+
+    def as_given(self, name: str) -> Wanted:
+        """What a name means to the operator."""
+        return self._named_by_operator(Wanted(name, name, ChatOptions(), ChatOptions()))
+
+    def _named_by_operator(self, wanted: Wanted) -> Wanted:
+        entry = self._entry_for(wanted.source)
+        wanted = replace(wanted, source=entry.model_id) if entry else wanted
+        return _follow(wanted, self.entries, operator=True)
+
+    def _default(self, session: Session, embeds: bool) -> str:
+        offered = (name for name in self.entries if (name in self.embedders) == embeds)
+        if name := session.defaults.get(embeds) or next(offered, session.defaults.get(not embeds)):
+            return name
+        kind = "embedding model" if embeds else "model"
+        raise ModelNotFoundError(f"No {kind} is named. Pass `model`, or call `reload` first.")
+
+    def _entry_for(self, name: str) -> CatalogueEntry | None:
+        plain = (each for each in self.entries.values() if each.model == name and not each.engine)
+        return self.entries.get(name) or next(plain, None)
+
+
+def _follow(wanted: Wanted, entries: dict[str, CatalogueEntry], *, operator: bool) -> Wanted:
+    """An entry's model may be another entry's id. The nearer entry wins where both speak."""
+    unread = dict(entries)
+    while entry := unread.pop(wanted.source, None):
+        options = with_defaults(wanted.options, entry.overrides)
+        wanted = Wanted(
+            wanted.name,
+            entry.source,
+            options,
+            options,
+            wanted.type or entry.model_type,
+            wanted.integrity or entry.integrity,
+            wanted.composition or _composition(entry, operator),
+        )
+    return wanted
+
+
+def _composition(entry: CatalogueEntry, operator: bool) -> Composition | None:
+    if entry.image_to_text_model:
+        settings = entry.settings | {"image_to_text_model": entry.image_to_text_model}
+        return Composition("caption", settings, operator)
+    return Composition(entry.engine, entry.settings, operator) if entry.engine else None

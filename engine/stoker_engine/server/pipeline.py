@@ -1,84 +1,68 @@
-"""Takes a load or a generation through its slow stages: fetch, load, prepare, submit."""
+"""Takes a generation through its slow stages: compose, fetch, load, prepare, submit."""
 
 import secrets
 import time
+from collections.abc import Callable
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from functools import partial
 
 import anyio
 from anyio.abc import TaskGroup
 
 from stoker_engine.decoding.loop import DecodeLoop
+from stoker_engine.jobs import attended
 from stoker_engine.logs import log
+from stoker_engine.model import Loaded, Model
 from stoker_engine.output.generation import Generation, Order
-from stoker_engine.pool import ModelPool, Wanted
+from stoker_engine.plugins.registry import Plugins
+from stoker_engine.pool.entry import Wanted
 from stoker_engine.server.admission import Admission
-from stoker_engine.server.call import Call, as_stoker_error, progress_of
-from stoker_engine.server.quarantine import Quarantine
-from stoker_engine.server.session import Load, Session
+from stoker_engine.server.call import Asker, as_stoker_error
+from stoker_engine.server.composer import Composer
+from stoker_engine.server.errands import Errands
+from stoker_engine.server.session import Session
 from stoker_engine.server.stream import Stream
 from stoker_engine.store.report import Report
 from stoker_protocol.chunks import ChunkWriter
-from stoker_protocol.errors import ModelChangedError
-from stoker_protocol.messages import SEED_LIMIT, ChatParams, CompletionParams, Resume
+from stoker_protocol.errors import InvalidRequestError, ModelChangedError
+from stoker_protocol.messages import SEED_LIMIT, Resume
 from stoker_protocol.options import with_defaults
-from stoker_protocol.results import Accepted, ModelInfo, Stage
+from stoker_protocol.plugins import LogitProcessor
+from stoker_protocol.requests import Body, ChatCompletionRequest
+from stoker_protocol.results import Accepted
 from stoker_protocol.settings import WorkerSettings
 
 
 class Pipeline:
     def __init__(
-        self, pool: ModelPool, decode_loop: DecodeLoop, settings: WorkerSettings, tasks: TaskGroup
+        self,
+        errands: Errands,
+        plugins: Plugins,
+        admission: Admission,
+        decode_loop: DecodeLoop,
+        settings: WorkerSettings,
+        tasks: TaskGroup,
     ) -> None:
-        self._pool = pool
+        self._errands = errands
+        self._plugins = plugins
         self._decode_loop = decode_loop
         self._tasks = tasks
-        self._admission = Admission(settings.limits)
+        self._admission = admission
         self._speculate = settings.speculation
-        self._quarantine = Quarantine(decode_loop)
-
-    def reload(self, session: Session, call: Call, wanted: Wanted, crashes: int) -> None:
-        session.loads.append(load := Load(call, wanted, anyio.CancelScope()))
-        self._tasks.start_soon(self._reload, session, load, crashes)
-
-    async def _reload(self, session: Session, load: Load, crashes: int) -> None:
-        call, wanted, scope = load
-
-        def report(stage: Stage, completed: int, total: int) -> None:
-            call.report(progress_of(wanted.name, call.received, stage, completed, total))
-
-        try:
-            with scope:
-                info = await self.load(wanted, session, report, crashes)
-                session.expected = wanted
-                call.reply(info)
-        except Exception as cause:
-            call.fail(as_stoker_error(cause))
-        finally:
-            session.loads.remove(load)
-
-    async def load(self, wanted: Wanted, owner: object, report: Report, crashes: int) -> ModelInfo:
-        await anyio.lowlevel.checkpoint_if_cancelled()
-        self._admission.check(wanted.options)
-        files = await self._pool.fetch(wanted, report, look_again=True)
-        async with (
-            self._quarantine.admit(owner, crashes, report),
-            self._pool.use(wanted, files, owner, report, announce=True) as model,
-        ):
-            model.prompter.check_tokens(wanted.options.logit_bias or (), "logit_bias")
-            return model.describe(wanted.name, wanted.options)
 
     def generate(
         self,
         session: Session,
-        call: Call,
-        params: ChatParams | CompletionParams,
+        call: Asker,
+        body: Body,
         wanted: Wanted,
+        resume: Resume,
         *,
-        streamed: bool,
+        streamed: bool = False,
+        processors: Callable[[], list[LogitProcessor]] | None = None,
     ) -> Stream:
-        body = with_defaults(params.request, wanted.options)
-        resume = params.resume or Resume()
+        body = with_defaults(body, wanted.options)
         leave_queue = self._admission.admit(session, body, call.size)
         seeds = (resume.seed, body.seed, secrets.randbelow(SEED_LIMIT))
         created = int(time.time()) if resume.created is None else resume.created
@@ -92,6 +76,7 @@ class Pipeline:
             received=call.received,
             replay=resume.choices,
             writer=ChunkWriter(call.uuid, body, wanted.name, created),
+            processors=processors or partial(self._plugins.processors, wanted.name, wanted.source),
         )
         stream = Stream(order, wanted.name, resume.after, self._decode_loop, streamed=streamed)
         session.streams[call.uuid] = stream
@@ -105,6 +90,7 @@ class Pipeline:
             log.info("%s: ended after %.2f s", call.uuid, time.monotonic() - call.received)
 
         stream.on_end = on_end
+        stream.open(call)
         self._tasks.start_soon(self._run, session, stream, order, wanted, resume)
         return stream
 
@@ -113,6 +99,12 @@ class Pipeline:
     ) -> None:
         try:
             with stream.scope:
+                await anyio.lowlevel.checkpoint_if_cancelled()
+                if wanted.composition and isinstance(order.body, ChatCompletionRequest):
+                    engine = self._plugins.engine(wanted.composition.engine)
+                    tools = (self.generate, self._errands, session, wanted, resume.crashes)
+                    body = await Composer(*tools, stream.on_progress).rewrite(engine, order.body)
+                    order = replace(order, body=body)
                 async with AsyncExitStack() as held:
                     await self._start(session, stream, order, wanted, resume, held)
                     await anyio.sleep_forever()
@@ -128,19 +120,22 @@ class Pipeline:
         resume: Resume,
         held: AsyncExitStack,
     ) -> None:
-        report = stream.on_progress
-        await anyio.lowlevel.checkpoint_if_cancelled()
-        files = await self._pool.fetch(wanted, report, look_again=False)
+        pool = self._errands.pool
+        files = await pool.fetch(wanted, stream.on_progress, look_again=False)
         if resume.digest and resume.digest != files.digest:
             raise ModelChangedError(f"{wanted.name} has changed since this generation began")
-        async with self._quarantine.admit(stream, resume.crashes, report) as alone:
-            use = self._pool.use(wanted, files, session, report, announce=False)
-            model = await held.enter_async_context(use)
-            size = model.describe(wanted.name, wanted.options).context_size
+        turn = self._errands.quarantine.admit(stream, resume.crashes, stream.on_progress)
+        async with turn as (alone, report, under_way):
+            use = pool.use(wanted, files, session, report, announce=False)
+            model = _generating(await held.enter_async_context(use), wanted)
+            size = model.size_for(wanted.options)
             size = min(size, resume.context_size or size)
             generation = await anyio.to_thread.run_sync(
                 partial(Generation, order, model, size), limiter=session.preparing
             )
+            under_way()
+            if any(tile.raw for tile in generation.tiles.values()):
+                await attended(partial(self._encode_images, generation), report)
             if stream.ended:
                 return
             accepted = Accepted(
@@ -149,3 +144,16 @@ class Pipeline:
             stream.start(generation, accepted, cautiously=alone)
             if alone:
                 await stream.advanced()
+
+    def _encode_images(self, generation: Generation, report: Report) -> None:
+        alive = partial(report, "prefill", 0, generation.prompt_tokens)
+        tiles, loop = generation.tiles.values(), self._decode_loop
+        encoded = generation.model.eyes.encode(tiles, loop.baton, alive)
+        loop.counters.tiles_encoded += encoded
+
+
+def _generating(model: Loaded, wanted: Wanted) -> Model:
+    if isinstance(model, Model):
+        return model
+    message = f"{wanted.name} is an embedding model, which cannot generate text"
+    raise InvalidRequestError(message, param="model")

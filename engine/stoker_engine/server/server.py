@@ -3,24 +3,24 @@
 import os
 import uuid
 from pathlib import Path
-from typing import assert_never
 
 from anyio.abc import TaskGroup
 
 from stoker_engine.backend import devices
 from stoker_engine.decoding.loop import DecodeLoop
+from stoker_engine.host import available_memory
 from stoker_engine.logs import TRACE, log
-from stoker_engine.pool import ModelPool
+from stoker_engine.pool.pool import ModelPool
 from stoker_engine.server.call import Call, as_stoker_error
 from stoker_engine.server.catalogue import Catalogue
-from stoker_engine.server.pipeline import Pipeline
+from stoker_engine.server.dispatch import Dispatcher
 from stoker_engine.server.router import Peer, Router
 from stoker_engine.server.session import Session
 from stoker_engine.store.store import Store
 from stoker_protocol import messages as m
 from stoker_protocol.codec import BadFrameError, Encoding, decode_request, throw
 from stoker_protocol.errors import InvalidRequestError, OverloadedError, WorkerUnavailableError
-from stoker_protocol.options import LOG_LEVELS, ChatOptions
+from stoker_protocol.options import LOG_LEVELS
 from stoker_protocol.results import PROTOCOL_VERSION, Pulse, Status
 from stoker_protocol.settings import WorkerSettings
 
@@ -35,8 +35,8 @@ class Server:
         self._router = Router(settings, self._receive)
         self._catalogue = Catalogue(settings.models, remote=self._router.binding.remote)
         store = Store(Path(settings.home), offline=settings.offline)
-        self._pool = ModelPool(store, decode_loop, settings.threads)
-        self._pipeline = Pipeline(self._pool, decode_loop, settings, tasks)
+        self._pool = ModelPool(store, decode_loop, settings)
+        self._dispatcher = Dispatcher(settings, self._pool, self._catalogue, decode_loop, tasks)
         self._sessions: dict[object, Session] = {}
         self._device = devices.describe(devices.find_gpus())
         self._pulse = Pulse(
@@ -47,14 +47,11 @@ class Server:
         log.info("Worker %d listens at %s", os.getpid(), self._router.binding.endpoint)
 
     async def load_catalogue(self) -> None:
-        """Load the operator's models, which then stay whoever unloads them."""
-        operator = Session()
-        for name in self._catalogue.entries:
-            wanted = self._catalogue.resolve(operator, name, None)
-            await self._pipeline.load(wanted, operator, lambda *_: None, crashes=0)
+        await self._dispatcher.load_catalogue()
         self.ready = True
 
     def age(self, seconds: float) -> None:
+        self._pool.expire()
         for key, session in list(self._sessions.items()):
             session.age(seconds, self._limits.lease_seconds)
             if session.silent_seconds > self._limits.lease_seconds:
@@ -104,16 +101,6 @@ class Server:
             case m.ChatStreamNextChunk(content=which) | m.CompletionStreamNextChunk(content=which):
                 self._check_waiting(session)
                 session.stream(which.stream_id if which else None).pull(call, None)
-            case m.ChatStreamInit(content=params) | m.CompletionStreamInit(content=params):
-                self._generate(session, call, params, streamed=True)
-                session.latest_stream = call.uuid
-            case m.ChatNonStreaming(content=params) | m.CompletionNonStreaming(content=params):
-                self._generate(session, call, params, streamed=False)
-            case m.Reload(content=load):
-                self._check_waiting(session)
-                options = load.chat_opts or ChatOptions()
-                wanted = self._catalogue.resolve(session, load.model_id, options)
-                self._pipeline.reload(session, call, wanted, load.crashes)
             case m.Unload(content=model):
                 name = model.model_id if model else None
                 source = self._catalogue.resolve(session, name, None).source if name else None
@@ -140,23 +127,21 @@ class Server:
                 call.reply(None)
             case m.GetStatus():
                 call.reply(self._status())
+            case m.GetMessage(content=model):
+                call.reply(session.recap.message(model.model_id if model else None))
+            case m.RuntimeStatsText(content=model):
+                call.reply(session.recap.stats(model.model_id if model else None))
+            case m.ResetChat(content=reset):
+                session.reset(keep_stats=bool(reset and reset.keep_stats))
+                call.reply(None)
+            case m.GetGpuVendor():
+                call.reply(devices.vendor(devices.find_gpus()))
+            case m.GetMaxBufferSize():
+                sizes = map(devices.largest_buffer, devices.find_gpus())
+                call.reply(max(sizes, default=None) or available_memory())
             case _:
-                assert_never(request)
-
-    def _generate(
-        self,
-        session: Session,
-        call: Call,
-        params: m.ChatParams | m.CompletionParams,
-        *,
-        streamed: bool,
-    ) -> None:
-        self._check_waiting(session)
-        if (stream := session.streams.get(call.uuid)) is None:
-            name = params.model_id or params.request.model
-            wanted = self._catalogue.resolve(session, name, params.chat_opts)
-            stream = self._pipeline.generate(session, call, params, wanted, streamed=streamed)
-        stream.open(call)
+                self._check_waiting(session)
+                self._dispatcher.start(session, call, request)
 
     def _check_waiting(self, session: Session) -> None:
         most = max(_WAITING_PER_STREAM * self._limits.max_streams_per_client, 1024)
@@ -184,6 +169,7 @@ class Server:
             worker_id=self._pulse.worker_id,
             device=self._device,
             models=self._pool.describe(),
+            memory_budget=self._pool.budget.bytes,
             catalogue=list(self._catalogue.entries),
             ready=self.ready,
             clients=len(self._sessions),

@@ -1,27 +1,53 @@
 """Everything that the worker keeps for one client, for as long as its lease lasts."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from itertools import chain
+from typing import Any
 
 import anyio
 
-from stoker_engine.pool import Wanted
-from stoker_engine.server.call import Call
+from stoker_engine.pool.entry import Wanted
+from stoker_engine.server.call import Call, as_stoker_error
 from stoker_engine.server.stream import Stream
 from stoker_protocol.errors import AbortedError, StreamNotFoundError
 from stoker_protocol.options import CatalogueEntry, LogLevel
+from stoker_protocol.plugins import LogitProcessor
+from stoker_protocol.recap import Recap
+
+_REMEMBERED_MODELS = 64
 
 
-class Load(NamedTuple):
-    """A `reload` in progress."""
+@dataclass(eq=False)
+class Task:
+    """A request that takes time, and is no generation."""
 
     call: Call
-    wanted: Wanted
-    scope: anyio.CancelScope
+    loading: set[str]
+    """The models of a `reload`, which `unload` stops."""
+    scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
+
+    async def run(self, work: Callable[[], Awaitable[object]]) -> None:
+        try:
+            with self.scope:
+                await anyio.lowlevel.checkpoint_if_cancelled()
+                self.call.reply(await work())
+        except Exception as cause:
+            self.call.fail(as_stoker_error(cause))
 
     def abort(self) -> None:
-        self.call.fail(AbortedError(f"The load of {self.wanted.name} was interrupted"))
+        self.call.fail(AbortedError("The request was interrupted"))
         self.scope.cancel()
+
+
+@dataclass
+class Memory:
+    """What `resetChat` clears."""
+
+    chat: list[Any] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)
+    processors: dict[str, list[LogitProcessor]] = field(default_factory=dict)
+    """The raw sequence's, by model."""
 
 
 @dataclass(eq=False)
@@ -31,13 +57,33 @@ class Session:
     streams: dict[str, Stream] = field(default_factory=dict)
     open_streams: dict[Stream, Wanted] = field(default_factory=dict)
     latest_stream: str = ""
-    loads: list[Load] = field(default_factory=list)
-    expected: Wanted | None = None
+    tasks: list[Task] = field(default_factory=list)
+    expected: dict[str, Wanted] = field(default_factory=dict)
+    """What it has reloaded, by name."""
+    defaults: dict[bool, str] = field(default_factory=dict)
+    """The last of those, by whether it makes embeddings."""
+    memory: Memory = field(default_factory=Memory)
+    recap: Recap = field(default_factory=Recap)
+    engine_states: dict[str, dict[Any, Any]] = field(default_factory=dict)
     catalogue: dict[str, CatalogueEntry] = field(default_factory=dict)
     log_level: LogLevel | None = None
     silent_seconds: float = 0.0
     # One client's flood of long prompts must not take every preparation thread.
     preparing: anyio.CapacityLimiter = field(default_factory=lambda: anyio.CapacityLimiter(2))
+    embedding: anyio.CapacityLimiter = field(default_factory=lambda: anyio.CapacityLimiter(2))
+
+    def expect(self, wanted: Wanted, *, embeds: bool) -> None:
+        self.expected.pop(wanted.name, None)
+        self.expected[wanted.name], self.defaults[embeds] = wanted, wanted.name
+        if len(self.expected) > _REMEMBERED_MODELS:
+            del self.expected[next(iter(self.expected))]
+
+    def reset(self, *, keep_stats: bool) -> None:
+        processors = self.memory.processors
+        self.memory = Memory(processors=processors)
+        self.recap.reset(keep_stats=keep_stats)
+        for processor in chain(*processors.values()):
+            processor.reset_state()
 
     def stream(self, stream_id: str | None) -> Stream:
         if stream := self.streams.get(stream_id or self.latest_stream):
@@ -46,9 +92,9 @@ class Session:
         raise StreamNotFoundError(f"This client has no {which} on this worker")
 
     def interrupt(self, uuid: str | None) -> None:
-        for load in self.loads:
-            if uuid in (None, load.call.uuid):
-                load.abort()
+        for task in self.tasks:
+            if uuid in (None, task.call.uuid):
+                task.abort()
         for stream_id, stream in list(self.streams.items()):
             if uuid in (None, stream_id):
                 stream.interrupt()
@@ -58,9 +104,9 @@ class Session:
             stream.on_error(AbortedError("The stream was closed"))
 
     def stop_loading(self, source: str | None) -> None:
-        for load in self.loads:
-            if source in (None, load.wanted.source):
-                load.abort()
+        for task in self.tasks:
+            if source in task.loading or (source is None and task.loading):
+                task.abort()
         for stream, wanted in list(self.open_streams.items()):
             if source in (None, wanted.source) and not stream.started:
                 stream.interrupt()
@@ -75,6 +121,7 @@ class Session:
                     del self.streams[stream_id]
 
     def end(self) -> None:
-        self.stop_loading(None)
+        for task in self.tasks:
+            task.abort()
         for stream_id in list(self.streams):
             self.close_stream(stream_id)

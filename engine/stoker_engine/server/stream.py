@@ -4,13 +4,14 @@ import asyncio
 import copy
 import math
 from collections.abc import Callable
+from itertools import product
 from typing import NamedTuple
 
 import anyio
 
 from stoker_engine.decoding.loop import DecodeLoop
 from stoker_engine.output.generation import Generation, Order
-from stoker_engine.server.call import Call, progress_of
+from stoker_engine.server.call import Asker, Call, progress_of
 from stoker_protocol.chunks import Fold, Piece
 from stoker_protocol.completions import ChatCompletion, Chunk, Completion, Usage
 from stoker_protocol.errors import InvalidRequestError, StokerError, StreamNotFoundError
@@ -36,7 +37,7 @@ class Stream:
         self._model = model
         self._decode_loop = decode_loop
         self._fold = None if streamed else Fold()
-        self._openers: list[Call] = []
+        self._openers: list[Asker] = []
         self._pulls: list[_Pull] = []
         self._chunks: list[Chunk] = []
         self._confirmed = after
@@ -50,10 +51,11 @@ class Stream:
         self.scope = anyio.CancelScope()
         """Holds the task that prepares this stream, and then its model. Cancelled at the end."""
         self.on_end: Callable[[], None] = lambda: None
+        self.observers: list[Callable[[Chunk], object]] = []
         self.ended = False
         self.unread_seconds = 0.0
 
-    def open(self, call: Call) -> None:
+    def open(self, call: Asker) -> None:
         """Take the request that made this stream, or a repeat of it."""
         self._openers.append(call)
         self._settle()
@@ -100,6 +102,8 @@ class Stream:
         if self.ended:
             return
         self._produced.set()
+        for chunk, observe in product(chunks, self.observers):
+            observe(chunk)
         if self._fold:
             for chunk in chunks:
                 self._answer = self._fold.add(chunk)

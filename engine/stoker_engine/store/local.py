@@ -120,9 +120,8 @@ class LocalCheckpoint:
         """Where the import of the folder's present files is, or goes."""
         if not self._source.is_dir():
             return next(self._folder.glob(f"*/{self._filename}"), self._folder / self._filename)
-        stats = {
-            file.name: file.stat() for file in sorted(self._source.iterdir()) if file.is_file()
-        }
+        files = sorted([*self._source.iterdir(), *self._source.glob("*_Pooling/*")])
+        stats = {str(f.relative_to(self._source)): f.stat() for f in files if f.is_file()}
         state = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()]
         return self._folder / disk.short_hash(state) / self._filename
 

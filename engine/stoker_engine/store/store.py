@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from stoker_engine.store.files import ModelFiles
@@ -33,6 +33,14 @@ class Store:
         """Fetches no weights, and asks the hub only about a model that is not stored."""
         with self._explained(f"look up {name}"):
             return self._resolve(name).describe()
+
+    def stored_copy(self, name: str) -> Path | None:
+        """The file that `delete` would remove, if it is whole."""
+        with suppress(StokerError, OSError):
+            model = Store(self._root.parent, offline=True).describe(name)
+            if model.path and (path := Path(model.path)).is_relative_to(self._root):
+                return path
+        return None
 
     def delete(self, name: str, report: Report) -> None:
         with self._explained(f"delete {name}"):

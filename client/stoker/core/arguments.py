@@ -1,0 +1,71 @@
+"""Checks an app's arguments, and turns its objects into plain data."""
+
+import math
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+import msgspec
+
+from stoker.core.images import with_data_urls
+from stoker_protocol.codec import validate
+from stoker_protocol.errors import InvalidRequestError
+from stoker_protocol.requests import without_noise
+
+T = TypeVar("T")
+
+
+def request_body(fields: Mapping[str, Any], kind: type[T]) -> T:
+    fields = dict(fields)
+    extra = fields.pop("extra_body", None) or {}
+    if not isinstance(extra, Mapping) or "stream" in extra:
+        message = "`extra_body` must be a mapping, without `stream`"
+        raise InvalidRequestError(message, param="extra_body")
+    fields |= extra
+    if "messages" in fields:
+        fields["messages"] = plain_messages(fields["messages"])
+    return validate(without_noise(plain(fields)), kind)
+
+
+def plain_messages(messages: Any) -> Any:
+    is_list = isinstance(messages, Iterable) and not isinstance(messages, str | bytes | Mapping)
+    return plain([*map(with_data_urls, messages)] if is_list else messages)
+
+
+def plain(value: object) -> Any:
+    """Turn an app's objects into plain data, such as the message of an earlier answer."""
+    try:
+        return msgspec.to_builtins(value, builtin_types=(bytes, bytearray), enc_hook=_unwrap)
+    except RecursionError:
+        raise InvalidRequestError("The request is nested too deeply, or holds itself") from None
+    except TypeError as cause:
+        raise InvalidRequestError(str(cause)) from None
+
+
+def _unwrap(value: Any) -> object:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    for method in ("model_dump", "tolist"):  # Pydantic's and numpy's.
+        if hasattr(value, method):
+            return getattr(value, method)()
+    if isinstance(value, str):
+        return str(value)
+    if isinstance(value, Iterable):
+        return list(value)
+    raise TypeError(f"A request cannot hold a value of the type {type(value).__name__}")
+
+
+def callback(name: str, value: Any) -> Any:
+    if value is not None and not callable(value):
+        raise InvalidRequestError(f"`{name}` must be a function", param=name)
+    return value
+
+
+def seconds(timeout: object) -> float | None:
+    if timeout is None or (isinstance(timeout, int | float) and 0 < timeout <= math.inf):
+        return timeout
+    raise InvalidRequestError(
+        f"`timeout` must be seconds above 0, not {timeout!r}", param="timeout"
+    )

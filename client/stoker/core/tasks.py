@@ -1,0 +1,115 @@
+"""Calls that make the worker work for one reply, and stop that work if they end first."""
+
+from collections.abc import Callable
+from functools import partial
+from types import NoneType
+from typing import Any, TypeVar
+
+import msgspec
+
+from stoker.core.call import Line, OnProgress, Question, Work
+from stoker.core.wishes import Wishes
+from stoker_protocol import messages as m
+from stoker_protocol.errors import StateLostError, StokerError, WorkerUnavailableError
+from stoker_protocol.results import ModelInfo
+
+T = TypeVar("T")
+
+
+class Task(Work[T]):
+    def __init__(
+        self,
+        line: Line,
+        kind: Callable[..., m.Request],
+        params: Any,
+        returns: type[T],
+        timeout: float | None = None,
+        on_progress: OnProgress | None = None,
+    ) -> None:
+        super().__init__(line, timeout, on_progress)
+        self.params = params
+        self._kind, self._returns = kind, returns
+        self._sent = False
+
+    def next_request(self) -> m.Request:
+        self._sent = True
+        if hasattr(self.params, "crashes"):  # The store's requests load no model.
+            self.params.crashes = self.crashes
+        return self._kind(self.params, uuid=self.uuid, client_id=self.client_id)
+
+    def on_return(self, content: object) -> None:
+        self._sent = False
+        answer = msgspec.convert(content, self._returns)
+        self._note(answer)
+        self._deliver(self.mailbox.put, answer)
+        self.end()
+
+    def end(self, error: StokerError | None = None) -> None:
+        super().end(error)
+        if self._sent:
+            self._sent = False
+            which = m.OptionalStreamParams(self.uuid)
+            stop = partial(m.InterruptGenerate, which, client_id=self.client_id)
+            self._line.start(Question(self._line, stop, NoneType))
+
+    def _note(self, answer: T) -> None:
+        """Remember what the next worker must be told."""
+
+
+class ModelTask(Task[T]):
+    """Its model is settled when it starts, from what the client has reloaded by then."""
+
+    def __init__(self, line: Line, wishes: Wishes, *arguments: Any) -> None:
+        super().__init__(line, *arguments)
+        self._wishes = wishes
+
+    def on_start(self) -> None:
+        pinned = self._wishes.pin(self.params.model_id, embeds=self._kind is m.Embed)
+        self.params.model_id, self.params.chat_opts = pinned()
+
+
+class Load(Task[Any]):
+    def __init__(
+        self,
+        line: Line,
+        params: m.ReloadParams,
+        wishes: Wishes | None,
+        timeout: float | None = None,
+        on_progress: OnProgress | None = None,
+    ) -> None:
+        """With `wishes`, the models become the client's defaults once they have loaded."""
+        returns = list[ModelInfo] if isinstance(params.model_id, list) else ModelInfo
+        super().__init__(line, m.Reload, params, returns, timeout, on_progress)
+        self._wishes = wishes
+
+    def _note(self, answer: Any) -> None:
+        infos = answer if isinstance(answer, list) else [answer]
+        for (name, options), info in zip(self.params.models, infos, strict=True):
+            if self._wishes:
+                self._wishes.note_loaded(name, options, embeds=info.model_type == "embedding")
+
+
+class Forward(ModelTask[int]):
+    """Sends only the new tokens, unless the worker has lost the others."""
+
+    def on_start(self) -> None:
+        super().on_start()
+        self.params.position = len(self._wishes.tokens)
+        self._whole = [*self._wishes.tokens, *self.params.input_ids]
+
+    def on_throw(self, error: StokerError) -> None:
+        if not isinstance(error, StateLostError):
+            return self.end(error)
+        self.params.position, self.params.input_ids = 0, self._whole
+
+    def _note(self, answer: int) -> None:
+        self._wishes.tokens = self._whole
+
+
+class Once(Task[T]):
+    """It may have effects, so it is never sent twice."""
+
+    def on_lost(self, *, drained: bool) -> None:
+        if self.asked:
+            self._sent = False
+            self.end(WorkerUnavailableError("The worker was lost. The request may have run."))

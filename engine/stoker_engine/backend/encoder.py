@@ -1,0 +1,71 @@
+"""A llama.cpp context that turns sequences into vectors. One thread uses it at a time."""
+
+import ctypes
+from collections.abc import Callable
+
+import numpy as np
+from llama_cpp import llama_cpp as native
+from numpy.typing import NDArray
+
+from stoker_engine.backend.context import buffer_sizes, process
+from stoker_engine.backend.native_log import transcript
+from stoker_engine.backend.pauses import Pauses
+from stoker_engine.backend.weights import Weights
+from stoker_protocol.errors import ModelLoadError
+
+MAX_SEQUENCES = 64
+
+
+class Encoder:
+    def __init__(self, weights: Weights, size: int, threads: int) -> None:
+        self._pauses = Pauses()
+        params = native.llama_context_default_params()
+        # A sequence that attends both ways must be in one batch.
+        params.n_ctx = params.n_batch = params.n_ubatch = max(size, MAX_SEQUENCES)
+        params.n_seq_max, params.kv_unified, params.embeddings = MAX_SEQUENCES, True, True
+        params.n_threads = params.n_threads_batch = threads
+        if not weights.gpu_layers:
+            params.cb_eval = self._pauses.callback
+        with transcript() as heard:
+            handle = native.llama_init_from_model(weights.handle, params)
+        if not handle:
+            raise ModelLoadError(f"Cannot make a context of {size} tokens: {heard.reason}")
+        batch = native.llama_batch_ext_init(handle)
+        assert batch is not None
+        self._handle, self._batch, self._memory = handle, batch, native.llama_get_memory(handle)
+        self._pooling = native.llama_pooling_type(handle)
+        self.width = native.llama_model_n_embd_out(weights.handle)
+        self.cache_bytes = buffer_sizes("KV", heard.text).total()
+        if self._pooling == native.LLAMA_POOLING_TYPE_RANK:
+            self.close()
+            raise ModelLoadError("This is a reranking model, which gives scores and not embeddings")
+
+    def encode(
+        self, sequences: list[list[int]], pause: Callable[[], object]
+    ) -> NDArray[np.float32]:
+        batch, position = self._batch, native.llama_pos()
+        native.llama_batch_ext_clear(batch)
+        if self._memory:
+            native.llama_memory_clear(self._memory, False)
+        for number, tokens in enumerate(sequences):
+            for position.value, token in enumerate(tokens):
+                index = native.llama_batch_ext_add_token(batch, number, token)
+                native.llama_batch_ext_set_pos(batch, index, ctypes.byref(position))
+                native.llama_batch_ext_set_output_embd(batch, index, True)
+        with self._pauses.calling(pause):
+            process(self._handle, batch)
+        if self._pooling != native.LLAMA_POOLING_TYPE_NONE:
+            pooled = (
+                native.llama_get_embeddings_seq(self._handle, i) for i in range(len(sequences))
+            )
+            return np.array([np.ctypeslib.as_array(each, (self.width,)) for each in pooled])
+        # A model that names no pooling gets the mean.
+        ends = np.cumsum([*map(len, sequences)])
+        rows = np.ctypeslib.as_array(
+            native.llama_get_embeddings(self._handle), (ends[-1], self.width)
+        )
+        return np.array([each.mean(axis=0) for each in np.split(rows, ends[:-1])])
+
+    def close(self) -> None:
+        native.llama_batch_ext_free(self._batch)
+        native.llama_free(self._handle)

@@ -1,0 +1,1 @@
+"""The operator's plugins, and the one that is built in."""

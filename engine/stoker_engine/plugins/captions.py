@@ -1,0 +1,43 @@
+"""Lets a chat model that cannot see answer about images. It uses only what any plugin can."""
+
+import hashlib
+from typing import Any
+
+from stoker_protocol.plugins import EngineContext, Registry
+
+_PROMPT = "Describe this image, with any text in it."
+_KEPT = 256
+
+
+def register(plugins: Registry) -> None:
+    plugins.add_engine("caption", caption_images)
+
+
+async def caption_images(request: dict[str, Any], context: EngineContext) -> dict[str, Any]:
+    for message in request["messages"]:
+        parts = message["content"] if isinstance(message.get("content"), list) else []
+        for at, part in enumerate(parts):
+            if part["type"] == "image_url":
+                caption = await _caption(part, context)
+                parts[at] = {"type": "text", "text": f"User uploaded image: {caption}"}
+    return request
+
+
+async def _caption(image: dict[str, Any], context: EngineContext) -> str:
+    settings, captions = context.settings, context.state
+    key = hashlib.sha256(repr((image, settings)).encode()).digest()
+    if key not in captions:
+        question = [image, {"type": "text", "text": settings.get("prompt", _PROMPT)}]
+        # It is greedy, so that a worker that takes over writes the same caption.
+        answer = await context.chat(
+            model=settings["image_to_text_model"],
+            messages=[{"role": "user", "content": question}],
+            temperature=0,
+            max_tokens=settings.get("max_tokens", 128),
+        )
+        captions[key] = (answer.choices[0].message.content or "").strip()
+    caption: str = captions.pop(key)
+    captions[key] = caption
+    if len(captions) > _KEPT:
+        del captions[next(iter(captions))]
+    return caption

@@ -1,0 +1,111 @@
+"""Loads plugins, and keeps what each raises to the request that it was serving."""
+
+import importlib
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from stoker_engine.jobs import on_new_thread
+from stoker_engine.logs import log
+from stoker_engine.output.sampler import Floats
+from stoker_engine.plugins import captions
+from stoker_protocol.errors import ConfigError, InvalidRequestError, PluginError, StokerError
+from stoker_protocol.plugins import Engine, LogitProcessor
+from stoker_protocol.settings import Plugin
+
+Factory = Callable[[], LogitProcessor]
+
+
+class Plugins:
+    def __init__(self, plugins: list[Plugin]) -> None:
+        self._handlers: dict[str, Callable[[Any], object]] = {}
+        self._engines: dict[str, Engine] = {}
+        self._factories: list[tuple[Factory, str | None]] = []
+        captions.register(self)
+        for plugin in plugins:
+            self._load(plugin)
+
+    def add_handler(self, name: str, handler: Callable[[Any], object]) -> None:
+        _add(self._handlers, name, handler)
+
+    def add_logit_processor(self, factory: Factory, *, model: str | None = None) -> None:
+        self._factories.append((factory, model))
+
+    def add_engine(self, name: str, engine: Engine) -> None:
+        _add(self._engines, name, engine)
+
+    async def handle(self, name: str, message: object) -> object:
+        handler = _find(self._handlers, name, "requestName")
+        with blamed_on(f"The handler {name}"):
+            if inspect.iscoroutinefunction(handler):
+                return await handler(message)
+            return await on_new_thread(partial(handler, message))
+
+    def engine(self, name: str) -> Engine:
+        engine: Engine = _find(self._engines, name, "engine")
+        return engine
+
+    def processors(self, *names: str) -> list[LogitProcessor]:
+        """New ones, for a model that has these names."""
+        return [_Guarded(make) for make, model in self._factories if model in (None, *names)]
+
+    def _load(self, plugin: Plugin) -> None:
+        if plugin.folder and plugin.folder not in sys.path:
+            sys.path.append(plugin.folder)
+        try:
+            importlib.import_module(plugin.module).register(self)
+        except (Exception, SystemExit) as cause:
+            log.info("The plugin %s failed", plugin.module, exc_info=True)
+            raise ConfigError(f"The plugin {plugin.module} cannot be loaded: {cause!r}") from None
+
+
+class _Guarded:
+    def __init__(self, factory: Factory) -> None:
+        self._blamed = partial(blamed_on, f"The logit processor {getattr(factory, '__name__', '')}")
+        with self._blamed():
+            self._processor = factory()
+
+    def process_logits(self, logits: Floats) -> None:
+        with self._blamed():
+            if (changed := self._processor.process_logits(logits)) is not None:
+                logits[:] = np.reshape(changed, logits.shape)
+            if not np.isfinite(logits.max()):
+                raise ValueError("it left no token to choose, or a logit that is not finite")
+
+    def process_sampled_token(self, token: int) -> None:
+        with self._blamed():
+            self._processor.process_sampled_token(token)
+
+    def reset_state(self) -> None:
+        with self._blamed():
+            self._processor.reset_state()
+
+
+@contextmanager
+def blamed_on(who: str) -> Iterator[None]:
+    try:
+        yield
+    except StokerError as error:
+        if isinstance(error, ConnectionError):  # Its client would take this worker for stopping.
+            raise PluginError(f"{who} raised {error!r}") from None
+        raise
+    except (Exception, SystemExit, KeyboardInterrupt) as cause:
+        log.exception("%s failed", who)
+        raise PluginError(f"{who} raised {cause!r}") from None
+
+
+def _add(known: dict[str, Any], name: str, value: object) -> None:
+    if known.setdefault(name, value) is not value:
+        raise ValueError(f"{name!r} is registered twice")
+
+
+def _find(known: Mapping[str, Any], name: str, param: str) -> Any:
+    if name not in known:
+        message = f"No plugin has the `{param}` {name!r}. There are: {', '.join(known) or 'none'}"
+        raise InvalidRequestError(message, param=param, available=list(known))
+    return known[name]

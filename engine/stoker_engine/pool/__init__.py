@@ -1,0 +1,1 @@
+"""Which models are loaded, who holds each, and who must make room. Runs on the event loop."""

@@ -1,0 +1,245 @@
+"""The loaded models, and who holds each."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager, closing
+from functools import partial
+from pathlib import Path
+
+import anyio
+
+from stoker_engine.backend.weights import Weights
+from stoker_engine.decoding.loop import DecodeLoop
+from stoker_engine.embedder import Embedder
+from stoker_engine.jobs import Job, Jobs, on_new_thread
+from stoker_engine.logs import log
+from stoker_engine.model import LOAD_OPTIONS, Loaded, Model
+from stoker_engine.pool.budget import Budget, Need
+from stoker_engine.pool.entry import Entry, Wanted
+from stoker_engine.pool.turns import Claim
+from stoker_engine.store.files import ModelFiles
+from stoker_engine.store.report import Report
+from stoker_engine.store.store import Store
+from stoker_protocol.errors import (
+    AbortedError,
+    AccessDeniedError,
+    InvalidRequestError,
+    ModelLoadError,
+)
+from stoker_protocol.results import ModelInfo
+from stoker_protocol.settings import WorkerSettings
+
+_LOAD_STEPS = 100
+_LOOK_EVERY = 0.05
+
+
+class ModelPool:
+    def __init__(self, store: Store, decode_loop: DecodeLoop, settings: WorkerSettings) -> None:
+        self.store = store
+        self.budget = Budget(settings.pool)
+        self._decode_loop = decode_loop
+        self._settings = settings
+        self._entries: list[Entry] = []
+        self._fetches: Jobs[ModelFiles] = Jobs()
+        self._loads: Jobs[None] = Jobs()
+        self._freeing: set[asyncio.Event] = set()
+        # Each load sizes its context to the memory that the last one left.
+        self._loading = anyio.Lock()
+
+    def describe(self) -> list[ModelInfo]:
+        return [entry.model.describe(entry.name) for entry in self._entries]
+
+    def could_hold(self, need: Need) -> bool:
+        """Whether a model would fit, once those that are not pinned had left."""
+        try:
+            self.budget.plan("", need, self._entries)
+        except ModelLoadError:
+            return False
+        return True
+
+    async def fetch(self, wanted: Wanted, report: Report, *, look_again: bool) -> ModelFiles:
+        """Find, download or import the files. `look_again` notices that a loaded file changed."""
+        known = [entry for entry in self._entries if wanted.source in entry.sources]
+        if known and not look_again and not wanted.integrity:
+            return known[-1].model.files
+
+        async def work(job: Job[ModelFiles]) -> ModelFiles:
+            fetch = partial(self.store.fetch, wanted.source, job.report, wanted.integrity)
+            return await on_new_thread(fetch)
+
+        return await self._fetches.share((wanted.source, wanted.integrity), work, report)
+
+    @asynccontextmanager
+    async def use(
+        self, wanted: Wanted, files: ModelFiles, owner: object, report: Report, *, announce: bool
+    ) -> AsyncIterator[Loaded]:
+        """Hold a model that satisfies the options, loading one if there is none.
+
+        With `announce`, one that is there already is reported as if it had been loaded.
+        """
+        options = wanted.load_options
+        key = (files, wanted.type, repr([getattr(options, name) for name in LOAD_OPTIONS]))
+        while (entry := self._find(files, wanted)) is None or entry.closed_by:
+            if entry:
+                report("queue", 0, 1)
+                await anyio.sleep(_LOOK_EVERY / 2)
+            else:
+                await self._loads.share(key, partial(self._load, wanted, files, owner), report)
+                announce = True
+        _check(entry.model, wanted)
+        if announce:
+            report("load", _LOAD_STEPS, _LOAD_STEPS)
+            for warning in entry.model.describe(wanted.name, wanted.options).warnings:
+                log.warning("%s: %s", wanted.name, warning)
+        for other in self._entries:
+            if other.model.files != files:
+                other.sources.discard(wanted.source)
+        entry.sources.add(wanted.source)
+        entry.owners[owner] = options
+        entry.unwanted, entry.last_user = False, owner
+        entry.users += 1
+        try:
+            yield entry.model
+        finally:
+            entry.users -= 1
+            entry.used_at = time.monotonic()
+            self._collect()
+
+    def unload(self, owner: object, source: str | None) -> None:
+        """The model goes once no request uses it and no other client holds it."""
+        for entry in self._entries:
+            if source in entry.sources or (source is None and owner in entry.owners):
+                entry.unwanted = True
+                entry.owners.pop(owner, None)
+        self._collect()
+
+    async def evict(self, path: Path) -> None:
+        """Free every copy of the model in this file, whoever holds it, unless one is needed."""
+        copies = [each for each in self._entries if each.model.files.paths[0] == path]
+        if needed := next((each for each in copies if each.users or each.pinned), None):
+            raise InvalidRequestError(f"{needed.name} is {'in use' if needed.users else 'pinned'}")
+        await self._remove(copies)
+
+    def forget(self, owner: object) -> None:
+        """A client has gone. Its models stay warm for the next, unless someone unloaded them."""
+        for entry in self._entries:
+            entry.owners.pop(owner, None)
+        self._collect()
+
+    def expire(self) -> None:
+        for entry in [each for each in self._entries if not each.users and not each.pinned]:
+            # Those who waited for a load have not begun to use it in its first moments.
+            least = 0 if entry.last_user else 1
+            lifetime = max(entry.time_to_live(self._settings.pool.ttl_seconds), least)
+            if time.monotonic() - entry.used_at > lifetime:
+                self._retire(entry)
+
+    def _find(self, files: ModelFiles, wanted: Wanted) -> Entry | None:
+        for entry in reversed(self._entries):
+            model = entry.model
+            in_role = model.only_embeds or (model.type == "embedding") == wanted.embeds
+            if model.files == files and in_role and model.satisfies(wanted.load_options):
+                return entry
+        return None
+
+    async def _load(self, wanted: Wanted, files: ModelFiles, owner: object, job: Job[None]) -> None:
+        """The wait for room is outside the lock, so that it holds up no model that fits."""
+        need: Need | None = None
+        with closing(Claim(owner)) as claim:
+            while True:
+                if self._loading.locked():
+                    job.report("queue", 0, 1)
+                async with self._loading:
+                    if self._find(files, wanted):
+                        return
+                    if self._entries or not self.budget.is_ample_for(files):
+                        need = need or await on_new_thread(
+                            partial(Need.of, files, wanted.load_options)
+                        )
+                    victims, room = self.budget.plan(wanted.name, need or Need(0, 0), self._entries)
+                    if claim.press(victims):
+                        job.report("load", 0, _LOAD_STEPS)
+                        await self._remove(victims)
+                        return await self._add(wanted, files, room, job)
+                job.report("queue", 0, 1)
+                await anyio.sleep(_LOOK_EVERY)
+
+    async def _add(self, wanted: Wanted, files: ModelFiles, room: int, job: Job[None]) -> None:
+        began = time.monotonic()
+        model = await on_new_thread(partial(self._open, wanted, files, room, job))
+        if job.abandoned:
+            return await on_new_thread(model.close)
+        self._entries.append(Entry(model, wanted.name, {wanted.source}, time.monotonic() - began))
+        self._decode_loop.counters.loads += 1
+        self._collect()
+        info = model.describe(wanted.name)
+        log.info("Loaded %s on %s, context %d", wanted.name, info.device, info.context_size)
+
+    def _open(self, wanted: Wanted, files: ModelFiles, room: int, job: Job[None]) -> Loaded:
+        def keep_going(done: float) -> bool:
+            try:
+                job.report("load", int(done * (_LOAD_STEPS - 1)), _LOAD_STEPS)
+            except AbortedError:
+                return False
+            return True
+
+        threads = self._settings.threads
+        with ExitStack() as on_failure:
+            weights = on_failure.enter_context(
+                closing(Weights(files.paths, wanted.load_options, keep_going))
+            )
+            embeds = weights.embeds or wanted.embeds
+            model = (
+                Embedder(files, weights, threads)
+                if embeds
+                else Model(files, weights, threads, room)
+            )
+            on_failure.pop_all()
+        return model
+
+    async def _remove(self, entries: list[Entry]) -> None:
+        """Return once their memory is free, and that of any that left before."""
+        for entry in entries:
+            self._retire(entry)
+        for freed in list(self._freeing):
+            await freed.wait()
+
+    def _retire(self, entry: Entry) -> None:
+        def on_freed() -> None:
+            self._freeing.remove(freed)
+            freed.set()
+
+        self._entries.remove(entry)
+        self._freeing.add(freed := asyncio.Event())
+        self._decode_loop.retire(entry.model, on_freed)
+        log.info("Unloaded %s", entry.name)
+
+    def _collect(self) -> None:
+        for entry in list(self._entries):
+            heir = self._heir(entry)
+            if entry.users == 0 and (heir or (entry.unwanted and not entry.owners)):
+                if heir:
+                    heir.owners = entry.owners | heir.owners
+                    heir.sources |= entry.sources
+                self._retire(entry)
+
+    def _heir(self, entry: Entry) -> Entry | None:
+        """A later load of the same path that makes this one needless."""
+        old = entry.model
+        for later in self._entries[self._entries.index(entry) + 1 :]:
+            new = later.model
+            serves = new.satisfies(old.options) and new.type == old.type
+            if new.files.paths == old.files.paths and (new.files != old.files or serves):
+                return later
+        return None
+
+
+def _check(model: Loaded, wanted: Wanted) -> None:
+    if not model.satisfies(wanted.options):
+        raise AccessDeniedError(
+            f"Only the operator may change how {wanted.name} is loaded. Its context is"
+            f" {model.context_size} tokens."
+        )
+    if wanted.type not in (None, model.type) and (wanted.type, model.type) != ("LLM", "VLM"):
+        raise ModelLoadError(f"{wanted.name} has the `model_type` {model.type}, not {wanted.type}")

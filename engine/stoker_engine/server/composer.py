@@ -1,0 +1,88 @@
+"""Runs a plugin's engine for one request, and is the context through which it calls models."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import anyio
+import msgspec
+
+from stoker_engine.plugins.registry import blamed_on
+from stoker_engine.pool.entry import Wanted
+from stoker_engine.server.call import Relay
+from stoker_engine.server.errands import Errands
+from stoker_engine.server.session import Session
+from stoker_engine.server.stream import Stream
+from stoker_engine.store.report import Report
+from stoker_protocol.codec import validate
+from stoker_protocol.completions import ChatCompletion
+from stoker_protocol.embeddings import CreateEmbeddingResponse, EmbeddingRequest
+from stoker_protocol.errors import AbortedError, InvalidRequestError
+from stoker_protocol.messages import Resume
+from stoker_protocol.plugins import Engine
+from stoker_protocol.requests import ChatCompletionRequest, without_noise
+from stoker_protocol.results import Progress
+
+
+class Composer:
+    def __init__(
+        self,
+        generate: Callable[..., Stream],
+        errands: Errands,
+        session: Session,
+        wanted: Wanted,
+        crashes: int,
+        report: Report,
+    ) -> None:
+        assert wanted.composition
+        self._generate, self._errands, self._session = generate, errands, session
+        self._composition, self._crashes, self._report = wanted.composition, crashes, report
+        self.settings: Mapping[str, Any] = wanted.composition.settings
+        self.state = session.engine_states.setdefault(wanted.composition.engine, {})
+
+    async def rewrite(self, engine: Engine, body: ChatCompletionRequest) -> ChatCompletionRequest:
+        with blamed_on(f"The engine {self._composition.engine}"):
+            written = await engine(msgspec.to_builtins(body), self)
+            rewritten = validate(without_noise(dict(written)), ChatCompletionRequest)
+            if (rewritten.n, rewritten.model) != (body.n, body.model):
+                raise ValueError("an engine cannot change `n` or `model`")
+        return rewritten
+
+    async def chat(self, *, model: str, **request: Any) -> ChatCompletion:
+        body = validate(without_noise(request), ChatCompletionRequest)
+        answer: asyncio.Future[ChatCompletion] = asyncio.get_running_loop().create_future()
+        head = (uuid.uuid4().hex, 0, time.monotonic())
+        relay = Relay(*head, answer.set_result, answer.set_exception, self._pass_on)
+        resume = Resume(crashes=self._crashes)
+        stream = self._generate(self._session, relay, body, self._wanted(model), resume)
+        try:
+            whole = await asyncio.shield(answer)
+        finally:
+            answer.add_done_callback(asyncio.Future.exception)
+            stream.on_error(AbortedError("The request that wanted this has ended"))
+        if any(choice.finish_reason == "abort" for choice in whole.choices):
+            await (
+                anyio.sleep_forever()
+            )  # The client is interrupting all its work, and this is next.
+        return whole
+
+    async def embed(self, *, model: str, **request: Any) -> CreateEmbeddingResponse:
+        body = validate(without_noise(request), EmbeddingRequest)
+        wanted = self._wanted(model)
+        return await self._errands.embed(self._session, wanted, body, self._crashes, self._report)
+
+    def _wanted(self, model: str) -> Wanted:
+        catalogue = self._errands.catalogue
+        if self._composition.by_operator:
+            wanted = catalogue.as_given(model)
+        else:
+            wanted = catalogue.resolve(self._session, model, None)
+        if wanted.composition:
+            raise InvalidRequestError(f"An engine cannot call {model}, which has an engine too")
+        return wanted
+
+    def _pass_on(self, progress: Progress) -> None:
+        counted = (progress.completed or 0, progress.total) if progress.total else None
+        self._report(progress.stage, *counted or (round(100 * progress.progress), 100))

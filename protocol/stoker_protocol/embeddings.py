@@ -1,0 +1,46 @@
+"""OpenAI's embeddings: the request and the response."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from stoker_protocol.completions import Response
+from stoker_protocol.options import Name, Positive
+from stoker_protocol.requests import Texts, split_texts
+
+MAX_INPUTS = 2048
+
+
+class EmbeddingRequest(Struct, omit_defaults=True, forbid_unknown_fields=True):
+    input: Texts
+    model: Name | None = None
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Positive | None = None
+    truncate: bool = False
+
+    def __post_init__(self) -> None:
+        if (count := len(self.inputs)) > MAX_INPUTS:
+            raise ValueError(f"`input` has {count} items, and the limit is {MAX_INPUTS}")
+
+    @property
+    def inputs(self) -> list[str | list[int]]:
+        return split_texts(self.input, "input")
+
+
+class Embedding(Response):
+    index: int
+    embedding: list[float] | str
+    """With `base64`, little-endian float32."""
+    object: Literal["embedding"] = "embedding"
+
+
+class EmbeddingUsage(Response):
+    prompt_tokens: int
+    total_tokens: int
+
+
+class CreateEmbeddingResponse(Response):
+    model: str
+    data: list[Embedding]
+    usage: EmbeddingUsage
+    object: Literal["list"] = "list"

@@ -1,0 +1,97 @@
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import stoker
+from tests.kit import ENDLESS, chat, eventually, fold, kill, loaded, take
+
+
+@pytest.fixture
+def copies(models, tmp_path):
+    return [str(shutil.copy(models["dense"], tmp_path / f"{name}.gguf")) for name in "abc"]
+
+
+@pytest.fixture
+def size(client, models):
+    return client.reload(models["dense"]).memory_bytes
+
+
+def test_the_least_recently_used_leaves_and_a_pinned_one_stays(spawn, copies, size):
+    client, (a, b, c) = spawn(None, {"pool": {"max_bytes": int(2.5 * size)}}), copies
+    assert [each.model_id for each in client.reload([a, b])] == [a, b]
+    fold(chat(client, model=a, max_tokens=1))
+    client.reload(c, pinned=True)
+    assert loaded(client) == ["a", "c"]
+    for each in (a, b):
+        fold(chat(client, model=each, max_tokens=1))
+    assert loaded(client) == ["c", "b"]
+    client.reload([a], chat_opts=[{"context_window_size": 512}])
+    kill(client)
+    eventually(lambda: loaded(client) == ["c", "a"])
+    assert client.status().models[1].context_size == 512
+
+
+def test_an_idle_model_expires_unless_it_is_pinned(spawn, copies):
+    client = spawn(None, {"pool": {"ttl_seconds": 0.1}})
+    client.reload(copies, chat_opts=[{"pinned": True}, {"ttl_seconds": 999}, None])
+    eventually(lambda: loaded(client) == ["a", "b"])
+    assert fold(chat(client, max_tokens=1)).usage == (24, 1)
+
+
+def test_a_model_that_cannot_fit_is_refused_with_the_sizes(spawn, copies, size):
+    client = spawn(None, {"pool": {"max_bytes": size // 4}})
+    assert "lowered" in client.reload(copies[0], pinned=True).warnings[0]
+    assert client.status().models[0].memory_bytes <= size // 4
+    with pytest.raises(stoker.ModelLoadError, match=r"needs [\d.]+ MiB.*budget.*pinned") as refused:
+        client.reload(copies[1])
+    assert refused.value.details["limit"] == size // 4
+    assert not client.models.retrieve(copies[1]).fits
+    client.unload()
+    assert client.models.retrieve(copies[1]).fits
+    with pytest.raises(stoker.ModelLoadError, match="does not fit"):
+        client.reload(copies[1], context_window_size=8192)
+
+
+def test_a_newcomer_waits_for_a_stream_and_every_ending_lets_it_in(spawn, copies, connect):
+    client, (a, b, _) = spawn(None, {"pool": {"max_models": 1}}), copies
+    other, stages = connect(client.endpoint), []
+    stream = chat(client, model=a, **ENDLESS)
+    take(stream, 1)
+    with pytest.raises(stoker.ContextWindowSizeExceededError):
+        client.completions.create(model=a, prompt="x" * 9000)
+    given_up = chat(other, model=b, on_progress=lambda _: other.interrupt_generate())
+    assert fold(given_up).finishes == {0: "abort"}
+    waiting = chat(other, model=b, max_tokens=1, on_progress=lambda each: stages.append(each.stage))
+    eventually(lambda: "queue" in stages)
+    assert take(stream, 500)
+    assert (loaded(client), "load" in stages) == (["a"], False)
+    stream.close()
+    assert fold(waiting).usage == (24, 1)
+    assert loaded(client) == ["b"]
+
+
+def test_clients_that_want_different_models_take_long_turns(spawn, copies, connect):
+    owner = spawn(None, {"pool": {"max_models": 1}})
+
+    def ask_often(model):
+        client = connect(owner.endpoint)
+        return [fold(chat(client, model=model, max_tokens=3)) for _ in range(40)]
+
+    with ThreadPoolExecutor() as pool:
+        assert all(pool.map(ask_often, copies[:2]))
+    assert owner.status().counters.loads <= 10
+
+
+def test_a_busy_model_gives_way_in_the_end(spawn, copies, connect):
+    owner, done = spawn(None, {"pool": {"max_models": 1}}), []
+
+    def keep_busy(_):
+        while not done:
+            fold(chat(owner, model=copies[0], max_tokens=60, ignore_eos=True))
+
+    with ThreadPoolExecutor() as pool:
+        busy = pool.map(keep_busy, range(3))
+        eventually(lambda: loaded(owner))
+        done.append(connect(owner.endpoint).reload(copies[1]))
+        list(busy)
