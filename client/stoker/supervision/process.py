@@ -16,12 +16,16 @@ _KEPT_LINES = 20
 _SECONDS_TO_OBEY = 1.0
 
 
+def module_command(module: str) -> tuple[list[str], dict[str, str]]:
+    """The arguments and environment that run it. With -P, no file of the app's shadows a module."""
+    return [sys.executable, "-P", "-m", module], dict(os.environ)
+
+
 def worker_command(settings: WorkerSettings) -> tuple[list[str], dict[str, str]]:
-    """The arguments and environment. With -P, no file in the app's folder shadows a module."""
-    encoded = msgspec.json.encode(settings).decode()
+    arguments, environment = module_command("stoker_engine")
     # With huge pages, glibc clears a new context's memory three times as fast.
-    environment = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", **os.environ}
-    return [sys.executable, "-P", "-m", "stoker_engine"], environment | {SETTINGS_VARIABLE: encoded}
+    environment.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
+    return arguments, environment | {SETTINGS_VARIABLE: msgspec.json.encode(settings).decode()}
 
 
 class WorkerProcess:
