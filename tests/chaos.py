@@ -14,6 +14,7 @@ from tests.kit import Wire, chat, eventually, fold, is_idle, say, take
 CONFIG = {
     "log_level": "SILENT",
     "limits": {"lease_seconds": 2},
+    "drain_seconds": 0.2,
     "supervisor": {"immediate_restarts": 10**6, "hang_seconds": 2},
 }
 ACTS = {"stream": 8, "whole": 4, "interrupt": 2, "close": 2, "stall": 2, "vanish": 1, "bad": 1}

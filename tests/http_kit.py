@@ -11,13 +11,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.kit import HELLO, STOKER, eventually
 
 
-class Served:
-    def __init__(self, *arguments, **options):
-        command = [*STOKER, *map(str, arguments), "--http", "127.0.0.1:0"]
-        self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options)
-        line = self.process.stderr.readline()
-        assert line.startswith("Serving http"), line + self.process.stderr.read()
-        self.url = line.split()[1]
+class Site:
+    def __init__(self, url):
+        self.url = url
 
     def sdk(self, kind=openai.OpenAI, api_key="unused", **options):
         strict = {"_strict_response_validation": True, "max_retries": 0}
@@ -49,6 +45,15 @@ class Served:
     def wait_until_ready(self):
         eventually(lambda: self.fetch("/ready").status == 200)
         return self
+
+
+class Served(Site):
+    def __init__(self, *arguments, **options):
+        command = [*STOKER, *map(str, arguments), "--http", "127.0.0.1:0"]
+        self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options)
+        line = self.process.stderr.readline()
+        assert line.startswith("Serving http"), line + self.process.stderr.read()
+        super().__init__(line.split()[1])
 
     def close(self):
         self.process.kill()

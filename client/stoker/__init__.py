@@ -8,7 +8,7 @@ from stoker.aio import AsyncClient
 from stoker.client import Client
 from stoker.conversation.faces import AsyncConversation, Conversation
 from stoker.core.generation import Token
-from stoker.launch import connect, spawn
+from stoker.launch import connect, shared, spawn
 from stoker.streams import AsyncStream, Stream
 from stoker_protocol.completions import (
     ChatCompletion,
@@ -84,5 +84,6 @@ __all__ = [
     "WorkerCrashedError",
     "WorkerUnavailableError",
     "connect",
+    "shared",
     "spawn",
 ]

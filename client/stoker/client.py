@@ -99,7 +99,7 @@ class Chat:
 
 
 class Client:
-    """Comes from `stoker.spawn()` or `stoker.connect()`. Any number of threads may share one."""
+    """Comes from `spawn()`, `shared()` or `connect()`. Any number of threads may share one."""
 
     def __init__(
         self, connection: Connection, endpoint: str, on_close: Callable[[], None] = lambda: None

@@ -11,10 +11,18 @@ import msgspec
 from msgspec import Meta, Struct, field
 
 from stoker import keys
-from stoker.places import StrPath, absolute, locate_model, locate_plugin
+from stoker.places import (
+    StrPath,
+    absolute,
+    default_endpoint,
+    find_home,
+    locate_model,
+    locate_plugin,
+)
 from stoker_protocol.codec import validate
 from stoker_protocol.errors import ConfigError, InvalidRequestError
 from stoker_protocol.options import AppConfig, CatalogueEntry, LogLevel, Name, Priority
+from stoker_protocol.service import LogFormat
 from stoker_protocol.settings import Caching, Limits, Pooling, Seconds, WorkerSettings
 
 FORMAT_VERSION = 1
@@ -57,6 +65,8 @@ class Config(Struct, forbid_unknown_fields=True):
     insecure: bool = False
     offline: bool = False
     log_level: LogLevel = "WARN"
+    log_format: LogFormat = "text"
+    drain_seconds: Annotated[float, Meta(ge=0, le=86_400)] = 10.0
     threads: Annotated[int, Meta(ge=1, le=512)] | None = None
     speculation: bool = True
     models: list[CatalogueEntry] = []
@@ -69,6 +79,10 @@ class Config(Struct, forbid_unknown_fields=True):
 
     def __post_init__(self) -> None:
         AppConfig(self.models)
+
+    @property
+    def endpoint(self) -> str:
+        return self.bind or default_endpoint(find_home())
 
     def for_worker(
         self, endpoint: str, home: Path, *, supervised: bool, cache_in: Path | None = None
@@ -90,6 +104,8 @@ class Config(Struct, forbid_unknown_fields=True):
             cache_folder=str((cache_in or home) / "cache"),
             speculation=self.speculation,
             log_level=self.log_level,
+            log_format=self.log_format,
+            drain_seconds=self.drain_seconds,
             threads=self.threads,
             secret_key=keys.read_secret(self.key) if self.key else None,
             allowed_clients=allowed,

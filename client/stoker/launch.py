@@ -3,9 +3,12 @@
 import os
 import shutil
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from itertools import cycle
 from typing import Any
+
+import msgspec
 
 from stoker import keys, places
 from stoker.client import Client
@@ -13,6 +16,7 @@ from stoker.config import read_config
 from stoker.core.arguments import seconds
 from stoker.core.connection import Connection
 from stoker.places import StrPath
+from stoker.supervision.summoner import Summoner
 from stoker.supervision.supervisor import Supervisor
 from stoker_protocol.errors import ConfigError
 from stoker_protocol.settings import Address
@@ -57,35 +61,68 @@ def spawn(
             if target := log or sys.stderr:  # A windowed app has no standard error.
                 print(line, file=target, flush=True)
 
-        connection = Connection(Address(endpoint), seconds(timeout) or DEFAULT_TIMEOUT)
+        connection = Connection([Address(endpoint)], seconds(timeout) or DEFAULT_TIMEOUT)
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
         stack.callback(Supervisor(settings, chosen.supervisor, write_log, connection.shut).stop)
         return Client(connection, endpoint, stack.pop_all().close)
 
 
+def shared(
+    *, home: StrPath | None = None, idle_seconds: float = 300, timeout: float = DEFAULT_TIMEOUT
+) -> Client:
+    """Attach to this user's worker, which is started whenever it is needed. This returns at once.
+
+    If this client starts it, it stops after `idle_seconds` with no client. Its config is
+    `shared.toml` in the home, if there is one.
+    """
+    root = places.find_home(home)
+    chosen = read_config(path if (path := root / "shared.toml").exists() else None)
+    chosen.key, chosen.allow = None, []
+    endpoint = places.default_endpoint(root)
+    settings = chosen.for_worker(endpoint, root, supervised=True)
+    # A worker must outlast the time that its first client takes to reach it.
+    idle = max(min(seconds(idle_seconds, "idle_seconds") or 0, 2**31), 1)
+    summoner = Summoner(msgspec.structs.replace(settings, idle_seconds=idle), chosen.supervisor)
+    patience = seconds(timeout) or DEFAULT_TIMEOUT
+    return Client(Connection([Address(endpoint)], patience, summoner.summon), endpoint)
+
+
 def connect(
-    endpoint: str | None = None,
+    endpoint: str | Sequence[str] | None = None,
     *,
     key: StrPath | None = None,
-    server_key: StrPath | None = None,
+    server_key: StrPath | Sequence[StrPath] | None = None,
     timeout: float = DEFAULT_TIMEOUT,
 ) -> Client:
     """Attach to the worker at `endpoint`, at STOKER_ENDPOINT, or where `stoker serve` listens.
 
-    This returns at once. `key` is this client's secret key and `server_key` the worker's public
-    one, each as a file or as Z85 text. `timeout` is how long a call waits while there is no worker.
+    This returns at once. With a list, open calls move to the next worker when one is lost. `key`
+    is this client's secret key and `server_key` the workers' public one, or a list of each one's,
+    as files or as Z85 text. `timeout` is how long a call waits while there is no worker.
     """
-    address = find_address(endpoint, key, server_key)
-    return Client(Connection(address, seconds(timeout) or DEFAULT_TIMEOUT), address.endpoint)
+    addresses = find_addresses(endpoint, key, server_key)
+    return Client(Connection(addresses, seconds(timeout) or DEFAULT_TIMEOUT), addresses[0].endpoint)
 
 
-def find_address(endpoint: str | None, key: StrPath | None, server_key: StrPath | None) -> Address:
-    endpoint = endpoint or os.environ.get("STOKER_ENDPOINT")
-    endpoint = endpoint or places.default_endpoint(places.find_home())
-    if not isinstance(endpoint, str):
+def find_addresses(
+    endpoint: str | Sequence[str] | None,
+    key: StrPath | None,
+    server_key: StrPath | Sequence[StrPath] | None,
+) -> list[Address]:
+    if endpoint in (None, ""):
+        endpoint = os.environ.get("STOKER_ENDPOINT") or places.default_endpoint(places.find_home())
+    endpoints = _listed(endpoint)
+    if not endpoints or not all(isinstance(each, str) for each in endpoints):
         raise ConfigError(f"An endpoint is a string such as ipc://PATH, not {endpoint!r}")
-    if key and server_key:
-        return Address(endpoint, keys.read_public(server_key), keys.read_secret(key))
-    if key or server_key:
+    if not key and not server_key:
+        return [*map(Address, endpoints)]
+    if not key or not server_key:
         raise ConfigError("Give both `key`, this client's secret key, and `server_key`")
-    return Address(endpoint)
+    secret, public = keys.read_secret(key), [*map(keys.read_public, _listed(server_key))]
+    if len(public) not in (1, len(endpoints)):
+        raise ConfigError(f"There are {len(public)} server keys for {len(endpoints)} endpoints")
+    return [Address(*each, secret) for each in zip(endpoints, cycle(public))]
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]

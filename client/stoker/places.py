@@ -1,6 +1,7 @@
 """Where things are on this machine: Stoker's home, its endpoints, and models given by path."""
 
 import os
+import re
 import shutil
 import socket
 import sys
@@ -87,3 +88,8 @@ def locate_plugin(name: str) -> Plugin:
     folders = (os.path.abspath(each) for each in (*sys.path, "."))
     holding = (each for each in folders if PathFinder.find_spec(name.partition(".")[0], [each]))
     return Plugin(name, next(holding, None))
+
+
+def dialled(bound: str) -> str:
+    """Where to connect to an endpoint that is bound on every interface of this machine."""
+    return re.sub(r"^tcp://(\*|0\.0\.0\.0|\[::\]):", "tcp://127.0.0.1:", bound)

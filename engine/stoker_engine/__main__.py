@@ -15,7 +15,7 @@ def main() -> None:
         sys.exit("Start the worker with `stoker worker`.")
     settings = msgspec.json.decode(os.environ.pop(SETTINGS_VARIABLE), type=WorkerSettings)
     lifeline = Lifeline() if settings.supervised else None
-    start_logging(settings.log_level)
+    start_logging(settings.log_level, settings.log_format)
     # numpy's BLAS is never used, and its idle threads would compete with llama.cpp's.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # The decode thread takes the GIL back after each native call. While another thread is busy

@@ -22,11 +22,13 @@ class Lifeline:
             # This ends even a worker that is frozen when its app is killed.
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
-    def watch(self, stop: Callable[[], object]) -> None:
-        """Call `stop` when the supervisor writes to standard input, or closes it."""
+    def watch(self, stop: Callable[[], object], adopt: Callable[[bytes], object]) -> None:
+        """Each line of standard input is new settings. An empty one, or the end, means stop."""
 
         def wait() -> None:
-            os.read(0, 1)
+            with open(0, "rb", closefd=False) as lines:
+                while line := lines.readline().strip():
+                    adopt(line)
             stop()
             time.sleep(_SECONDS_TO_STOP)
             os._exit(0)

@@ -1,13 +1,19 @@
-"""Puts the worker together, runs its clock, and ends the process."""
+"""Puts the worker together, runs its clock, obeys signals, and ends the process."""
 
 import asyncio
+import logging
 import os
 import signal
 import sys
+from collections.abc import Callable
+from contextvars import copy_context
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
 import anyio
+import msgspec
+from anyio.abc import TaskGroup
 
 from stoker_engine.backend.native_log import start_backend
 from stoker_engine.decoding.disk_cache import DiskCache
@@ -16,7 +22,8 @@ from stoker_engine.lifeline import Lifeline
 from stoker_engine.logs import log
 from stoker_engine.server.server import Server
 from stoker_protocol.errors import StokerError
-from stoker_protocol.settings import ALIVE, CANNOT_START, READY, WorkerSettings
+from stoker_protocol.service import LogFormatter, Notifier
+from stoker_protocol.settings import ALIVE, CANNOT_START, IDLE, READY, WorkerSettings
 
 _TICK = 0.25
 _SECONDS_TO_FLUSH = 0.6
@@ -24,55 +31,99 @@ _SECONDS_TO_FLUSH = 0.6
 
 async def run(settings: WorkerSettings, lifeline: Lifeline | None) -> None:
     start_backend()
-    loop = asyncio.get_running_loop()
-    caching = settings.cache
-    disk = DiskCache(Path(settings.cache_folder), caching.max_disk_bytes) if caching.disk else None
-    decode_loop = DecodeLoop(loop.call_soon_threadsafe, disk)
     async with anyio.create_task_group() as tasks:
-        server = None
+        await Worker(settings, lifeline, tasks).start()
+
+
+class Worker:
+    def __init__(
+        self, settings: WorkerSettings, lifeline: Lifeline | None, tasks: TaskGroup
+    ) -> None:
+        self._settings, self._lifeline, self._tasks = settings, lifeline, tasks
+        # Without this task's context, anyio would not know what loop a callback runs on.
+        self._post = partial(
+            asyncio.get_running_loop().call_soon_threadsafe, context=copy_context()
+        )
+        self._notifier = Notifier(enabled=lifeline is None)
+        folder, caching = Path(settings.cache_folder), settings.cache
+        self._disk = DiskCache(folder, caching.max_disk_bytes) if caching.disk else None
+        self._decode_loop = DecodeLoop(self._post, self._disk)
+        self._server: Server | None = None
+
+    async def start(self) -> None:
         try:
-            server = Server(settings, decode_loop, tasks)
-
-            def stop(*_: object) -> None:
-                loop.call_soon_threadsafe(_exit, server, disk, 0)
-
-            for number in (signal.SIGINT, signal.SIGTERM):
-                signal.signal(number, stop)
-            if lifeline:
-                lifeline.watch(stop)
-            tasks.start_soon(_keep_time, server, decode_loop, lifeline, settings.stall_seconds)
+            self._server = server = Server(self._settings, self._decode_loop, self._tasks)
+            self._on_signal("SIGINT", self._exit)
+            self._on_signal("SIGTERM", partial(self._tasks.start_soon, self._drain, server))
+            self._on_signal("SIGHUP", partial(self._tasks.start_soon, self._read_again, server))
+            if self._lifeline:
+                stop = partial(self._post, self._exit)
+                self._lifeline.watch(stop, lambda line: self._post(self._adopt, server, line))
+            self._tasks.start_soon(self._keep_time, server)
             await server.load_catalogue()
         except StokerError as error:
-            print(f"error: {error}", file=sys.stderr)
-            _exit(server, disk, CANNOT_START)
-        if lifeline:
-            lifeline.say(READY)
+            formatter = LogFormatter(self._settings.log_format)
+            print(formatter.announcement(logging.ERROR, f"error: {error}"), file=sys.stderr)
+            self._exit(CANNOT_START)
+        self._notifier.ready()
+        if self._lifeline:
+            self._lifeline.say(READY)
 
+    def _on_signal(self, name: str, action: Callable[[], object]) -> None:
+        if number := getattr(signal, name, None):
+            signal.signal(number, lambda *_: self._post(action))
 
-async def _keep_time(
-    server: Server, decode_loop: DecodeLoop, lifeline: Lifeline | None, stall_seconds: float
-) -> None:
-    """Time is counted in ticks and not read from a clock, so that a suspend is no hang."""
-    step, running_for = None, 0.0
-    while decode_loop.alive:
-        await anyio.sleep(_TICK)
-        server.age(_TICK)
-        running_for = running_for + _TICK if decode_loop.step is step else 0.0
-        step = decode_loop.step
-        if lifeline and step and running_for > step.longest_seconds + stall_seconds:
-            log.error("A decode step has not ended after %.0f s", running_for)
-            os._exit(1)
-        if lifeline:
-            lifeline.say(ALIVE)
-    log.error("The decode loop has failed")
-    os._exit(1)  # Without a word to the clients, so that they count this as a crash.
+    async def _keep_time(self, server: Server) -> None:
+        """Time is counted in ticks and not read from a clock, so that a suspend is no hang."""
+        loop, settings = self._decode_loop, self._settings
+        step, running_for, alone_for = None, 0.0, 0.0
+        while loop.alive:
+            await anyio.sleep(_TICK)
+            server.age(_TICK)
+            running_for = running_for + _TICK if loop.step is step else 0.0
+            alone_for = 0.0 if server.has_clients else alone_for + _TICK
+            step = loop.step
+            if not step or running_for <= step.longest_seconds + settings.stall_seconds:
+                self._notifier.healthy()
+            elif self._lifeline:
+                log.error("A decode step has not ended after %.0f s", running_for)
+                os._exit(1)
+            if self._lifeline:
+                self._lifeline.say(ALIVE)
+            if settings.idle_seconds is not None and alone_for > settings.idle_seconds:
+                self._exit(IDLE)
+        log.error("The decode loop has failed")
+        os._exit(1)  # Without a word to the clients, so that they count this as a crash.
 
+    async def _drain(self, server: Server) -> None:
+        """A second SIGTERM does not wait."""
+        if server.start_draining():
+            self._notifier.stopping()
+            with anyio.move_on_after(self._settings.drain_seconds):
+                while server.has_work:  # noqa: ASYNC110
+                    await anyio.sleep(0.02)
+        self._exit()
 
-def _exit(server: Server | None, disk: DiskCache | None, code: int) -> NoReturn:
-    """Other threads may be inside llama.cpp, which an orderly exit would free from under them."""
-    if server:
-        server.close()
-    if disk:
-        disk.flush(_SECONDS_TO_FLUSH)
-    sys.stderr.flush()
-    os._exit(code)
+    async def _read_again(self, server: Server) -> None:
+        """Only the command line can read a config file and its flags, so it is asked."""
+        if command := self._settings.print_settings:
+            done = await anyio.run_process(command, check=False)
+            if done.returncode:
+                reason = done.stderr.decode(errors="replace").strip()
+                return log.error("The config is not reloaded: %s", reason)
+            self._adopt(server, done.stdout)
+
+    def _adopt(self, server: Server, settings: bytes) -> None:
+        self._tasks.start_soon(
+            server.reconfigure, msgspec.json.decode(settings, type=WorkerSettings)
+        )
+
+    def _exit(self, code: int = 0) -> NoReturn:
+        """Other threads may be inside llama.cpp, which an orderly exit would free under them."""
+        self._notifier.stopping()
+        if self._server:
+            self._server.close()
+        if self._disk:
+            self._disk.flush(_SECONDS_TO_FLUSH)
+        sys.stderr.flush()
+        os._exit(code)

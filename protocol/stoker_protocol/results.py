@@ -39,10 +39,13 @@ class GenerateProgress(Camel):
 
 
 class Pulse(Camel):
-    worker_id: str
+    """Only `protocol` is sure to be in every version's."""
+
     protocol: int
-    lease_seconds: float
-    max_frame_bytes: int
+    worker_id: str = ""
+    lease_seconds: float = 30.0
+    max_frame_bytes: int = 2**24
+    draining: bool = False
 
 
 class ModelInfo(Camel):

@@ -2,9 +2,11 @@
 
 from typing import Annotated
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct, field, structs
 
+from stoker_protocol.errors import ConfigError
 from stoker_protocol.options import CatalogueEntry, LogLevel, Positive
+from stoker_protocol.service import LogFormat
 
 Seconds = Annotated[float, Meta(gt=0, le=86_400)]
 
@@ -20,6 +22,8 @@ READY = b"ready\n"
 
 CANNOT_START = 78
 """The exit code of a worker whose endpoint or models are at fault: trying again will not help."""
+IDLE = 75
+"""The exit code of a worker that has had no client for `idle_seconds`."""
 
 
 class Limits(Struct, frozen=True, forbid_unknown_fields=True):
@@ -73,7 +77,20 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
     insecure: bool = False
     supervised: bool = False
     stall_seconds: Seconds = 10.0
-    """How long a decode step may overrun before a supervised worker gives itself up."""
+    """How long a decode step may overrun before the worker counts as hung."""
+    drain_seconds: float = 0.0
+    idle_seconds: float | None = None
+    log_format: LogFormat = "text"
+    address_host: str = "127.0.0.1"
+    """Where a worker listens whose endpoint is an address file."""
+    print_settings: list[str] = []
+    """The command that prints these again, from the config file as it is by then."""
+
+    def reloaded(self, new: "WorkerSettings") -> "WorkerSettings":
+        """These, with what a running worker can take from the new ones."""
+        if new.secret_key != self.secret_key:
+            raise ConfigError("The worker's own key changes only with a restart")
+        return structs.replace(self, models=new.models, allowed_clients=new.allowed_clients)
 
 
 class Address(Struct, frozen=True):

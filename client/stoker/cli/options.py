@@ -1,7 +1,5 @@
 """The flags that several commands share, and how they win over the environment and the config."""
 
-import logging
-import re
 from pathlib import Path
 from typing import Annotated
 
@@ -11,7 +9,7 @@ from stoker import places
 from stoker.config import ApiKey, Config, read_config
 from stoker_protocol.codec import validate
 from stoker_protocol.errors import ConfigError
-from stoker_protocol.options import LOG_LEVELS, CatalogueEntry, LogLevel
+from stoker_protocol.options import LOG_LEVELS, CatalogueEntry
 
 Models = Annotated[
     list[str] | None, Argument(metavar="[MODEL]...", help="Models to load, and to keep loaded.")
@@ -39,6 +37,7 @@ Offline = Annotated[bool, Option("--offline", help="Use stored models only.")]
 Level = Annotated[
     str | None, Option(metavar="LEVEL", help="TRACE, DEBUG, INFO, WARN, ERROR or SILENT.")
 ]
+Format = Annotated[str | None, Option(metavar="FORMAT", help="text, or json lines.")]
 Http = Annotated[str | None, Option(metavar="HOST:PORT", help="Where to serve OpenAI's API.")]
 ApiKeyText = Annotated[
     str | None, Option(metavar="KEY", envvar="STOKER_API_KEY", help="What HTTP callers must send.")
@@ -59,13 +58,12 @@ def worker_config(
     bind: str | None,
     key: str | None,
     allow: list[str] | None,
-    log_level: str | None,
     plugins: list[str] | None,
     *,
     insecure: bool,
     offline: bool,
-) -> tuple[Config, str]:
-    """The config with the flags applied, and the endpoint to bind."""
+) -> Config:
+    """The config, with the flags applied."""
     config = read_config(file)
     add_models(config, models)
     config.plugins += plugins or []
@@ -73,12 +71,14 @@ def worker_config(
     config.allow = allow or config.allow
     config.insecure |= insecure
     config.offline |= offline
-    apply_log_level(config, log_level)
-    endpoint = bind or config.bind or places.default_endpoint(places.find_home())
-    return config, endpoint
+    config.bind = bind or config.bind
+    return config
 
 
-def apply_log_level(config: Config, level: str | None) -> None:
+def apply_logging(config: Config, level: str | None, kind: str | None) -> None:
+    if kind not in (None, "text", "json"):
+        raise ConfigError(f"--log-format cannot be {kind}. Choose text or json.")
+    config.log_format = "json" if (kind or config.log_format) == "json" else "text"
     if level:
         if (known := next((each for each in LOG_LEVELS if each == level.upper()), None)) is None:
             raise ConfigError(
@@ -112,14 +112,3 @@ def apply_http(
     http.allowed_hosts = hosts or http.allowed_hosts
     http.cors_origins = origins or http.cors_origins
     http.tls_cert, http.tls_key = tls_cert or http.tls_cert, tls_key or http.tls_key
-
-
-def start_logging(level: LogLevel) -> None:
-    """For the commands that are services. Libraries keep to warnings."""
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("stoker").setLevel(LOG_LEVELS[level])
-
-
-def dialled(bound: str) -> str:
-    """Where to connect to an endpoint that is bound on every interface of this machine."""
-    return re.sub(r"^tcp://(\*|0\.0\.0\.0|\[::\]):", "tcp://127.0.0.1:", bound)

@@ -3,10 +3,14 @@
 import os
 import subprocess
 import sys
+from typing import Annotated
+
+import msgspec
+from typer import Option
 
 from stoker import places
 from stoker.cli import options
-from stoker.supervision.process import worker_command
+from stoker.supervision.process import module_command, worker_command
 
 
 def worker(
@@ -18,13 +22,21 @@ def worker(
     insecure: options.Insecure = False,
     offline: options.Offline = False,
     log_level: options.Level = None,
+    log_format: options.Format = None,
     plugin: options.Plugins = None,
+    print_settings: Annotated[bool, Option("--print-settings", hidden=True)] = False,
 ) -> None:
     """Run one worker and no supervisor, for systemd and the like."""
-    chosen, endpoint = options.worker_config(
-        config, models, bind, key, allow, log_level, plugin, insecure=insecure, offline=offline
+    chosen = options.worker_config(
+        config, models, bind, key, allow, plugin, insecure=insecure, offline=offline
     )
-    settings = chosen.for_worker(endpoint, places.find_home(), supervised=False)
+    options.apply_logging(chosen, log_level, log_format)
+    settings = chosen.for_worker(chosen.endpoint, places.find_home(), supervised=False)
+    if print_settings:
+        sys.stdout.buffer.write(msgspec.json.encode(settings))
+        return
+    again = [*module_command("stoker")[0], *sys.argv[1:], "--print-settings"]
+    settings = msgspec.structs.replace(settings, print_settings=again)
     arguments, environment = worker_command(settings)
     if os.name == "nt":  # Windows cannot replace a process.
         sys.exit(subprocess.call(arguments, env=environment))

@@ -63,9 +63,7 @@ def callback(name: str, value: Any) -> Any:
     return value
 
 
-def seconds(timeout: object) -> float | None:
-    if timeout is None or (isinstance(timeout, int | float) and 0 < timeout <= math.inf):
-        return timeout
-    raise InvalidRequestError(
-        f"`timeout` must be seconds above 0, not {timeout!r}", param="timeout"
-    )
+def seconds(value: object, name: str = "timeout") -> float | None:
+    if value is None or (isinstance(value, int | float) and 0 < value <= math.inf):
+        return value
+    raise InvalidRequestError(f"`{name}` must be seconds above 0, not {value!r}", param=name)

@@ -6,7 +6,7 @@ A call belongs to the I/O thread. Other threads use `wait`, `wait_async` and `ca
 import os
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, Self, TypeVar
 
 import msgspec
 
@@ -56,6 +56,8 @@ class Call(Generic[T]):
         self.ended = False
         self.asked: str | None = None
         """The uuid of the request whose reply it waits for."""
+        self.parked = False
+        """Whether a worker that is stopping has refused it, so that it waits for the next."""
         self.waited = 0.0
         self.waited_offline = 0.0
         """Seconds since it last made progress, and how many of those had no worker."""
@@ -79,6 +81,9 @@ class Call(Generic[T]):
         """The caller has left. This takes no lock, so a finaliser may call it."""
         if not self.ended:
             self._line.post(self.abandon)
+
+    def succeed(self, earlier: Any) -> None:
+        """Before it starts, take over from a call that has ended with its connection."""
 
     def _nudge(self) -> None:
         self._line.post(partial(self._line.advance, self))
@@ -104,6 +109,9 @@ class Call(Generic[T]):
     def on_progress(self, progress: Progress) -> None:
         if self._on_progress:
             self._deliver(self._on_progress, progress)
+
+    def on_turned_away(self) -> None:
+        self.parked = True
 
     def on_lost(self, *, drained: bool) -> None:
         """The connection has gone, and the worker may have too."""
@@ -188,6 +196,9 @@ class Work(Call[T]):
     """Workers lost since this last advanced."""
     _had_turn = False
     _suspected = False
+
+    def succeed(self, earlier: Self) -> None:
+        self.crashes = earlier.crashes + earlier._suspected
 
     def on_progress(self, progress: Progress) -> None:
         self._had_turn = progress.stage != "queue" or progress.progress == 1

@@ -22,18 +22,25 @@ from stoker_protocol.errors import (
     StokerError,
     error_named,
 )
+from stoker_protocol.results import Thrown
 from stoker_protocol.settings import Address
 
 Event = Literal["lost", "back"]
+Summon = Callable[[Callable[[StokerError], object]], object]
+"""Sees to it that a worker starts, or else tells why not."""
 
 _TICK = 0.05
 _IDLE_TICK = 0.25
+_SUMMON_EVERY = 0.25
 _LONGEST_TICK = 0.5  # Any more was a suspend or a debugger, which is no one's timeout.
 
 
 class Connection:
-    def __init__(self, address: Address, timeout: float) -> None:
+    def __init__(
+        self, addresses: list[Address], timeout: float, summon: Summon | None = None
+    ) -> None:
         """`timeout` is how long a call that has none of its own waits for an absent worker."""
+        self._summon, self._unsummoned = summon, 0.0
         self.wishes = Wishes()
         self.restarts = 0
         self._timeout = timeout
@@ -46,7 +53,7 @@ class Connection:
         self._end: StokerError | None = None
         self._ending = threading.Lock()
         self._pid = os.getpid()
-        self._contact = Contact(address, self)
+        self._contact = Contact(addresses, self)
         self._inbox = Inbox()
         self._thread = threading.Thread(target=self._run, name="stoker-io", daemon=True)
         self._thread.start()
@@ -103,7 +110,12 @@ class Connection:
             self.advance(call)
 
     def advance(self, call: Call[Any]) -> None:
-        if self.online and call in self._calls and not call.asked and call.wants_reply:
+        if (
+            self.online
+            and call in self._calls
+            and not (call.asked or call.parked)
+            and call.wants_reply
+        ):
             request = call.next_request()
             try:
                 self._contact.send(request)
@@ -140,6 +152,9 @@ class Connection:
         match response:
             case m.InitProgressCallback(content=progress):
                 call.on_progress(progress)
+            case m.Throw(content=Thrown(name="WorkerUnavailableError")):
+                self.withdraw(call)
+                call.on_turned_away()
             case m.Throw(content=thrown):
                 self.withdraw(call)
                 call.on_throw(error_named(thrown.name, thrown.message, thrown.details))
@@ -154,6 +169,7 @@ class Connection:
     def on_offline(self, *, drained: bool) -> None:
         for call in list(self._calls):
             call.on_lost(drained=drained)
+            call.parked = False
             self.withdraw(call)
         self._announce("lost")
 
@@ -195,6 +211,7 @@ class Connection:
     def _run(self) -> None:
         try:
             last_tick = time.monotonic()
+            self._call_for_a_worker()
             while self._end is None:
                 idle = self.online and not self._calls
                 self._inbox.wait(self._contact.sockets, _IDLE_TICK if idle else _TICK)
@@ -224,10 +241,22 @@ class Connection:
             self._restore()
         seconds = min(elapsed, _LONGEST_TICK)
         self._contact.age(seconds, busy=bool(self._calls))
+        self._unsummoned += seconds
+        if self._calls and not self.online and self._unsummoned > _SUMMON_EVERY:
+            self._call_for_a_worker()
         for call in list(self._calls):
             call.age(seconds)
             if error := self._overdue(call):
                 call.end(error)
+
+    def _call_for_a_worker(self) -> None:
+        self._unsummoned = 0.0
+        if self._summon:
+            self._summon(lambda error: self.post(partial(self._give_up_waiting, error)))
+
+    def _give_up_waiting(self, error: StokerError) -> None:
+        if not self.online:
+            self.on_refused(error)
 
     def _overdue(self, call: Call[Any]) -> StokerError | None:
         if call.timeout is None:

@@ -1,8 +1,9 @@
-"""Keeps in touch with whichever worker is at an address: shakes hands, pings, and reconnects.
+"""Keeps in touch with one of a list of addresses: shakes hands, pings, and reconnects or moves on.
 
 It belongs to the I/O thread.
 """
 
+from collections import deque
 from typing import Protocol
 
 import msgspec
@@ -33,6 +34,8 @@ _PING_WHEN_BUSY = 0.25
 _PING_WHEN_IDLE = 2.0
 _TIME_TO_ANSWER = 0.5
 _LOST_AFTER = 10.0
+_MOVE_ON_AFTER = 3.0  # With another address to go to, a silent worker is given less time.
+_FIRST_TIME_TO_CONNECT = 0.5
 _RETRY_AFTER = 0.1
 
 _REFUSALS = {
@@ -49,8 +52,13 @@ class Listener(Protocol):
 
 
 class Contact:
-    def __init__(self, address: Address, listener: Listener) -> None:
-        self._address = address
+    def __init__(self, addresses: list[Address], listener: Listener) -> None:
+        self._addresses = deque(addresses)
+        """The first is in use."""
+        self._tried = 0
+        """Addresses that have been left since a worker last took work."""
+        self._refusing: set[Address] = set()
+        self._draining = False
         self._listener = listener
         self._context = zmq.Context()
         self._client_id = new_id()
@@ -62,10 +70,17 @@ class Contact:
         self._pulse: Pulse | None = None
         self.online = False
         try:
+            for address in addresses[1:]:  # A malformed one should not wait for a failover to show.
+                if found := look_up(address):
+                    Link(self._context, found).close()
             self._dial()
         except StokerError:
             self._context.term()
             raise
+
+    @property
+    def _address(self) -> Address:
+        return self._addresses[0]
 
     @property
     def sockets(self) -> tuple[zmq.SyncSocket, ...]:
@@ -78,7 +93,8 @@ class Contact:
         )
 
     def absence(self, seconds: float) -> WorkerUnavailableError:
-        message = f"No worker has answered at {self._address.endpoint} for {seconds:g} s"
+        endpoints = " or ".join(sorted(each.endpoint for each in self._addresses))
+        message = f"No worker has answered at {endpoints} for {seconds:g} s"
         if self._last_break is Break.NO_HANDSHAKE:
             message += ". Something listens there, but ends the handshake: check the keys"
         return WorkerUnavailableError(message, endpoint=self._address.endpoint)
@@ -106,17 +122,17 @@ class Contact:
                 return
         if broken:
             self._last_break = broken
-            self._hang_up()
             if broken in _REFUSALS and link.address == self._address:
                 message = f"The worker at {self._address.endpoint} {_REFUSALS[broken]}"
-                self._listener.on_refused(AccessDeniedError(message))
+                return self._refuse(AccessDeniedError(message))
+            self._hang_up()
 
     def age(self, seconds: float, *, busy: bool) -> None:
         self._silent += seconds
         if self._link is None:
             if self._silent >= _RETRY_AFTER:
                 self._dial()
-        elif self._silent > _LOST_AFTER:
+        elif self._silent > self._patience:
             self._hang_up()
         elif not self.online:
             if look_up(self._address) != self._link.address:
@@ -137,6 +153,17 @@ class Contact:
         self._link, self.online = None, False
         self._context.term()
 
+    @property
+    def _patience(self) -> float:
+        if len(self._addresses) == 1:
+            return _LOST_AFTER
+        if self.online:
+            return _MOVE_ON_AFTER + self._pinged_at
+        # Each round of the list waits longer, for a worker that is far away.
+        return min(
+            _FIRST_TIME_TO_CONNECT * (1 + self._tried // len(self._addresses)), _MOVE_ON_AFTER
+        )
+
     def _dial(self) -> None:
         if self._link:
             self._link.close()
@@ -144,12 +171,17 @@ class Contact:
         if address := look_up(self._address):
             self._link = Link(self._context, address)
             self._send_ping()
+        else:
+            self._addresses.rotate(-1)
 
-    def _hang_up(self, *, drained: bool = False) -> None:
+    def _hang_up(self) -> None:
         """The socket is discarded, or what waits in it would reach the next worker."""
         assert self._link
         self._link.close()
         self._link, self._silent = None, 0.0
+        self._addresses.rotate(-1)
+        self._tried += 1
+        drained, self._draining = self._draining, False
         if self.online:
             self.online = False
             self._listener.on_offline(drained=drained)
@@ -160,8 +192,12 @@ class Contact:
         self.send(KeepAlive(uuid=self._ping))
 
     def _handle(self, response: WorkerResponse) -> None:
-        if isinstance(response, Throw) and response.content.name == "WorkerUnavailableError":
-            return self._hang_up(drained=True)
+        stopping = isinstance(response, Throw) and response.content.name == "WorkerUnavailableError"
+        if stopping or (isinstance(response, Heartbeat) and response.content.draining):
+            self._draining = True
+            # If every worker is stopping, the open answers may as well finish on this one.
+            if self._tried < len(self._addresses) > 1:
+                return self._hang_up()
         if response.uuid != self._ping:
             return self._listener.on_response(response)
         self._ping = None
@@ -181,10 +217,15 @@ class Contact:
         new_worker = self._pulse is not None and self._pulse.worker_id != pulse.worker_id
         if self.online and new_worker:  # A proxy has kept the connection up.
             return self._hang_up()
+        if not pulse.draining:
+            self._tried = 0
+            self._refusing.clear()
         if not self.online:
             self._pulse, self._last_break, self.online = pulse, None, True
             self._listener.on_online(new_worker=new_worker)
 
     def _refuse(self, error: StokerError) -> None:
+        self._refusing.add(self._address)
         self._hang_up()
-        self._listener.on_refused(error)
+        if self._refusing >= set(self._addresses):
+            self._listener.on_refused(error)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from types import NoneType
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 
@@ -58,7 +58,7 @@ class Generation(Work[Any]):
         unwatched = not body.stream and on_token is None and timeout is None
         self._gather_seconds = _GATHER_UNWATCHED if unwatched else gather_seconds
         self._wishes = wishes
-        self._transcript = Transcript(self.uuid, body)
+        self._transcript = Transcript(body)
         self._fold = None if body.stream else Fold()
         chat = isinstance(body, ChatCompletionRequest)
         self._pulled: type[Pulled[Any]] = (
@@ -70,6 +70,11 @@ class Generation(Work[Any]):
         self._closing: Question[None] | None = None
         self._suspended = False
         self._interrupted = False
+
+    def succeed(self, earlier: Self) -> None:
+        super().succeed(earlier)
+        self._transcript, self._fold = earlier._transcript, earlier._fold
+        self.under_way, self._gather_seconds = earlier.under_way, earlier._gather_seconds
 
     def on_start(self) -> None:
         """The model is settled now, so that a later `reload` cannot change it in mid-answer."""
@@ -179,7 +184,7 @@ class Generation(Work[Any]):
             self._abort()
 
     def _abort(self) -> None:
-        self._take(self._transcript.abort(self._pin()[0]))
+        self._take(self._transcript.abort(self.uuid, self._pin()[0]))
 
     def _release(self) -> None:
         # The next Init has the same uuid, so it waits until the last one's reply has come.

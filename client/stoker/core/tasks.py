@@ -109,7 +109,10 @@ class Forward(ModelTask[int]):
 class Once(Task[T]):
     """It may have effects, so it is never sent twice."""
 
+    def on_turned_away(self) -> None:
+        self._sent = False
+        self.end(WorkerUnavailableError("The worker was lost. The request may have run."))
+
     def on_lost(self, *, drained: bool) -> None:
         if self.asked:
-            self._sent = False
-            self.end(WorkerUnavailableError("The worker was lost. The request may have run."))
+            self.on_turned_away()

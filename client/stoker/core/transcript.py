@@ -10,9 +10,8 @@ from stoker_protocol.results import Accepted
 
 
 class Transcript:
-    def __init__(self, stream_id: str, body: Body) -> None:
+    def __init__(self, body: Body) -> None:
         self.count = 0
-        self._stream_id = stream_id
         self._body = body
         self._accepted: Accepted | None = None
         self._choices: list[ResumedChoice] = []
@@ -60,7 +59,7 @@ class Transcript:
         head = (given.seed, given.created, given.digest, given.context_size)
         return Resume(*head, self.count, self._choices, crashes)
 
-    def abort(self, model: str | None) -> list[Chunk]:
+    def abort(self, stream_id: str, model: str | None) -> list[Chunk]:
         """Write the ending that the worker would have, had it been there to be interrupted."""
         self.accept(Accepted(0, int(time.time()), "", 0, 0, model or ""))
         assert self._accepted
@@ -69,9 +68,7 @@ class Transcript:
             for index, choice in enumerate(self._choices)
             if not choice.finished
         ]
-        writer = ChunkWriter(
-            self._stream_id, self._body, self._accepted.model_id, self._accepted.created
-        )
+        writer = ChunkWriter(stream_id, self._body, self._accepted.model_id, self._accepted.created)
         return writer.write_last(pieces, self.usage)
 
     def _time(self, timings: Timings) -> None:

@@ -1,5 +1,7 @@
-"""Sends one call's answer to an HTTP caller, whole or as server-sent events."""
+"""Sends one request's answer to an HTTP caller, whole or as server-sent events."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import anyio
@@ -8,8 +10,10 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from stoker.core.call import Call
+from stoker.core.connection import Connection
 from stoker.core.generation import Generation
 from stoker.gateway.failures import Failure
+from stoker.gateway.upstream import Attempt
 from stoker_protocol.completions import Chunk, Usage
 from stoker_protocol.errors import StokerError
 
@@ -23,10 +27,12 @@ _EVENT_HEADERS = [
 
 
 class Answer:
-    def __init__(self, call: Call[Any], model: str) -> None:
-        self._call = call
+    def __init__(
+        self, make: Callable[[Connection], Call[Any]], request_id: str, model: str
+    ) -> None:
+        self._make, self._request_id, self._model = make, request_id, model
+        self._call: Call[Any] | None = None
         self._embedded = 0
-        self._model = model
         self._started = False
         self._quiet = True
         self.outcome = "hung_up"
@@ -36,7 +42,9 @@ class Answer:
         call = self._call
         return call.usage if isinstance(call, Generation) else Usage.of(self._embedded, 0)
 
-    async def send(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def send(
+        self, serve: Callable[[Attempt], Any], scope: Scope, receive: Receive, send: Send
+    ) -> None:
         """Return when it has all been sent, or as soon as the caller hangs up."""
 
         async def await_hang_up() -> None:
@@ -44,17 +52,15 @@ class Answer:
                 pass
             tasks.cancel_scope.cancel()
 
+        async def respond(response: Response) -> None:
+            response.headers["x-request-id"] = self._request_id
+            await response(scope, receive, send)
+
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(await_hang_up)
+            tasks.start_soon(self._keep_alive, send)
             try:
-                if isinstance(self._call, Generation) and self._call.streamed:
-                    tasks.start_soon(self._keep_alive, self._call, send)
-                    await self._stream(self._call, send)
-                else:
-                    whole = await self._call.wait_async()
-                    whole.model, self._embedded = self._model, whole.usage.prompt_tokens
-                    response = Response(msgspec.json.encode(whole), media_type="application/json")
-                    await self._respond(response, scope, receive, send)
+                await serve(partial(self._attempt, respond, send))
                 self.outcome = "ok"
             except StokerError as error:
                 failure = Failure.of(error)
@@ -62,16 +68,26 @@ class Answer:
                 if self._started:
                     await self._write(send, _event(failure.body) + _DONE, last=True)
                 else:
-                    await self._respond(failure.response, scope, receive, send)
+                    await respond(failure.response)
             finally:
-                self._call.cancel()
                 tasks.cancel_scope.cancel()
 
-    async def _respond(
-        self, response: Response, scope: Scope, receive: Receive, send: Send
+    async def _attempt(
+        self, respond: Callable[[Response], Any], send: Send, connection: Connection
     ) -> None:
-        response.headers["x-request-id"] = self._call.uuid
-        await response(scope, receive, send)
+        call = self._make(connection)
+        if self._call:
+            call.succeed(self._call)
+        connection.submit(call)
+        self._call = call
+        try:
+            if isinstance(call, Generation) and call.streamed:
+                return await self._stream(call, send)
+            whole = await call.wait_async()
+            whole.model, self._embedded = self._model, whole.usage.prompt_tokens
+            await respond(Response(msgspec.json.encode(whole), media_type="application/json"))
+        finally:
+            call.cancel()
 
     async def _stream(self, generation: Generation, send: Send) -> None:
         last = False
@@ -81,11 +97,12 @@ class Answer:
             events = b"".join(self._encode(each, generation.include_usage) for each in chunks)
             await self._write(send, events + _DONE if last else events, last=last)
 
-    async def _keep_alive(self, generation: Generation, send: Send) -> None:
+    async def _keep_alive(self, send: Send) -> None:
         """Until a worker has taken the request up, the status is kept open for a refusal."""
         while True:
             await anyio.sleep(_QUIET_SECONDS)
-            if self._quiet and generation.under_way:
+            call = self._call
+            if self._quiet and isinstance(call, Generation) and call.streamed and call.under_way:
                 await self._write(send, b": working\n\n")
             self._quiet = True
 
@@ -93,7 +110,7 @@ class Answer:
         self._quiet = False
         if not self._started:
             self._started = True
-            headers = [*_EVENT_HEADERS, (b"x-request-id", self._call.uuid.encode())]
+            headers = [*_EVENT_HEADERS, (b"x-request-id", self._request_id.encode())]
             await send({"type": "http.response.start", "status": 200, "headers": headers})
         await send({"type": "http.response.body", "body": data, "more_body": not last})
 

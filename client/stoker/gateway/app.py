@@ -1,7 +1,7 @@
 """The gateway's routes, behind its guards."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 
 import anyio
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -14,53 +14,42 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from stoker.config import Config
-from stoker.core.connection import Connection
-from stoker.core.desk import Desk
 from stoker.gateway.failures import Failure
 from stoker.gateway.generations import KINDS, Generations
 from stoker.gateway.guards import KeyGuard, SiteGuard
-from stoker.gateway.menu import Menu
 from stoker.gateway.metrics import Metrics
+from stoker.gateway.upstream import Upstream
 from stoker_protocol.errors import StokerError
-from stoker_protocol.messages import GetStatus
-from stoker_protocol.options import CatalogueEntry
-from stoker_protocol.results import Status
-
-_SECONDS_FOR_STATUS = 1.0
 
 
-def build_app(
-    connection: Connection, config: Config, models: list[CatalogueEntry], *, exposed: bool
-) -> Starlette:
-    desk, metrics = Desk(connection), Metrics()
-    menu = Menu(desk, models)
-    generations = Generations(connection, menu, metrics, config.limits)
+def build_app(upstream: Upstream, config: Config, *, exposed: bool) -> Starlette:
+    metrics = Metrics()
+    generations = Generations(upstream, metrics, config.limits)
 
     async def list_models(_: Request) -> Response:
-        return JSONResponse({"object": "list", "data": [*map(menu.describe, await menu.entries())]})
+        return JSONResponse(
+            {"object": "list", "data": [*map(upstream.describe, await upstream.entries())]}
+        )
 
     async def retrieve_model(request: Request) -> Response:
-        return JSONResponse(menu.describe(await menu.find(request.path_params["name"])))
+        return JSONResponse(upstream.describe(await upstream.find(request.path_params["name"])))
 
     async def health(_: Request) -> Response:
         return JSONResponse({"status": "alive"})
 
     async def ready(_: Request) -> Response:
-        if menu.ready:
-            return JSONResponse({"status": "ready"})
-        why = "The models are not loaded" if connection.responsive else "No worker answers"
-        return Failure(503, why, "not_ready").response
+        if why := await upstream.why_not_ready():
+            return Failure(503, why, "not_ready").response
+        return JSONResponse({"status": "ready"})
 
     async def scrape(_: Request) -> Response:
-        status = None
-        with suppress(StokerError):
-            status = await desk.ask(GetStatus, Status, _SECONDS_FOR_STATUS).wait_async()
-        return Response(metrics.render(status, connection.restarts), media_type=CONTENT_TYPE_LATEST)
+        text = metrics.render(await upstream.status(), upstream.restarts)
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     @asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(menu.keep_loaded)
+            tasks.start_soon(upstream.maintain)
             yield
             tasks.cancel_scope.cancel()
 
@@ -82,7 +71,7 @@ def build_app(
                 allow_headers=["*"],
                 expose_headers=["retry-after", "x-request-id", "x-should-retry"],
             ),
-            Middleware(KeyGuard, config.http.keys),
+            Middleware(KeyGuard, config.http),
         ],
         exception_handlers=dict.fromkeys([HTTPException, StokerError, Exception], _fail),
         lifespan=lifespan,

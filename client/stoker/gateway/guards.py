@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from stoker.config import ApiKey, Http
+from stoker.config import Http
 from stoker.gateway.failures import Failure
 from stoker_protocol.options import Priority
 
@@ -60,13 +60,14 @@ class SiteGuard:
 class KeyGuard:
     """Puts the request's `Caller` in its scope, as `user`."""
 
-    def __init__(self, app: ASGIApp, keys: list[ApiKey]) -> None:
+    def __init__(self, app: ASGIApp, http: Http) -> None:
+        """The keys are read from `http` for each request, as a reload replaces them."""
         self._app = app
-        self._callers = [(_digest(k.key.encode()), Caller(k.name, k.priority)) for k in keys]
+        self._http = http
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["user"] = Caller()
-        if self._callers and scope["type"] == "http" and scope["path"] not in _OPEN_PATHS:
+        if self._http.keys and scope["type"] == "http" and scope["path"] not in _OPEN_PATHS:
             scope["user"] = self._identify(Headers(scope=scope).get("authorization", ""))
         if scope["user"] is None:
             message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
@@ -77,8 +78,12 @@ class KeyGuard:
         """Digests have one length, and all are compared, so the time taken tells nothing."""
         scheme, _, key = authorization.partition(" ")
         given = _digest(key.strip().encode("latin-1"))
-        found = [caller for digest, caller in self._callers if hmac.compare_digest(digest, given)]
-        return found[0] if found and scheme.lower() == "bearer" else None
+        found = [k for k in self._http.keys if hmac.compare_digest(_digest(k.key.encode()), given)]
+        return (
+            Caller(found[0].name, found[0].priority)
+            if found and scheme.lower() == "bearer"
+            else None
+        )
 
 
 def _digest(key: bytes) -> bytes:

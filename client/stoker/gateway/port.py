@@ -10,14 +10,23 @@ from stoker_protocol.errors import ConfigError
 BACKLOG = 2048
 
 
-def open_port(config: Config) -> socket.socket:
+def check_port(config: Config) -> tuple[socket.AddressFamily, tuple[str, int]]:
     _check_tls(config.http.tls_cert, config.http.tls_key)
-    family, place = _resolve(address := config.http.address or "")
-    if is_exposed(place[0]) and not config.http.keys and not config.insecure:
+    family, place = _resolve(config.http.address or "")
+    require_keys(config, place[0])
+    return family, place
+
+
+def require_keys(config: Config, ip: str) -> None:
+    if is_exposed(ip) and not config.http.keys and not config.insecure:
         raise ConfigError(
-            f"{address} can be reached from other machines. Set an API key with --api-key or"
-            " STOKER_API_KEY, or pass --insecure."
+            f"{config.http.address} can be reached from other machines. Set an API key with"
+            " --api-key or STOKER_API_KEY, or pass --insecure."
         )
+
+
+def open_port(config: Config) -> socket.socket:
+    (family, place), address = check_port(config), config.http.address
     try:
         port = socket.create_server(place, family=family, backlog=BACKLOG)
     except OSError as cause:

@@ -2,18 +2,19 @@
 
 import signal
 import socket
-import sys
+from collections.abc import Callable
 from types import FrameType
 
 import anyio
 import uvicorn
 
 from stoker.config import Config
-from stoker.core.connection import Connection
 from stoker.gateway.app import build_app
-from stoker.gateway.port import BACKLOG, is_exposed
+from stoker.gateway.one_worker import OneWorker
+from stoker.gateway.port import BACKLOG, is_exposed, require_keys
 from stoker_protocol.errors import WorkerUnavailableError
 from stoker_protocol.options import CatalogueEntry
+from stoker_protocol.service import Notifier
 
 _SECONDS_FOR_LAST_WORDS = 0.5
 
@@ -23,16 +24,19 @@ class Gateway(uvicorn.Server):
         self,
         port: socket.socket,
         config: Config,
-        connection: Connection,
-        models: list[CatalogueEntry],
+        upstream: OneWorker,
+        notifier: Notifier,
+        tick: Callable[[], object],
     ) -> None:
+        """`tick` is called ten times a second while it serves."""
+        self._upstream, self._notifier, self._tick = upstream, notifier, tick
         self._port = port
         self._http = http = config.http
-        self._connection = connection
+        self._connection = upstream.connection
         self._hurry = False
         super().__init__(
             uvicorn.Config(
-                build_app(connection, config, models, exposed=is_exposed(port.getsockname()[0])),
+                build_app(upstream, config, exposed=is_exposed(port.getsockname()[0])),
                 log_config=None,
                 access_log=False,
                 server_header=False,
@@ -45,23 +49,33 @@ class Gateway(uvicorn.Server):
             )
         )
 
-    def serve_all(self) -> None:
+    def check(self, config: Config) -> None:
+        """A reload must not leave open a port that needs a key."""
+        require_keys(config, self._port.getsockname()[0])
+
+    def adopt(self, config: Config, models: list[CatalogueEntry]) -> None:
+        self._http.keys = config.http.keys
+        self._upstream.offer(models)
+
+    def serve_all(self, say: Callable[[str], object]) -> None:
         """Return after SIGTERM or SIGINT, or once the connection has ended."""
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self.handle_exit)
         host, port = self._port.getsockname()[:2]
         host = f"[{host}]" if ":" in host else host
         scheme = "https" if self._http.tls_cert else "http"
-        print(f"Serving {scheme}://{host}:{port}/v1", file=sys.stderr)
+        say(f"Serving {scheme}://{host}:{port}/v1")
         self.run([self._port])
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self._hurry, self.should_exit = self.should_exit, True
 
     async def on_tick(self, counter: int) -> bool:
+        self._tick()
         return await super().on_tick(counter) or self._connection.ended
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._notifier.stopping()
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._keep_the_deadline)
             await super().shutdown(sockets)

@@ -65,6 +65,18 @@ class WorkerProcess:
     def kill(self) -> None:
         self._process.kill()
 
+    def drain(self) -> None:
+        """Windows has no signal that asks, so there the worker is told to stop at once."""
+        if os.name == "nt":
+            return self.tell(b"")
+        self._process.terminate()
+
+    def tell(self, line: bytes) -> None:
+        assert self._process.stdin
+        with suppress(OSError, ValueError):
+            self._process.stdin.write(line + b"\n")
+            self._process.stdin.flush()
+
     def finish(self) -> int:
         """Ask it to stop, then terminate it, then kill it. Returns its exit code."""
         process = self._process

@@ -1,5 +1,6 @@
 """Keeps one worker running, from a thread of its own."""
 
+import logging
 import signal
 import threading
 import time
@@ -7,10 +8,13 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
+import msgspec
+
 from stoker.config import Supervision
 from stoker.supervision.process import WorkerProcess
 from stoker_protocol.errors import WorkerUnavailableError
-from stoker_protocol.settings import CANNOT_START, WorkerSettings
+from stoker_protocol.service import LogFormatter
+from stoker_protocol.settings import CANNOT_START, IDLE, WorkerSettings
 
 _TICK = 0.25
 _WINDOW = 60.0
@@ -41,7 +45,7 @@ class Supervisor:
         settings: WorkerSettings,
         policy: Supervision,
         write_log: Callable[[str], object],
-        on_give_up: Callable[[WorkerUnavailableError], object],
+        on_give_up: Callable[[WorkerUnavailableError], object] = lambda _: None,
     ) -> None:
         self._settings = settings
         self._policy = policy
@@ -52,10 +56,27 @@ class Supervisor:
         self._stopping = threading.Event()
         self.ready = threading.Event()
         """Set once the first worker is ready."""
+        self.healthy = False
+        """Whether a worker has just given a sign of life, which one that has hung does not."""
+        self._draining = False
+        self._formatter = LogFormatter(settings.log_format)
         self.failure: WorkerUnavailableError | None = None
         # On Linux, a worker dies with the thread that started it.
         self._thread = threading.Thread(target=self._run, name="stoker-supervisor", daemon=True)
         self._thread.start()
+
+    @property
+    def running(self) -> bool:
+        return self._thread.is_alive()
+
+    def reconfigure(self, settings: WorkerSettings) -> None:
+        self._settings = settings
+        self._news.set()
+
+    def drain(self) -> None:
+        """Let the worker finish what it has, up to its deadline, and start no other."""
+        self._draining = True
+        self._news.set()
 
     def stop(self) -> None:
         self._stopping.set()
@@ -66,12 +87,13 @@ class Supervisor:
         backoff, failed_starts = Backoff(self._policy), 0
         while True:
             try:
-                worker = WorkerProcess(self._settings, self._log, self._news)
+                worker = WorkerProcess(told := self._settings, self._pass_on, self._news)
             except OSError as cause:
                 return self._give_up(str(cause), [])
-            self._watch(worker)
+            self._watch(worker, told)
+            self.healthy = False
             code = worker.finish()
-            if self._stopping.is_set():
+            if self._stopping.is_set() or self._draining or code == IDLE:
                 return
             failed_starts = 0 if worker.ready else failed_starts + 1
             hopeless = code == CANNOT_START and not self.ready.is_set()
@@ -80,12 +102,12 @@ class Supervisor:
             delay = backoff.next_delay(time.monotonic())
             when = f" in {delay:g} s" if delay else ""
             self._warn(f"Worker {worker.pid} {_describe(code)}. Starting another{when}.")
-            if self._stopping.wait(delay):
+            if self._stopping.wait(delay) or self._draining:
                 return
 
-    def _watch(self, worker: WorkerProcess) -> None:
+    def _watch(self, worker: WorkerProcess, told: WorkerSettings) -> None:
         """Silence is counted in ticks and not read from a clock, so that a suspend is no hang."""
-        heard, silent = 0, 0.0
+        heard, silent, draining = 0, 0.0, False
         while worker.running and not self._stopping.is_set():
             self._news.wait(_TICK)
             self._news.clear()
@@ -93,6 +115,12 @@ class Supervisor:
                 self.ready.set()
             silent = silent + _TICK if worker.signs_of_life == heard else 0.0
             heard = worker.signs_of_life
+            self.healthy = heard > 0 and silent < 1
+            if told is not self._settings:
+                worker.tell(msgspec.json.encode(told := self._settings))
+            if self._draining and not draining:
+                draining = True
+                worker.drain()
             if silent > (self._policy.hang_seconds if heard else self._time_to_start):
                 self._warn(f"Worker {worker.pid} has been silent for {silent:.0f} s")
                 # A cold disk can make a sound worker slow to start, so the next gets longer.
@@ -108,7 +136,12 @@ class Supervisor:
 
     def _warn(self, message: str) -> None:
         if self._settings.log_level not in ("ERROR", "SILENT"):
-            self._log(f"{time.strftime('%Y-%m-%d %H:%M:%S')} WARNING {message}")
+            self._log(self._formatter.line(logging.WARNING, message))
+
+    def _pass_on(self, line: str) -> None:
+        """What a dying worker's libraries print is in no format."""
+        is_record = line.startswith("{")
+        self._log(line if is_record else self._formatter.announcement(logging.ERROR, line))
 
     def _log(self, line: str) -> None:
         with suppress(OSError, ValueError):  # A full disk or a closed terminal stops no worker.

@@ -1,6 +1,5 @@
 """Binds the socket so that only those who should can reach it."""
 
-import ipaddress
 import os
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
@@ -11,10 +10,13 @@ import msgspec
 import zmq
 
 from stoker_engine.logs import log
+from stoker_protocol.endpoints import check_endpoint
 from stoker_protocol.errors import ConfigError
-from stoker_protocol.settings import ADDRESS_SCHEME, Address, WorkerSettings
+from stoker_protocol.settings import Address, WorkerSettings
 
 Socket = zmq.Socket[bytes]
+
+_SECONDS_FOR_A_LOOK = 0.2  # `shared()` takes the lock for a moment, to see whether it is free.
 
 
 @dataclass(frozen=True)
@@ -22,50 +24,31 @@ class Binding:
     endpoint: str
     remote: bool
     """Whether its clients may be other people, who must not name files on this machine."""
+    allowed: set[str]
+    """The operator's list of client keys, which may be changed."""
     release: Callable[[], None]
 
 
 def bind(socket: Socket, settings: WorkerSettings) -> Binding:
-    endpoint = settings.endpoint
+    endpoint, allowed = settings.endpoint, set(settings.allowed_clients)
     scheme, _, place = endpoint.partition("://")
-    remote = settings.secret_key is not None
+    remote = check_endpoint(settings) or settings.secret_key is not None
     with ExitStack() as stack:
         try:
             if settings.secret_key:
-                _require_keys(socket, settings.secret_key, settings.allowed_clients, stack)
-            if endpoint.startswith(ADDRESS_SCHEME) and not remote:
-                _bind_behind_file(socket, _claim(Path(place), stack), stack)
-            elif scheme == "ipc" and place:
+                _require_keys(socket, settings.secret_key, allowed, stack)
+            if scheme == "file":
+                _bind_behind_file(socket, settings.address_host, _claim(Path(place), stack), stack)
+            elif scheme == "ipc":
                 _bind_ipc(socket, Path(place), stack)
-            elif scheme == "tcp":
-                remote |= _bind_tcp(socket, place, protected=remote or settings.insecure)
-                endpoint = socket.getsockopt_string(zmq.LAST_ENDPOINT)
             else:
-                raise ConfigError(f"Cannot bind {endpoint}: use ipc://PATH or tcp://HOST:PORT")
+                socket.ipv6 = place.startswith("[")
+                socket.bind(endpoint.replace("://localhost:", "://127.0.0.1:"))
+                endpoint = socket.getsockopt_string(zmq.LAST_ENDPOINT)
         except (zmq.ZMQError, OSError) as cause:
             reason = zmq.strerror(cause.errno) if cause.errno else cause
             raise ConfigError(f"Cannot bind {endpoint}: {reason}") from None
-        return Binding(endpoint, remote, stack.pop_all().close)
-
-
-def _bind_tcp(socket: Socket, place: str, *, protected: bool) -> bool:
-    """Return whether other machines can reach it."""
-    host, _, port = place.rpartition(":")
-    if not host or not (port == "*" or (port.isdigit() and int(port) < 2**16)):
-        raise ConfigError(f"Cannot bind tcp://{place}: use tcp://HOST:PORT, with a port to 65535")
-    host = "127.0.0.1" if host == "localhost" else host
-    try:
-        exposed = not ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        exposed = True
-    if exposed and not protected:
-        raise ConfigError(
-            f"tcp://{place} can be reached from other machines. Make keys with `stoker keygen`"
-            " and pass --key and --allow, or pass --insecure."
-        )
-    socket.ipv6 = host.startswith("[")
-    socket.bind(f"tcp://{host}:{port}")
-    return exposed
+        return Binding(endpoint, remote, allowed, stack.pop_all().close)
 
 
 def _bind_ipc(socket: Socket, path: Path, stack: ExitStack) -> None:
@@ -85,12 +68,13 @@ def _bind_ipc(socket: Socket, path: Path, stack: ExitStack) -> None:
         os.umask(usual)
 
 
-def _bind_behind_file(socket: Socket, path: Path, stack: ExitStack) -> None:
-    """A loopback port is open to every user, so it takes keys that only this user can read."""
+def _bind_behind_file(socket: Socket, host: str, path: Path, stack: ExitStack) -> None:
+    """A port is open to every user, so it takes keys that only this user can read."""
     server_public, server_secret = (key.decode() for key in zmq.curve_keypair())
     client_public, client_secret = (key.decode() for key in zmq.curve_keypair())
     _require_keys(socket, server_secret, [client_public], stack)
-    socket.bind("tcp://127.0.0.1:*")
+    socket.ipv6 = ":" in host
+    socket.bind(f"tcp://[{host}]:*" if socket.ipv6 else f"tcp://{host}:*")
     address = Address(socket.getsockopt_string(zmq.LAST_ENDPOINT), server_public, client_secret)
     partial = path.with_name(path.name + ".partial")
     with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
@@ -104,7 +88,7 @@ def _claim(path: Path, stack: ExitStack) -> Path:
 
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     try:
-        stack.enter_context(FileLock(f"{path}.lock", timeout=0, mode=0o600))
+        stack.enter_context(FileLock(f"{path}.lock", timeout=_SECONDS_FOR_A_LOOK, mode=0o600))
     except Timeout:
         raise ConfigError(f"Another worker is already running at {path}") from None
     stack.callback(path.unlink, missing_ok=True)
@@ -125,7 +109,7 @@ def _require_keys(
     from zmq.auth.thread import ThreadAuthenticator
 
     authenticator = ThreadAuthenticator(socket.context, log=log.getChild("auth"))
-    authenticator.configure_curve_callback("*", _AllowList(frozenset(allowed)))
+    authenticator.configure_curve_callback("*", _AllowList(allowed))
     authenticator.start()
     stack.callback(authenticator.stop)
     socket.curve_secretkey = secret_key.encode()

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from stoker_engine.logs import log
+from stoker_engine.logs import about, log
 from stoker_engine.server.router import Peer, Router
 from stoker_engine.store.report import Report
 from stoker_protocol.codec import Encoding, throw
@@ -52,7 +52,7 @@ class Call:
         self.finish(Return(self.uuid, content))
 
     def fail(self, error: StokerError) -> None:
-        log.debug("%s: %s", self.uuid, type(error).__name__)
+        log.debug("%s: %s", self.uuid, type(error).__name__, extra=about(self.uuid))
         self.finish(throw(self.uuid, error))
 
     def finish(self, response: Response) -> None:

@@ -25,9 +25,7 @@ class Catalogue:
     ) -> Wanted:
         """A client's own catalogue is read first, and may point into the operator's."""
         name = name or self._default(session, embeds)
-        if options is None and (expected := session.expected.get(name)):
-            return expected
-        options = options or ChatOptions()
+        options = options or session.expected.get(name) or ChatOptions()
         wanted = _follow(Wanted(name, name, options, options), session.catalogue, operator=False)
         if not self.remote:
             return self._named_by_operator(wanted)

@@ -64,15 +64,21 @@ class Dispatcher:
         self._pipeline = Pipeline(self._errands, plugins, admission, decode_loop, settings, tasks)
         self._dialogue = Dialogue(self._pipeline, plugins)
         self._inventory = Inventory(pool, catalogue)
+        self._operator = Session()
+        self._pinned: list[Wanted] = []
 
     async def load_catalogue(self) -> None:
         """The operator's models are pinned, except one that may have to make way for its engine."""
-        operator = Session()
-        for wanted in self._catalogue.offered():
+        offered, pool = self._catalogue.offered(), self._errands.pool
+        for wanted in self._pinned:
+            if wanted not in offered:
+                pool.unload(self._operator, wanted.source)
+        self._pinned = offered
+        for wanted in offered:
             options = with_defaults(wanted.options, ChatOptions(pinned=not wanted.composition))
-            info = await self._load(operator, replace(wanted, load_options=options), 0, None)
-            if info.model_type == "embedding":
-                self._catalogue.embedders.add(wanted.name)
+            info = await self._load(self._operator, replace(wanted, load_options=options), 0, None)
+            embedders = self._catalogue.embedders
+            (embedders.add if info.model_type == "embedding" else embedders.discard)(wanted.name)
 
     def start(self, session: Session, call: Call, request: Work) -> None:
         resolve, errands = partial(self._catalogue.resolve, session), self._errands
@@ -152,8 +158,8 @@ class Dispatcher:
         self, session: Session, call: Call, params: m.ReloadParams, models: list[Wanted]
     ) -> ModelInfo | list[ModelInfo]:
         loaded = [await self._load(session, each, params.crashes, call) for each in models]
-        for wanted, info in zip(models, loaded, strict=True):
-            session.expect(wanted, embeds=info.model_type == "embedding")
+        for (name, options), info in zip(params.models, loaded, strict=True):
+            session.expect(name, options, embeds=info.model_type == "embedding")
         return loaded if isinstance(params.model_id, list) else loaded[0]
 
     async def _load(

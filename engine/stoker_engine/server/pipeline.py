@@ -12,7 +12,7 @@ from anyio.abc import TaskGroup
 
 from stoker_engine.decoding.loop import DecodeLoop
 from stoker_engine.jobs import attended
-from stoker_engine.logs import log
+from stoker_engine.logs import about, log
 from stoker_engine.model import Loaded, Model
 from stoker_engine.output.generation import Generation, Order
 from stoker_engine.plugins.registry import Plugins
@@ -87,7 +87,8 @@ class Pipeline:
             del session.open_streams[stream]
             if not streamed:
                 session.streams.pop(call.uuid, None)
-            log.info("%s: ended after %.2f s", call.uuid, time.monotonic() - call.received)
+            seconds = time.monotonic() - call.received
+            log.info("%s: ended after %.2f s", call.uuid, seconds, extra=about(call.uuid))
 
         stream.on_end = on_end
         stream.open(call)

@@ -9,7 +9,7 @@ from anyio.abc import TaskGroup
 from stoker_engine.backend import devices
 from stoker_engine.decoding.loop import DecodeLoop
 from stoker_engine.host import available_memory
-from stoker_engine.logs import TRACE, log
+from stoker_engine.logs import TRACE, about, log
 from stoker_engine.pool.pool import ModelPool
 from stoker_engine.server.call import Call, as_stoker_error
 from stoker_engine.server.catalogue import Catalogue
@@ -19,12 +19,23 @@ from stoker_engine.server.session import Session
 from stoker_engine.store.store import Store
 from stoker_protocol import messages as m
 from stoker_protocol.codec import BadFrameError, Encoding, decode_request, throw
-from stoker_protocol.errors import InvalidRequestError, OverloadedError, WorkerUnavailableError
+from stoker_protocol.errors import (
+    AccessDeniedError,
+    InvalidRequestError,
+    OverloadedError,
+    StokerError,
+    WorkerUnavailableError,
+)
 from stoker_protocol.options import LOG_LEVELS
 from stoker_protocol.results import PROTOCOL_VERSION, Pulse, Status
 from stoker_protocol.settings import WorkerSettings
 
 _WAITING_PER_STREAM = 8  # A client may have this many unanswered requests for each allowed stream.
+_STOPPING = WorkerUnavailableError("The worker is shutting down")
+_REVOKED = AccessDeniedError("This client's key is no longer allowed")
+
+_Key = tuple[str | None, str | bytes]
+"""A client: its CURVE key, and its own id or else its connection's."""
 
 
 class Server:
@@ -37,10 +48,10 @@ class Server:
         store = Store(Path(settings.home), offline=settings.offline)
         self._pool = ModelPool(store, decode_loop, settings)
         self._dispatcher = Dispatcher(settings, self._pool, self._catalogue, decode_loop, tasks)
-        self._sessions: dict[object, Session] = {}
+        self._sessions: dict[_Key, Session] = {}
         self._device = devices.describe(devices.find_gpus())
         self._pulse = Pulse(
-            uuid.uuid4().hex, PROTOCOL_VERSION, limits.lease_seconds, limits.max_frame_bytes
+            PROTOCOL_VERSION, uuid.uuid4().hex, limits.lease_seconds, limits.max_frame_bytes
         )
         self.ready = not settings.models
         tasks.start_soon(self._router.run)
@@ -49,6 +60,36 @@ class Server:
     async def load_catalogue(self) -> None:
         await self._dispatcher.load_catalogue()
         self.ready = True
+
+    async def reconfigure(self, new: WorkerSettings) -> None:
+        """Take new keys and a new catalogue. Open answers carry on, unless their key has gone."""
+        try:
+            self._settings = self._settings.reloaded(new)
+            allowed = self._router.binding.allowed
+            allowed.intersection_update(new.allowed_clients)
+            allowed.update(new.allowed_clients)
+            for key, session in list(self._sessions.items()):
+                if not self._allows(key[0]):
+                    session.refuse(_REVOKED)
+                    self._end_session(key)
+            self._catalogue.entries = {entry.model_id: entry for entry in new.models}
+            await self._dispatcher.load_catalogue()
+            log.info("The keys and the catalogue are reloaded")
+        except StokerError as error:
+            log.error("The config is not wholly reloaded: %s", error)
+
+    @property
+    def has_clients(self) -> bool:
+        return bool(self._sessions)
+
+    @property
+    def has_work(self) -> bool:
+        return any(session.has_work for session in self._sessions.values())
+
+    def start_draining(self) -> bool:
+        """Take no new work. False if that was so already."""
+        was_serving, self._pulse.draining = not self._pulse.draining, True
+        return was_serving
 
     def age(self, seconds: float) -> None:
         self._pool.expire()
@@ -61,8 +102,7 @@ class Server:
     def close(self) -> None:
         """Telling the clients lets them resume elsewhere without counting a crash."""
         for session in self._sessions.values():
-            for call in list(session.calls):
-                call.fail(WorkerUnavailableError("The worker is shutting down"))
+            session.refuse(_STOPPING)
         self._router.close()
 
     def _receive(self, peer: Peer, frames: list[bytes]) -> None:
@@ -74,8 +114,10 @@ class Server:
             request = decode_request(frame, self._limits)
         except BadFrameError as bad:
             return self._router.send(peer, bad.reply)
-        log.log(TRACE, "%s: %s", request.uuid, type(request).__name__)
+        log.log(TRACE, "%s: %s", request.uuid, type(request).__name__, extra=about(request.uuid))
         key = (peer.key, request.client_id or peer.id)
+        if not self._allows(peer.key):
+            return self._router.send(peer, Encoding.of(frame).encode(throw(request.uuid, _REVOKED)))
         if key not in self._sessions:
             if len(self._sessions) >= (most := self._limits.max_clients):
                 full = OverloadedError(f"The limit of {most} clients is reached (max_clients)")
@@ -84,16 +126,14 @@ class Server:
             scope = repr(key if request.client_id else (self._pulse.worker_id, key))
             self._sessions[key] = Session("" if self._settings.cache.shared else scope)
         session = self._sessions[key]
-        session.silent_seconds = 0.0
+        session.peer, session.silent_seconds = peer, 0.0
         call = Call(self._router, peer, frame, request.uuid, session.calls)
         try:
             self._dispatch(key, session, call, request)
         except Exception as cause:
             call.fail(as_stoker_error(cause))
 
-    def _dispatch(
-        self, key: object, session: Session, call: Call, request: m.WorkerRequest
-    ) -> None:
+    def _dispatch(self, key: _Key, session: Session, call: Call, request: m.WorkerRequest) -> None:
         match request:
             case m.NextChunk(content=pull):
                 self._check_waiting(session)
@@ -141,14 +181,19 @@ class Server:
                 call.reply(max(sizes, default=None) or available_memory())
             case _:
                 self._check_waiting(session)
+                if self._pulse.draining and call.uuid not in session.streams:
+                    return call.fail(_STOPPING)
                 self._dispatcher.start(session, call, request)
+
+    def _allows(self, key: str | None) -> bool:
+        return self._settings.secret_key is None or key in self._router.binding.allowed
 
     def _check_waiting(self, session: Session) -> None:
         most = max(_WAITING_PER_STREAM * self._limits.max_streams_per_client, 1024)
         if len(session.calls) > most:
             raise OverloadedError(f"This client has {most} unanswered requests", limit=most)
 
-    def _end_session(self, key: object) -> None:
+    def _end_session(self, key: _Key) -> None:
         session = self._sessions.pop(key)
         session.end()
         self._pool.forget(session)
@@ -171,7 +216,7 @@ class Server:
             models=self._pool.describe(),
             memory_budget=self._pool.budget.bytes,
             catalogue=list(self._catalogue.entries),
-            ready=self.ready,
+            ready=self.ready and not self._pulse.draining,
             clients=len(self._sessions),
             streams=sum(len(session.open_streams) for session in self._sessions.values()),
             queue=self._decode_loop.queue_status(),

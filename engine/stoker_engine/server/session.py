@@ -9,9 +9,10 @@ import anyio
 
 from stoker_engine.pool.entry import Wanted
 from stoker_engine.server.call import Call, as_stoker_error
+from stoker_engine.server.router import Peer
 from stoker_engine.server.stream import Stream
-from stoker_protocol.errors import AbortedError, StreamNotFoundError
-from stoker_protocol.options import CatalogueEntry, LogLevel
+from stoker_protocol.errors import AbortedError, StokerError, StreamNotFoundError
+from stoker_protocol.options import CatalogueEntry, ChatOptions, LogLevel
 from stoker_protocol.plugins import LogitProcessor
 from stoker_protocol.recap import Recap
 
@@ -53,13 +54,15 @@ class Memory:
 @dataclass(eq=False)
 class Session:
     cache_scope: str = ""
+    peer: Peer | None = None
+    """The connection that it last spoke on."""
     calls: set[Call] = field(default_factory=set)
     streams: dict[str, Stream] = field(default_factory=dict)
     open_streams: dict[Stream, Wanted] = field(default_factory=dict)
     latest_stream: str = ""
     tasks: list[Task] = field(default_factory=list)
-    expected: dict[str, Wanted] = field(default_factory=dict)
-    """What it has reloaded, by name."""
+    expected: dict[str, ChatOptions] = field(default_factory=dict)
+    """The options that it has reloaded each model with."""
     defaults: dict[bool, str] = field(default_factory=dict)
     """The last of those, by whether it makes embeddings."""
     memory: Memory = field(default_factory=Memory)
@@ -72,9 +75,19 @@ class Session:
     preparing: anyio.CapacityLimiter = field(default_factory=lambda: anyio.CapacityLimiter(2))
     embedding: anyio.CapacityLimiter = field(default_factory=lambda: anyio.CapacityLimiter(2))
 
-    def expect(self, wanted: Wanted, *, embeds: bool) -> None:
-        self.expected.pop(wanted.name, None)
-        self.expected[wanted.name], self.defaults[embeds] = wanted, wanted.name
+    @property
+    def has_work(self) -> bool:
+        """Whether it is owed anything, and is still connected to be given it."""
+        owed = self.tasks or not all(each.delivered for each in self.streams.values())
+        return bool(owed and self.peer and self.peer.alive)
+
+    def refuse(self, error: StokerError) -> None:
+        for call in list(self.calls):
+            call.fail(error)
+
+    def expect(self, name: str, options: ChatOptions, *, embeds: bool) -> None:
+        self.expected.pop(name, None)
+        self.expected[name], self.defaults[embeds] = options, name
         if len(self.expected) > _REMEMBERED_MODELS:
             del self.expected[next(iter(self.expected))]
 

@@ -53,6 +53,8 @@ class Stream:
         self.on_end: Callable[[], None] = lambda: None
         self.observers: list[Callable[[Chunk], object]] = []
         self.ended = False
+        self.delivered = False
+        """Whether its reader has been sent the end."""
         self.unread_seconds = 0.0
 
     def open(self, call: Asker) -> None:
@@ -122,6 +124,7 @@ class Stream:
         if not self.ended:
             if self.started:
                 self._decode_loop.abort(self)
+            self.delivered = not self.started
             self._error = copy.copy(error)  # Its traceback holds the request.
             self._end()
             self._settle()
@@ -183,4 +186,5 @@ class Stream:
             self._confirm(self._confirmed + 1)
         else:
             pull.call.reply(None)
+        self.delivered = self.ended and (pull.after is not None or not self._chunks)
         return True

@@ -1,0 +1,175 @@
+"""A supervised worker as a service, with its gateway if it has one."""
+
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+
+import msgspec
+import zmq
+
+from stoker import places
+from stoker.config import Config
+from stoker.core.connection import Connection
+from stoker.core.courier import log
+from stoker.gateway.port import check_port, open_port
+from stoker.supervision.ownership import owning
+from stoker.supervision.supervisor import Supervisor
+from stoker_protocol.endpoints import check_endpoint
+from stoker_protocol.errors import AbortedError, ConfigError, StokerError
+from stoker_protocol.options import LOG_LEVELS, CatalogueEntry
+from stoker_protocol.service import LogFormatter, Notifier
+from stoker_protocol.settings import CANNOT_START, Address, WorkerSettings
+
+_TICK = 0.05
+_write = partial(print, file=sys.stderr, flush=True)
+
+
+def start_logging(config: Config) -> Callable[[str], None]:
+    """Libraries keep to warnings. Returns what announces a line, whatever the level."""
+    handler, formatter = logging.StreamHandler(), LogFormatter(config.log_format)
+    handler.setFormatter(formatter)
+    logging.basicConfig(handlers=[handler])
+    log.setLevel(LOG_LEVELS[config.log_level])
+    return lambda message: _write(formatter.announcement(logging.INFO, message))
+
+
+def check_service(config: Config) -> WorkerSettings:
+    """Refuse what can be seen to be wrong without binding or loading anything."""
+    settings = config.for_worker(config.endpoint, places.find_home(), supervised=True)
+    check_endpoint(settings)
+    if config.endpoint.startswith("tcp://") and config.endpoint.endswith((":*", ":0")):
+        raise ConfigError(f"Cannot serve at {config.endpoint}: each new worker needs the same port")
+    if config.http.address:
+        check_port(config)
+    for plugin in settings.plugins:
+        if plugin.folder is None:
+            raise ConfigError(f"There is no plugin module {plugin.module}")
+    for entry in config.models:
+        if entry.source.lower().endswith(".gguf") and not os.path.exists(entry.source):
+            raise ConfigError(f"The model file does not exist: {entry.source}")
+    return settings
+
+
+class Reloader:
+    """Reads the config again after SIGHUP. One that is at fault changes nothing."""
+
+    def __init__(self, read: Callable[[], Config], *appliers: Callable[[Config], None]) -> None:
+        self._read, self._asked = read, False
+        self.appliers = [*appliers]
+        if hasattr(signal, "SIGHUP"):
+            signal.signal(signal.SIGHUP, lambda *_: setattr(self, "_asked", True))
+
+    def tick(self) -> None:
+        if self._asked:
+            self._asked = False
+            try:
+                config = self._read()
+                for apply in self.appliers:
+                    apply(config)
+                log.info("The config is reloaded")
+            except StokerError as error:
+                log.error("The config is not reloaded: %s", error)
+
+
+class Service:
+    def __init__(self, read: Callable[[], Config]) -> None:
+        self._config = read()
+        self._gateway_keys = (
+            [key.decode() for key in zmq.curve_keypair()] if self._config.key else []
+        )
+        self._settings = self._settings_for(self._config)
+        self._say = start_logging(self._config)
+        self._notifier = Notifier()
+        self._reloader = Reloader(read, self._reconfigure)
+        self._stopping, self._hurry = threading.Event(), threading.Event()
+
+    def run(self) -> int:
+        """Return the exit code."""
+        config, endpoint = self._config, self._settings.endpoint
+        with ExitStack() as stack:
+            port = open_port(config) if config.http.address else None
+            if not stack.enter_context(owning(endpoint, seconds=1)):
+                raise ConfigError(f"Another worker is already running at {endpoint}")
+            self._obey_signals()
+            self._supervisor = Supervisor(self._settings, config.supervisor, _write)
+            stack.callback(self._drain)
+            self._with_gateway(port) if port else self._alone()
+        if (failure := self._supervisor.failure) is None:
+            return 0
+        if failure.details["exit_code"] != CANNOT_START:  # The worker's log has the rest.
+            self._say(f"error: {failure.message.splitlines()[0]}")
+        return 1
+
+    def _alone(self) -> None:
+        announced = False
+        while self._tick() and not self._stopping.wait(_TICK):
+            if self._supervisor.ready.is_set() and not announced:
+                announced = True
+                self._say(f"Serving {self._settings.endpoint}")
+
+    def _with_gateway(self, port: socket.socket) -> None:
+        from stoker.gateway.one_worker import OneWorker
+        from stoker.gateway.server import Gateway  # This is slow, so the worker starts meanwhile.
+
+        def offered(config: Config) -> list[CatalogueEntry]:
+            return [CatalogueEntry(each.model_id, each.model_id) for each in config.models]
+
+        address = Address(places.dialled(self._settings.endpoint))
+        if secret := self._settings.secret_key:
+            server_key = zmq.curve_public(secret.encode()).decode()
+            address = Address(address.endpoint, server_key, self._gateway_keys[1])
+        connection = Connection([address], self._config.http.worker_timeout_seconds)
+
+        def tick() -> None:
+            if not self._tick() and self._supervisor.failure:
+                connection.shut(self._supervisor.failure)
+
+        upstream = OneWorker(connection, offered(self._config))
+        gateway = Gateway(port, self._config, upstream, self._notifier, tick)
+        self._reloader.appliers.insert(0, gateway.check)
+        self._reloader.appliers.append(lambda config: gateway.adopt(config, offered(config)))
+        try:
+            if not self._stopping.is_set():
+                gateway.serve_all(self._say)
+        finally:
+            connection.shut(AbortedError("The gateway has stopped"))
+            self._stopping.set()
+            self._obey_signals()
+
+    def _tick(self) -> bool:
+        """Return whether there is still a worker to serve."""
+        self._reloader.tick()
+        if self._supervisor.ready.is_set():
+            self._notifier.ready()
+        if self._supervisor.healthy:
+            self._notifier.healthy()
+        return self._supervisor.running
+
+    def _drain(self) -> None:
+        self._notifier.stopping()
+        self._supervisor.drain()
+        while self._tick() and not self._hurry.wait(_TICK):
+            pass
+        self._supervisor.stop()
+
+    def _obey_signals(self) -> None:
+        def stop(*_: object) -> None:
+            (self._hurry if self._stopping.is_set() else self._stopping).set()
+
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, stop)
+
+    def _settings_for(self, config: Config) -> WorkerSettings:
+        """The gateway is a client like any other, and needs a key too."""
+        settings = check_service(config)
+        allowed = [*settings.allowed_clients, *self._gateway_keys[:1]]
+        return msgspec.structs.replace(settings, allowed_clients=allowed)
+
+    def _reconfigure(self, config: Config) -> None:
+        self._supervisor.reconfigure(self._settings.reloaded(self._settings_for(config)))

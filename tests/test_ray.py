@@ -1,0 +1,126 @@
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+import stoker
+from tests.http_kit import events
+from tests.kit import HELLO, eventually, is_idle, say
+from tests.ray_kit import cluster, replica_states
+
+pytestmark = [pytest.mark.ray, pytest.mark.timeout(300)]
+
+FIXED = {"seed": 1, "max_tokens": 60, "ignore_eos": True, "stream": True}
+QUICK = {"upscale_delay_s": 0, "downscale_delay_s": 3, "metrics_interval_s": 0.5}
+SCALING = QUICK | {
+    "look_back_period_s": 1,
+    "min_replicas": 1,
+    "max_replicas": 2,
+    "target_ongoing_requests": 2,
+}
+
+
+@pytest.fixture(scope="module")
+def site(models):
+    config = {
+        "models": [{"model_id": name, "model": models[name]} for name in ("dense", "embedder")]
+    }
+    slow = {"PYTHONPATH": str(Path(__file__).parent / "faults"), "SECONDS_PER_STEP": "0.01"}
+    scaling = {"name": "Replica", "autoscaling_config": SCALING}
+    arguments = {"config": config | {"drain_seconds": 1}, "streams": 8}
+    with cluster(arguments, [scaling], **slow) as site:
+        eventually(lambda: replica_states() == {"RUNNING": 1}, 120)
+        site.home = Path(os.environ["STOKER_HOME"])
+        eventually(lambda: is_up(site), 60)
+        yield site
+
+
+def is_up(site):
+    with suppress(ConnectionError):
+        return site.fetch("/ready").status == 200
+
+
+def text_of(lines):
+    return "".join(each["choices"][0]["delta"]["content"] for each in lines)
+
+
+@contextmanager
+def load(site, clients):
+    """Keep asking. Every answer must be whole, and the same."""
+    expected, done = text_of(events(site.chat(**FIXED))), []
+
+    def keep_asking(client):
+        while not done and client < clients[0]:
+            assert text_of(events(site.chat(**FIXED))) == expected
+
+    with ThreadPoolExecutor(clients[0]) as pool:
+        asking = pool.map(keep_asking, range(clients[0]))
+        try:
+            yield
+        finally:
+            done.append(True)
+        list(asking)
+
+
+@contextmanager
+def workers(site):
+    """A client of each replica's worker."""
+    with ExitStack() as stack:
+        folders = [
+            each
+            for each in site.home.glob("run/*/worker.json")
+            if psutil.pid_exists(int(each.parent.name.split("-")[1]))
+        ]
+        yield [stack.enter_context(stoker.connect(f"file://{each}")) for each in folders]
+
+
+def test_it_has_the_same_routes(site):
+    assert [each.id for each in site.sdk().models.list()] == ["dense", "embedder"]
+    assert (
+        site.chat(max_tokens=2).status == site.fetch("/v1/embeddings", {"input": "a"}).status == 200
+    )
+    assert (site.chat(model="absent").status, site.chat(messages=say("a" * 9000)).status) == (
+        404,
+        400,
+    )
+    assert site.metrics()["stoker_requests_total", "anonymous", "ok"] == 2
+
+
+def test_a_hang_up_frees_the_worker(site):
+    body = {"messages": say("Hi"), "n": 8, **FIXED, "max_tokens": 8000}
+    with workers(site) as [worker]:
+        with closing(site.open("/v1/chat/completions", body)):
+            eventually(lambda: worker.status().streams)
+        eventually(lambda: is_idle(worker))
+
+
+def test_it_scales_to_two_and_back_and_a_stream_outlives_its_replica(site):
+    long, clients = FIXED | {"max_tokens": 500}, [12]
+    expected = text_of(events(site.chat(**long)))
+    with load(site, clients):
+        eventually(lambda: replica_states() == {"RUNNING": 2}, 120)
+        with workers(site) as both:
+            eventually(lambda: all(each.status().streams for each in both))  # The overflow.
+            clients[0] = 4
+            eventually(lambda: sum(each.status().streams for each in both) <= 4)
+            for topic in range(8):
+                chat = say(f"{topic}" * 99)
+                for turn in range(3):
+                    usage = json.loads(site.chat(messages=chat, max_tokens=1).text)["usage"]
+                    assert (usage["prompt_tokens_details"]["cached_tokens"] > 99) == (turn > 0)
+                    chat += [{"role": "assistant", "content": "Yes"}, *say("More")]
+            with closing(site.open("/v1/chat/completions", {"messages": HELLO, **long})) as open_:
+                response = open_.getresponse()
+                first = response.readline()
+                busiest = max((each.status() for each in both), key=lambda status: status.streams)
+                psutil.Process(busiest.pid).parent().kill()
+                response.text = (first + response.read()).decode()
+        assert text_of(events(response)) == expected
+        assert site.metrics()["stoker_worker_restarts_total",] == 1
+        eventually(lambda: replica_states() == {"RUNNING": 2}, 120)
+        clients[0] = 1
+        eventually(lambda: replica_states() == {"RUNNING": 1}, 120)

@@ -1,0 +1,87 @@
+import os
+import signal
+import subprocess
+import sys
+import threading
+
+import msgspec
+import psutil
+import pytest
+import zmq
+
+import stoker
+from stoker.places import default_endpoint
+from tests.kit import chat, eventually, fold, is_gone, refusal, take
+
+LONG = {"seed": 3, "max_tokens": 600, "ignore_eos": True}
+APP = """
+import sys, stoker
+with stoker.shared(idle_seconds=60) as client:
+    client.reload(sys.argv[1])
+    print(client.status().pid)
+"""
+
+
+@pytest.fixture
+def share(cleanup):
+    return lambda **keywords: cleanup.enter_context(stoker.shared(**{"idle_seconds": 1} | keywords))
+
+
+def test_apps_that_race_share_one_worker_that_outlives_them(share, models):
+    command = [sys.executable, "-c", APP, models["dense"]]
+    apps = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(10)]
+    [pid] = {int(app.communicate()[0]) for app in apps}
+    with share() as client:
+        status = client.status()
+    assert (status.pid, status.counters.loads) == (pid, 1)
+    psutil.Process(pid).parent().terminate()
+    eventually(lambda: is_gone(pid))
+
+
+def test_it_heals_after_a_kill_and_goes_when_it_is_idle(share, models):
+    client = share()
+    expected = fold(chat(client, model=models["dense"], **LONG))
+    stream = chat(client, model=models["dense"], **LONG)
+    chunks = take(stream, 5)
+    os.kill(psutil.Process(client.status().pid).ppid(), signal.SIGKILL)  # It leaves its socket.
+    assert fold([*chunks, *stream]) == expected
+    worker = psutil.Process(client.status().pid)
+    daemon = worker.ppid()
+    assert "already running" in refusal("serve")
+    client.close()
+    eventually(lambda: is_gone(worker.pid) and is_gone(daemon))
+    assert share().status().pid != worker.pid
+
+
+def test_it_uses_a_worker_that_is_running(share, command, connect):
+    worker = command("worker")
+    assert connect().status().pid == share().status().pid == worker.pid
+
+
+def test_it_says_why_it_cannot_start(share, home):
+    (home / "shared.toml").write_text('plugins = ["absent"]')
+    with pytest.raises(stoker.WorkerUnavailableError, match="No module named 'absent'"):
+        share().status()
+
+
+def test_another_version_of_the_protocol_is_named(connect, home):
+    (home / "run").mkdir()
+    with zmq.Context() as context, context.socket(zmq.ROUTER) as future:
+        future.linger, done = 0, threading.Event()
+        future.bind(default_endpoint(home))
+
+        def answer():
+            while not done.is_set():
+                if future.poll(20):
+                    peer, frame = future.recv_multipart()
+                    uuid = msgspec.msgpack.decode(frame)["uuid"]
+                    reply = {"kind": "heartbeat", "uuid": uuid, "content": {"protocol": 2}}
+                    future.send_multipart([peer, msgspec.msgpack.encode(reply)])
+
+        (thread := threading.Thread(target=answer)).start()
+        try:
+            with pytest.raises(stoker.WorkerUnavailableError, match=r"version 2 .* version 1"):
+                connect().status()
+        finally:
+            done.set()
+            thread.join()
