@@ -1,5 +1,6 @@
 """A plugin that uses each part of the interface."""
 
+import asyncio
 import os
 import sys
 
@@ -41,6 +42,11 @@ async def later(message):
     return [message]
 
 
+async def cancelled(_):
+    (task := asyncio.ensure_future(asyncio.sleep(9))).cancel()
+    await task
+
+
 async def count_words(request, context):
     """Has the model answer, instead, how long an embedding is and what another model said."""
     vectors = await context.embed(model=context.settings["embedder"], input="a")
@@ -57,6 +63,8 @@ def register(plugins: stoker.plugins.Registry):
     handlers = {"echo": lambda message: message, "later": later, "die": die, "exit": sys.exit}
     for name, handler in (handlers | {"seen": lambda _: seen, "odd": lambda _: object()}).items():
         plugins.add_handler(name, handler)
+    plugins.add_handler("cancelled", cancelled)
+    plugins.add_handler("empty", lambda _: next(iter(())))
     plugins.add_logit_processor(Alphabet, model="letters")
     plugins.add_logit_processor(Faulty, model="faulty")
     plugins.add_engine("count", count_words)

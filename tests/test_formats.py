@@ -12,7 +12,7 @@ import pytest
 
 import stoker
 from tests import dialects
-from tests.kit import ENDLESS, HELLO, chat, fold, kill, only, take
+from tests.kit import ENDLESS, HELLO, chat, fold, kill, only, script, take
 
 PERSON = {
     "type": "object",
@@ -64,6 +64,21 @@ def test_the_other_kinds_of_format(client, wanted, expected):
         assert re.fullmatch(expected, text)
     text = client.completions.create(prompt="a", response_format=wanted, seed=1).choices[0].text
     assert re.fullmatch(expected, text)
+
+
+@pytest.mark.parametrize(
+    ("given", "tried"),
+    [
+        ({"type": "object", "properties": {"é": {"type": "null"}}}, '{"\\u00e9": 1}'),
+        ({"type": "string", "format": "date"}, '"2023-02-29"'),
+        ({"type": "object", "propertyNames": {"enum": ["a"]}}, '{"b": 1}'),
+    ],
+)
+def test_what_a_model_would_like_to_write_still_validates(spawn, faults, given, tried):
+    faults()
+    ends = dict.fromkeys(b'":1}', 8) | {125: 9}
+    [text] = answers(spawn(), schema(given), 1, messages=script(tried), logit_bias=ends)
+    jsonschema.validate(json.loads(text), given, format_checker=jsonschema.FormatChecker())
 
 
 def test_whitespace_cannot_run_on(client):

@@ -3,6 +3,7 @@ import string
 import pytest
 
 import stoker
+from stoker import keys
 from tests import sample_plugin
 from tests.kit import ENDLESS, chat, fold, is_idle, kill, refusal, take
 
@@ -24,7 +25,12 @@ def test_handlers_answer_and_each_fault_fails_only_its_request(plugged, open_wir
     assert plugged.custom_request("later", {"a": 1}) == [{"a": 1}]
     asked = {"requestName": "echo", "requestMessage": "é"}
     assert open_wire(plugged.endpoint).call("customRequest", asked) == "é"
-    for name, cause in {"exit": "SystemExit", "odd": "cannot be sent"}.items():
+    for name, cause in {
+        "exit": "Exit",
+        "odd": "be sent",
+        "cancelled": "Cancel",
+        "empty": "Stop",
+    }.items():
         with pytest.raises(stoker.PluginError, match=cause):
             plugged.custom_request(name)
     for name, cause in {"faulty": "Faulty raised KeyError", "broken": "missing"}.items():
@@ -69,3 +75,31 @@ def test_an_engine_calls_other_models_and_rewrites_the_request(plugged):
 def test_a_plugin_can_be_a_file_and_a_missing_one_stops_the_start(spawn):
     assert spawn(None, plugins=[sample_plugin.__file__]).custom_request("echo", 2) == 2
     assert "No module named 'absent'" in refusal("worker", "--plugin", "absent")
+
+
+def test_an_alias_keeps_the_operators_processor_and_engine(
+    command, connect, models, tmp_path, port
+):
+    (server, secret), (allowed, key) = (keys.generate(tmp_path / n) for n in ("server", "client"))
+    entries = {"letters": "", "guarded": 'engine = "broken"'}
+    (config := tmp_path / "stoker.toml").write_text(
+        "".join(
+            f'[[models]]\nmodel_id = "{n}"\nmodel = "{models["dense"]}"\n{more}\n'
+            for n, more in entries.items()
+        )
+    )
+    flags = ["--bind", endpoint := f"tcp://127.0.0.1:{port}", "--key", secret, "--allow", allowed]
+    command("worker", "--config", config, "--plugin", sample_plugin.__file__, *flags)
+    client = connect(endpoint, key=key, server_key=server)
+    own = [
+        {"model_id": "a", "model": "letters"},
+        {"model_id": "b", "model": "guarded", "engine": "caption"},
+    ]
+    client.set_app_config({"model_list": own})
+    assert fold(chat(client, model="a", max_tokens=3)).texts == {0: "abc"}
+    with pytest.raises(stoker.AccessDeniedError, match="engine"):
+        fold(chat(client, model="b"))
+    with pytest.raises(stoker.InvalidRequestError, match="only chats"):
+        client.completions.create(model="guarded", prompt="a")
+    with pytest.raises(stoker.AccessDeniedError, match="delete"):
+        client.models.delete("letters")

@@ -56,7 +56,7 @@ def test_a_model_that_cannot_fit_is_refused_with_the_sizes(spawn, copies, size):
 def test_a_newcomer_waits_for_a_stream_and_every_ending_lets_it_in(spawn, copies, connect):
     client, (a, b, _) = spawn(None, {"pool": {"max_models": 1}}), copies
     other, stages = connect(client.endpoint), []
-    stream = chat(client, model=a, **ENDLESS)
+    stream = chat(client, model=a, on_token=id, **ENDLESS | {"n": 16})
     take(stream, 1)
     with pytest.raises(stoker.ContextWindowSizeExceededError):
         client.completions.create(model=a, prompt="x" * 9000)
@@ -95,3 +95,24 @@ def test_a_busy_model_gives_way_in_the_end(spawn, copies, connect):
         eventually(lambda: loaded(owner))
         done.append(connect(owner.endpoint).reload(copies[1]))
         list(busy)
+
+
+def test_a_stream_that_no_one_reads_gives_way_and_carries_on_later(spawn, copies):
+    client, (a, b, _) = spawn(None, {"pool": {"max_models": 1}}), copies
+    keywords = ENDLESS | {"model": a, "seed": 1, "max_tokens": 600}
+    expected, stream = fold(chat(client, **keywords)), chat(client, **keywords)
+    chunks = take(stream, 1)
+    assert fold(chat(client, model=b, max_tokens=1))
+    assert fold([*chunks, *stream]) == expected
+
+
+def test_no_client_inherits_anothers_savings_or_loses_its_pin(spawn, connect, models):
+    client = spawn(None, {"pool": {"ttl_seconds": 0}})
+    client.reload(models["dense"], kv_cache_type="q8_0", flash_attention=True, pinned=True)
+    client.set_app_config({"model_list": [{"model_id": "it", "model": models["seeing"]}]})
+    client.reload(models["seeing"], pinned=True)
+    fold(chat(client, model="it", max_tokens=1))
+    connect(client.endpoint).reload(models["dense"], ttl_seconds=0.1)
+    assert client.status().counters.loads == 3
+    eventually(lambda: len(loaded(client)) == 2)
+    assert "seeing" in loaded(client)

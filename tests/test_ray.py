@@ -104,7 +104,8 @@ def test_it_scales_to_two_and_back_and_a_stream_outlives_its_replica(site):
     with load(site, clients):
         eventually(lambda: replica_states() == {"RUNNING": 2}, 120)
         with workers(site) as both:
-            eventually(lambda: all(each.status().streams for each in both))  # The overflow.
+            # The load is one conversation, which overflows its replica.
+            eventually(lambda: sum(each.status().counters.requests > 0 for each in both) == 2)
             clients[0] = 4
             eventually(lambda: sum(each.status().streams for each in both) <= 4)
             for topic in range(8):

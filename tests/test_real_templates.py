@@ -18,7 +18,7 @@ from stoker_protocol.requests import ChatCompletionRequest
 from tests import tiny_models
 from tests.dialects import SCHEMAS, TOOLS
 from tests.test_parsers import read
-from tests.test_tools import EVEN, ask, calls_of
+from tests.test_tools import EVEN, ask, calls_of, tool
 
 CACHE = Path(os.environ.get("UV_CACHE_DIR") or platformdirs.user_cache_path("uv"))
 SOURCES = [
@@ -45,9 +45,10 @@ def render(habits, *turns, **fields):
 
 
 def test_a_plain_chat(habits):
-    turns = [("system", "ONE"), ("user", "TWO"), ("assistant", "THREE"), ("user", "FOUR")]
+    roles = ["system", "developer", "user", "assistant", "system", "user"]
+    turns = [(role, f"TEXT{at}") for at, role in enumerate(roles)]
     rendered = render(habits, *turns)
-    assert [rendered.count(text) for _, text in turns] == [1] * 4
+    assert [rendered.count(text) for _, text in turns] == [1] * len(turns)
 
 
 def test_a_tool_round_trip_is_written_as_it_is_read(habits):
@@ -57,6 +58,11 @@ def test_a_tool_round_trip_is_written_as_it_is_read(habits):
     turns = [("user", "QUESTION"), ("assistant", None, {"tool_calls": calls}), *results]
     rendered = render(habits, ("system", "RULES"), *turns, tools=TOOLS)
     assert all(each in rendered for each in ("RULES", "The time", "RESULT0", "RESULT1"))
+    awkward = {
+        "a": {"type": ["string", "null"]},
+        "b": {"enum": [1, 2], "type": "integer", "default": 1},
+    }
+    assert "THEN" in render(habits, *turns, ("user", "THEN"), **tool({"properties": awkward}))
     syntax = habits.calls or HERMES
     answer = rendered.rpartition("QUESTION")[2].partition("RESULT")[0]
     answer = answer[answer.index("{") :] if syntax.leading else answer

@@ -195,3 +195,38 @@ def test_act_stops_calling_at_its_limit(spawn, faults):
     assert (results, outcome.limit_reached) == (['{"hour":3}'] * 2, True)
     with pytest.raises(stoker.InvalidRequestError, match="async"):
         client.act(script(NOW, END), [now])
+
+
+def tagged(**values):
+    written = "".join(f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in values.items())
+    return f"<tool_call>\n<function=f>\n{written}</function>\n</tool_call>"
+
+
+@pytest.mark.parametrize("family", ["Hermes", "Qwen XML"])
+def test_arguments_come_in_any_order_and_generated_schemas_work(spawn, faults, tmp_path, family):
+    faults()
+    properties = {
+        "a": {"type": "string", "nullable": True},
+        "b": {"anyOf": [{"type": "string"}, {"type": "integer"}]},
+        "c": {"$ref": "#/properties/d"},
+        "d": {"anyOf": [{"not": {}}, {"type": "number", "maximum": 1.7e308}]},
+        "e": {},
+    }
+    values = {"e": "hello", "c": 1.5, "b": 7, "a": "7"}
+    as_json = f"<tool_call>{json.dumps({'name': 'f', 'arguments': values})}</tool_call>"
+    client = spawn(dialects.write(tmp_path, family)[0])
+    messages = script(as_json if family == "Hermes" else tagged(**values), END)
+    answer = ask(client, messages, **tool({"properties": properties, "required": ["a"], "x-y": 1}))
+    assert json.loads(answer.choices[0].message.tool_calls[0].function.arguments) == values
+
+
+def test_a_blank_or_a_mention_of_the_marker_is_no_call(spawn, faults, tmp_path):
+    faults()
+    model, ids = dialects.write(tmp_path, "Hermes", words=[" yes"])
+    client, yes = spawn(model), {"type": "choice", "choices": ["no", "yes"]}
+    for opening in (["\nyes"], [" yes"], [ids[" yes"]]):
+        assert (
+            ask(client, script(*opening), response_format=yes).choices[0].message.content == "yes"
+        )
+    mention = ask(client, script("Use ", ids["<tool_call>"], " here", END)).choices[0]
+    assert mention.message.content == "Use <tool_call> here"

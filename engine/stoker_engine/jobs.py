@@ -85,6 +85,8 @@ async def on_new_thread(work: Callable[[], T]) -> T:
     def run() -> None:
         try:
             outcome.set_result(work())
+        except StopIteration as error:  # No future can carry this one.
+            outcome.set_exception(RuntimeError(repr(error)))
         except BaseException as error:
             outcome.set_exception(error)
 

@@ -51,7 +51,17 @@ class Loaded:
         layers = (None, self.options.gpu_layers, self._weights.gpu_layers)
         placed = options.gpu_layers in layers or not self._weights.has_gpu
         same = all(getattr(options, name) in (None, getattr(self.options, name)) for name in _EXACT)
-        return large_enough and placed and same
+        return large_enough and placed and same and not self._is_worse_than(options)
+
+    def _is_worse_than(self, options: ChatOptions) -> bool:
+        """What one client gave up for speed or memory, another must not lose without asking."""
+        own = self.options
+        given_up = {
+            "image_max_tokens": self.type == "VLM" and own.image_max_tokens is not None,
+            "kv_cache_type": (own.kv_cache_type or "").startswith("q"),
+            "gpu_layers": self._weights.has_gpu and own.gpu_layers == 0,
+        }
+        return any(lost and getattr(options, name) is None for name, lost in given_up.items())
 
     def size_for(self, options: ChatOptions) -> int:
         return options.context_window_size or min(self.context_size, self._natural_size)

@@ -33,6 +33,7 @@ async def run(settings: WorkerSettings, lifeline: Lifeline | None) -> None:
     start_backend()
     async with anyio.create_task_group() as tasks:
         await Worker(settings, lifeline, tasks).start()
+    os._exit(1)  # Its tasks never end unless something has gone wrong.
 
 
 class Worker:

@@ -15,7 +15,7 @@ class _At(Enum):
     KEY = auto()
     JSON_VALUE = auto()
     STRING = auto()
-    STRING_OR_NULL = auto()
+    STRING_OR_OTHER = auto()
     BETWEEN_CALLS = auto()
 
 
@@ -24,7 +24,7 @@ class CallReader(Scanner):
         self._toolbox = toolbox
         self._depth = 0
         self._in_string = self._escaped = False
-        self._undecided = b""
+        self._undecided = bytearray()
         self._begin(header, out)
 
     def _begin(self, header: Found, out: Parsed) -> None:
@@ -47,11 +47,8 @@ class CallReader(Scanner):
                 self._follow_json(byte)
             case _At.STRING:
                 _add(out, _IN_A_STRING.get(byte, byte))
-            case _At.STRING_OR_NULL if b"null".startswith(self._undecided + byte):
+            case _At.STRING_OR_OTHER:
                 self._undecided += byte
-            case _At.STRING_OR_NULL:
-                _add(out, b'"' + self._undecided + _IN_A_STRING.get(byte, byte))
-                self._at = _At.STRING
 
     def _follow_json(self, byte: bytes) -> None:
         if self._in_string:
@@ -80,8 +77,8 @@ class CallReader(Scanner):
         self._keys += 1
         if (bare := self._toolbox.bare.get((self._name, key))) is None:
             self._at = _At.JSON_VALUE
-        elif bare.nullable:
-            self._at, self._undecided = _At.STRING_OR_NULL, b""
+        elif bare.others:
+            self._at, self._bare, self._undecided = _At.STRING_OR_OTHER, bare, bytearray()
         else:
             self._at = _At.STRING
             _add(out, b'"')
@@ -89,8 +86,8 @@ class CallReader(Scanner):
     def _end_value(self, out: Parsed) -> None:
         if self._at is _At.STRING:
             _add(out, b'"')
-        elif self._at is _At.STRING_OR_NULL:
-            _add(out, b"null" if self._undecided == b"null" else b'"' + self._undecided + b'"')
+        elif self._at is _At.STRING_OR_OTHER:
+            _add(out, self._bare.as_json(bytes(self._undecided)))
         self._at = _At.KEY
 
 

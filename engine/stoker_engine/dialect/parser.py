@@ -8,7 +8,7 @@ from stoker_engine.dialect.notation import literal
 from stoker_engine.dialect.scanner import Cues, Found, Parsed, Scanner, compile_cues
 from stoker_engine.dialect.toolbox import Toolbox
 
-_GAP = 4  # Newlines that may follow a reasoning marker, and belong to no part's text.
+_GAP = 4  # Blanks that may follow a reasoning marker or open an answer, and are no part's text.
 
 
 class Stage(Enum):
@@ -36,8 +36,13 @@ class Parser(Scanner):
         """`verbatim` text has a format of its own, in which nothing is a cue."""
         self.stage, self.reasoning, self.toolbox = stage, reasoning, toolbox
         self.gap = _GAP if gap else 0
+        self.blanks = b"\n"
         self._by_stage = _cues_by_stage(reasoning, toolbox, verbatim)
+        self._has_reasoned = False
         self._calls: CallReader | None = None
+
+    def allow_blanks(self, blanks: bytes) -> None:
+        self.blanks, self.gap = blanks, _GAP
 
     def feed(self, data: bytes) -> Parsed:
         out = Parsed(reasoned=self.stage is Stage.REASONING)
@@ -48,9 +53,9 @@ class Parser(Scanner):
             if self.stage not in self._by_stage:
                 out.content += data[at:]
                 break
-            if self.gap and data[at] == ord("\n") and not self.held:
+            if self.gap and data[at] in self.blanks and not self.held:
                 self.gap -= 1
-                out.reasoned |= self.stage is not Stage.OPENING
+                out.reasoned |= self._has_reasoned
             else:
                 self.gap = 0
                 self.scan(data[at : at + 1], out)
@@ -77,7 +82,7 @@ class Parser(Scanner):
             case "open":
                 self.stage, self.gap, out.reasoned = Stage.REASONING, _GAP, True
             case "close":
-                self.stage, self.gap = Stage.ANSWERING, _GAP
+                self.stage, self.gap, self._has_reasoned = Stage.ANSWERING, _GAP, True
             case "answer":
                 self.stage = Stage.TEXT
             case "call":
@@ -100,7 +105,7 @@ def _cues_by_stage(
             asides = "|".join(map(literal, reasoning.asides))
             later |= {"open": opens, "answer": answer, "aside": asides}
         stages[Stage.ANSWERING] = ({} if verbatim else later) | {"answer": answer, "call": call}
-        stages[Stage.OPENING] = stages[Stage.ANSWERING] | {"open": opens}
+        stages[Stage.OPENING] = stages[Stage.ANSWERING] | {"open": r"[ \n]{0,2}" + opens}
         stages[Stage.REASONING] = {
             "close": r"\n{0,2}" + literal(reasoning.close),
             "call": call if toolbox and toolbox.syntax.from_reasoning else None,

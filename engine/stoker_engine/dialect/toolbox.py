@@ -1,7 +1,10 @@
 """The functions that one request may call, in its model's syntax."""
 
+import re
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Literal
+from types import NoneType
+from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -9,14 +12,25 @@ from msgspec import Struct
 from stoker_engine.dialect.families import CallSyntax
 from stoker_engine.dialect.notation import any_of, literal, pattern
 from stoker_engine.dialect.scanner import compile_cues
+from stoker_engine.grammar.schemas import resolved
 from stoker_protocol.formats import Schema
 from stoker_protocol.messages import Count
 
-# Keywords that constrain nothing.
-NOTES = frozenset(
-    {"$comment", "$id", "$schema", "default", "deprecated", "description", "examples", "title"}
+# Any other keyword is a note.
+_CONSTRAINING = re.compile(
+    r"\$(dynamic)?[rR]ef|type|enum|const|format|pattern|required|items|not|if|contains|multipleOf"
+    r"|(all|any|one)Of|uniqueItems|prefixItems|propertyNames|dependen\w+|unevaluated\w+"
+    r"|(min|max|exclusiveM)\w+|(additional|pattern)?[pP]roperties"
 )
-_NULL = {"type": "null"}
+_TYPES = frozenset({"array", "boolean", "integer", "null", "number", "object", "string"})
+_TYPE_NAMES = {
+    list: {"array"},
+    bool: {"boolean"},
+    int: {"integer", "number"},
+    NoneType: {"null"},
+    float: {"number"},
+    dict: {"object"},
+}
 
 
 @dataclass(frozen=True)
@@ -26,7 +40,14 @@ class BareString:
     choices: list[str] | None = None
     min_length: int = 0
     max_length: int | None = None
-    nullable: bool = False
+    others: frozenset[str] = frozenset()
+    """Other types that the value may have. Text that is JSON of one of them is taken as that."""
+
+    def as_json(self, text: bytes) -> bytes:
+        with suppress(msgspec.DecodeError, RecursionError, UnicodeError):
+            if _TYPE_NAMES.get(type(msgspec.json.decode(text)), set()) & self.others:
+                return text
+        return msgspec.json.encode(text.decode(errors="replace"))
 
 
 class Toolbox:
@@ -50,8 +71,12 @@ class Toolbox:
                         self.bare[name, key] = bare
 
 
+def constraints(schema: Any) -> Schema:
+    given = schema if isinstance(schema, dict) else {}
+    return {key: value for key, value in given.items() if _CONSTRAINING.fullmatch(key)}
+
+
 class _StringRules(Struct, rename="camel", forbid_unknown_fields=True):
-    type: Literal["string"] | list[Literal["string", "null"]] | None = None
     min_length: Count = 0
     max_length: Count | None = None
     enum: list[str] | None = None
@@ -59,27 +84,29 @@ class _StringRules(Struct, rename="camel", forbid_unknown_fields=True):
 
 
 def _as_bare_string(schema: Any, root: Schema) -> BareString | None:
-    """A string with any other constraint is written as JSON, where all of them are enforced."""
-    rules = _rules_of(schema, root)
-    options = rules["anyOf"] if rules.keys() == {"anyOf"} else None
-    if nullable := isinstance(options, list) and len(options) == 2 and _NULL in options:
-        rules = _rules_of(rules["anyOf"][rules["anyOf"][0] == _NULL], root)
+    """Unless each other type that it may have is unconstrained, it is all written as JSON."""
+    rules = constraints(
+        resolved(schema, root) if constraints(schema).keys() == {"$ref"} else schema
+    )
+    options = rules["anyOf"] if rules.keys() == {"anyOf"} else [rules]
+    if not isinstance(options, list):
+        return None
+    others, strings = set(), []
+    for option in (constraints(resolved(each, root)) for each in options):
+        kind = option.pop("type", "string" if option else [*_TYPES])
+        kinds = set(map(str, kind if isinstance(kind, list) else [kind]))
+        listing = option.keys() & {"enum", "const"}
+        if not kinds <= _TYPES or (
+            option and ("string" not in kinds or (listing and len(option) > 1))
+        ):
+            return None
+        others |= set() if listing else kinds - {"string"}
+        strings += [option] if "string" in kinds else []
     try:
-        given = msgspec.convert(rules, _StringRules)
+        [given] = msgspec.convert(strings, tuple[_StringRules])
     except msgspec.ValidationError:
         return None
-    if rules.keys() - {"type"} in ({"enum"}, {"const"}) and given.type in (None, "string"):
-        choices = given.enum if given.const is None else [given.const]
-        return BareString(choices, nullable=nullable) if choices else None
-    types = [given.type] if isinstance(given.type, str) else given.type or []
-    if "string" in types and not rules.keys() & {"enum", "const"}:
-        return BareString(None, given.min_length, given.max_length, nullable or "null" in types)
-    return None
-
-
-def _rules_of(schema: Any, root: Schema) -> Schema:
-    rules = {k: v for k, v in schema.items() if k not in NOTES} if isinstance(schema, dict) else {}
-    # Pydantic and msgspec write an enum as a reference.
-    if rules.keys() == {"$ref"} and isinstance(named := root.get("$defs"), dict):
-        return _rules_of(named.get(str(rules["$ref"]).removeprefix("#/$defs/")), {})
-    return rules
+    choices = given.enum if given.const is None else [given.const]
+    if choices == [] or (strings[0] and others - {"null"}):
+        return None
+    return BareString(choices, given.min_length, given.max_length, frozenset(others))

@@ -9,6 +9,7 @@ from typing import Any, assert_never
 import msgspec
 
 from stoker_engine.dialect.notation import any_of
+from stoker_engine.grammar.schemas import CHILDREN, NAMED_CHILDREN, enforceable, standing_alone
 from stoker_protocol import formats
 from stoker_protocol.codec import check_shape
 from stoker_protocol.errors import InvalidRequestError
@@ -26,9 +27,6 @@ Complaint = Callable[[bytes], str]
 _KEY_END = re.compile(rb'"(?:\s|\\[nrt])*:')  # Also in a schema that a Lark grammar holds.
 _RULE = re.compile(r"(?m)^[ \t]*[?!]?[\w.-]+[ \t]*[:\[]")
 _SECONDS_TO_LOCATE = 0.5
-_DEFINITIONS = ("$defs", "definitions")
-_NAMED_CHILDREN = (*_DEFINITIONS, "properties", "patternProperties")
-_CHILDREN = ("items", "prefixItems", "additionalProperties", "anyOf", "allOf", "oneOf")
 
 
 @dataclass(frozen=True)
@@ -98,14 +96,13 @@ def json_grammar(schema: Schema, *, space: str = " ") -> Schema:
     These options replace the schema's own, which could ask for constraints to be dropped.
     """
     separators = {"item_separator": f",{space}", "key_separator": f":{space}"}
-    return {"json_schema": schema | {"x-guidance": {"whitespace_flexible": False, **separators}}}
-
-
-def standing_alone(schema: Schema, root: Schema) -> Schema:
-    return schema | {key: root[key] for key in _DEFINITIONS if key in root}
+    # With `\\u`, a listed key could be spelt another way, and pass for one that is not.
+    options = separators | {"whitespace_flexible": False, "json_allowed_escapes": 'nrbtf\\"'}
+    return {"json_schema": schema | {"x-guidance": options}}
 
 
 def _schema_source(schema: Schema, place: str) -> Source:
+    schema = enforceable(schema)
     return Source.of([json_grammar(schema)], place, {place: schema})
 
 
@@ -148,11 +145,11 @@ def _gbnf_as_lark(text: str, place: str) -> str:
 
 def _children(place: str, schema: Schema) -> Iterator[tuple[str, Schema]]:
     found: list[tuple[str, Any]] = []
-    for key in (*_NAMED_CHILDREN, *_CHILDREN):
+    for key in (*NAMED_CHILDREN, *CHILDREN):
         value = schema.get(key)
         if isinstance(value, list):
             found += [(f"{place}.{key}[{at}]", each) for at, each in enumerate(value)]
-        elif isinstance(value, dict) and key in _NAMED_CHILDREN:
+        elif isinstance(value, dict) and key in NAMED_CHILDREN:
             found += [(f"{place}.{key}.{name}", each) for name, each in value.items()]
         else:
             found.append((f"{place}.{key}", value))

@@ -58,9 +58,11 @@ class Guide:
         if self._rules.strict and self._parser.stage is Stage.REASONING:
             logits[list(self._rules.vocabulary.ends)] = -np.inf
         elif self._rules.strict:
+            if self._opens_after_a_blank(token := sample(logits.copy(), 0)):
+                return token
             logits[~self._openings()] = -np.inf
         # One token can both begin a call or a format and break it, which no mask foresees.
-        for attempt in count():
+        for attempt in count(int(self._rules.strict)):
             token = sample(logits.copy(), attempt)
             trial = copy.copy(self._parser)
             grammar, text = self._settled(trial, trial.feed(self._rules.alphabet.shown(token)))
@@ -82,6 +84,16 @@ class Guide:
         if not fits:
             raise _stuck(f"it is too complex, or does not allow the token {token}")
 
+    def _opens_after_a_blank(self, token: int) -> bool:
+        """Such as SentencePiece's " yes", which the format's own mask would not allow."""
+        data, parser = self._rules.alphabet.shown(token), self._parser
+        if not (parser.gap and data and data[0] in parser.blanks):
+            return False
+        trial = copy.copy(parser)
+        grammar, text = self._settled(trial, trial.feed(data))
+        needs_lead_in = parser.reasoning and parser.reasoning.answer
+        return bool(grammar and not needs_lead_in and grammar.after(text))
+
     def _settled(self, parser: Parser, parsed: Parsed) -> tuple[Grammar | None, bytes]:
         """The grammar that has just come to apply, with the text that it has to catch up on."""
         if parser.stage is Stage.CALLS:
@@ -94,13 +106,13 @@ class Guide:
         return None, b""
 
     def _certain_call(self, token: int) -> "LLMatcher | None":
-        """A model that uses its own token for opening a call means one, whatever it writes next."""
+        """A model that starts a line with its own token for a call means one, whatever follows."""
         rules, held, reasoning = self._rules, self._parser.held, self._parser.reasoning
-        if not (
-            rules.calls and held and (rules.must_call or token in rules.vocabulary.special_ids)
-        ):
+        starts_a_line = not _is_text(self._parser) or b"\n" in held
+        signals = starts_a_line and token in rules.vocabulary.special_ids
+        if not (rules.calls and held and (rules.must_call or signals)):
             return None
-        if reasoning and any(each.encode().startswith(held) for each in reasoning.markers):
+        if reasoning and any(each.encode().startswith(held.lstrip()) for each in reasoning.markers):
             return None
         return rules.calls.after(held)
 
@@ -114,7 +126,8 @@ class Guide:
             tokens += self._towards(reasoning.answer, parser.held)
         elif not rules.must_call:
             grammars.append(rules.format)
-        tokens += [rules.alphabet.encode(b"\n" * n)[0] for n in (1, 2) if n <= parser.gap]
+        gap = parser.gap if reasoning and b"\n" in parser.blanks else 0
+        tokens += [rules.alphabet.encode(b"\n" * n)[0] for n in (1, 2) if n <= gap]
         allowed = np.zeros(rules.vocabulary.size, np.bool_)
         allowed[tokens] = True
         for grammar in grammars:

@@ -38,6 +38,10 @@ def rules_for(body: Body, model: Model, prompt_ending: str) -> Rules:
         rules = Rules(model.vocabulary, model.grammars.alphabet(), Parser(Stage.TEXT))
     if body.response_format:
         rules.format = model.grammars.compile(format_source(body.response_format), rules.alphabet)
+    if rules.strict and isinstance(body, ChatCompletionRequest):
+        # Many models open with a space or a newline. Unless the format does too, that is dropped.
+        starts = rules.format.after if rules.format else lambda _: None
+        rules.parser.allow_blanks(bytes(each for each in b" \n" if not starts(bytes([each]))))
     return rules
 
 

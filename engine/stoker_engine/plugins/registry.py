@@ -1,5 +1,6 @@
 """Loads plugins, and keeps what each raises to the request that it was serving."""
 
+import asyncio
 import importlib
 import inspect
 import sys
@@ -94,9 +95,19 @@ def blamed_on(who: str) -> Iterator[None]:
         if isinstance(error, ConnectionError):  # Its client would take this worker for stopping.
             raise PluginError(f"{who} raised {error!r}") from None
         raise
-    except (Exception, SystemExit, KeyboardInterrupt) as cause:
+    except BaseException as cause:
+        if isinstance(cause, asyncio.CancelledError) and _is_being_cancelled():
+            raise
         log.exception("%s failed", who)
         raise PluginError(f"{who} raised {cause!r}") from None
+
+
+def _is_being_cancelled() -> bool:
+    """A plugin that awaits a cancelled task of its own raises the same error."""
+    try:
+        return bool((task := asyncio.current_task()) and task.cancelling())
+    except RuntimeError:
+        return False
 
 
 def _add(known: dict[str, Any], name: str, value: object) -> None:

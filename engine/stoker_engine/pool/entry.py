@@ -1,6 +1,7 @@
 """A model as it is asked for, and as the pool holds it."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,6 +30,8 @@ class Wanted:
     type: ModelType | None = None
     integrity: str | None = None
     composition: Composition | None = None
+    aliases: tuple[str, ...] = ()
+    """The catalogue ids that led from `name` to `source`."""
 
     @property
     def embeds(self) -> bool:
@@ -51,6 +54,8 @@ class Entry:
     last_user: object = None
     closed_by: set[object] = field(default_factory=set)
     """Loads that wait for its memory, and meanwhile keep new requests off it."""
+    yielders: set[Callable[[], object]] = field(default_factory=set)
+    """Each asks one of its users to let go, if that can be replayed and no one is reading it."""
 
     @property
     def pinned(self) -> bool:

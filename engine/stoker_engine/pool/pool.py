@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager, closing
 from functools import partial
 from pathlib import Path
@@ -27,6 +27,7 @@ from stoker_protocol.errors import (
     InvalidRequestError,
     ModelLoadError,
 )
+from stoker_protocol.options import with_defaults
 from stoker_protocol.results import ModelInfo
 from stoker_protocol.settings import WorkerSettings
 
@@ -72,13 +73,20 @@ class ModelPool:
 
     @asynccontextmanager
     async def use(
-        self, wanted: Wanted, files: ModelFiles, owner: object, report: Report, *, announce: bool
+        self,
+        wanted: Wanted,
+        files: ModelFiles,
+        owner: object,
+        report: Report,
+        *,
+        reloading: bool = False,
+        let_go: Callable[[], object] = lambda: None,
     ) -> AsyncIterator[Loaded]:
         """Hold a model that satisfies the options, loading one if there is none.
 
-        With `announce`, one that is there already is reported as if it had been loaded.
+        When `reloading`, one that is there already is reported as if it had been loaded.
         """
-        options = wanted.load_options
+        options, announce = wanted.load_options, reloading
         key = (files, wanted.type, repr([getattr(options, name) for name in LOAD_OPTIONS]))
         while (entry := self._find(files, wanted)) is None or entry.closed_by:
             if entry:
@@ -96,13 +104,16 @@ class ModelPool:
             if other.model.files != files:
                 other.sources.discard(wanted.source)
         entry.sources.add(wanted.source)
-        entry.owners[owner] = options
+        # Only a reload takes back a pin or a time to live.
+        entry.owners[owner] = with_defaults(options, None if reloading else entry.owners.get(owner))
+        entry.yielders.add(let_go)
         entry.unwanted, entry.last_user = False, owner
         entry.users += 1
         try:
             yield entry.model
         finally:
             entry.users -= 1
+            entry.yielders.discard(let_go)
             entry.used_at = time.monotonic()
             self._collect()
 

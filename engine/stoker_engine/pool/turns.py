@@ -7,7 +7,7 @@ from stoker_engine.pool.entry import Entry
 _SHORTEST_TURN = 2.0
 _LOADS_IN_A_TURN = 5
 _LINGER = 0.25  # A client's next request often follows its last within this time.
-_FIRST_PATIENCE = 5.0
+_FIRST_PATIENCE, _MOST_PATIENCE = 5.0, 30.0
 
 
 class Claim:
@@ -25,11 +25,13 @@ class Claim:
         self.close()
         if now - self._pressed_at > self._patience:
             # An answer that goes on and on must not keep other requests off its model for ever.
-            self._pressed_at, self._patience = now, 2 * self._patience
+            self._pressed_at, self._patience = now, min(2 * self._patience, _MOST_PATIENCE)
             return False
         self._closed = [each for each in victims if _had_its_turn(each, now)]
         for entry in self._closed:
             entry.closed_by.add(self)
+            for ask in list(entry.yielders):
+                ask()
         return all(not each.users and self._is_done(each, now) for each in victims)
 
     def close(self) -> None:

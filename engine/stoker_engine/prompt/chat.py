@@ -5,9 +5,16 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from stoker_engine.prompt.generic_tools import with_generic_tools, with_system
+from stoker_engine.prompt.generic_tools import with_generic_tools
 from stoker_engine.prompt.habits import Habits, as_parts
 from stoker_engine.prompt.markers import IMAGE
+from stoker_engine.prompt.reshaping import (
+    one_call_each,
+    simplified,
+    with_instructions_placed,
+    with_results_answered,
+    with_system,
+)
 from stoker_engine.prompt.template import Turn
 from stoker_protocol.completions import ToolCall
 from stoker_protocol.errors import InvalidRequestError
@@ -21,7 +28,7 @@ _RESERVED = {"add_generation_prompt", "bos_token", "eos_token", "messages", "str
 
 
 def render_chat(body: ChatCompletionRequest, created: int, habits: Habits, hide: Hide) -> str:
-    turns = list(_turns(body.messages, habits, hide))
+    turns = with_instructions_placed(list(_turns(body.messages, habits, hide)), habits)
     offered = [] if body.tool_choice == "none" else body.tools
     tools = [_hidden(_describe(tool.function), hide) for tool in offered]
     variables = _hidden(_variables(body), hide)
@@ -29,7 +36,7 @@ def render_chat(body: ChatCompletionRequest, created: int, habits: Habits, hide:
         if habits.calls is None:
             turns = with_generic_tools(turns, tools)
         else:
-            turns = turns if habits.takes_parallel_calls else list(_one_call_each(turns))
+            turns = turns if habits.takes_parallel_calls else list(one_call_each(turns))
             variables |= {"tools": tools} if tools else {}
     if turns[0]["role"] == "system" and not (
         habits.takes_system_before_a_result if turns[-1]["role"] == "tool" else habits.takes_system
@@ -37,7 +44,12 @@ def render_chat(body: ChatCompletionRequest, created: int, habits: Habits, hide:
         turns = with_system(turns[1:], turns[0]["content"], role="user")
     if habits.wants_parts:
         turns = [*map(as_parts, turns)]
-    return habits.template.render(turns, created, **variables)
+    try:
+        return habits.template.render(turns, created, **variables)
+    except InvalidRequestError:
+        if "tools" in variables:
+            variables["tools"] = simplified(tools)
+        return habits.template.render(with_results_answered(turns), created, **variables)
 
 
 def _turns(messages: list[Message], habits: Habits, hide: Hide) -> Iterator[Turn]:
@@ -90,17 +102,6 @@ def _id(given: str, habits: Habits) -> str:
     if habits.calls and habits.needs_short_ids and not (len(given) == 9 and given.isalnum()):
         return hashlib.sha256(given.encode()).hexdigest()[:9]
     return given
-
-
-def _one_call_each(turns: list[Turn]) -> Iterator[Turn]:
-    """Each further call of a turn gets its own, just before its result."""
-    waiting: dict[str, Turn] = {}
-    for turn in turns:
-        if call := waiting.pop(turn.get("tool_call_id", ""), None):
-            yield {"role": "assistant", "content": "", "tool_calls": [call]}
-        calls = turn.get("tool_calls", [])
-        waiting |= {call["id"]: call for call in calls[1:]}
-        yield turn | {"tool_calls": calls[:1]} if calls else turn
 
 
 def _describe(function: Function) -> Turn:

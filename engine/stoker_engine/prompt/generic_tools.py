@@ -3,6 +3,7 @@
 import json
 from functools import partial
 
+from stoker_engine.prompt.reshaping import with_system
 from stoker_engine.prompt.template import Turn
 
 _INSTRUCTIONS = """You can call these functions:
@@ -42,10 +43,3 @@ def with_generic_tools(turns: list[Turn], tools: list[Turn]) -> list[Turn]:
     if plain[0]["role"] == "system":
         text = f"{plain.pop(0)['content']}\n\n{text}"
     return with_system(plain, text, role="system")
-
-
-def with_system(turns: list[Turn], text: str, *, role: str) -> list[Turn]:
-    """Put instructions first, joined to the first turn if that has their role."""
-    if turns and turns[0]["role"] == role:
-        return [turns[0] | {"content": f"{text}\n\n{turns[0]['content']}"}, *turns[1:]]
-    return [{"role": role, "content": text}, *turns]

@@ -48,6 +48,13 @@ class Habits:
         return "PROBE_SYSTEM" in self._round_trip([_SHORT_ID], _SYSTEM)
 
     @cached_property
+    def takes_later_system(self) -> bool:
+        answer = {"role": "assistant", "content": "Yes", "reasoning_content": ""}
+        return (
+            self._try([_SYSTEM, _QUESTION, answer, _SYSTEM, _QUESTION]).count("PROBE_SYSTEM") == 2
+        )
+
+    @cached_property
     def needs_reasoning(self) -> bool:
         """Whether it refuses an earlier answer that has no `reasoning_content`."""
         answer = {"role": "assistant", "content": "Yes"}

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from stoker_engine.pool.entry import Composition, Wanted
 from stoker_engine.server.session import Session
-from stoker_protocol.errors import AccessDeniedError, ModelNotFoundError
+from stoker_protocol.errors import AccessDeniedError, InvalidRequestError, ModelNotFoundError
 from stoker_protocol.options import CatalogueEntry, ChatOptions, with_defaults
 
 
@@ -34,11 +34,22 @@ class Catalogue:
             message = f"Remote clients may use only the operator's models, which are: {offered}"
             raise AccessDeniedError(message, available=list(self.entries))
         fixed = self.as_given(entry.model_id)
+        if (own := wanted.composition) and (fixed.composition or own.engine != "caption"):
+            raise AccessDeniedError(f"Only the operator may choose the engine of {entry.model_id}")
         chosen = self._named_by_operator(wanted)
         return replace(chosen, load_options=fixed.options, type=fixed.type)
 
     def offered(self) -> list[Wanted]:
         return [self.as_given(name) for name in self.entries]
+
+    def for_engine(self, session: Session, composition: Composition, name: str) -> Wanted:
+        """An engine may use the models that whoever composed it may."""
+        wanted = (
+            self.as_given(name) if composition.by_operator else self.resolve(session, name, None)
+        )
+        if wanted.composition:
+            raise InvalidRequestError(f"An engine cannot call {name}, which has an engine too")
+        return wanted
 
     def as_given(self, name: str) -> Wanted:
         """What a name means to the operator."""
@@ -74,6 +85,7 @@ def _follow(wanted: Wanted, entries: dict[str, CatalogueEntry], *, operator: boo
             wanted.type or entry.model_type,
             wanted.integrity or entry.integrity,
             wanted.composition or _composition(entry, operator),
+            (*wanted.aliases, entry.model_id),
         )
     return wanted
 

@@ -19,7 +19,7 @@ from stoker_engine.store.report import Report
 from stoker_protocol.codec import validate
 from stoker_protocol.completions import ChatCompletion
 from stoker_protocol.embeddings import CreateEmbeddingResponse, EmbeddingRequest
-from stoker_protocol.errors import AbortedError, InvalidRequestError
+from stoker_protocol.errors import AbortedError
 from stoker_protocol.messages import Resume
 from stoker_protocol.plugins import Engine
 from stoker_protocol.requests import ChatCompletionRequest, without_noise
@@ -56,7 +56,13 @@ class Composer:
         head = (uuid.uuid4().hex, 0, time.monotonic())
         relay = Relay(*head, answer.set_result, answer.set_exception, self._pass_on)
         resume = Resume(crashes=self._crashes)
-        stream = self._generate(self._session, relay, body, self._wanted(model), resume)
+        stream = self._generate(
+            self._session,
+            relay,
+            body,
+            self._errands.catalogue.for_engine(self._session, self._composition, model),
+            resume,
+        )
         try:
             whole = await asyncio.shield(answer)
         finally:
@@ -64,24 +70,15 @@ class Composer:
             stream.on_error(AbortedError("The request that wanted this has ended"))
         if any(choice.finish_reason == "abort" for choice in whole.choices):
             await (
-                anyio.sleep_forever()
-            )  # The client is interrupting all its work, and this is next.
+                anyio.lowlevel.checkpoint()
+            )  # If the outer request was interrupted too, it ends here.
+            raise AbortedError(f"The call to {model} was interrupted")
         return whole
 
     async def embed(self, *, model: str, **request: Any) -> CreateEmbeddingResponse:
         body = validate(without_noise(request), EmbeddingRequest)
-        wanted = self._wanted(model)
+        wanted = self._errands.catalogue.for_engine(self._session, self._composition, model)
         return await self._errands.embed(self._session, wanted, body, self._crashes, self._report)
-
-    def _wanted(self, model: str) -> Wanted:
-        catalogue = self._errands.catalogue
-        if self._composition.by_operator:
-            wanted = catalogue.as_given(model)
-        else:
-            wanted = catalogue.resolve(self._session, model, None)
-        if wanted.composition:
-            raise InvalidRequestError(f"An engine cannot call {model}, which has an engine too")
-        return wanted
 
     def _pass_on(self, progress: Progress) -> None:
         counted = (progress.completed or 0, progress.total) if progress.total else None

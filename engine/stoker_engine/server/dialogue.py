@@ -60,7 +60,9 @@ class Dialogue:
             raise StateLostError(message, position=held)
         tokens = [*([] if params.position == 0 else memory.tokens), *params.input_ids]
         if wanted.name not in memory.processors:
-            memory.processors[wanted.name] = self._plugins.processors(wanted.name, wanted.source)
+            memory.processors[wanted.name] = self._plugins.processors(
+                *wanted.aliases, wanted.source
+            )
 
         def finish(_: Completion) -> None:
             if not sampled:

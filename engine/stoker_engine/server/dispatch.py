@@ -101,9 +101,11 @@ class Dispatcher:
                 report = call.reporter(wanted.name)
                 run(partial(errands.embed, session, wanted, texts, given.crashes, report))
             case m.Tokenize(content=text):
-                wanted, body = resolve(text.model_id, text.chat_opts), _to_tokenize(text)
-                report = call.reporter(wanted.name)
-                run(partial(errands.tokenize, session, wanted, body, text.crashes, report))
+                run(
+                    partial(
+                        self._tokenize, session, call, text, resolve(text.model_id, text.chat_opts)
+                    )
+                )
             case m.Detokenize(content=ids):
                 wanted = resolve(ids.model_id, ids.chat_opts)
                 report = call.reporter(wanted.name)
@@ -166,10 +168,24 @@ class Dispatcher:
         self, session: Session, wanted: Wanted, crashes: int, call: Call | None
     ) -> ModelInfo:
         self._admission.check(wanted.options)
-        if wanted.composition:
-            self._plugins.engine(wanted.composition.engine)
         report = call.reporter(wanted.name) if call else lambda *_: None
+        if composed := wanted.composition:
+            self._plugins.engine(composed.engine)
+            if isinstance(name := composed.settings.get("image_to_text_model"), str):
+                captioner = self._catalogue.for_engine(session, composed, name)
+                await self._errands.pool.fetch(captioner, report, look_again=True)
         return await self._errands.load(session, wanted, crashes, report)
+
+    async def _tokenize(
+        self, session: Session, call: Call, params: m.TokenizeParams, wanted: Wanted
+    ) -> list[int]:
+        body: Body = CompletionRequest(prompt=params.text or "")
+        how = (params.crashes, call.reporter(wanted.name))
+        if params.text is None:
+            chat = without_noise({"messages": params.messages, "tools": params.tools})
+            body = params.request or validate(chat, ChatCompletionRequest)
+            body = await self._pipeline.compose(session, wanted, body, *how)
+        return await self._errands.tokenize(session, wanted, body, *how)
 
     async def _handle(self, custom: m.CustomParams) -> object:
         result = await self._plugins.handle(custom.request_name, custom.request_message)
@@ -179,10 +195,3 @@ class Dispatcher:
             message = f"The handler {custom.request_name} returned what cannot be sent: {cause}"
             raise PluginError(message) from None
         return result
-
-
-def _to_tokenize(params: m.TokenizeParams) -> Body:
-    if params.text is not None:
-        return CompletionRequest(prompt=params.text)
-    chat = {"messages": params.messages, "tools": params.tools}
-    return params.request or validate(without_noise(chat), ChatCompletionRequest)

@@ -101,7 +101,7 @@ class Errands:
         files = await self.pool.fetch(wanted, report, look_again=reloading)
         async with (
             self.quarantine.admit(object(), crashes, report) as (_, watched, under_way),
-            self.pool.use(wanted, files, session, watched, announce=reloading) as model,
+            self.pool.use(wanted, files, session, watched, reloading=reloading) as model,
         ):
             under_way()
             yield model

@@ -76,7 +76,8 @@ class Pipeline:
             received=call.received,
             replay=resume.choices,
             writer=ChunkWriter(call.uuid, body, wanted.name, created),
-            processors=processors or partial(self._plugins.processors, wanted.name, wanted.source),
+            processors=processors
+            or partial(self._plugins.processors, *wanted.aliases, wanted.source),
         )
         stream = Stream(order, wanted.name, resume.after, self._decode_loop, streamed=streamed)
         session.streams[call.uuid] = stream
@@ -95,17 +96,29 @@ class Pipeline:
         self._tasks.start_soon(self._run, session, stream, order, wanted, resume)
         return stream
 
+    async def compose(
+        self, session: Session, wanted: Wanted, body: Body, crashes: int, report: Report
+    ) -> Body:
+        """The request as its model gets it, after any engine."""
+        if wanted.composition is None:
+            return body
+        if not isinstance(body, ChatCompletionRequest):
+            raise InvalidRequestError(
+                f"{wanted.name} has an engine, so it takes only chats", param="model"
+            )
+        composer = Composer(self.generate, self._errands, session, wanted, crashes, report)
+        return await composer.rewrite(self._plugins.engine(wanted.composition.engine), body)
+
     async def _run(
         self, session: Session, stream: Stream, order: Order, wanted: Wanted, resume: Resume
     ) -> None:
         try:
             with stream.scope:
                 await anyio.lowlevel.checkpoint_if_cancelled()
-                if wanted.composition and isinstance(order.body, ChatCompletionRequest):
-                    engine = self._plugins.engine(wanted.composition.engine)
-                    tools = (self.generate, self._errands, session, wanted, resume.crashes)
-                    body = await Composer(*tools, stream.on_progress).rewrite(engine, order.body)
-                    order = replace(order, body=body)
+                body = await self.compose(
+                    session, wanted, order.body, resume.crashes, stream.on_progress
+                )
+                order = replace(order, body=body)
                 async with AsyncExitStack() as held:
                     await self._start(session, stream, order, wanted, resume, held)
                     await anyio.sleep_forever()
@@ -127,7 +140,8 @@ class Pipeline:
             raise ModelChangedError(f"{wanted.name} has changed since this generation began")
         turn = self._errands.quarantine.admit(stream, resume.crashes, stream.on_progress)
         async with turn as (alone, report, under_way):
-            use = pool.use(wanted, files, session, report, announce=False)
+            let_go = partial(session.drop_if_neglected, stream)
+            use = pool.use(wanted, files, session, report, let_go=let_go)
             model = _generating(await held.enter_async_context(use), wanted)
             size = model.size_for(wanted.options)
             size = min(size, resume.context_size or size)

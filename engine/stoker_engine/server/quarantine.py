@@ -1,7 +1,7 @@
 """Runs a request that has seen two workers die by itself, so that a third death convicts it."""
 
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -25,9 +25,12 @@ class Turn(NamedTuple):
 
 
 class Quarantine:
+    """A request that waits for other models' memory holds up no one here, suspect or not."""
+
     def __init__(self, decode_loop: DecodeLoop) -> None:
         self._decode_loop = decode_loop
         self._turn = anyio.Lock()
+        self._closed = False
         self._starting: set[object] = set()
 
     @asynccontextmanager
@@ -35,33 +38,45 @@ class Quarantine:
         """Wait until `who` may load and run."""
         if crashes >= CRASHES_TO_FAIL:
             raise WorkerCrashedError(f"The worker died {crashes} times on this request")
-        if self._turn.locked():
-            report("queue", 0, 1)
-        if crashes < CRASHES_TO_RUN_ALONE:
-            if self._turn.locked():
-                async with self._turn:
-                    pass
-            self._starting.add(who)
-            try:
-                yield Turn(False, report, partial(self._starting.discard, who))
-            finally:
-                self._starting.discard(who)
-            return
+        alone = crashes >= CRASHES_TO_RUN_ALONE
+        set_busy = partial(self._isolate if alone else self._count, who)
 
         def watch(stage: Stage, completed: int, total: int) -> None:
-            # If it waits for another model's memory, that model's streams must be able to end.
-            self._decode_loop.isolate(None if stage == "queue" else who)
+            if stage in ("queue", "load"):
+                set_busy(stage == "load")
             report(stage, completed, total)
 
-        async with self._turn:
-            while self._starting:  # Another's load could be what kills this worker.
+        async with self._alone(report) if alone else nullcontext():
+            while self._closed and not alone:
                 report("queue", 0, 1)
                 await anyio.sleep(_TIME_TO_SEND)
-            self._decode_loop.isolate(who)
             try:
-                # The client counts a crash only against a request that it knows had its turn.
-                report("queue", 1, 1)
-                await anyio.sleep(_TIME_TO_SEND)
-                yield Turn(True, watch, partial(self._decode_loop.isolate, who))
+                set_busy(True)
+                if alone:
+                    # The client counts a crash only against a request that it knows had its turn.
+                    report("queue", 1, 1)
+                    await anyio.sleep(_TIME_TO_SEND)
+                yield Turn(alone, watch, partial(set_busy, alone))
             finally:
-                self._decode_loop.isolate(None)
+                set_busy(False)
+
+    @asynccontextmanager
+    async def _alone(self, report: Report) -> AsyncIterator[None]:
+        if self._turn.locked():
+            report("queue", 0, 1)
+        async with self._turn:
+            self._closed = True
+            try:
+                while self._starting:  # Another's load could be what kills this worker.
+                    report("queue", 0, 1)
+                    await anyio.sleep(_TIME_TO_SEND)
+                yield
+            finally:
+                self._closed = False
+
+    def _count(self, who: object, starting: bool) -> None:
+        (self._starting.add if starting else self._starting.discard)(who)
+
+    def _isolate(self, who: object, running: bool) -> None:
+        self._closed = running
+        self._decode_loop.isolate(who if running else None)

@@ -72,6 +72,7 @@ class Server:
                 if not self._allows(key[0]):
                     session.refuse(_REVOKED)
                     self._end_session(key)
+                session.engine_states.clear()
             self._catalogue.entries = {entry.model_id: entry for entry in new.models}
             await self._dispatcher.load_catalogue()
             log.info("The keys and the catalogue are reloaded")
@@ -164,6 +165,7 @@ class Server:
                 call.reply(None)
             case m.SetAppConfig(content=config):
                 session.catalogue = {entry.model_id: entry for entry in config.model_list}
+                session.engine_states.clear()  # A name in it may now mean another model.
                 call.reply(None)
             case m.GetStatus():
                 call.reply(self._status())

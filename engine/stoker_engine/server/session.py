@@ -116,6 +116,12 @@ class Session:
         if stream := self.streams.pop(stream_id, None):
             stream.on_error(AbortedError("The stream was closed"))
 
+    def drop_if_neglected(self, stream: Stream) -> None:
+        """Its reader's next pull finds no stream, and so resumes it."""
+        for stream_id, each in list(self.streams.items()):
+            if each is stream and stream.is_neglected:
+                self.close_stream(stream_id)
+
     def stop_loading(self, source: str | None) -> None:
         for task in self.tasks:
             if source in task.loading or (source is None and task.loading):
@@ -128,10 +134,9 @@ class Session:
         waiting = any(call.peer.alive for call in self.calls)
         self.silent_seconds = 0.0 if waiting else self.silent_seconds + seconds
         for stream_id, stream in list(self.streams.items()):
-            if stream.ended:
-                stream.unread_seconds += seconds
-                if stream.unread_seconds > lease:
-                    del self.streams[stream_id]
+            stream.unread_seconds += seconds
+            if stream.ended and stream.unread_seconds > lease:
+                del self.streams[stream_id]
 
     def end(self) -> None:
         for task in self.tasks:

@@ -20,6 +20,7 @@ from stoker_protocol.results import Accepted, Progress, Pulled, Stage
 READ_AHEAD = 128
 """Chunks that the worker generates past the last one that the reader has confirmed."""
 _MOST_GATHERED = READ_AHEAD // 4
+_NEGLECTED_AFTER = 1.0
 
 
 class _Pull(NamedTuple):
@@ -93,6 +94,10 @@ class Stream:
         if gather_seconds and self._confirmed > self._began_after:  # A first token never waits.
             self._gathering = asyncio.get_running_loop().call_later(gather_seconds, self._gathered)
         self._settle()
+
+    @property
+    def is_neglected(self) -> bool:
+        return bool(self._chunks) and not self._pulls and self.unread_seconds > _NEGLECTED_AFTER
 
     def interrupt(self) -> None:
         if self.started:
