@@ -1,0 +1,1 @@
+"""What `stoker.qt` and `stoker.tk` share. Nothing here imports a toolkit."""
