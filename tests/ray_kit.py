@@ -2,23 +2,26 @@
 
 import json
 import os
+import random
 import socket
 import subprocess
 import sys
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from unittest.mock import patch
 
 from tests.http_kit import Site
+from tests.kit import eventually
 
 
 @contextmanager
 def cluster(arguments, deployments=(), **variables):
-    """Yield the gateway. Nothing here may reach past loopback."""
-    with tempfile.TemporaryDirectory(prefix="ray") as folder, socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port, home = probe.getsockname()[1], Path(folder)
+    """Yield Ray's proxy, with the ingress's own port as `direct`. All stays on loopback."""
+    with tempfile.TemporaryDirectory(prefix="ray") as folder:
+        home, (port, own_port) = Path(folder), _free_ports(2)
+        http = {"http": {"address": f"127.0.0.1:{own_port}"}}
+        arguments = arguments | {"config": arguments.get("config", {}) | http}
         # Without this file, Ray asks the clouds' metadata services where it runs.
         (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
         variables |= {"HOME": folder, "STOKER_HOME": folder, "RAY_TMPDIR": folder}
@@ -41,13 +44,30 @@ def cluster(arguments, deployments=(), **variables):
                 for _ in range(2):
                     nodes.add_node(num_cpus=1, object_store_memory=10**8, include_dashboard=False)
                 ray.init(nodes.address, log_to_driver=False)
-                probe.close()
                 command = [Path(sys.executable).with_name("serve"), "run", config, "--non-blocking"]
                 subprocess.run([*command, "--address", nodes.address], check=True)
-                yield Site(f"http://127.0.0.1:{port}/v1")
+                site = Site(f"http://127.0.0.1:{port}/v1")
+                site.direct = Site(f"http://127.0.0.1:{own_port}/v1")
+                eventually(lambda: _is_ready(site), 180)
+                yield site
             finally:
                 ray.shutdown()
                 nodes.shutdown()
+
+
+def _free_ports(count):
+    """Below the range that the system hands out, as Ray opens many before it takes these."""
+    free = []
+    while len(free) < count:
+        port = random.randrange(20_000, 30_000)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            free += {port} - set(free)
+    return free
+
+
+def _is_ready(site):
+    with suppress(ConnectionError):
+        return site.fetch("/ready").status == 200
 
 
 def replica_states():

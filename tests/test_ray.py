@@ -1,7 +1,8 @@
 import json
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import psutil
@@ -31,17 +32,10 @@ def site(models):
     }
     slow = {"PYTHONPATH": str(Path(__file__).parent / "faults"), "SECONDS_PER_STEP": "0.01"}
     scaling = {"name": "Replica", "autoscaling_config": SCALING}
-    arguments = {"config": config | {"drain_seconds": 1}, "streams": 8}
+    arguments = {"config": config | {"drain_seconds": 1, "limits": {"max_queue": 40}}, "streams": 8}
     with cluster(arguments, [scaling], **slow) as site:
-        eventually(lambda: replica_states() == {"RUNNING": 1}, 120)
         site.home = Path(os.environ["STOKER_HOME"])
-        eventually(lambda: is_up(site), 60)
         yield site
-
-
-def is_up(site):
-    with suppress(ConnectionError):
-        return site.fetch("/ready").status == 200
 
 
 def text_of(lines):
@@ -98,6 +92,26 @@ def test_a_hang_up_frees_the_worker(site):
         eventually(lambda: is_idle(worker))
 
 
+def test_a_reader_that_stops_pauses_its_stream(site):
+    body = {
+        "messages": HELLO,
+        **FIXED,
+        "max_tokens": 8000,
+        "n": 32,
+        "logprobs": True,
+        "top_logprobs": 20,
+    }
+    with workers(site) as [worker], closing(site.direct.open("/v1/chat/completions", body)):
+        eventually(lambda: stands_still(worker), 60)
+
+
+def stands_still(worker):
+    before = worker.status().counters.completion_tokens
+    time.sleep(1)
+    status = worker.status()
+    return status.queue.paused == 32 and status.counters.completion_tokens == before
+
+
 def test_it_scales_to_two_and_back_and_a_stream_outlives_its_replica(site):
     long, clients = FIXED | {"max_tokens": 500}, [12]
     expected = text_of(events(site.chat(**long)))
@@ -125,3 +139,14 @@ def test_it_scales_to_two_and_back_and_a_stream_outlives_its_replica(site):
         eventually(lambda: replica_states() == {"RUNNING": 2}, 120)
         clients[0] = 1
         eventually(lambda: replica_states() == {"RUNNING": 1}, 120)
+
+
+def test_a_flood_gets_a_429(site):
+    body = {"messages": HELLO, **FIXED, "max_tokens": 8000}
+    with ExitStack() as stack:
+        for _ in range(40):
+            stack.enter_context(closing(site.open("/v1/chat/completions", body)))
+        eventually(lambda: site.metrics()["stoker_open_requests",] == 40)
+        refused = site.chat()
+    assert (refused.status, refused.headers["retry-after"]) == (429, "1")
+    eventually(lambda: site.metrics()["stoker_open_requests",] == 0)

@@ -68,6 +68,7 @@ def build(arguments: Mapping[str, Any]) -> serve.Application:
         serve.ingress()(Ingress),
         name="Ingress",
         num_replicas=given.ingresses,
+        max_replicas_per_node=1 if config.http.address else None,
         ray_actor_options={"num_cpus": 0},
         # Its own limit comes first, and answers with a 429.
         max_ongoing_requests=2 * config.limits.max_queue,

@@ -9,6 +9,7 @@ from typing import Any
 
 import anyio
 import msgspec
+import uvicorn
 from ray.exceptions import RayError
 from ray.serve.exceptions import BackPressureError, RayServeException
 from starlette.applications import Starlette
@@ -17,6 +18,8 @@ from stoker.cluster.replica import Lease
 from stoker.config import Config
 from stoker.core.connection import Connection
 from stoker.gateway.app import build_app
+from stoker.gateway.port import open_port
+from stoker.gateway.server import server_config
 from stoker.gateway.upstream import Attempt, Upstream
 from stoker_protocol.embeddings import EmbeddingRequest
 from stoker_protocol.errors import OverloadedError, WorkerUnavailableError
@@ -31,8 +34,11 @@ _OPENING = 256
 
 
 class Ingress:
-    def __init__(self, replicas: Any, config: Config) -> None:
+    async def __init__(self, replicas: Any, config: Config) -> None:  # type: ignore[misc]
         self._app = build_app(Replicas(replicas, config), config, exposed=True)
+        if config.http.address:  # Ray's proxy buffers for a slow reader, where this port waits.
+            server = uvicorn.Server(server_config(self._app, config.http))
+            self._serving = asyncio.create_task(server.serve([open_port(config)]))
 
     def __serve_build_asgi_app__(self) -> Starlette:
         return self._app

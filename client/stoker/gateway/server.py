@@ -7,8 +7,9 @@ from types import FrameType
 
 import anyio
 import uvicorn
+from starlette.types import ASGIApp
 
-from stoker.config import Config
+from stoker.config import Config, Http
 from stoker.gateway.app import build_app
 from stoker.gateway.one_worker import OneWorker
 from stoker.gateway.port import BACKLOG, is_exposed, require_keys
@@ -17,6 +18,21 @@ from stoker_protocol.options import CatalogueEntry
 from stoker_protocol.service import Notifier
 
 _SECONDS_FOR_LAST_WORDS = 0.5
+
+
+def server_config(app: ASGIApp, http: Http) -> uvicorn.Config:
+    return uvicorn.Config(
+        app,
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        ws="none",
+        backlog=BACKLOG,
+        ssl_certfile=http.tls_cert,
+        ssl_keyfile=http.tls_key,
+        # Longer than a client's pool keeps a connection, or it would reuse a closing one.
+        timeout_keep_alive=75,
+    )
 
 
 class Gateway(uvicorn.Server):
@@ -31,23 +47,11 @@ class Gateway(uvicorn.Server):
         """`tick` is called ten times a second while it serves."""
         self._upstream, self._notifier, self._tick = upstream, notifier, tick
         self._port = port
-        self._http = http = config.http
+        self._http = config.http
         self._connection = upstream.connection
         self._hurry = False
-        super().__init__(
-            uvicorn.Config(
-                build_app(upstream, config, exposed=is_exposed(port.getsockname()[0])),
-                log_config=None,
-                access_log=False,
-                server_header=False,
-                ws="none",
-                backlog=BACKLOG,
-                ssl_certfile=http.tls_cert,
-                ssl_keyfile=http.tls_key,
-                # Longer than a client's pool keeps a connection, or it would reuse a closing one.
-                timeout_keep_alive=75,
-            )
-        )
+        app = build_app(upstream, config, exposed=is_exposed(port.getsockname()[0]))
+        super().__init__(server_config(app, config.http))
 
     def check(self, config: Config) -> None:
         """A reload must not leave open a port that needs a key."""
