@@ -11,6 +11,7 @@ from typing import Any, Literal
 from stoker.core.call import Call, Question
 from stoker.core.contact import Contact
 from stoker.core.courier import Courier, log
+from stoker.core.descriptors import fill_standard_streams
 from stoker.core.inbox import Command, Inbox
 from stoker.core.tasks import Load
 from stoker.core.wishes import Wishes
@@ -40,6 +41,7 @@ class Connection:
         self, addresses: list[Address], timeout: float, summon: Summon | None = None
     ) -> None:
         """`timeout` is how long a call that has none of its own waits for an absent worker."""
+        fill_standard_streams()
         self._summon, self._unsummoned = summon, 0.0
         self.wishes = Wishes()
         self.restarts = 0
