@@ -4,7 +4,7 @@ BIN := .venv/bin
 SYNC := $(UV) sync --locked --inexact
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: install demo test test-gpu lint bench chaos
+.PHONY: install install-client demo test test-gpu test-packaging lint bench chaos
 
 # The cache is tried first: behind a mirror that sends no ETag, uv would compile for every clone.
 install: | $(UV)
@@ -13,6 +13,9 @@ install: | $(UV)
 	  "docs/install.md lists prebuilt wheels."
 	@$(SYNC) --offline 2>/dev/null || $(SYNC)
 	@$(BIN)/python -m compileall -q protocol client engine
+
+install-client: | $(UV)
+	$(SYNC) --no-dev --no-install-package llama-cpp-python
 
 .tools/bin/uv:
 	@$(PYTHON) -m venv .tools
@@ -27,10 +30,14 @@ test: install
 test-gpu: install
 	$(BIN)/pytest -m gpu
 
+test-packaging: install
+	@$(SYNC) --group packaging --no-install-package llama-cpp-python
+	UV=$(UV) $(BIN)/pytest -m packaging --numprocesses 2 --dist loadgroup tests/test_packaging.py
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	for each in linux darwin win32; do $(BIN)/mypy --platform $$each --cache-dir .mypy_cache/$$each || exit; done
 	$(BIN)/lint-imports
 
 bench: install

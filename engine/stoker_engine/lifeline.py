@@ -16,7 +16,10 @@ _SECONDS_TO_STOP = 2
 class Lifeline:
     def __init__(self) -> None:
         self._parent = os.getppid()
-        self._pipe = os.dup(1)
+        self._orders, self._pipe = os.dup(0), os.dup(1)
+        # On Windows, a library that looks at standard input as it loads would wait for our read.
+        with open(os.devnull) as nothing:
+            os.dup2(nothing.fileno(), 0)
         os.dup2(2, 1)  # Whatever a library prints must not reach the pipe.
         if sys.platform == "linux":
             # This ends even a worker that is frozen when its app is killed.
@@ -26,7 +29,7 @@ class Lifeline:
         """Each line of standard input is new settings. An empty one, or the end, means stop."""
 
         def wait() -> None:
-            with open(0, "rb", closefd=False) as lines:
+            with open(self._orders, "rb", closefd=False) as lines:
                 while line := lines.readline().strip():
                     adopt(line)
             stop()

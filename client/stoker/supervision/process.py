@@ -7,21 +7,60 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from importlib.util import find_spec
 
 import msgspec
 
+from stoker.core.descriptors import fill_standard_streams
+from stoker_protocol.errors import WorkerUnavailableError
 from stoker_protocol.settings import READY, SETTINGS_VARIABLE, WorkerSettings
 
 _KEPT_LINES = 20
 _SECONDS_TO_OBEY = 1.0
+_BUNDLE_FLAG = "stoker_module_flag"  # What the PyInstaller hook adds to `sys`.
+
+Command = tuple[list[str], dict[str, str]]
+"""A process's arguments and environment."""
 
 
-def module_command(module: str) -> tuple[list[str], dict[str, str]]:
-    """The arguments and environment that run it. With -P, no file of the app's shadows a module."""
+def check_can_spawn() -> None:
+    if not find_spec("llama_cpp"):
+        raise WorkerUnavailableError(
+            "llama-cpp-python is not installed, so Stoker can only connect to a running worker here"
+        )
+    # The worker would be a second copy of the app, which would start a third.
+    if getattr(sys, "frozen", False) and not hasattr(sys, _BUNDLE_FLAG):
+        raise WorkerUnavailableError(
+            "This app was frozen without Stoker's PyInstaller hook, so it has no worker to start"
+        )
+
+
+def module_command(module: str, *, outlives_parent: bool = False) -> Command:
+    """The command that runs it as `__main__`. In a bundle, `stoker.bundling` must know of it."""
+    check_can_spawn()
+    fill_standard_streams()  # The child may inherit them.
+    if flag := getattr(sys, _BUNDLE_FLAG, None):
+        return [sys.executable, flag, module], _bundle_environment(outlives_parent)
+    # With -P, no file of the app's shadows a module.
     return [sys.executable, "-P", "-m", module], dict(os.environ)
 
 
-def worker_command(settings: WorkerSettings) -> tuple[list[str], dict[str, str]]:
+def _bundle_environment(outlives_parent: bool) -> dict[str, str]:
+    """A child of a one-file bundle is one process, which uses the files that the app unpacked.
+
+    Those go when the app ends, so a child that outlives it must unpack its own.
+    """
+    environment = os.environ | {"PYINSTALLER_SUPPRESS_SPLASH_SCREEN": "1"}
+    if outlives_parent:
+        environment["PYINSTALLER_RESET_ENVIRONMENT"] = "1"
+        # Once the app's folder has gone, any user could put libraries in one of its name.
+        environment.pop("LD_LIBRARY_PATH", None)
+        if original := environment.pop("LD_LIBRARY_PATH_ORIG", None):
+            environment["LD_LIBRARY_PATH"] = original
+    return environment
+
+
+def worker_command(settings: WorkerSettings) -> Command:
     arguments, environment = module_command("stoker_engine")
     # With huge pages, glibc clears a new context's memory three times as fast.
     environment.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")

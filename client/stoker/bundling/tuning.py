@@ -1,0 +1,29 @@
+"""Tells whether the installed llama.cpp was tuned to the CPU that built it."""
+
+import re
+from importlib import metadata
+
+_ADVICE = (
+    "On another CPU, the bundle's worker can die of an illegal instruction. Before you ship it,"
+    ' build llama-cpp-python with CMAKE_ARGS="-DGGML_NATIVE=OFF": see Stoker\'s docs/shipping.md.'
+)
+
+
+def portability_warning() -> str | None:
+    match _build_options().get("GGML_NATIVE", "").upper():
+        case "OFF" | "0" | "FALSE" | "NO":
+            return None
+        case "":
+            return f"llama.cpp may be tuned to the CPU that built it, as is the default. {_ADVICE}"
+        case _:
+            return f"llama.cpp is tuned to the CPU that built it. {_ADVICE}"
+
+
+def _build_options() -> dict[str, str]:
+    """The libraries do not say how they were built, but a file that CMake installs does."""
+    try:
+        files = metadata.files("llama-cpp-python") or []
+        text = "".join(each.read_text() for each in files if each.name == "ggml-config.cmake")
+    except (metadata.PackageNotFoundError, OSError):
+        return {}
+    return dict(re.findall(r'^set\((\w+) "(.*)"\)', text, re.MULTILINE))

@@ -1,0 +1,2 @@
+def register(plugins):
+    plugins.add_handler("echo", lambda message: message)
