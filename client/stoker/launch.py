@@ -16,6 +16,7 @@ from stoker.config import read_config
 from stoker.core.arguments import seconds
 from stoker.core.connection import Connection
 from stoker.places import StrPath
+from stoker.supervision.process import check_can_spawn
 from stoker.supervision.summoner import Summoner
 from stoker.supervision.supervisor import Supervisor
 from stoker_protocol.errors import ConfigError
@@ -39,6 +40,7 @@ def spawn(
     waits while there is no worker. `config` is a config file, or a mapping of the same shape.
     `plugins` are modules, or .py files, for the worker to load.
     """
+    check_can_spawn()
     chosen = read_config(config)
     chosen.offline |= offline
     chosen.plugins += [plugins] if isinstance(plugins, str) else [os.fspath(p) for p in plugins]

@@ -47,7 +47,9 @@ class Summoner:
         with owning(self._settings.endpoint, "starter") as starts:
             if not starts or self._is_kept():
                 return None
-            arguments, environment = module_command("stoker.supervision.daemon")
+            arguments, environment = module_command(
+                "stoker.supervision.daemon", outlives_parent=True
+            )
             with self._log.open("wb") as log:
                 daemon = subprocess.Popen(
                     arguments,
