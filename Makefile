@@ -4,7 +4,7 @@ BIN := .venv/bin
 SYNC := $(UV) sync --locked --inexact
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: install install-client demo test test-gpu test-packaging lint bench chaos
+.PHONY: install install-client demo test test-gpu test-packaging test-ray lint bench chaos
 
 # The cache is tried first: behind a mirror that sends no ETag, uv would compile for every clone.
 install: | $(UV)
@@ -34,6 +34,10 @@ test-packaging: install
 	@$(SYNC) --group packaging --no-install-package llama-cpp-python
 	UV=$(UV) $(BIN)/pytest -m packaging --numprocesses 2 --dist loadgroup tests/test_packaging.py
 
+test-ray: install
+	@$(SYNC) --group ray --no-install-package llama-cpp-python
+	$(BIN)/pytest -m ray tests/test_ray.py
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -41,9 +45,9 @@ lint: install
 	$(BIN)/lint-imports
 
 bench: install
-	@$(SYNC) --group bench --no-install-package llama-cpp-python
+	@$(SYNC) --group bench --group ray --no-install-package llama-cpp-python
 	BENCH_ROUNDS=$${BENCH_ROUNDS:-3} $(BIN)/python -m bench.race
-	for each in throughput gateway sharing recovery side_work scale; do $(BIN)/python -m bench.$$each || exit; done
+	for each in throughput gateway sharing recovery side_work gui ingress scale; do $(BIN)/python -m bench.$$each || exit; done
 
 chaos: install
 	$(BIN)/python -m bench.chaos
