@@ -1,6 +1,5 @@
 """The config file, and the worker's settings that follow from it."""
 
-import codecs
 import os
 import re
 from collections.abc import Mapping
@@ -10,7 +9,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct, field
 
-from stoker import keys
+from stoker import keys, textfile
 from stoker.places import (
     StrPath,
     absolute,
@@ -122,17 +121,7 @@ def read_config(source: StrPath | Mapping[str, Any] | None) -> Config:
     import tomllib
 
     path = absolute(source)
-    try:
-        raw = path.read_bytes()
-        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        values = tomllib.loads(raw.decode("utf-16" if wide else "utf-8-sig"))
-    except OSError as cause:
-        raise ConfigError(f"Cannot read {path}: {cause.strerror}") from None
-    except UnicodeDecodeError as cause:
-        raise ConfigError(f"{path} is not UTF-8 text: see byte {cause.start}") from None
-    except (tomllib.TOMLDecodeError, RecursionError) as cause:
-        raise ConfigError(f"{path} is not valid TOML: {cause}") from None
-    return _checked(values, str(path), path.parent)
+    return _checked(textfile.parse(path, "TOML", tomllib.loads), str(path), path.parent)
 
 
 def _checked(values: dict[str, Any], origin: str, base: Path) -> Config:

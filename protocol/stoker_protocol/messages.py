@@ -123,6 +123,10 @@ class StoreParams(Camel, omit_defaults=True):
     model_id: Name
 
 
+class CancelParams(Camel):
+    request_id: Name
+
+
 class StreamParams(Camel):
     stream_id: Id
 
@@ -265,6 +269,18 @@ class DeleteModel(Request, tag="deleteModel"):
     content: StoreParams
 
 
+class ListRequests(Request, tag="listRequests"):
+    pass
+
+
+class CancelRequest(Request, tag="cancelRequest"):
+    content: CancelParams
+
+
+class EvictModel(Request, tag="evictModel"):
+    content: StoreParams
+
+
 WorkerRequest = (
     Reload
     | Unload
@@ -297,6 +313,9 @@ WorkerRequest = (
     | DescribeModel
     | PullModel
     | DeleteModel
+    | ListRequests
+    | CancelRequest
+    | EvictModel
 )
 
 

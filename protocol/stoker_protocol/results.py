@@ -104,6 +104,8 @@ class Status(Camel):
     pid: int
     worker_id: str
     device: str
+    gpu_backends: list[str]
+    """Those that llama.cpp was built with, whether or not they found a device."""
     models: list[ModelInfo]
     memory_budget: int
     catalogue: list[str]

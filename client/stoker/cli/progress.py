@@ -1,46 +1,83 @@
 """Shows a call's progress on standard error: bars on a terminal, and a line a stage elsewhere."""
 
-from typing import Self
+import sys
+import threading
+from typing import TYPE_CHECKING, Self
 
-from rich.console import Console
-from rich.progress import BarColumn, TaskID, TaskProgressColumn, TextColumn
-from rich.progress import Progress as Bars
-
+from stoker.cli import terminal
 from stoker_protocol.results import Progress
 
+if TYPE_CHECKING:
+    from rich.progress import Progress as Bars
+    from rich.progress import TaskID
+
 _SLOW_STAGES = ("download", "import")
+_SECONDS_UNSHOWN = 0.3  # A bar for less would only flicker.
 
 
 class ProgressDisplay:
+    """`show` runs on a call's callback thread, and does nothing once the block has been left."""
+
     def __init__(self) -> None:
-        self._console = Console(stderr=True)
-        self._bars = Bars(
-            TextColumn("{task.description}", markup=False),
-            BarColumn(),
-            TaskProgressColumn(),
-            TextColumn("{task.fields[size]}"),
-            console=self._console,
-            transient=True,
-            redirect_stdout=False,
-            disable=not self._console.is_terminal,
-        )
+        self._lock = threading.Lock()
+        self._closed = False
+        self._bars: Bars | None = None
         self._tasks: dict[str, TaskID] = {}
+        self._announced: set[str] = set()
 
     def show(self, progress: Progress) -> None:
+        slow = progress.stage in _SLOW_STAGES
+        with self._lock:
+            if self._closed:
+                return
+            if terminal.is_screen(sys.stderr):
+                if slow or self._bars or progress.time_elapsed > _SECONDS_UNSHOWN:
+                    self._draw(progress)
+            elif slow and progress.stage not in self._announced:
+                self._announced.add(progress.stage)
+                terminal.note(progress.text)
+
+    def _draw(self, progress: Progress) -> None:
+        bars = self._bars = self._bars or _start_bars()
         if progress.stage not in self._tasks:
-            self._tasks[progress.stage] = self._bars.add_task(progress.text, total=1, size="")
-            if self._bars.disable and progress.stage in _SLOW_STAGES:
-                self._console.print(progress.text, markup=False, soft_wrap=True)
-        size = ""
+            self._tasks[progress.stage] = bars.add_task(terminal.harmless(progress.text), size="")
+        task, size = self._tasks[progress.stage], ""
         if progress.total and progress.stage in _SLOW_STAGES:
-            size = f"{(progress.completed or 0) / 1e6:,.0f} of {progress.total / 1e6:,.0f} MB"
-        self._bars.update(self._tasks[progress.stage], completed=progress.progress, size=size)
+            size = f"{terminal.size(progress.completed or 0)}/{terminal.size(progress.total)}"
+            if speed := bars.tasks[task].speed:
+                size += f" {terminal.size(speed * progress.total)}/s"
+        bars.update(task, total=1, completed=progress.progress, size=size)
 
     def __enter__(self) -> Self:
-        if not self._bars.disable:
-            self._bars.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        if not self._bars.disable:
-            self._bars.stop()
+        with self._lock:
+            self._closed = True
+            if self._bars:
+                self._bars.stop()
+
+
+def _start_bars() -> "Bars":
+    from rich import progress
+    from rich.console import Console
+    from rich.table import Column
+
+    console = Console(stderr=True)
+    console.width -= len(" ^C")  # If its echo wrapped the line, the bar would not be erased.
+    bars = progress.Progress(
+        progress.TextColumn(
+            "{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=2)
+        ),
+        progress.BarColumn(None, table_column=Column(ratio=1)),
+        progress.TaskProgressColumn(),
+        progress.TextColumn("{task.fields[size]}"),
+        progress.TimeRemainingColumn(compact=True),
+        console=console,
+        expand=True,
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )
+    bars.start()
+    return bars

@@ -1,63 +1,90 @@
-"""`stoker run`: one answer, on standard output."""
+"""`stoker run`: one answer on standard output, or a chat."""
 
-import os
 import sys
-from itertools import chain
-from typing import Annotated
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 import stoker
-from stoker import places
-from stoker.cli import options
-
-_SECONDS_TO_FIND_A_WORKER = 1.0
+from stoker import textfile
+from stoker.cli import exits, loading, options, reach, terminal
+from stoker.cli.answer import Presenter
+from stoker.cli.chat import Chat, content_of, image_at
+from stoker.cli.schema import read_format
 
 
 def run(
-    model: Annotated[str, Argument(help="A .gguf file, a checkpoint or owner/repo[:QUANT].")],
-    prompt: Annotated[str, Argument(help="What to ask.")],
+    model: reach.Model,
+    prompt: Annotated[
+        list[str] | None,
+        Argument(help="What to ask, after any text that is piped in."),
+    ] = None,
     system: Annotated[str | None, Option(help="The system prompt.")] = None,
+    image: Annotated[
+        list[Path] | None, Option(metavar="FILE", help="An image to ask about. Can be repeated.")
+    ] = None,
+    image_max_tokens: Annotated[
+        int | None, Option(metavar="TOKENS", min=1, help="For each image. Fewer are faster.")
+    ] = None,
+    schema: Annotated[
+        str | None,
+        Option(metavar="FILE", help="A JSON Schema for the answer: a file, or its text."),
+    ] = None,
     temperature: Annotated[float | None, Option(help="0 takes the likeliest token.")] = None,
-    max_tokens: Annotated[int | None, Option(help="The longest answer, in tokens.")] = None,
+    max_tokens: Annotated[int | None, Option(metavar="TOKENS", help="The longest answer.")] = None,
     seed: Annotated[int | None, Option(help="Makes the answer repeatable.")] = None,
+    no_think: Annotated[bool, Option("--no-think", help="Answer without reasoning.")] = False,
+    context: loading.Context = None,
+    settings: loading.Settings = None,
+    stats: Annotated[
+        bool, Option("--stats", "--verbose", help="Show token counts and speeds.")
+    ] = False,
+    as_json: terminal.Json = False,
     offline: options.Offline = False,
 ) -> None:
-    """Answer one prompt, with the running worker or else a private one."""
-    messages = [{"role": "system", "content": system}] if system is not None else []
-    messages.append({"role": "user", "content": prompt})
-    with _find_worker(offline=offline) as client:
-        from stoker.cli.progress import ProgressDisplay  # No other command should wait for rich.
+    """Chat with a model, or answer one prompt."""
+    chosen = loading.read_options(
+        settings,
+        context_window_size=context,
+        image_max_tokens=image_max_tokens,
+        temperature=temperature,
+        max_tokens=max_tokens,
+        seed=seed,
+    )
+    defaults: dict[str, Any] = {
+        "max_tokens": chosen.get("max_tokens"),  # The window keeps this much room.
+        "response_format": None if schema is None else read_format(schema),
+        "reasoning_effort": "none" if no_think else None,
+    }
+    images = [*map(image_at, image or [])]
+    question = _question(" ".join(prompt or []))
+    presenter = Presenter(stats, as_json, defaults["max_tokens"])
+    with reach.any_worker(offline=offline) as client:
+        loading.load(client, model, chosen)
+        if question is None:
+            return Chat(client, presenter, system, images, defaults).run()
+        conversation = client.conversation(system, **defaults)
+        ending = presenter.present(partial(conversation.stream, content_of(question, images)))
+    if ending.interrupted:
+        raise Exit(exits.INTERRUPTED)
+    if ending.reason == "abort":
+        raise stoker.AbortedError("The worker's owner cancelled the answer")
+    if ending.reason == "length" and schema is not None:
+        raise stoker.InvalidAnswerError("The answer was cut short, so it does not fit the schema")
 
-        with ProgressDisplay() as display:
-            stream = client.chat.completions.create(
-                model=model,
-                messages=messages,
-                stream=True,
-                temperature=temperature,
-                max_tokens=max_tokens,
-                seed=seed,
-                on_progress=display.show,
-            )
-            first = next(stream)
-        sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
-        for chunk in chain([first], stream):
-            print(chunk.choices[0].delta.content or "", end="", flush=True)
-        print(flush=True)
-        if chunk.choices[0].finish_reason == "length" and max_tokens is None:
-            print("warning: The answer ends here because the context is full.", file=sys.stderr)
 
-
-def _find_worker(*, offline: bool) -> stoker.Client:
-    if os.environ.get("STOKER_ENDPOINT"):
-        return stoker.connect()
-    endpoint = places.default_endpoint(places.find_home())
-    if not offline and os.path.exists(endpoint.partition("://")[2]):
-        client = stoker.connect(endpoint)
-        try:
-            client.keep_alive(timeout=_SECONDS_TO_FIND_A_WORKER)
-        except stoker.StokerError:
-            client.close()
-        else:
-            return client
-    return stoker.spawn(offline=offline)
+def _question(prompt: str) -> str | None:
+    """None means a chat."""
+    if sys.stdin.isatty():
+        return prompt or None
+    try:
+        piped = textfile.decode(sys.stdin.buffer.read())
+    except UnicodeDecodeError as cause:
+        raise stoker.ConfigError(
+            f"Standard input is not UTF-8 text: see byte {cause.start}. For an image, use --image."
+        ) from None
+    if question := "\n\n".join(filter(None, [piped.rstrip(), prompt])):
+        return question
+    raise stoker.ConfigError("There is nothing to answer. Give a prompt, or pipe one in.")

@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from stoker import textfile
 from stoker.conversation.history import History, checked
 from stoker.places import StrPath, absolute
 from stoker_protocol.errors import ConfigError
@@ -55,7 +56,7 @@ def read(path: StrPath) -> History:
 
 
 def _decode(data: bytes) -> History:
-    document = json.loads(data)
+    document = json.loads(textfile.decode(data))
     version = msgspec.convert(document, _Versioned).version
     if version != VERSION:
         advice = ". Upgrade Stoker" if version > VERSION else ""

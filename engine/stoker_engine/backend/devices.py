@@ -71,11 +71,15 @@ def largest_buffer(gpu: Gpu) -> int:
     return min(most, gpu.free_bytes)
 
 
-def built_for_gpu() -> bool:
-    """Whether a GPU backend was compiled in, whether or not it found a device."""
+def gpu_backends() -> list[str]:
+    """Those that were compiled in, whether or not they found a device."""
     backends = ("cuda", "hip", "metal", "musa", "sycl", "vulkan")
     files = [file.name for file in _ggml.libggml_base_path.iterdir()]
-    return any(f"ggml-{backend}" in name for backend in backends for name in files)
+    return [each for each in backends if any(f"ggml-{each}" in name for name in files)]
+
+
+def built_for_gpu() -> bool:
+    return bool(gpu_backends())
 
 
 def describe(gpus: list[Gpu]) -> str:

@@ -49,6 +49,8 @@ class Entry:
     owners: dict[object, ChatOptions] = field(default_factory=dict)
     """Clients that have used it and not unloaded it, with what each last asked for."""
     unwanted: bool = False
+    dismissed: bool = False
+    """The worker's owner wants it gone, whoever holds it."""
     loaded_at: float = field(default_factory=time.monotonic)
     used_at: float = field(default_factory=time.monotonic)
     last_user: object = None

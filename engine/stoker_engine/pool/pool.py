@@ -26,6 +26,7 @@ from stoker_protocol.errors import (
     AccessDeniedError,
     InvalidRequestError,
     ModelLoadError,
+    ModelNotFoundError,
 )
 from stoker_protocol.options import with_defaults
 from stoker_protocol.results import ModelInfo
@@ -97,6 +98,7 @@ class ModelPool:
                 announce = True
         _check(entry.model, wanted)
         if announce:
+            entry.dismissed = False
             report("load", _LOAD_STEPS, _LOAD_STEPS)
             for warning in entry.model.describe(wanted.name, wanted.options).warnings:
                 log.warning("%s: %s", wanted.name, warning)
@@ -131,6 +133,20 @@ class ModelPool:
         if needed := next((each for each in copies if each.users or each.pinned), None):
             raise InvalidRequestError(f"{needed.name} is {'in use' if needed.users else 'pinned'}")
         await self._remove(copies)
+
+    async def dismiss(self, name: str, source: str, path: Path | None) -> int:
+        """Free a model whoever holds it, once no request uses it. Returns how many still do."""
+        copies = [
+            each
+            for each in self._entries
+            if each.name == name or source in each.sources or each.model.files.paths[0] == path
+        ]
+        if not copies:
+            raise ModelNotFoundError(f"{name} is not loaded")
+        for each in copies:
+            each.dismissed = True
+        await self._remove([each for each in copies if not each.users])
+        return sum(each.users for each in copies)
 
     def forget(self, owner: object) -> None:
         """A client has gone. Its models stay warm for the next, unless someone unloaded them."""
@@ -229,7 +245,8 @@ class ModelPool:
     def _collect(self) -> None:
         for entry in list(self._entries):
             heir = self._heir(entry)
-            if entry.users == 0 and (heir or (entry.unwanted and not entry.owners)):
+            let_go = entry.dismissed or (entry.unwanted and not entry.owners)
+            if entry.users == 0 and (heir or let_go):
                 if heir:
                     heir.owners = entry.owners | heir.owners
                     heir.sources |= entry.sources

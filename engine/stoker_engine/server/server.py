@@ -14,6 +14,7 @@ from stoker_engine.pool.pool import ModelPool
 from stoker_engine.server.call import Call, as_stoker_error
 from stoker_engine.server.catalogue import Catalogue
 from stoker_engine.server.dispatch import Dispatcher
+from stoker_engine.server.oversight import Oversight
 from stoker_engine.server.router import Peer, Router
 from stoker_engine.server.session import Session
 from stoker_engine.store.store import Store
@@ -49,6 +50,8 @@ class Server:
         self._pool = ModelPool(store, decode_loop, settings)
         self._dispatcher = Dispatcher(settings, self._pool, self._catalogue, decode_loop, tasks)
         self._sessions: dict[_Key, Session] = {}
+        self._oversight = Oversight(self._sessions, self._pool, self._catalogue, tasks)
+        self._gpu_backends = devices.gpu_backends()
         self._device = devices.describe(devices.find_gpus())
         self._pulse = Pulse(
             PROTOCOL_VERSION, uuid.uuid4().hex, limits.lease_seconds, limits.max_frame_bytes
@@ -181,11 +184,14 @@ class Server:
             case m.GetMaxBufferSize():
                 sizes = map(devices.largest_buffer, devices.find_gpus())
                 call.reply(max(sizes, default=None) or available_memory())
+            case m.ListRequests() | m.CancelRequest() | m.EvictModel():
+                self._oversight.answer(call, request)
             case _:
                 self._check_waiting(session)
                 if self._pulse.draining and call.uuid not in session.streams:
                     return call.fail(_STOPPING)
                 self._dispatcher.start(session, call, request)
+                self._oversight.follow(key, call, request)
 
     def _allows(self, key: str | None) -> bool:
         return self._settings.secret_key is None or key in self._router.binding.allowed
@@ -215,6 +221,7 @@ class Server:
             pid=os.getpid(),
             worker_id=self._pulse.worker_id,
             device=self._device,
+            gpu_backends=self._gpu_backends,
             models=self._pool.describe(),
             memory_budget=self._pool.budget.bytes,
             catalogue=list(self._catalogue.entries),

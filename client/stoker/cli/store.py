@@ -1,0 +1,86 @@
+"""`stoker pull`, `ls`, `show` and `rm`: the model store."""
+
+import time
+
+import msgspec
+
+from stoker import ModelInfo, StoredModel, places
+from stoker.cli import options, reach, terminal
+from stoker.cli.header import Header, read_header
+from stoker.cli.progress import ProgressDisplay
+
+
+def pull(models: reach.Models, as_json: terminal.Json = False) -> None:
+    """Download or import models. An interrupted pull resumes."""
+    with reach.any_worker() as client:
+        for name in models:
+            with ProgressDisplay() as display:
+                model = client.models.pull(name, on_progress=display.show)
+            if as_json:
+                terminal.say_json(model)
+            else:
+                terminal.say(f"Stored {model.id} ({terminal.size(model.size)})")
+
+
+def ls(as_json: terminal.Json = False) -> None:
+    """List the stored models."""
+    with reach.any_worker() as client:
+        models = client.models.list()
+    if as_json:
+        return terminal.say_json(models)
+    rows = [(each.id, terminal.size(each.size), _age(each)) for each in models]
+    terminal.say(terminal.columns([("NAME", "SIZE", "MODIFIED"), *rows]))
+
+
+def show(
+    model: reach.Model, offline: options.Offline = False, as_json: terminal.Json = False
+) -> None:
+    """Describe a model, without downloading or loading it."""
+    with reach.any_worker(offline=offline) as client:
+        stored = client.models.retrieve(model)
+        names = {places.locate_model(model), stored.id, stored.path}
+        loaded = next((each for each in client.status().models if each.model_id in names), None)
+    header = read_header(stored.path) if stored.path else None
+    if as_json:
+        return terminal.say_json(msgspec.to_builtins(stored) | {"header": header, "loaded": loaded})
+    to_fetch = f"no, {terminal.size(stored.download_size)} to download"
+    rows = [
+        ("name", stored.id),
+        *(_facts(header) if header else []),
+        ("size", terminal.size(stored.size)),
+        ("stored", stored.path or ("yes" if stored.stored else to_fetch)),
+        ("modified", _age(stored)),
+        ("vision", "yes" if stored.vision else "no"),
+        ("fits in memory", "yes" if stored.fits else "no"),
+        ("loaded", _placement(loaded) if loaded else ""),
+    ]
+    terminal.say(terminal.columns(row for row in rows if row[1]))
+
+
+def rm(models: reach.Models) -> None:
+    """Delete stored models."""
+    with reach.any_worker() as client:
+        for name in models:
+            client.models.delete(name)
+            terminal.say(f"Deleted {name}")
+
+
+def _age(model: StoredModel) -> str:
+    return f"{terminal.duration(time.time() - model.modified)} ago" if model.modified else ""
+
+
+def _facts(header: Header) -> list[tuple[str, object]]:
+    millions = (header.parameters or 0) / 1e6
+    parameters = f"{millions / 1e3:.1f}B" if millions >= 999 else f"{millions:.3g}M"
+    return [
+        ("architecture", header.architecture),
+        ("parameters", header.parameters and parameters),
+        ("quantization", header.quantization),
+        ("trained context", header.trained_context),
+        ("license", header.license),
+    ]
+
+
+def _placement(model: ModelInfo) -> str:
+    memory = terminal.size(model.memory_bytes)
+    return f"on {model.device}, in {memory}, with a context of {model.context_size}"

@@ -1,0 +1,142 @@
+"""The commands other than `run` and the servers."""
+
+import json
+import os
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import gguf
+import pytest
+
+from stoker.cli import doctor, hardware
+from stoker.cli.header import read_header
+from tests.cli_kit import cli, document, output
+from tests.fake_hub import FakeHub
+from tests.kit import ENDLESS, STOKER, chat, fold, loaded, take
+
+
+def test_starting_imports_nothing_slow():
+    code = "import sys, stoker.cli\ntry: stoker.cli.main()\nfinally: print(*sys.modules)"
+    words = subprocess.check_output([sys.executable, "-c", code, "--help"], text=True).split()
+    assert {"pull", "doctor"} <= set(words)
+    assert not {"rich", "prompt_toolkit", "numpy", "anyio"} & set(words)
+
+
+def test_version():
+    assert output("--version").startswith("stoker 0.")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "cause"),
+    [
+        (["ps"], 4, "No worker is running"),
+        (["ps", "--wach"], 2, "--watch"),
+        (["run", "any"], 2, "nothing to answer"),
+        (["run", "any", "Hi", "-o", "topp=1"], 2, "Did you mean `top_p`"),
+    ],
+)
+def test_a_failure_is_one_line_and_a_code(arguments, code, cause):
+    ran = cli(*arguments)
+    assert (ran.code, ran.out, ran.err.count("\n")) == (code, "", 1)
+    assert cause in ran.err
+
+
+def test_a_closed_pipe_is_quiet():
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing) as pipe:
+        done = subprocess.run([*STOKER, "--version"], stdout=pipe, stderr=subprocess.PIPE)
+    assert (done.returncode, done.stderr) == (141, b"")
+
+
+def test_a_model_is_pulled_listed_shown_and_removed(command, connect, models, monkeypatch):
+    with closing(FakeHub()) as hub:
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        hub.repos["acme/tiny"] = {"tiny-Q8_0.gguf": Path(models["dense"]).read_bytes()}
+        command("worker")
+        (client := connect()).keep_alive()
+        pulled = cli("pull", "acme/tiny")
+    assert pulled.out.startswith("Stored acme/tiny:Q8_0")
+    assert pulled.err == "Downloading acme/tiny\n"
+    assert output("ls").splitlines()[1].startswith("acme/tiny:Q8_0 ")
+    with monkeypatch.context() as shell:
+        shell.setenv("_STOKER_COMPLETE", "complete_bash")
+        shell.setenv("COMP_WORDS", "stoker run ac")
+        shell.setenv("COMP_CWORD", "2")
+        assert output() == "acme/tiny:Q8_0\n"
+
+    client.reload("acme/tiny")
+    shown = document("show", "acme/tiny")
+    assert (shown["header"]["architecture"], shown["loaded"]["device"]) == ("llama", "CPU")
+    assert output("unload", "acme/tiny:Q8_0") == "Unloaded acme/tiny:Q8_0\n"
+    assert loaded(client) == []
+    output("rm", "acme/tiny")
+    assert client.models.list() == []
+    assert cli("rm", "acme/tiny").code == 3
+
+
+def test_a_header_is_read_as_gguf_reads_it_or_not_at_all(models, tmp_path):
+    tensors = gguf.GGUFReader(models["hybrid"]).tensors
+    assert read_header(models["hybrid"]).parameters == sum(each.n_elements for each in tensors)
+    for length in (0, 20, 300):
+        (cut := tmp_path / "cut.gguf").write_bytes(Path(models["dense"]).read_bytes()[:length])
+        assert read_header(str(cut)) is None
+
+
+def test_ps_shows_a_runaway_and_cancel_stops_it(client, command, models, monkeypatch):
+    monkeypatch.setenv("STOKER_ENDPOINT", client.endpoint)
+    chunks = take(stream := chat(client, **ENDLESS), 1)
+    watching = command("ps", "--watch", "--json", stdout=subprocess.PIPE)
+    assert stream.id in [each["id"] for each in json.loads(watching.stdout.readline())["requests"]]
+    page = output("ps")
+    for fact in (models["dense"], "CPU", "clients", "waiting", "tokens/s", stream.id[:8]):
+        assert fact in page
+    assert output("cancel", stream.id[:8]).startswith(f"Cancelled {stream.id}")
+    assert fold([*chunks, *stream]).finishes == {0: "abort"}
+    assert any(stream.id.encode() not in line for line in watching.stdout)
+
+
+def test_bench_gives_the_figures_of_each_run(endpoint, models, monkeypatch):
+    monkeypatch.setenv("STOKER_ENDPOINT", endpoint)
+    result = document("bench", models["dense"], "--runs", 2, "--tokens", 4, "--prompt-tokens", 32)
+    assert len(result["runs"]) == 2
+    assert all(figure > 0 for run in result["runs"] for figure in run.values())
+
+
+def test_doctor_notices_a_gpu_that_the_build_cannot_use(tmp_path, monkeypatch):
+    (fake := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho NVIDIA GeForce RTX 4090\n")
+    fake.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    ran = cli("doctor")
+    if "cuda, cpu" in ran.out or "Apple" in ran.out:
+        pytest.skip("This machine has a GPU of its own")
+    assert ran.code == 1
+    assert "cannot use the NVIDIA GeForce RTX 4090" in ran.out
+    assert 'CMAKE_ARGS="-DGGML_CUDA=on"' in ran.out
+    assert sys.executable in ran.out
+
+
+def test_doctor_says_why_no_worker_can_start(faults):
+    faults(crash_at_start=1)
+    ran = cli("doctor", "--json")
+    [finding] = json.loads(ran.out)["findings"]
+    assert (ran.code, ran.err) == (1, "")
+    assert "libcuda.so.1" in finding["text"]
+    assert "llama-cpp-python==" in finding["command"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux lists its PCI devices so")
+def test_gpus_are_found_on_the_bus_and_a_missing_driver_is_not_rebuilt(tmp_path, monkeypatch):
+    devices = {"a": ("0x8086", "0x030000"), "b": ("0x1002", "0x030000"), "c": ("0x10de", "0x0403")}
+    for name, (vendor, kind) in devices.items():
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "vendor").write_text(f"{vendor}\n")
+        (tmp_path / name / "class").write_text(f"{kind}\n")
+    monkeypatch.setattr(hardware, "PCI_DEVICES", tmp_path)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    amd, intel = hardware.find_gpus()
+    assert "-DGGML_VULKAN=on" in doctor.unused_gpu(amd, ["cuda"], "1.0").command
+    assert "driver" in doctor.unused_gpu(amd, ["vulkan"], "1.0").text
+    assert doctor.unused_gpu(intel, [], "1.0").level == "note"
