@@ -22,7 +22,7 @@ install-client: | $(UV)
 	@.tools/bin/pip install --quiet uv >&2
 
 demo: install
-	@$(BIN)/stoker run $(DEMO_MODEL) "Why is the sky blue?" --temperature 0 --max-tokens 200
+	@$(BIN)/stoker run $(DEMO_MODEL) "Why is the sky blue?" --temperature 0 --max-tokens 200 </dev/null
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile

@@ -147,6 +147,13 @@ def test_an_answer_that_is_stopped_says_how(
     assert (process.wait(60), process.stderr.read().count(b"\n")) == (code, cause == "owner")
 
 
+def test_input_that_is_left_open_is_waited_for_with_a_word(command, models):
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    process = command("run", models["dense"], "Hi", "--max-tokens", 2, *ENDLESS_AS, **pipes)
+    assert b"</dev/null" in process.stderr.readline()
+    assert process.communicate(b"late")[0] == b"aa\n"
+
+
 def test_a_chat_edits_lines_stops_answers_and_obeys_commands(terminal, models, tmp_path):
     child = terminal(models["dense"], *ENDLESS_AS)
     for keys in ("forgotten", "/clear", "ello\x01H", '"""\rone\rtwo"""', "a\x1b\rb"):

@@ -355,4 +355,4 @@ def test_stoker_imports_no_toolkit_and_names_the_extra():
         "sys.modules['PySide6'] = None; import stoker.qt"
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert "pip install 'stoker[qt]'" in done.stderr.splitlines()[-1]
+    assert "pip install PySide6-Essentials" in done.stderr.splitlines()[-1]

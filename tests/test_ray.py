@@ -82,6 +82,7 @@ def test_it_has_the_same_routes(site):
         400,
     )
     assert site.metrics()["stoker_requests_total", "anonymous", "ok"] == 2
+    assert ("stoker_worker_up",) not in site.metrics()
 
 
 def test_a_hang_up_frees_the_worker(site):

@@ -13,7 +13,7 @@ from typing import Any, get_type_hints
 import msgspec
 
 from stoker.core.arguments import plain_messages
-from stoker.core.courier import log
+from stoker.logs import log
 from stoker.shapes import Shape
 from stoker_protocol.completions import ChatCompletion, ToolCall
 from stoker_protocol.errors import InvalidRequestError

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,6 +18,7 @@ from stoker.places import (
     locate_model,
     locate_plugin,
 )
+from stoker.spelling import suggestion
 from stoker_protocol.codec import validate
 from stoker_protocol.errors import ConfigError, InvalidRequestError
 from stoker_protocol.options import AppConfig, CatalogueEntry, LogLevel, Name, Priority
@@ -83,6 +84,19 @@ class Config(Struct, forbid_unknown_fields=True):
     def endpoint(self) -> str:
         return self.bind or default_endpoint(find_home())
 
+    def add_models(self, names: Iterable[str]) -> None:
+        for name in names:
+            if all(entry.model_id != name for entry in self.models):
+                named = {"model_id": name, "model": locate_model(name)}
+                self.models.append(validate(named, CatalogueEntry))
+
+    def for_own_worker(
+        self, endpoint: str, home: Path, cache_in: Path | None = None
+    ) -> WorkerSettings:
+        """Like `bind`, `key` and `allow` are only for a worker that others reach."""
+        keyless = msgspec.structs.replace(self, key=None, allow=[])
+        return keyless.for_worker(endpoint, home, supervised=True, cache_in=cache_in)
+
     def for_worker(
         self, endpoint: str, home: Path, *, supervised: bool, cache_in: Path | None = None
     ) -> WorkerSettings:
@@ -147,10 +161,7 @@ def _checked(values: dict[str, Any], origin: str, base: Path) -> Config:
 def _explained(problem: str) -> str:
     if (unknown := re.match(r"Stoker does not support the field `([^`]*)`", problem)) is None:
         return problem
-    import difflib
-
     shapes = msgspec.json.schema_components([Config])[1].values()
     known = {name for shape in shapes for name in shape["properties"]} - {unknown[1]}
-    close = difflib.get_close_matches(unknown[1], known, n=1)
     problem = problem.replace("Stoker does not support the field", "there is no setting")
-    return f"{problem}. Did you mean `{close[0]}`?" if close else problem
+    return ". ".join(filter(None, [problem, suggestion(unknown[1], known)]))

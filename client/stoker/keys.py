@@ -6,6 +6,7 @@ from pathlib import Path
 
 import zmq
 
+from stoker import textfile
 from stoker.places import StrPath, absolute
 from stoker_protocol.errors import ConfigError
 
@@ -58,10 +59,11 @@ def _read(source: StrPath, which: str) -> str:
     if is_key(source):
         return _checked(str(source), f"The {which} key")
     try:
-        raw = absolute(source).read_bytes()
+        text = textfile.decode(absolute(source).read_bytes())
+    except UnicodeDecodeError:
+        text = ""
     except OSError as cause:
         raise ConfigError(f"Cannot read the key file {source}: {cause.strerror}") from None
-    text = raw.replace(b"\0", b"").decode(errors="replace")  # Windows' shell writes UTF-16.
     version = re.search(r"stoker-format\s*=\s*(\d+)", text)
     if version and int(version[1]) > FORMAT_VERSION:
         raise ConfigError(f"{source} was written by a newer Stoker. Upgrade to use it.")

@@ -44,11 +44,10 @@ def spawn(
     chosen = read_config(config)
     chosen.offline |= offline
     chosen.plugins += [plugins] if isinstance(plugins, str) else [os.fspath(p) for p in plugins]
-    chosen.key, chosen.allow = None, []  # Like `bind`, these are for a worker that others reach.
     root = places.find_home(home)
     folder = places.private_folder(root)
     endpoint = places.endpoint_in(folder)
-    settings = chosen.for_worker(endpoint, root, supervised=True, cache_in=folder)
+    settings = chosen.for_own_worker(endpoint, root, cache_in=folder)
     places.sweep_private_folders(root)
     with ExitStack() as stack:
         try:
@@ -79,9 +78,8 @@ def shared(
     """
     root = places.find_home(home)
     chosen = read_config(path if (path := root / "shared.toml").exists() else None)
-    chosen.key, chosen.allow = None, []
     endpoint = places.default_endpoint(root)
-    settings = chosen.for_worker(endpoint, root, supervised=True)
+    settings = chosen.for_own_worker(endpoint, root)
     # A worker must outlast the time that its first client takes to reach it.
     idle = max(min(seconds(idle_seconds, "idle_seconds") or 0, 2**31), 1)
     summoner = Summoner(msgspec.structs.replace(settings, idle_seconds=idle), chosen.supervisor)

@@ -5,7 +5,7 @@ from functools import partial
 try:
     from PySide6.QtCore import QMetaMethod, QObject, Qt, QTimer, Signal
 except ModuleNotFoundError as cause:
-    message = "stoker.qt needs PySide6. Install it with: pip install 'stoker[qt]'"
+    message = "stoker.qt needs PySide6. Install it with: pip install PySide6-Essentials"
     raise ModuleNotFoundError(message, name=cause.name) from None
 
 from stoker.client import Client

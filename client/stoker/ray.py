@@ -7,10 +7,8 @@ import msgspec
 from msgspec import Meta, Struct
 
 from stoker.config import read_config
-from stoker.places import locate_model
-from stoker_protocol.codec import validate
 from stoker_protocol.errors import ConfigError
-from stoker_protocol.options import CatalogueEntry, Positive
+from stoker_protocol.options import Positive
 
 try:
     from ray import serve
@@ -44,9 +42,7 @@ def build(arguments: Mapping[str, Any]) -> serve.Application:
     except msgspec.ValidationError as cause:
         raise ConfigError(f"In the arguments: {cause}") from None
     config = read_config(given.config)
-    if given.model:
-        entry = {"model_id": given.model, "model": locate_model(given.model)}
-        config.models.append(validate(entry, CatalogueEntry))
+    config.add_models(filter(None, [given.model]))
     if not config.models:
         raise ConfigError("Name a model, with `model` or in the `config`")
     config.threads = config.threads or given.cpus

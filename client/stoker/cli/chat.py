@@ -83,10 +83,8 @@ class Chat:
         if slash := re.fullmatch(r"(/[\w?]*)(?:\s+(.*))?", line.strip(), re.DOTALL):
             self._obey(slash[1], slash[2])
         elif line.strip():
-            text = (
-                quoted[1] if (quoted := re.fullmatch(r'(?s)"""\n?(.*?)\s*"""\s*', line)) else line
-            )
-            content, self._images = content_of(text, self._images), []
+            quoted = re.fullmatch(r'(?s)"""\n?(.*?)\s*"""\s*', line)
+            content, self._images = content_of(quoted[1] if quoted else line, self._images), []
             self._answer(partial(self._conversation.stream, content))
 
     def _obey(self, name: str, argument: str | None) -> None:

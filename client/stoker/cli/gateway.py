@@ -10,8 +10,9 @@ from stoker.config import Config, read_config
 from stoker.core.connection import Connection
 from stoker.gateway.port import open_port
 from stoker.launch import find_addresses
+from stoker.logs import start_logging
 from stoker.places import dialled
-from stoker.service import Reloader, start_logging
+from stoker.serving.reloader import Reloader
 from stoker_protocol.errors import AbortedError
 from stoker_protocol.service import Notifier
 
@@ -45,7 +46,7 @@ def gateway(
         chosen = read_config(config)
         chosen.insecure |= insecure
         chosen.http.address = chosen.http.address or "127.0.0.1:8080"
-        options.add_models(chosen, models)
+        chosen.add_models(models or [])
         options.apply_http(chosen, http, api_key, allow_host, cors_origin, tls_cert, tls_key)
         options.apply_logging(chosen, log_level, log_format)
         return chosen
@@ -56,7 +57,8 @@ def gateway(
         notifier.healthy()
 
     chosen, notifier = read(), Notifier()
-    say, given = start_logging(chosen), os.environ.get("STOKER_ENDPOINT")
+    say = start_logging(chosen.log_level, chosen.log_format)
+    given = os.environ.get("STOKER_ENDPOINT")
     addresses = find_addresses(
         connect or given or (chosen.bind and dialled(chosen.bind)), key, server_key
     )

@@ -1,6 +1,5 @@
 """The flags that say how a model is loaded, and its load, for `run` and `bench`."""
 
-import difflib
 import json
 from typing import Annotated, Any
 
@@ -9,6 +8,7 @@ from typer import Option
 import stoker
 from stoker.cli import terminal
 from stoker.cli.progress import ProgressDisplay
+from stoker.spelling import suggestion
 from stoker_protocol.options import ChatOptions
 
 Context = Annotated[int | None, Option(metavar="TOKENS", min=1, help="The context's size.")]
@@ -42,8 +42,7 @@ def _option(setting: str) -> tuple[str, object]:
     if not equals:
         raise stoker.ConfigError(f"An option is NAME=VALUE, not {setting!r}")
     if name not in (known := ChatOptions.__struct_fields__):
-        close = difflib.get_close_matches(name, known, n=1)
-        advice = f"Did you mean `{close[0]}`?" if close else f"Choose from {', '.join(known)}."
+        advice = suggestion(name, known) or f"Choose from {', '.join(known)}."
         raise stoker.ConfigError(f"There is no option `{name}`. {advice}")
     try:
         return name, json.loads(text)

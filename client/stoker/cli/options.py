@@ -5,11 +5,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from stoker import places
 from stoker.config import ApiKey, Config, read_config
-from stoker_protocol.codec import validate
 from stoker_protocol.errors import ConfigError
-from stoker_protocol.options import LOG_LEVELS, CatalogueEntry
+from stoker_protocol.options import LOG_LEVELS
 
 Models = Annotated[
     list[str] | None, Argument(metavar="[MODEL]...", help="Models to load, and to keep loaded.")
@@ -65,7 +63,7 @@ def worker_config(
 ) -> Config:
     """The config, with the flags applied."""
     config = read_config(file)
-    add_models(config, models)
+    config.add_models(models or [])
     config.plugins += plugins or []
     config.key = key or config.key
     config.allow = allow or config.allow
@@ -85,13 +83,6 @@ def apply_logging(config: Config, level: str | None, kind: str | None) -> None:
                 f"--log-level cannot be {level}. Choose from {', '.join(LOG_LEVELS)}."
             )
         config.log_level = known
-
-
-def add_models(config: Config, names: list[str] | None) -> None:
-    for name in names or []:
-        if all(entry.model_id != name for entry in config.models):
-            named = {"model_id": name, "model": places.locate_model(name)}
-            config.models.append(validate(named, CatalogueEntry))
 
 
 def apply_http(

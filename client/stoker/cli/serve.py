@@ -7,7 +7,8 @@ from typer import Option
 
 from stoker.cli import options
 from stoker.config import Config
-from stoker.service import Service, check_service
+from stoker.serving.checks import check_service
+from stoker.serving.service import Service
 
 
 def serve(

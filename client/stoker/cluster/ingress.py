@@ -20,7 +20,7 @@ from stoker.core.connection import Connection
 from stoker.gateway.app import build_app
 from stoker.gateway.port import open_port
 from stoker.gateway.server import server_config
-from stoker.gateway.upstream import Attempt, Upstream
+from stoker.gateway.upstream import Attempt, Upstream, by_id
 from stoker_protocol.embeddings import EmbeddingRequest
 from stoker_protocol.errors import OverloadedError, WorkerUnavailableError
 from stoker_protocol.options import CatalogueEntry
@@ -48,7 +48,7 @@ class Replicas(Upstream):
     def __init__(self, handle: Any, config: Config) -> None:
         super().__init__()
         self._handle = handle.options(stream=True, method_name="lease")
-        self._entries = [CatalogueEntry(each.model_id, each.model_id) for each in config.models]
+        self._entries = by_id(config.models)
         self._patience = config.http.worker_timeout_seconds
         self._connections: dict[Address, Connection] = {}
 
@@ -78,9 +78,6 @@ class Replicas(Upstream):
                 return None
         except (TimeoutError, RayError, RayServeException):
             return "No replica answers"
-
-    async def status(self) -> None:
-        """Ray has the replicas' own metrics."""
 
     @asynccontextmanager
     async def _leased(self, conversation: str | None, seconds: float) -> AsyncIterator[Connection]:

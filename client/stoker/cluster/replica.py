@@ -2,11 +2,9 @@
 
 import asyncio
 import shutil
-import sys
 import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from functools import partial
 from typing import NamedTuple
 
 import msgspec
@@ -16,6 +14,7 @@ from stoker import places
 from stoker.config import Config
 from stoker.core.link import look_up
 from stoker.launch import connect
+from stoker.logs import to_stderr
 from stoker.supervision.supervisor import Supervisor
 from stoker_protocol.errors import StokerError
 from stoker_protocol.settings import ADDRESS_SCHEME, Address
@@ -36,10 +35,9 @@ class Replica:
         places.sweep_private_folders(home)
         self._folder = places.private_folder(home)
         self._file = Address(f"{ADDRESS_SCHEME}{self._folder / 'worker.json'}")
-        config.key, config.allow = None, []
-        settings = config.for_worker(self._file.endpoint, home, supervised=True)
+        settings = config.for_own_worker(self._file.endpoint, home)
         settings = msgspec.structs.replace(settings, address_host=ray.util.get_node_ip_address())
-        self._supervisor = Supervisor(settings, config.supervisor, partial(print, file=sys.stderr))
+        self._supervisor = Supervisor(settings, config.supervisor, to_stderr)
         while not self._supervisor.ready.is_set():
             self._raise_if_given_up()
             await asyncio.sleep(_LOOK_EVERY)

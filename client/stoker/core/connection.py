@@ -10,11 +10,12 @@ from typing import Any, Literal
 
 from stoker.core.call import Call, Question
 from stoker.core.contact import Contact
-from stoker.core.courier import Courier, log
+from stoker.core.courier import Courier
 from stoker.core.descriptors import fill_standard_streams
 from stoker.core.inbox import Command, Inbox
 from stoker.core.tasks import Load
 from stoker.core.wishes import Wishes
+from stoker.logs import log
 from stoker_protocol import messages as m
 from stoker_protocol.errors import (
     AbortedError,

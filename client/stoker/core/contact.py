@@ -10,8 +10,8 @@ import msgspec
 import zmq
 
 from stoker.core.call import new_id
-from stoker.core.courier import log
 from stoker.core.link import Break, Link, look_up
+from stoker.logs import log
 from stoker_protocol.codec import decode_response, encode_request, too_large
 from stoker_protocol.errors import (
     AccessDeniedError,

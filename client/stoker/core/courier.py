@@ -1,6 +1,5 @@
 """Runs an app's callbacks in order, on a thread where they can block and harm no one else."""
 
-import logging
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,10 +7,9 @@ from functools import partial
 from typing import ParamSpec
 
 from stoker.core.mailbox import ClosedError, Mailbox
+from stoker.logs import log
 
 P = ParamSpec("P")
-
-log = logging.getLogger("stoker")
 
 
 class Courier:

@@ -1,6 +1,6 @@
 """A chat or text completion, streamed or not: Init, then pulls, and Init again to resume."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from types import NoneType
@@ -30,6 +30,12 @@ class Token:
     part: Part
     index: int
     """Which of the `n` choices it belongs to."""
+
+
+def tokens_in(chunk: Chunk) -> Iterator[Token]:
+    for choice in chunk.choices:
+        for each in choice.tokens:
+            yield Token(each.id, each.text, each.part, choice.index)
 
 
 OnToken = Callable[[Token], object]
@@ -167,10 +173,9 @@ class Generation(Work[Any]):
         for chunk in chunks:
             self._transcript.add(chunk)
             self._recap(chunk)
-            for choice in chunk.choices if self.on_token else ():
-                for each in choice.tokens:
-                    assert self.on_token
-                    self._deliver(self.on_token, Token(each.id, each.text, each.part, choice.index))
+            if self.on_token:
+                for token in tokens_in(chunk):
+                    self._deliver(self.on_token, token)
             if self._fold and (whole := self._fold.add(chunk)):
                 self._deliver(self.mailbox.put, whole)
         if not self._fold:

@@ -23,7 +23,7 @@ from stoker_protocol.errors import StokerError
 
 
 def build_app(upstream: Upstream, config: Config, *, exposed: bool) -> Starlette:
-    metrics = Metrics()
+    metrics = Metrics(one_worker=upstream.is_one_worker)
     generations = Generations(upstream, metrics, config.limits)
 
     async def list_models(_: Request) -> Response:

@@ -9,7 +9,6 @@ from starlette.types import Receive, Scope, Send
 
 from stoker.core.call import Call, new_id
 from stoker.core.connection import Connection
-from stoker.core.courier import log
 from stoker.core.generation import Generation
 from stoker.core.tasks import Task
 from stoker.core.wishes import Wishes
@@ -18,6 +17,7 @@ from stoker.gateway.failures import Failure
 from stoker.gateway.guards import Caller
 from stoker.gateway.metrics import Metrics
 from stoker.gateway.upstream import Upstream
+from stoker.logs import log
 from stoker_protocol.codec import decode_body, too_large
 from stoker_protocol.embeddings import CreateEmbeddingResponse, EmbeddingRequest
 from stoker_protocol.errors import OverloadedError, StokerError

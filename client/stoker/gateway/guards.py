@@ -79,11 +79,9 @@ class KeyGuard:
         scheme, _, key = authorization.partition(" ")
         given = _digest(key.strip().encode("latin-1"))
         found = [k for k in self._http.keys if hmac.compare_digest(_digest(k.key.encode()), given)]
-        return (
-            Caller(found[0].name, found[0].priority)
-            if found and scheme.lower() == "bearer"
-            else None
-        )
+        if not found or scheme.lower() != "bearer":
+            return None
+        return Caller(found[0].name, found[0].priority)
 
 
 def _digest(key: bytes) -> bytes:

@@ -9,7 +9,7 @@ _SECONDS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 
 
 
 class Metrics:
-    def __init__(self) -> None:
+    def __init__(self, *, one_worker: bool) -> None:
         self._registry = registry = CollectorRegistry()
 
         def counter(name: str, about: str, *labels: str) -> Counter:
@@ -34,6 +34,9 @@ class Metrics:
         self._per_token = seconds("time_per_output_token", "Each answer's mean time per token")
         self._up = gauge("worker_up", "Whether a worker answers")
         self._queue = gauge("queue", "Choices on the worker, of all its clients", "state")
+        if not one_worker:
+            registry.unregister(self._up)
+            registry.unregister(self._queue)
         self.open = gauge("open_requests", "Requests that are being answered")
 
     def count_request(self, client: str, outcome: str) -> None:

@@ -5,10 +5,10 @@ from contextlib import suppress
 import anyio
 
 from stoker.core.connection import Connection
-from stoker.core.courier import log
 from stoker.core.desk import Desk
 from stoker.core.tasks import Load
 from stoker.gateway.upstream import Attempt, Upstream
+from stoker.logs import log
 from stoker_protocol.errors import StokerError, WorkerCrashedError
 from stoker_protocol.messages import GetStatus, ReloadParams
 from stoker_protocol.options import CatalogueEntry
@@ -20,6 +20,8 @@ _SECONDS_FOR_STATUS = 1.0
 
 
 class OneWorker(Upstream):
+    is_one_worker = True
+
     def __init__(self, connection: Connection, entries: list[CatalogueEntry]) -> None:
         super().__init__()
         self.connection, self._desk = connection, Desk(connection)
@@ -65,9 +67,8 @@ class OneWorker(Upstream):
                 await anyio.sleep(_RETRY_AFTER if connection.online else _LOOK_EVERY)
 
     async def _load(self, entry: CatalogueEntry) -> None:
-        self.connection.submit(
-            load := Load(self.connection, ReloadParams(*entry.on_the_wire), None)
-        )
+        load = Load(self.connection, ReloadParams(*entry.on_the_wire), None)
+        self.connection.submit(load)
         if (await load.wait_async()).model_type == "embedding":
             self._embedders.add(entry.model_id)
 

@@ -14,8 +14,14 @@ Attempt = Callable[[Connection], Awaitable[None]]
 """Serves a request on this connection, carrying on from any earlier attempt."""
 
 
+def by_id(entries: list[CatalogueEntry]) -> list[CatalogueEntry]:
+    """For a worker that has these entries itself, and must be asked for each by its id."""
+    return [CatalogueEntry(each.model_id, each.model_id) for each in entries]
+
+
 class Upstream:
     restarts = 0
+    is_one_worker = False
 
     def __init__(self) -> None:
         self._embedders: set[str] = set()
@@ -32,7 +38,8 @@ class Upstream:
         raise NotImplementedError
 
     async def status(self) -> Status | None:
-        raise NotImplementedError
+        """That of its one worker, if that answers."""
+        return None
 
     async def maintain(self) -> None:
         """Runs for as long as the gateway does."""

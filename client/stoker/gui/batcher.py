@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from stoker.core.generation import Token
+from stoker.core.generation import Token, tokens_in
 from stoker_protocol.completions import ChatCompletionChunk
 from stoker_protocol.errors import InvalidRequestError
 
@@ -28,8 +28,8 @@ class Batcher:
         self._reasoning = self._text = ""
 
     def add(self, chunk: ChatCompletionChunk) -> None:
+        self._tokens += tokens_in(chunk)
         for choice in chunk.choices:
-            self._tokens += (Token(t.id, t.text, t.part, choice.index) for t in choice.tokens)
             if choice.index == 0:
                 self._reasoning += choice.delta.reasoning_content or ""
                 self._text += choice.delta.content or ""

@@ -1,6 +1,5 @@
 """The calls of a bridge and of a job, which each toolkit completes with its signals and timer."""
 
-import logging
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Generic, TypeVar, Unpack
@@ -11,9 +10,8 @@ from stoker.gui.batcher import Event
 from stoker.gui.chore import ENDINGS, Chore
 from stoker.gui.relay import Relay
 from stoker.keywords import ConversationKeywords, Messages, ModelName, ReloadKeywords
+from stoker.logs import log
 from stoker_protocol.errors import AbortedError
-
-log = logging.getLogger("stoker")
 
 Hooks = Mapping[str, Callable[..., object]]
 

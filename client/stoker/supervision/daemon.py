@@ -4,11 +4,11 @@ import os
 import signal
 import sys
 import threading
-from functools import partial
 
 import msgspec
 
 from stoker.config import Supervision
+from stoker.logs import to_stderr
 from stoker.supervision.ownership import owning
 from stoker.supervision.supervisor import Supervisor
 from stoker_protocol.settings import WorkerSettings
@@ -24,8 +24,7 @@ def main() -> int:
         os.write(1, b"\n")
         if not owned:
             return 0
-        say = partial(print, file=sys.stderr, flush=True)
-        supervisor = Supervisor(settings, policy, say)
+        supervisor = Supervisor(settings, policy, to_stderr)
         while supervisor.running and not stopping.wait(0.05):
             pass
         supervisor.stop()

@@ -78,9 +78,5 @@ def gpu_backends() -> list[str]:
     return [each for each in backends if any(f"ggml-{each}" in name for name in files)]
 
 
-def built_for_gpu() -> bool:
-    return bool(gpu_backends())
-
-
 def describe(gpus: list[Gpu]) -> str:
     return ", ".join(map(str, gpus)) or "CPU"

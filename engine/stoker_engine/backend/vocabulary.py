@@ -136,13 +136,11 @@ class Vocabulary:
 
     def check(self, tokens: Iterable[int], param: str) -> None:
         """llama.cpp aborts the process on a token that it does not have."""
-        if (
-            stray := next((each for each in tokens if not 0 <= each < self.size), None)
-        ) is not None:
-            message = (
-                f"`{param}` has the token id {stray}, but the vocabulary is 0 to {self.size - 1}"
-            )
-            raise InvalidRequestError(message, param=param, limit=self.size)
+        last = self.size - 1
+        for token in tokens:
+            if not 0 <= token <= last:
+                message = f"`{param}` has the token id {token}, but the vocabulary is 0 to {last}"
+                raise InvalidRequestError(message, param=param, limit=self.size)
 
     def shown(self, token: int) -> bytes:
         """What a token adds to an answer."""

@@ -10,7 +10,7 @@ from typing import Any
 
 from llama_cpp import llama_cpp as native
 
-from stoker_engine.backend.devices import built_for_gpu, describe, find_gpus
+from stoker_engine.backend.devices import describe, find_gpus, gpu_backends
 from stoker_engine.backend.native_log import Transcript, transcript
 from stoker_engine.backend.placement import Shape, choose_gpus, layers_that_fit
 from stoker_engine.backend.vocabulary import Vocabulary, metadata, own_normalising
@@ -68,13 +68,13 @@ class Weights:
 
     def why_no_gpu(self, gpu_layers: int | None) -> str | None:
         """Why a caller who asks for `gpu_layers` has no GPU, if it wants one."""
-        wanted = built_for_gpu() if gpu_layers is None else gpu_layers != 0
+        wanted = bool(gpu_backends()) if gpu_layers is None else gpu_layers != 0
         if not wanted or self.gpu_layers:
             return None
         if self.has_gpu:
             loaded_without = self.options.gpu_layers == 0
             return "this model is loaded without one" if loaded_without else "its memory is full"
-        return "none was found" if built_for_gpu() else "llama.cpp was built without GPU support"
+        return "none was found" if gpu_backends() else "llama.cpp was built without GPU support"
 
     def close(self) -> None:
         native.llama_model_free(self.handle)

@@ -20,6 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker_engine.logs import log
+from stoker_engine.private_file import write_private
 
 State = NDArray[np.uint8]
 
@@ -98,20 +99,17 @@ class DiskCache:
     # The rest runs on the disk thread.
 
     def _write(self, entry: Entry, state: State) -> None:
-        head, partial = entry.head, entry.path.with_suffix(f".{os.getpid()}.partial")
+        head = entry.head
         size = len(head) + len(state) + _CHECKSUM.size
         try:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             if size > min(self._max_bytes, shutil.disk_usage(self._folder).free - _KEPT_FREE):
                 raise OSError("there is no room for it")
             self._trim(size)
-            with open(partial, "wb", opener=lambda at, flags: os.open(at, flags, 0o600)) as file:
-                checksum = _CHECKSUM.pack(zlib.crc32(state.data, zlib.crc32(head)))
-                file.writelines([head, state.data, checksum])
-            partial.replace(entry.path)
+            checksum = _CHECKSUM.pack(zlib.crc32(state.data, zlib.crc32(head)))
+            write_private(entry.path, [head, state.data, checksum])
         except OSError as cause:
             log.info("A prefix was not written to %s: %s", self._folder, cause)
-            self._remove(partial)
             self._entries.pop(entry.path, None)
         else:
             for old in list(self._entries.values()):

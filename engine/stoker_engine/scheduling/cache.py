@@ -65,9 +65,9 @@ class PrefixCache:
                 continue
             length = min(common_prefix(slot.tokens, tokens), len(tokens) - 1)
             length = stand_ins.before_tile(tokens, length)
-            if length > best.length and length >= self._memory.shortest_prefix(
-                slot.id, len(slot.tokens)
-            ):
+            if length <= best.length:
+                continue
+            if length >= self._memory.shortest_prefix(slot.id, len(slot.tokens)):
                 best = Match(length, slot)
         return best
 
@@ -97,9 +97,8 @@ class PrefixCache:
 
     def adopt(self, tokens: list[int], scope: str, restore: Callable[[int], bool]) -> None:
         """Take in a state from elsewhere, if it fits. `restore` puts it in a slot, by id."""
-        if cells_of(self.active) + len(tokens) <= self._memory.cells and self.make_room(
-            len(tokens)
-        ):
+        could_fit = cells_of(self.active) + len(tokens) <= self._memory.cells
+        if could_fit and self.make_room(len(tokens)):
             self._idle.append(slot := self._copy(None, 0, scope))
             slot.tokens, slot.runs = tokens, {object(): len(tokens)}
             slot.position = stand_ins.positions(tokens)

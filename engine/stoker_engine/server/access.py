@@ -10,6 +10,7 @@ import msgspec
 import zmq
 
 from stoker_engine.logs import log
+from stoker_engine.private_file import write_private
 from stoker_protocol.endpoints import check_endpoint
 from stoker_protocol.errors import ConfigError
 from stoker_protocol.settings import Address, WorkerSettings
@@ -76,10 +77,7 @@ def _bind_behind_file(socket: Socket, host: str, path: Path, stack: ExitStack) -
     socket.ipv6 = ":" in host
     socket.bind(f"tcp://[{host}]:*" if socket.ipv6 else f"tcp://{host}:*")
     address = Address(socket.getsockopt_string(zmq.LAST_ENDPOINT), server_public, client_secret)
-    partial = path.with_name(path.name + ".partial")
-    with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        file.write(msgspec.json.encode(address))
-    partial.replace(path)
+    write_private(path, [msgspec.json.encode(address)])
 
 
 def _claim(path: Path, stack: ExitStack) -> Path:

@@ -69,9 +69,8 @@ class Composer:
             answer.add_done_callback(asyncio.Future.exception)
             stream.on_error(AbortedError("The request that wanted this has ended"))
         if any(choice.finish_reason == "abort" for choice in whole.choices):
-            await (
-                anyio.lowlevel.checkpoint()
-            )  # If the outer request was interrupted too, it ends here.
+            # If the outer request was interrupted too, it ends here.
+            await anyio.lowlevel.checkpoint()
             raise AbortedError(f"The call to {model} was interrupted")
         return whole
 

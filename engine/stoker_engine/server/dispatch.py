@@ -101,11 +101,8 @@ class Dispatcher:
                 report = call.reporter(wanted.name)
                 run(partial(errands.embed, session, wanted, texts, given.crashes, report))
             case m.Tokenize(content=text):
-                run(
-                    partial(
-                        self._tokenize, session, call, text, resolve(text.model_id, text.chat_opts)
-                    )
-                )
+                wanted = resolve(text.model_id, text.chat_opts)
+                run(partial(self._tokenize, session, call, text, wanted))
             case m.Detokenize(content=ids):
                 wanted = resolve(ids.model_id, ids.chat_opts)
                 report = call.reporter(wanted.name)

@@ -1,14 +1,10 @@
 """A supervised worker as a service, with its gateway if it has one."""
 
-import logging
-import os
 import signal
 import socket
-import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
 
 import msgspec
 import zmq
@@ -16,75 +12,27 @@ import zmq
 from stoker import places
 from stoker.config import Config
 from stoker.core.connection import Connection
-from stoker.core.courier import log
-from stoker.gateway.port import check_port, open_port
+from stoker.gateway.port import open_port
+from stoker.gateway.upstream import by_id
+from stoker.logs import start_logging, to_stderr
+from stoker.serving.checks import check_service
+from stoker.serving.reloader import Reloader
 from stoker.supervision.ownership import owning
 from stoker.supervision.supervisor import Supervisor
-from stoker_protocol.endpoints import check_endpoint
-from stoker_protocol.errors import AbortedError, ConfigError, StokerError
-from stoker_protocol.options import LOG_LEVELS, CatalogueEntry
-from stoker_protocol.service import LogFormatter, Notifier
+from stoker_protocol.errors import AbortedError, ConfigError
+from stoker_protocol.service import Notifier
 from stoker_protocol.settings import CANNOT_START, Address, WorkerSettings
 
 _TICK = 0.05
-_write = partial(print, file=sys.stderr, flush=True)
-
-
-def start_logging(config: Config) -> Callable[[str], None]:
-    """Libraries keep to warnings. Returns what announces a line, whatever the level."""
-    handler, formatter = logging.StreamHandler(), LogFormatter(config.log_format)
-    handler.setFormatter(formatter)
-    logging.basicConfig(handlers=[handler])
-    log.setLevel(LOG_LEVELS[config.log_level])
-    return lambda message: _write(formatter.announcement(logging.INFO, message))
-
-
-def check_service(config: Config) -> WorkerSettings:
-    """Refuse what can be seen to be wrong without binding or loading anything."""
-    settings = config.for_worker(config.endpoint, places.find_home(), supervised=True)
-    check_endpoint(settings)
-    if config.endpoint.startswith("tcp://") and config.endpoint.endswith((":*", ":0")):
-        raise ConfigError(f"Cannot serve at {config.endpoint}: each new worker needs the same port")
-    if config.http.address:
-        check_port(config)
-    for plugin in settings.plugins:
-        if plugin.folder is None:
-            raise ConfigError(f"There is no plugin module {plugin.module}")
-    for entry in config.models:
-        if entry.source.lower().endswith(".gguf") and not os.path.exists(entry.source):
-            raise ConfigError(f"The model file does not exist: {entry.source}")
-    return settings
-
-
-class Reloader:
-    """Reads the config again after SIGHUP. One that is at fault changes nothing."""
-
-    def __init__(self, read: Callable[[], Config], *appliers: Callable[[Config], None]) -> None:
-        self._read, self._asked = read, False
-        self.appliers = [*appliers]
-        if hasattr(signal, "SIGHUP"):
-            signal.signal(signal.SIGHUP, lambda *_: setattr(self, "_asked", True))
-
-    def tick(self) -> None:
-        if self._asked:
-            self._asked = False
-            try:
-                config = self._read()
-                for apply in self.appliers:
-                    apply(config)
-                log.info("The config is reloaded")
-            except StokerError as error:
-                log.error("The config is not reloaded: %s", error)
 
 
 class Service:
     def __init__(self, read: Callable[[], Config]) -> None:
         self._config = read()
-        self._gateway_keys = (
-            [key.decode() for key in zmq.curve_keypair()] if self._config.key else []
-        )
+        pair = zmq.curve_keypair() if self._config.key else ()
+        self._gateway_keys = [key.decode() for key in pair]
         self._settings = self._settings_for(self._config)
-        self._say = start_logging(self._config)
+        self._say = start_logging(self._config.log_level, self._config.log_format)
         self._notifier = Notifier()
         self._reloader = Reloader(read, self._reconfigure)
         self._stopping, self._hurry = threading.Event(), threading.Event()
@@ -97,7 +45,7 @@ class Service:
             if not stack.enter_context(owning(endpoint, seconds=1)):
                 raise ConfigError(f"Another worker is already running at {endpoint}")
             self._obey_signals()
-            self._supervisor = Supervisor(self._settings, config.supervisor, _write)
+            self._supervisor = Supervisor(self._settings, config.supervisor, to_stderr)
             stack.callback(self._drain)
             self._with_gateway(port) if port else self._alone()
         if (failure := self._supervisor.failure) is None:
@@ -117,9 +65,6 @@ class Service:
         from stoker.gateway.one_worker import OneWorker
         from stoker.gateway.server import Gateway  # This is slow, so the worker starts meanwhile.
 
-        def offered(config: Config) -> list[CatalogueEntry]:
-            return [CatalogueEntry(each.model_id, each.model_id) for each in config.models]
-
         address = Address(places.dialled(self._settings.endpoint))
         if secret := self._settings.secret_key:
             server_key = zmq.curve_public(secret.encode()).decode()
@@ -130,10 +75,10 @@ class Service:
             if not self._tick() and self._supervisor.failure:
                 connection.shut(self._supervisor.failure)
 
-        upstream = OneWorker(connection, offered(self._config))
+        upstream = OneWorker(connection, by_id(self._config.models))
         gateway = Gateway(port, self._config, upstream, self._notifier, tick)
         self._reloader.appliers.insert(0, gateway.check)
-        self._reloader.appliers.append(lambda config: gateway.adopt(config, offered(config)))
+        self._reloader.appliers.append(lambda config: gateway.adopt(config, by_id(config.models)))
         try:
             if not self._stopping.is_set():
                 gateway.serve_all(self._say)

@@ -1,0 +1,23 @@
+"""The client's logger. Only a service configures it: an app's logging is the app's own."""
+
+import logging
+import sys
+from collections.abc import Callable
+
+from stoker_protocol.options import LOG_LEVELS, LogLevel
+from stoker_protocol.service import LogFormat, LogFormatter
+
+log = logging.getLogger("stoker")
+
+
+def to_stderr(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)
+
+
+def start_logging(level: LogLevel, kind: LogFormat) -> Callable[[str], None]:
+    """Libraries keep to warnings. Returns what announces a line, whatever the level."""
+    handler, formatter = logging.StreamHandler(), LogFormatter(kind)
+    handler.setFormatter(formatter)
+    logging.basicConfig(handlers=[handler])
+    log.setLevel(LOG_LEVELS[level])
+    return lambda message: to_stderr(formatter.announcement(logging.INFO, message))

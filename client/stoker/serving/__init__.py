@@ -1,0 +1,1 @@
+"""What `stoker serve` runs: a supervised worker and its gateway, as a service."""
