@@ -97,12 +97,13 @@ def test_a_gateway_alone_waits_for_a_worker_and_offers_its_models(command, model
     assert served.chat(max_tokens=1).status == 200
 
 
-def test_what_cannot_be_served_is_one_line(models, cleanup):
+def test_what_cannot_be_served_is_one_line(models, cleanup, tmp_path):
     taken = cleanup.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
     assert "already in use" in refusal("serve", models["dense"], "--http", f"127.0.0.1:{taken}")
     assert "HOST:PORT" in refusal("serve", models["dense"], "--http", "everywhere")
     assert "does not exist" in refusal("serve", "missing.gguf")
-    with closing(Served("serve", "missing.gguf")) as served:
+    (broken := tmp_path / "broken.gguf").write_text("No model")
+    with closing(Served("serve", broken)) as served:
         assert served.process.wait(20) == 1
         assert served.process.stderr.read().count("\n") == 1
 

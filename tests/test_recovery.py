@@ -73,8 +73,15 @@ def test_the_model_options_catalogue_and_log_level_come_back(spawn, models, tmp_
     assert [each.model_id for each in client.status().models] == [models["dense"]]
 
 
-def test_whoever_restarts_the_worker_and_a_drain_is_no_crash(command, connect, models, faults):
-    worker, client, loading = command("worker"), connect(), threading.Semaphore(0)
+def test_whoever_restarts_the_worker_and_a_drain_is_no_crash(
+    command, connect, models, faults, home
+):
+    (config := home / "stoker.toml").write_text("drain_seconds = 0")
+    worker, client, loading = (
+        command("worker", "--config", config),
+        connect(),
+        threading.Semaphore(0),
+    )
 
     def on_progress(progress):
         if (progress.stage, progress.progress) == ("load", 0):
@@ -87,7 +94,7 @@ def test_whoever_restarts_the_worker_and_a_drain_is_no_crash(command, connect, m
         assert worker.wait(10) == 0
         while loading.acquire(blocking=False):
             pass
-        worker = command("worker")
+        worker = command("worker", "--config", config)
     assert fold(stream) == fold(chat(client, model=models["dense"], **LONG))
 
 

@@ -38,13 +38,13 @@ class GenerateProgress(Camel):
     current_message: str
 
 
-class Pulse(Camel):
+class Pulse(Camel, omit_defaults=True):
     """Only `protocol` is sure to be in every version's."""
 
     protocol: int
     worker_id: str = ""
-    lease_seconds: float = 30.0
-    max_frame_bytes: int = 2**24
+    lease_seconds: float = 0.0
+    max_frame_bytes: int = 0
     draining: bool = False
 
 

@@ -11,6 +11,7 @@ import msgspec
 from typer import Option
 
 from stoker.cli import exits
+from stoker.core.descriptors import fill_standard_streams
 
 Json = Annotated[bool, Option("--json", help="Print JSON, for programs.")]
 
@@ -21,6 +22,7 @@ _HARMLESS |= str.maketrans({"\n": "\n", "\t": "\t", "\r": ""})
 
 def prepare() -> None:
     """A pipe gets UTF-8 whatever the locale, and a terminal as much as it can show."""
+    fill_standard_streams()
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:  # The command was started with it closed.
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
