@@ -5,7 +5,7 @@ import pytest
 
 import stoker
 from tests import tiny_models
-from tests.kit import HELLO, chat, fold, only, say
+from tests.kit import HELLO, chat, fold, only, say, take
 from tests.tiny_models import END, START, VOCABULARY
 
 FIXED = {"seed": 1, "max_tokens": 40, "ignore_eos": True}
@@ -30,6 +30,19 @@ def test_a_batch_shares_its_steps_and_changes_no_answer(client, each_model):
     together = [fold(stream) for stream in [ask(i) for i in range(8)]]
     assert client.status().counters.steps - before < 8 * 150 / 2
     assert together == [fold(ask(i)) for i in range(8)]
+
+
+def test_a_prompt_beside_deep_streams_changes_no_answer(client):
+    deep = {"messages": say("deep " * 150), "n": 2, "seed": 1, "ignore_eos": True}
+    newcomer = {"messages": say("new " * 60), "temperature": 0, "max_tokens": 5, "ignore_eos": True}
+    with chat(client, max_tokens=4000, on_token=lambda _: None, **deep) as streams:
+        chunks = take(streams, 4)
+        beside = fold(chat(client, **newcomer))
+        streams.interrupt()
+        disturbed = fold([*chunks, *streams]).tokens
+    assert beside == fold(chat(client, **newcomer))
+    alone = fold(chat(client, max_tokens=max(map(len, disturbed.values())), **deep)).tokens
+    assert all(tokens == alone[index][: len(tokens)] for index, tokens in disturbed.items())
 
 
 def test_the_next_turn_reuses_the_last_and_answers_as_a_cold_worker_does(

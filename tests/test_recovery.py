@@ -77,11 +77,8 @@ def test_whoever_restarts_the_worker_and_a_drain_is_no_crash(
     command, connect, models, faults, home
 ):
     (config := home / "stoker.toml").write_text("drain_seconds = 0")
-    worker, client, loading = (
-        command("worker", "--config", config),
-        connect(),
-        threading.Semaphore(0),
-    )
+    worker = command("worker", "--config", config)
+    client, loading = connect(), threading.Semaphore(0)
 
     def on_progress(progress):
         if (progress.stage, progress.progress) == ("load", 0):

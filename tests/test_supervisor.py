@@ -82,6 +82,14 @@ def test_a_long_load_and_a_long_prefill_are_left_alone(spawn, faults, models):
     assert (answer.usage[1], client.status().pid) == (1, pid)
 
 
+def test_a_long_step_goes_on_reporting_progress(spawn, faults):
+    faults(seconds_per_token=0.025)
+    read = []
+    prompt = {"prompt": [65] * 66, "max_tokens": 1}
+    spawn().completions.create(**prompt, on_progress=lambda each: read.append(each.completed))
+    assert (read[:2], read[-1]) == ([0, 0], 66)
+
+
 def test_a_suspend_is_no_hang(app):
     pid = worker_of(app)
     for each in (app.pid, pid):

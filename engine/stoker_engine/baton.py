@@ -6,12 +6,15 @@ Each uses all of them and spins between operations, so two at once are far slowe
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 
 _TURN_SECONDS = 0.08
 
 
 class Baton:
-    def __init__(self) -> None:
+    def __init__(self, on_wait: Callable[[], object] = lambda: None) -> None:
+        """`on_wait` tells the holder that someone has joined the line."""
+        self._on_wait = on_wait
         self._changed = threading.Condition()
         self._line: deque[int] = deque()
         """The holder's thread, and then those that wait."""
@@ -20,6 +23,8 @@ class Baton:
     def __enter__(self) -> None:
         with self._changed:
             self._line.append(me := threading.get_ident())
+            if self.wanted:
+                self._on_wait()
             self._changed.wait_for(lambda: self._line[0] == me)
         self._taken_at = time.monotonic()
 
@@ -28,8 +33,12 @@ class Baton:
             self._line.popleft()
             self._changed.notify_all()
 
+    @property
+    def wanted(self) -> bool:
+        return len(self._line) > 1
+
     def offer(self) -> None:
         """If the holder has had its turn, let those that wait have theirs."""
-        if len(self._line) > 1 and time.monotonic() - self._taken_at > _TURN_SECONDS:
+        if self.wanted and time.monotonic() - self._taken_at > _TURN_SECONDS:
             self.__exit__()
             self.__enter__()

@@ -27,6 +27,7 @@ from stoker_protocol.settings import ALIVE, CANNOT_START, IDLE, READY, WorkerSet
 
 _TICK = 0.25
 _SECONDS_TO_FLUSH = 0.6
+_SECONDS_WITHOUT_PROGRESS = 0.5
 
 
 async def run(settings: WorkerSettings, lifeline: Lifeline | None) -> None:
@@ -86,6 +87,8 @@ class Worker:
             step = loop.step
             if not step or running_for <= step.longest_seconds + settings.stall_seconds:
                 self._notifier.healthy()
+                if running_for >= _SECONDS_WITHOUT_PROGRESS:
+                    loop.repeat_progress()
             elif self._lifeline:
                 log.error("A decode step has not ended after %.0f s", running_for)
                 os._exit(1)

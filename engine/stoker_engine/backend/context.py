@@ -35,6 +35,8 @@ class Feed(NamedTuple):
 
 MAX_BATCH = 512
 _ABORTED = 2
+_TILE = 64
+_MOST_CELLS_MIXED = 1024
 _LIBC = ctypes.CDLL("msvcrt" if os.name == "nt" else None)
 
 
@@ -60,6 +62,7 @@ class Context:
             params.flash_attn_type = getattr(native, f"LLAMA_FLASH_ATTN_TYPE_{mode}")
         # A recurrent state that is left half updated cannot be repaired.
         self.interruptible = not weights.gpu_layers and not weights.recurrent
+        self._separates = not weights.gpu_layers and not weights.recurrent
         self._interrupted = ctypes.create_string_buffer(2)
         if self.interruptible:
             # llama.cpp asks after each of a step's thousand operations, where a Python callback
@@ -92,29 +95,38 @@ class Context:
         self.version = f"{llama_cpp.__version__} {native.llama_version().decode()}"
 
     def decode(self, feeds: Sequence[Feed]) -> list[list[Logits]] | None:
-        """Run one batch. The logits are llama.cpp's own buffer, good until the next call.
+        """Run one step. The logits are llama.cpp's own buffer, good until the next call.
 
         If it is interrupted, this returns None and the slots are as they were.
         """
         for feed in feeds:
             if feed.patches:
                 self._read_patches(feed.slot, feed.position, feed.patches)
+        outputs: dict[int, list[Logits]] = {}
+        for batch in _batches(feeds) if self._separates else [feeds]:
+            outputs = {slot: [each.copy() for each in rows] for slot, rows in outputs.items()}
+            if (more := self._run(batch)) is None:
+                for feed in feeds:
+                    self.cut(feed.slot, feed.position)
+                return None
+            outputs |= more
+        return [outputs[feed.slot] for feed in feeds]
+
+    def _run(self, feeds: Sequence[Feed]) -> dict[int, list[Logits]] | None:
         batch, position = self._batch, native.llama_pos()
         position_at = ctypes.byref(position)
         native.llama_batch_ext_clear(batch)
-        outputs, index = [], -1
+        outputs, index = {}, -1
         for slot, start, tokens, wanted, patches in feeds:
             for position.value, token in enumerate(() if patches else tokens, start):
                 index = _added(native.llama_batch_ext_add_token(batch, slot, token))
                 native.llama_batch_ext_set_pos(batch, index, position_at)
-            outputs.append(range(index + 1 - wanted, index + 1))
-            for each in outputs[-1]:
+            outputs[slot] = range(index + 1 - wanted, index + 1)
+            for each in outputs[slot]:
                 native.llama_batch_ext_set_output_logits(batch, each, True)
         if index >= 0 and not process(self._handle, batch):
-            for feed in feeds:
-                self.cut(feed.slot, feed.position)
             return None
-        return [[self._logits(index) for index in indexes] for indexes in outputs]
+        return {slot: [*map(self._logits, indexes)] for slot, indexes in outputs.items()}
 
     def _read_patches(self, slot: int, position: int, patches: Patches) -> None:
         """An image's rows get batches of their own, as not every model can mix them with tokens."""
@@ -178,6 +190,19 @@ class Context:
     def close(self) -> None:
         native.llama_batch_ext_free(self._batch)
         native.llama_free(self._handle)
+
+
+def _batches(feeds: Sequence[Feed]) -> list[Sequence[Feed]]:
+    """Streams with much to attend to are kept apart from prompts.
+
+    In a batch of streams alone, each attends to its own cells. In a mixed one of a tile or more,
+    a CPU computes every token against the cells of all, and then masks them.
+    """
+    streams = [each for each in feeds if len(each.tokens) == 1]
+    prompts = [each for each in feeds if len(each.tokens) > 1]
+    tiled = sum(len(each.tokens) for each in feeds) >= _TILE
+    costly = tiled and sum(each.position for each in streams) > _MOST_CELLS_MIXED
+    return [prompts, streams] if prompts and costly else [feeds]
 
 
 def process(context: Any, batch: Any, kind: int = native.LLAMA_PROCESS_TYPE_DECODE) -> bool:

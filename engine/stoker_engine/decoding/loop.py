@@ -60,7 +60,7 @@ class DecodeLoop:
         self._alone: object | None = None
         self._events: list[Command] = []
         self._thread = threading.Thread(target=self._run, name="decode", daemon=True)
-        self.baton = Baton()
+        self.baton = Baton(self._end_long_step)
         self.counters = Counters()
         self.step: Step | None = None
         self._thread.start()
@@ -90,6 +90,16 @@ class DecodeLoop:
     def retire(self, model: Loaded, then: Command) -> None:
         """Free a model, and then call `then` on the event loop."""
         self._commands.put(partial(self._retire, model, then))
+
+    def repeat_progress(self) -> None:
+        """Call this on the event loop, so that a long step does not run a caller's timeout out."""
+        for part in step.slices if (step := self.step) and step.is_long else ():
+            if job := self._owners.get(sequence := part.sequence):
+                job.listener.on_progress("prefill", sequence.computed, len(sequence.tokens))
+
+    def _end_long_step(self) -> None:
+        if (step := self.step) and step.is_long:
+            step.give_way_to(0)
 
     @property
     def alive(self) -> bool:
@@ -131,15 +141,16 @@ class DecodeLoop:
         scheduler, counters, began = model.scheduler, self.counters, time.monotonic()
         preemptions = scheduler.preemptions
         model.share_cores(rested=self.step is None)
+        busy = (each.scheduler.busy for each in self._models if each is not model)
         self.step = step = Step(
             model,
-            others_wait=any(each.scheduler.busy for each in self._models if each is not model),
+            others_wait=self.baton.wanted or any(busy),
             may_give_way=began >= self._respite_until,
         )
         counters.steps += 1
         counters.preemptions += scheduler.preemptions - preemptions
-        if step.is_long and not self._commands.empty():  # It came too late to see this step.
-            return
+        if step.is_long and (self.baton.wanted or not self._commands.empty()):
+            return  # That came too late to be planned for, and too soon to cut this step short.
         try:
             outputs = step.run(lambda part: self._owners[part.sequence].generation.patches(part))
         except StokerError as error:

@@ -1,4 +1,4 @@
-"""One llama.cpp batch: how long it may be, and who may cut it short."""
+"""One step of a model: how long it may be, and who may cut it short."""
 
 import time
 from collections.abc import Callable, Container
@@ -6,13 +6,16 @@ from collections.abc import Callable, Container
 from stoker_engine.backend.context import Feed, Logits
 from stoker_engine.backend.patches import Patches
 from stoker_engine.model import Model
+from stoker_engine.scheduling.pace import whole_tiles
 from stoker_engine.scheduling.sequence import BACKGROUND, Sequence, Slice
 
 # How many seconds a step with prompt tokens may take.
 _BESIDE_STREAMS = 0.13  # They wait this long for their next token.
 _ALONE = 0.25  # A newcomer or an interrupt waits this long.
 _GIVING_WAY = 0.8  # No one waits: the step is given up for them, and done again later.
+_GIVING_WAY_DEEP = 8.0  # It gives way between two layers, which are still a moment apart.
 _STRETCH_ALONE = 4
+_DEPTH_PER_TOKEN = 8
 
 
 class Step:
@@ -80,4 +83,9 @@ class Step:
             self._long = self._may_give_way
             seconds = _GIVING_WAY if self._long else _ALONE
             tokens = pace.tokens_in(seconds, depth, stretch=_STRETCH_ALONE)
+            if self._long:
+                # Deep in a prompt most of the work is attention. A CPU's threads each pay in full
+                # for a tile that they share, and in a small slice they share most tiles.
+                deep = whole_tiles(depth // _DEPTH_PER_TOKEN)
+                tokens = max(tokens, min(deep, pace.tokens_in(_GIVING_WAY_DEEP, depth)))
         return min(tokens, context.max_batch - streams)

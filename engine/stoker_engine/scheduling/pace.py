@@ -40,5 +40,9 @@ class Pace:
         return 1e-9
 
 
+def whole_tiles(tokens: int) -> int:
+    return tokens // _TILE * _TILE
+
+
 def _band(depth: int) -> int:
     return (depth // 256).bit_length()
