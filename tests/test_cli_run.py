@@ -126,6 +126,10 @@ def test_a_schema_reads_the_same_from_any_editor(tmp_path, monkeypatch, encoding
 def test_a_misspelt_keyword_is_named_but_names_and_annotations_are_free():
     with pytest.raises(stoker.ConfigError, match=r"`requried` at `\$.items`.*mean `required`"):
         read_format('{"items": {"requried": []}}')
+    with pytest.raises(stoker.ConfigError, match=r"allows anything.*mean `schema`"):
+        read_format('{"name": "x", "shema": {"type": "object"}}')
+    with pytest.raises(stoker.ConfigError, match="mean `minimum`"):
+        read_format('{"type": "integer", "min": 1}')
     notes = ["title", "description", "default", "examples", "$schema", "$id", "$comment", "x-type"]
     read_format(json.dumps({"properties": {"typ": {}}, **dict.fromkeys(notes, "")}))
 

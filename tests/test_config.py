@@ -49,6 +49,10 @@ def test_a_key_file_reads_the_same_from_any_editor(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
+        ("max_queue = 1", r"It belongs in \[limits\]"),
+        ("[limits]\nthreads = 1", "It belongs above every table"),
+        ("[pool]\nttl = 1", "Did you mean `ttl_seconds`"),
+        ("[[models]]\noverrides.temprature = 1", "Did you mean `temperature`"),
         ("[limits]\nmax_queu = 1", "no setting `max_queu`.*Did you mean `max_queue`"),
         ("[limits]\nmax_n = 0", r">= 1.*limits\.max_n"),
         ("log_level = 'info'", "Choose from TRACE, DEBUG, INFO"),

@@ -122,6 +122,27 @@ def test_sighup_reloads_api_keys_and_models_and_survives_a_bad_config(serve, mod
     assert (served.chat(old).status, served.chat(new, model="tiny").status) == (401, 404)
 
 
+@pytest.mark.parametrize("room", ["", "pool.max_models = 1"])
+def test_models_that_do_not_load_change_nothing(serve, connect, models, tmp_path, room):
+    served, client = serve(toml=room).wait_until_ready(), connect()
+    config, broken = tmp_path / "stoker.toml", tmp_path / "broken.gguf"
+    broken.write_bytes(Path(models["dense"]).read_bytes()[:-999])
+    config.write_text(
+        config.read_text().replace(models["dense"], str(broken)).replace('"tiny"', '"z"')
+    )
+    served.process.send_signal(signal.SIGHUP)
+    assert "truncated" in served.process.stderr.readline()
+    assert loaded(client) == ["tiny"]
+    kill(client, signal.SIGTERM)
+    eventually(lambda: served.metrics()["stoker_worker_restarts_total",])
+    assert [each.id for each in served.wait_until_ready().sdk().models.list()] == ["tiny"]
+    config.write_text(config.read_text().replace(str(broken), models["hybrid"]))
+    served.process.send_signal(signal.SIGHUP)
+    eventually(lambda: served.chat(model="z", max_tokens=1).status == 200)
+    kill(client)
+    eventually(lambda: loaded(client) == ["z"])
+
+
 @pytest.mark.parametrize("kind", ["worker", "serve"])
 def test_sighup_reloads_client_keys_and_the_catalogue(
     command, connect, models, tmp_path, port, kind
@@ -149,14 +170,17 @@ def test_sighup_reloads_client_keys_and_the_catalogue(
     eventually(lambda: loaded(client) == ["hybrid"])
 
 
-def test_check_starts_nothing_and_names_what_is_wrong(models, home):
-    done = subprocess.run([*STOKER, "serve", models["dense"], "--check"], capture_output=True)
+def test_check_starts_nothing_and_names_what_is_wrong(models, home, tmp_path):
+    names = [models["dense"], "not/fetched"]
+    done = subprocess.run([*STOKER, "serve", *names, "--check"], capture_output=True)
     assert (done.returncode, list(home.iterdir())) == (0, [])
+    (broken := tmp_path / "broken.gguf").write_bytes(Path(models["dense"]).read_bytes()[:-999])
     for flags, cause in {
-        ("absent.gguf",): "does not exist",
+        ("./absent",): "There is no model",
+        (str(broken),): "truncated",
         ("--bind", "tcp://0.0.0.0:1"): "other machines",
         ("--http", "0.0.0.0:1"): "API key",
-        ("--plugin", "absent"): "no plugin module",
+        ("--plugin", "absent"): "No module named 'absent'",
     }.items():
         assert cause in refusal("serve", "--check", *flags)
 

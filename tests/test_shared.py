@@ -53,9 +53,19 @@ def test_it_heals_after_a_kill_and_goes_when_it_is_idle(share, models):
     assert share().status().pid != worker.pid
 
 
-def test_it_uses_a_worker_that_is_running(share, command, connect):
+def test_a_socket_that_is_deleted_comes_back(share, home):
+    pid = share().status().pid
+    (home / "run" / "worker.sock").unlink()
+    assert share().status().pid == pid
+
+
+@pytest.mark.parametrize("named", ["", "ipc://~/named.sock"])
+def test_it_uses_a_worker_that_is_running(share, command, connect, monkeypatch, home, named):
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.setenv("STOKER_ENDPOINT", named)
     worker = command("worker")
     assert connect().status().pid == share().status().pid == worker.pid
+    assert (home / "named.sock").exists() == bool(named)
 
 
 def test_it_says_why_it_cannot_start(share, home):

@@ -15,10 +15,11 @@ from stoker.places import (
     absolute,
     default_endpoint,
     find_home,
+    locate_endpoint,
     locate_model,
     locate_plugin,
 )
-from stoker.spelling import suggestion
+from stoker.spelling import advice_on_key
 from stoker_protocol.codec import validate
 from stoker_protocol.errors import ConfigError, InvalidRequestError
 from stoker_protocol.options import AppConfig, CatalogueEntry, LogLevel, Name, Priority
@@ -151,6 +152,7 @@ def _checked(values: dict[str, Any], origin: str, base: Path) -> Config:
 
     AppConfig(config.models).rename_models(lambda name: locate_model(name, base))
     config.plugins = [placed(each) if each.endswith(".py") else each for each in config.plugins]
+    config.bind = config.bind and locate_endpoint(config.bind, base)
     config.key = config.key and placed(config.key)
     config.allow = [placed(each) for each in config.allow]
     http = config.http
@@ -159,9 +161,9 @@ def _checked(values: dict[str, Any], origin: str, base: Path) -> Config:
 
 
 def _explained(problem: str) -> str:
-    if (unknown := re.match(r"Stoker does not support the field `([^`]*)`", problem)) is None:
+    pattern = r"Stoker does not support the field `([^`]*)`(?: - at `\$\.([^`]*)`)?"
+    if (unknown := re.match(pattern, problem)) is None:
         return problem
-    shapes = msgspec.json.schema_components([Config])[1].values()
-    known = {name for shape in shapes for name in shape["properties"]} - {unknown[1]}
+    advice = advice_on_key(unknown[1], re.sub(r"\[\d+\]", "", unknown[2] or ""), Config)
     problem = problem.replace("Stoker does not support the field", "there is no setting")
-    return ". ".join(filter(None, [problem, suggestion(unknown[1], known)]))
+    return f"{problem}. {advice}" if advice else problem

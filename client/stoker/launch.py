@@ -60,7 +60,7 @@ def spawn(
 
         def write_log(line: str) -> None:
             if target := log or sys.stderr:  # A windowed app has no standard error.
-                print(line, file=target, flush=True)
+                print(f"{line}\n", end="", file=target, flush=True)
 
         connection = Connection([Address(endpoint)], seconds(timeout) or DEFAULT_TIMEOUT)
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
@@ -78,7 +78,10 @@ def shared(
     """
     root = places.find_home(home)
     chosen = read_config(path if (path := root / "shared.toml").exists() else None)
-    endpoint = places.default_endpoint(root)
+    named = None if home else os.environ.get("STOKER_ENDPOINT")
+    endpoint = places.locate_endpoint(named) if named else places.default_endpoint(root)
+    if endpoint.startswith("tcp://"):  # No lock can say whether a worker is kept there.
+        return connect(endpoint, timeout=timeout)
     settings = chosen.for_own_worker(endpoint, root)
     # A worker must outlast the time that its first client takes to reach it.
     idle = max(min(seconds(idle_seconds, "idle_seconds") or 0, 2**31), 1)
@@ -114,6 +117,7 @@ def find_addresses(
     endpoints = _listed(endpoint)
     if not endpoints or not all(isinstance(each, str) for each in endpoints):
         raise ConfigError(f"An endpoint is a string such as ipc://PATH, not {endpoint!r}")
+    endpoints = [*map(places.locate_endpoint, endpoints)]
     if not key and not server_key:
         return [*map(Address, endpoints)]
     if not key or not server_key:

@@ -11,7 +11,9 @@ log = logging.getLogger("stoker")
 
 
 def to_stderr(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)
+    """In one write, or another thread's line could land in the middle."""
+    sys.stderr.write(f"{line}\n")
+    sys.stderr.flush()
 
 
 def start_logging(level: LogLevel, kind: LogFormat) -> Callable[[str], None]:

@@ -90,6 +90,14 @@ def locate_plugin(name: str) -> Plugin:
     return Plugin(name, next(holding, None))
 
 
+def locate_endpoint(endpoint: str, base: StrPath = ".") -> str:
+    """Expand `~` in a socket's path, and make it absolute."""
+    scheme, _, path = endpoint.partition("://")
+    if scheme in ("ipc", "file") and path and not path.startswith("@"):
+        return f"{scheme}://{absolute(path, base)}"
+    return endpoint
+
+
 def dialled(bound: str) -> str:
     """Where to connect to an endpoint that is bound on every interface of this machine."""
     return re.sub(r"^tcp://(\*|0\.0\.0\.0|\[::\]):", "tcp://127.0.0.1:", bound)

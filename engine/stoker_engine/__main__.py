@@ -14,6 +14,10 @@ def main() -> None:
     if SETTINGS_VARIABLE not in os.environ:
         sys.exit("Start the worker with `stoker worker`.")
     settings = msgspec.json.decode(os.environ.pop(SETTINGS_VARIABLE), type=WorkerSettings)
+    if settings.check_only:
+        from stoker_engine.check import find_fault
+
+        sys.exit(find_fault(settings))
     lifeline = Lifeline() if settings.supervised else None
     start_logging(settings.log_level, settings.log_format)
     # numpy's BLAS is never used, and its idle threads would compete with llama.cpp's.

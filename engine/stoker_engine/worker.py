@@ -23,7 +23,7 @@ from stoker_engine.logs import log
 from stoker_engine.server.server import Server
 from stoker_protocol.errors import StokerError
 from stoker_protocol.service import LogFormatter, Notifier
-from stoker_protocol.settings import ALIVE, CANNOT_START, IDLE, READY, WorkerSettings
+from stoker_protocol.settings import ALIVE, CANNOT_START, IDLE, MODELS, READY, WorkerSettings
 
 _TICK = 0.25
 _SECONDS_TO_FLUSH = 0.6
@@ -59,8 +59,8 @@ class Worker:
             self._on_signal("SIGTERM", partial(self._tasks.start_soon, self._drain, server))
             self._on_signal("SIGHUP", partial(self._tasks.start_soon, self._read_again, server))
             if self._lifeline:
-                stop = partial(self._post, self._exit)
-                self._lifeline.watch(stop, lambda line: self._post(self._adopt, server, line))
+                adopt = partial(self._post, self._tasks.start_soon, self._adopt, server)
+                self._lifeline.watch(partial(self._post, self._exit), adopt)
             self._tasks.start_soon(self._keep_time, server)
             await server.load_catalogue()
         except StokerError as error:
@@ -115,12 +115,19 @@ class Worker:
             if done.returncode:
                 reason = done.stderr.decode(errors="replace").strip()
                 return log.error("The config is not reloaded: %s", reason)
-            self._adopt(server, done.stdout)
+            await self._adopt(server, done.stdout)
 
-    def _adopt(self, server: Server, settings: bytes) -> None:
-        self._tasks.start_soon(
-            server.reconfigure, msgspec.json.decode(settings, type=WorkerSettings)
-        )
+    async def _adopt(self, server: Server, line: bytes) -> None:
+        """Keys change at once. Models may take long to fetch, and may turn out not to load."""
+        try:
+            new = self._settings.reloaded(msgspec.json.decode(line, type=WorkerSettings))
+            server.allow(new.allowed_clients)
+            await server.offer(new.models)
+        except StokerError as error:
+            return log.error("The models are not reloaded: %s", error)
+        log.info("The keys and the models are reloaded")
+        if self._lifeline:
+            self._lifeline.say(MODELS + msgspec.json.encode(new.models) + b"\n")
 
     def _exit(self, code: int = 0) -> NoReturn:
         """Other threads may be inside llama.cpp, which an orderly exit would free under them."""

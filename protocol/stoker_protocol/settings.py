@@ -19,6 +19,8 @@ SETTINGS_VARIABLE = "STOKER_WORKER_SETTINGS"
 # The lines that a supervised worker writes to its standard output.
 ALIVE = b"alive\n"
 READY = b"ready\n"
+MODELS = b"models "
+"""Then, as JSON, the new catalogue that it has loaded."""
 
 CANNOT_START = 78
 """The exit code of a worker whose endpoint or models are at fault: trying again will not help."""
@@ -76,6 +78,7 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
     """CURVE keys are in Z85."""
     insecure: bool = False
     supervised: bool = False
+    check_only: bool = False
     stall_seconds: Seconds = 10.0
     """How long a decode step may overrun before the worker counts as hung."""
     drain_seconds: float = 0.0

@@ -1,64 +1,13 @@
 """The `stoker` command. What is slow to import, rich and prompt_toolkit, waits until it is used."""
 
+import signal
 import sys
-from typing import Annotated
-
-import typer
-
-from stoker.cli import (
-    bench,
-    doctor,
-    exits,
-    gateway,
-    keygen,
-    ps,
-    run,
-    serve,
-    store,
-    terminal,
-    worker,
-)
-
-app = typer.Typer(
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-for command in (
-    *(run.run, store.pull, store.ls, store.show, store.rm, ps.ps, ps.cancel, ps.unload),
-    *(serve.serve, worker.worker, gateway.gateway, keygen.keygen, doctor.doctor, bench.bench),
-):
-    app.command()(command)
-# What Ollama calls them.
-app.command("list", hidden=True)(store.ls)
-app.command("stop", hidden=True)(ps.unload)
-
-
-@app.callback(invoke_without_command=True)
-def stoker(
-    context: typer.Context,
-    version: Annotated[bool, typer.Option("--version", "-v", help="Show the version.")] = False,
-) -> None:
-    """Run local language models in a worker process."""
-    if version:
-        from importlib import metadata
-
-        terminal.say(f"stoker {metadata.version('stoker')}")
-        raise typer.Exit
-    if context.invoked_subcommand is None:
-        terminal.say(context.get_help())
 
 
 def main() -> None:
-    terminal.prepare()
     try:
-        code = app(prog_name="stoker", standalone_mode=False)
-        terminal.write("")  # A closed pipe may show only as the last of the output is flushed.
-    except KeyboardInterrupt:
-        code = exits.INTERRUPTED
-    except Exception as error:
-        if exits.debugging():
-            raise
-        terminal.complain(exits.one_line(error))
-        code = exits.code_for(error)
-    sys.exit(code)
+        from stoker.cli.app import run_command
+
+        sys.exit(run_command())
+    except KeyboardInterrupt:  # This can come while the commands are still being imported.
+        sys.exit(128 + signal.SIGINT)

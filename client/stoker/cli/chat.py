@@ -1,7 +1,10 @@
 """The interactive chat of `stoker run`, and its slash commands."""
 
+import os
 import re
+import shlex
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -84,7 +87,8 @@ class Chat:
             self._obey(slash[1], slash[2])
         elif line.strip():
             quoted = re.fullmatch(r'(?s)"""\n?(.*?)\s*"""\s*', line)
-            content, self._images = content_of(quoted[1] if quoted else line, self._images), []
+            text = quoted[1] if quoted and line.count('"""') == 2 else line
+            content, self._images = content_of(text, self._images), []
             self._answer(partial(self._conversation.stream, content))
 
     def _obey(self, name: str, argument: str | None) -> None:
@@ -93,7 +97,7 @@ class Chat:
         if bool(argument) != bool(command.argument):
             raise stoker.ConfigError(f"Use it so: {name} {command.argument}".strip())
         if argument and command.argument == "FILE":
-            argument = argument.strip("'\"")  # A terminal quotes a file that is dropped on it.
+            argument = _unquoted(argument)
         command.action(*filter(None, [argument]))
 
     def _answer(self, ask: Ask) -> None:
@@ -138,6 +142,14 @@ class Chat:
 
     def _leave(self) -> None:
         raise EOFError
+
+
+def _unquoted(path: str) -> str:
+    """A terminal quotes or escapes the name of a file that is dropped on it."""
+    with suppress(ValueError):
+        [word] = shlex.split(path, posix=os.name != "nt")
+        return word.strip('"')
+    return path
 
 
 def _describe_dropped(messages: list[dict[str, Any]]) -> str:

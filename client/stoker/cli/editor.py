@@ -1,5 +1,7 @@
 """Reads the chat's messages, with line editing. Its history is never written to disk."""
 
+import sys
+
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import WordCompleter
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
@@ -36,7 +38,7 @@ class Editor:
             complete_while_typing=False,
             complete_style=CompleteStyle.READLINE_LIKE,
             enable_suspend=True,
-            output=create_output(always_prefer_tty=True),
+            output=create_output(sys.stdout if sys.stdout.isatty() else sys.stderr),
         )
 
     def read(self) -> str:

@@ -65,8 +65,11 @@ def gateway(
     port = open_port(chosen)
     connection = Connection(addresses, chosen.http.worker_timeout_seconds)
     try:
-        server = Gateway(port, chosen, OneWorker(connection, chosen.models), notifier, tick)
-        reloader = Reloader(read, server.check, lambda new: server.adopt(new, new.models))
+        upstream = OneWorker(connection, chosen.models)
+        server = Gateway(port, chosen, upstream, notifier, tick)
+        reloader = Reloader(
+            read, server.check, server.adopt_keys, lambda new: upstream.offer(new.models)
+        )
         server.serve_all(say)
     finally:
         connection.shut(AbortedError("The gateway has stopped"))

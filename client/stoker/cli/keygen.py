@@ -5,6 +5,7 @@ from typing import Annotated
 from typer import Argument
 
 from stoker import keys, places
+from stoker.cli import terminal
 
 
 def keygen(
@@ -14,4 +15,4 @@ def keygen(
 ) -> None:
     """Make a key pair for a worker or a client on another machine."""
     public, secret = keys.generate(places.absolute(name))
-    print(f"Public key: {public}\nSecret key: {secret}")
+    terminal.say(f"Public key: {public}\nSecret key: {secret}")

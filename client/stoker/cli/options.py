@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from stoker import places
 from stoker.config import ApiKey, Config, read_config
 from stoker_protocol.errors import ConfigError
 from stoker_protocol.options import LOG_LEVELS
@@ -69,7 +70,7 @@ def worker_config(
     config.allow = allow or config.allow
     config.insecure |= insecure
     config.offline |= offline
-    config.bind = bind or config.bind
+    config.bind = places.locate_endpoint(bind) if bind else config.bind
     return config
 
 

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from typer import Argument
 
 import stoker
-from stoker.cli import exits
+from stoker.cli import exits, terminal
 from stoker.core.link import look_up
 from stoker.launch import find_addresses
 from stoker_protocol.messages import Request
@@ -29,7 +29,11 @@ def running() -> stoker.Client | None:
         return None
     with ExitStack() as on_failure:
         client = on_failure.enter_context(stoker.connect(key=key, server_key=server_key))
-        client.keep_alive(timeout=None if listening else _SECONDS_TO_APPEAR)
+        reminder = terminal.Reminder("The worker does not answer. Waiting for it, or for another.")
+        client.on_worker_lost(reminder.start)
+        client.on_worker_back(reminder.cancel)
+        with reminder:
+            client.keep_alive(timeout=None if listening else _SECONDS_TO_APPEAR)
         on_failure.pop_all()
     return client
 

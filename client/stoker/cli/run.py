@@ -1,7 +1,6 @@
 """`stoker run`: one answer on standard output, or a chat."""
 
 import sys
-import threading
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,7 +14,6 @@ from stoker.cli.answer import Presenter
 from stoker.cli.chat import Chat, content_of, image_at
 from stoker.cli.schema import read_format
 
-_SECONDS_TO_REMIND = 2
 _REMINDER = "Reading standard input to its end. If you pipe nothing in, add </dev/null."
 
 
@@ -83,17 +81,13 @@ def _question(prompt: str) -> str | None:
     """None means a chat."""
     if sys.stdin.isatty():
         return prompt or None
-    # A parent may leave its own input open, which would look like a hang.
-    reminder = threading.Timer(_SECONDS_TO_REMIND, terminal.note, [_REMINDER])
-    reminder.start()
     try:
-        piped = textfile.decode(sys.stdin.buffer.read())
+        with terminal.Reminder(_REMINDER):  # A parent may have left its own input open.
+            piped = textfile.decode(sys.stdin.buffer.read())
     except UnicodeDecodeError as cause:
         raise stoker.ConfigError(
             f"Standard input is not UTF-8 text: see byte {cause.start}. For an image, use --image."
         ) from None
-    finally:
-        reminder.cancel()
     if question := "\n\n".join(filter(None, [piped.rstrip(), prompt])):
         return question
     raise stoker.ConfigError("There is nothing to answer. Give a prompt, or pipe one in.")

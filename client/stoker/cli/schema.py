@@ -5,8 +5,11 @@ import json
 from typing import Any
 
 from stoker import places, textfile
+from stoker.spelling import suggestion
 from stoker_protocol.errors import ConfigError
 
+_WRAPPERS = ("json_schema", "schema")
+_SHORTENED = {"min": "minimum", "max": "maximum"}
 _HOLD_SCHEMAS = {
     *("items", "prefixItems", "additionalItems", "contains", "additionalProperties"),
     *("propertyNames", "allOf", "anyOf", "oneOf", "not", "if", "then", "else"),
@@ -33,11 +36,15 @@ def read_format(source: str) -> dict[str, Any]:
         origin = str(path := places.absolute(source))
         schema = textfile.parse(path, "JSON", json.loads)
     # Read as a schema, what OpenAI's API wraps one in would allow any answer.
-    for wrapper in ("json_schema", "schema"):
+    for wrapper in _WRAPPERS:
         schema = schema.get(wrapper, schema) if isinstance(schema, dict) else schema
     if not isinstance(schema, dict):
         raise ConfigError(f"{origin} is no JSON Schema, as it is not an object")
     _check_spelling(schema, origin, "$")
+    if schema and not schema.keys() & _KEYWORDS:
+        wrappers = (suggestion(key, _WRAPPERS) for key in schema)
+        advice = next(filter(None, wrappers), "Give it a `type`.")
+        raise ConfigError(f"{origin} has no JSON Schema keyword, so it allows anything. {advice}")
     return {"type": "json_schema", "json_schema": {"schema": schema}}
 
 
@@ -62,4 +69,4 @@ def _meant_by(key: str) -> str | None:
         return None
     by_lower = {each.lower(): each for each in _KEYWORDS if abs(len(each) - len(key)) <= 2}
     close = difflib.get_close_matches(key.lower(), by_lower, n=1, cutoff=0.75)
-    return by_lower[close[0]] if close else None
+    return by_lower[close[0]] if close else _SHORTENED.get(key)

@@ -5,9 +5,9 @@ from typing import Annotated
 
 from typer import Option
 
-from stoker.cli import options
+from stoker.cli import options, terminal
 from stoker.config import Config
-from stoker.serving.checks import check_service
+from stoker.serving.checks import check_fully
 from stoker.serving.service import Service
 
 
@@ -41,6 +41,6 @@ def serve(
         return chosen
 
     if check:
-        check_service(read())
-        return print("The config is valid.")
+        check_fully(read())
+        return terminal.say("The config is valid.")
     sys.exit(Service(read).run())

@@ -4,6 +4,7 @@ import io
 import json
 import os
 import sys
+import threading
 from collections.abc import Iterable, Sequence
 from typing import Annotated, TextIO
 
@@ -15,6 +16,7 @@ from stoker.core.descriptors import fill_standard_streams
 
 Json = Annotated[bool, Option("--json", help="Print JSON, for programs.")]
 
+_SECONDS_TO_REMIND = 4
 # These are JSON's escapes, so that an answer in JSON keeps its meaning.
 _HARMLESS = {code: f"\\u{code:04x}" for code in (*range(0x20), *range(0x7F, 0xA0))}
 _HARMLESS |= str.maketrans({"\n": "\n", "\t": "\t", "\r": ""})
@@ -70,6 +72,30 @@ def warn(text: str) -> None:
 
 def complain(text: str) -> None:
     write(f"error: {text}\n", sys.stderr)
+
+
+class Reminder:
+    """Says why a wait is long, unless it is cancelled first."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self._timer: threading.Timer | None = None
+
+    def start(self) -> None:
+        self.cancel()
+        self._timer = timer = threading.Timer(_SECONDS_TO_REMIND, note, [self._text])
+        timer.daemon = True
+        timer.start()
+
+    def cancel(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+
+    def __enter__(self) -> None:
+        self.start()
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()
 
 
 def columns(rows: Iterable[Sequence[object]]) -> str:

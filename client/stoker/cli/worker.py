@@ -1,6 +1,7 @@
 """`stoker worker`: the bare worker."""
 
 import os
+import signal
 import subprocess
 import sys
 from typing import Annotated
@@ -38,6 +39,7 @@ def worker(
     again = [*module_command("stoker")[0], *sys.argv[1:], "--print-settings"]
     settings = msgspec.structs.replace(settings, print_settings=again)
     arguments, environment = worker_command(settings)
-    if os.name == "nt":  # Windows cannot replace a process.
+    if sys.platform == "win32":  # Windows cannot replace a process.
         sys.exit(subprocess.call(arguments, env=environment))
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Until the worker has its own handler.
     os.execve(arguments[0], arguments, environment)

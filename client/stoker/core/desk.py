@@ -16,6 +16,7 @@ from stoker_protocol import messages as m
 from stoker_protocol.codec import validate
 from stoker_protocol.completions import ChatCompletion
 from stoker_protocol.embeddings import CreateEmbeddingResponse, EmbeddingRequest
+from stoker_protocol.errors import InvalidRequestError
 from stoker_protocol.inventory import StoredModel
 from stoker_protocol.options import AppConfig, ChatOptions, Name, with_defaults
 from stoker_protocol.requests import Body, ChatCompletionRequest, generate_request, with_answer
@@ -227,6 +228,8 @@ class Desk:
         return None if model is None else self._name(model)
 
     def _name(self, model: object) -> str:
+        if model == "":
+            raise InvalidRequestError("A model's name cannot be empty", param="model")
         name: str = validate(plain(model), Name)
         catalogue = self._wishes.catalogue
         if catalogue and any(entry.model_id == name for entry in catalogue.model_list):

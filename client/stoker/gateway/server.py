@@ -14,7 +14,6 @@ from stoker.gateway.app import build_app
 from stoker.gateway.one_worker import OneWorker
 from stoker.gateway.port import BACKLOG, is_exposed, require_keys
 from stoker_protocol.errors import WorkerUnavailableError
-from stoker_protocol.options import CatalogueEntry
 from stoker_protocol.service import Notifier
 
 _SECONDS_FOR_LAST_WORDS = 0.5
@@ -45,7 +44,7 @@ class Gateway(uvicorn.Server):
         tick: Callable[[], object],
     ) -> None:
         """`tick` is called ten times a second while it serves."""
-        self._upstream, self._notifier, self._tick = upstream, notifier, tick
+        self._notifier, self._tick = notifier, tick
         self._port = port
         self._http = config.http
         self._connection = upstream.connection
@@ -57,9 +56,8 @@ class Gateway(uvicorn.Server):
         """A reload must not leave open a port that needs a key."""
         require_keys(config, self._port.getsockname()[0])
 
-    def adopt(self, config: Config, models: list[CatalogueEntry]) -> None:
+    def adopt_keys(self, config: Config) -> None:
         self._http.keys = config.http.keys
-        self._upstream.offer(models)
 
     def serve_all(self, say: Callable[[str], object]) -> None:
         """Return after SIGTERM or SIGINT, or once the connection has ended."""

@@ -15,7 +15,7 @@ from stoker.core.connection import Connection
 from stoker.gateway.port import open_port
 from stoker.gateway.upstream import by_id
 from stoker.logs import start_logging, to_stderr
-from stoker.serving.checks import check_service
+from stoker.serving.checks import checked_settings
 from stoker.serving.reloader import Reloader
 from stoker.supervision.ownership import owning
 from stoker.supervision.supervisor import Supervisor
@@ -71,14 +71,19 @@ class Service:
             address = Address(address.endpoint, server_key, self._gateway_keys[1])
         connection = Connection([address], self._config.http.worker_timeout_seconds)
 
+        offered = self._supervisor.models
+        upstream = OneWorker(connection, by_id(offered))
+
         def tick() -> None:
+            nonlocal offered
+            if offered is not self._supervisor.models:
+                upstream.offer(by_id(offered := self._supervisor.models))
             if not self._tick() and self._supervisor.failure:
                 connection.shut(self._supervisor.failure)
 
-        upstream = OneWorker(connection, by_id(self._config.models))
         gateway = Gateway(port, self._config, upstream, self._notifier, tick)
         self._reloader.appliers.insert(0, gateway.check)
-        self._reloader.appliers.append(lambda config: gateway.adopt(config, by_id(config.models)))
+        self._reloader.appliers.append(gateway.adopt_keys)
         try:
             if not self._stopping.is_set():
                 gateway.serve_all(self._say)
@@ -112,7 +117,7 @@ class Service:
 
     def _settings_for(self, config: Config) -> WorkerSettings:
         """The gateway is a client like any other, and needs a key too."""
-        settings = check_service(config)
+        settings = checked_settings(config)
         allowed = [*settings.allowed_clients, *self._gateway_keys[:1]]
         return msgspec.structs.replace(settings, allowed_clients=allowed)
 

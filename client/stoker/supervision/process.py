@@ -13,7 +13,8 @@ import msgspec
 
 from stoker.core.descriptors import fill_standard_streams
 from stoker_protocol.errors import WorkerUnavailableError
-from stoker_protocol.settings import READY, SETTINGS_VARIABLE, WorkerSettings
+from stoker_protocol.options import CatalogueEntry
+from stoker_protocol.settings import MODELS, READY, SETTINGS_VARIABLE, WorkerSettings
 
 _KEPT_LINES = 20
 _SECONDS_TO_OBEY = 1.0
@@ -71,7 +72,7 @@ class WorkerProcess:
     def __init__(
         self, settings: WorkerSettings, write_log: Callable[[str], object], news: threading.Event
     ) -> None:
-        """`news` is set when it becomes ready, and when it ends."""
+        """`news` is set when it becomes ready, has other models, or ends."""
         arguments, environment = worker_command(settings)
         self._process = subprocess.Popen(
             arguments,
@@ -86,6 +87,7 @@ class WorkerProcess:
         self.pid = self._process.pid
         self.signs_of_life = 0
         self.ready = False
+        self.models = settings.models
         self.last_lines: deque[str] = deque(maxlen=_KEPT_LINES)
         self._hung_up = False
         self._readers = [
@@ -139,6 +141,10 @@ class WorkerProcess:
                 self.signs_of_life += 1
                 if line == READY:
                     self.ready = True
+                    news.set()
+                elif line.startswith(MODELS) and line.endswith(b"\n"):
+                    listed = line.removeprefix(MODELS)
+                    self.models = msgspec.json.decode(listed, type=list[CatalogueEntry])
                     news.set()
         self._hung_up = True
         news.set()

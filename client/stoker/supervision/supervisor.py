@@ -48,6 +48,9 @@ class Supervisor:
         on_give_up: Callable[[WorkerUnavailableError], object] = lambda _: None,
     ) -> None:
         self._settings = settings
+        self.models = settings.models
+        """The last that a worker has taken, which are what the next one starts with."""
+        self._reconfigured = False
         self._policy = policy
         self._write_log = write_log
         self._on_give_up = on_give_up
@@ -70,7 +73,7 @@ class Supervisor:
         return self._thread.is_alive()
 
     def reconfigure(self, settings: WorkerSettings) -> None:
-        self._settings = settings
+        self._settings, self._reconfigured = settings, True
         self._news.set()
 
     def drain(self) -> None:
@@ -86,11 +89,12 @@ class Supervisor:
     def _run(self) -> None:
         backoff, failed_starts = Backoff(self._policy), 0
         while True:
+            settings = msgspec.structs.replace(self._settings, models=self.models)
             try:
-                worker = WorkerProcess(told := self._settings, self._pass_on, self._news)
+                worker = WorkerProcess(settings, self._pass_on, self._news)
             except OSError as cause:
                 return self._give_up(str(cause), [])
-            self._watch(worker, told)
+            self._watch(worker)
             self.healthy = False
             code = worker.finish()
             if self._stopping.is_set() or self._draining or code == IDLE:
@@ -105,7 +109,7 @@ class Supervisor:
             if self._stopping.wait(delay) or self._draining:
                 return
 
-    def _watch(self, worker: WorkerProcess, told: WorkerSettings) -> None:
+    def _watch(self, worker: WorkerProcess) -> None:
         """Silence is counted in ticks and not read from a clock, so that a suspend is no hang."""
         heard, silent, draining = 0, 0.0, False
         while worker.running and not self._stopping.is_set():
@@ -116,8 +120,10 @@ class Supervisor:
             silent = silent + _TICK if worker.signs_of_life == heard else 0.0
             heard = worker.signs_of_life
             self.healthy = heard > 0 and silent < 1
-            if told is not self._settings:
-                worker.tell(msgspec.json.encode(told := self._settings))
+            self.models = worker.models
+            if self._reconfigured:
+                self._reconfigured = False
+                worker.tell(msgspec.json.encode(self._settings))
             if self._draining and not draining:
                 draining = True
                 worker.drain()

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 import anyio
+import msgspec
 
 from stoker_engine.backend.weights import Weights
 from stoker_engine.decoding.loop import DecodeLoop
@@ -126,6 +127,11 @@ class ModelPool:
                 entry.unwanted = True
                 entry.owners.pop(owner, None)
         self._collect()
+
+    def unpin(self, owner: object) -> None:
+        for entry in self._entries:
+            if options := entry.owners.get(owner):
+                entry.owners[owner] = msgspec.structs.replace(options, pinned=None)
 
     async def evict(self, path: Path) -> None:
         """Free every copy of the model in this file, whoever holds it, unless one is needed."""

@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Callable, Collection
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -28,20 +29,23 @@ class Binding:
     allowed: set[str]
     """The operator's list of client keys, which may be changed."""
     release: Callable[[], None]
+    mend: Callable[[], None]
+    """Puts the socket's file back, if someone has deleted it."""
 
 
 def bind(socket: Socket, settings: WorkerSettings) -> Binding:
     endpoint, allowed = settings.endpoint, set(settings.allowed_clients)
     scheme, _, place = endpoint.partition("://")
     remote = check_endpoint(settings) or settings.secret_key is not None
+    mend = _nothing
     with ExitStack() as stack:
         try:
             if settings.secret_key:
                 _require_keys(socket, settings.secret_key, allowed, stack)
             if scheme == "file":
-                _bind_behind_file(socket, settings.address_host, _claim(Path(place), stack), stack)
+                mend = _bind_behind_file(socket, settings.address_host, Path(place), stack)
             elif scheme == "ipc":
-                _bind_ipc(socket, Path(place), stack)
+                mend = _bind_ipc(socket, Path(place), stack)
             else:
                 socket.ipv6 = place.startswith("[")
                 socket.bind(endpoint.replace("://localhost:", "://127.0.0.1:"))
@@ -49,10 +53,10 @@ def bind(socket: Socket, settings: WorkerSettings) -> Binding:
         except (zmq.ZMQError, OSError) as cause:
             reason = zmq.strerror(cause.errno) if cause.errno else cause
             raise ConfigError(f"Cannot bind {endpoint}: {reason}") from None
-        return Binding(endpoint, remote, allowed, stack.pop_all().close)
+        return Binding(endpoint, remote, allowed, stack.pop_all().close, mend)
 
 
-def _bind_ipc(socket: Socket, path: Path, stack: ExitStack) -> None:
+def _bind_ipc(socket: Socket, path: Path, stack: ExitStack) -> Callable[[], None]:
     if not zmq.has("ipc") or os.name == "nt":
         raise ConfigError("This system has no ipc sockets. Use tcp://127.0.0.1:PORT.")
     if len(os.fsencode(path)) > zmq.IPC_PATH_MAX_LEN:
@@ -61,15 +65,20 @@ def _bind_ipc(socket: Socket, path: Path, stack: ExitStack) -> None:
         raise ConfigError(f"Any user can reach the abstract socket {path}. Give a file's path.")
     if path.exists() and not path.is_socket():  # ZeroMQ would delete it.
         raise ConfigError(f"Cannot bind ipc://{path}: a file that is no socket is there")
-    _claim(path, stack)
-    usual = os.umask(0o177)
-    try:
-        socket.bind(f"ipc://{path}")
-    finally:
-        os.umask(usual)
+
+    def create() -> None:
+        usual = os.umask(0o177)
+        try:
+            socket.bind(f"ipc://{path}")
+        finally:
+            os.umask(usual)
+
+    return _claim(path, create, stack)
 
 
-def _bind_behind_file(socket: Socket, host: str, path: Path, stack: ExitStack) -> None:
+def _bind_behind_file(
+    socket: Socket, host: str, path: Path, stack: ExitStack
+) -> Callable[[], None]:
     """A port is open to every user, so it takes keys that only this user can read."""
     server_public, server_secret = (key.decode() for key in zmq.curve_keypair())
     client_public, client_secret = (key.decode() for key in zmq.curve_keypair())
@@ -77,20 +86,34 @@ def _bind_behind_file(socket: Socket, host: str, path: Path, stack: ExitStack) -
     socket.ipv6 = ":" in host
     socket.bind(f"tcp://[{host}]:*" if socket.ipv6 else f"tcp://{host}:*")
     address = Address(socket.getsockopt_string(zmq.LAST_ENDPOINT), server_public, client_secret)
-    write_private(path, [msgspec.json.encode(address)])
+    return _claim(path, partial(write_private, path, [msgspec.json.encode(address)]), stack)
 
 
-def _claim(path: Path, stack: ExitStack) -> Path:
+def _claim(path: Path, create: Callable[[], None], stack: ExitStack) -> Callable[[], None]:
     """A second bind would take a live socket's path without a word, so it is locked first."""
     from filelock import FileLock, Timeout
 
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    lock = Path(f"{path}.lock")
     try:
-        stack.enter_context(FileLock(f"{path}.lock", timeout=_SECONDS_FOR_A_LOOK, mode=0o600))
+        stack.enter_context(FileLock(lock, timeout=_SECONDS_FOR_A_LOOK, mode=0o600))
     except Timeout:
         raise ConfigError(f"Another worker is already running at {path}") from None
-    stack.callback(path.unlink, missing_ok=True)
-    return path
+    held = lock.stat()
+
+    def if_still_ours(action: Callable[[], None]) -> None:
+        """Once the lock's file is deleted, another worker can take the path."""
+        with suppress(OSError, zmq.ZMQError):
+            if os.path.samestat(lock.stat(), held):
+                action()
+
+    stack.callback(if_still_ours, path.unlink)
+    create()
+    return lambda: None if os.path.exists(path) else if_still_ours(create)
+
+
+def _nothing() -> None:
+    pass
 
 
 @dataclass(frozen=True)

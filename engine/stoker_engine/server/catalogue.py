@@ -15,6 +15,9 @@ class Catalogue:
         self.embedders: set[str] = set()
         """The operator's models that have turned out to make embeddings."""
 
+    def adopt(self, other: "Catalogue") -> None:
+        self.entries, self.embedders = other.entries, other.embedders
+
     def resolve(
         self,
         session: Session,

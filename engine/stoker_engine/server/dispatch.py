@@ -1,7 +1,6 @@
 """Does what each request about a model asks."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
 from functools import partial
 from typing import assert_never
 
@@ -18,13 +17,13 @@ from stoker_engine.server.catalogue import Catalogue
 from stoker_engine.server.dialogue import Dialogue
 from stoker_engine.server.errands import Errands
 from stoker_engine.server.inventory import Inventory
+from stoker_engine.server.operator import Operator
 from stoker_engine.server.pipeline import Pipeline
 from stoker_engine.server.quarantine import Quarantine
 from stoker_engine.server.session import Session, Task
 from stoker_protocol import messages as m
 from stoker_protocol.codec import validate
 from stoker_protocol.errors import PluginError
-from stoker_protocol.options import ChatOptions, with_defaults
 from stoker_protocol.requests import Body, ChatCompletionRequest, CompletionRequest, without_noise
 from stoker_protocol.results import ModelInfo
 from stoker_protocol.settings import WorkerSettings
@@ -64,21 +63,7 @@ class Dispatcher:
         self._pipeline = Pipeline(self._errands, plugins, admission, decode_loop, settings, tasks)
         self._dialogue = Dialogue(self._pipeline, plugins)
         self._inventory = Inventory(pool, catalogue)
-        self._operator = Session()
-        self._pinned: list[Wanted] = []
-
-    async def load_catalogue(self) -> None:
-        """The operator's models are pinned, except one that may have to make way for its engine."""
-        offered, pool = self._catalogue.offered(), self._errands.pool
-        for wanted in self._pinned:
-            if wanted not in offered:
-                pool.unload(self._operator, wanted.source)
-        self._pinned = offered
-        for wanted in offered:
-            options = with_defaults(wanted.options, ChatOptions(pinned=not wanted.composition))
-            info = await self._load(self._operator, replace(wanted, load_options=options), 0, None)
-            embedders = self._catalogue.embedders
-            (embedders.add if info.model_type == "embedding" else embedders.discard)(wanted.name)
+        self.operator = Operator(catalogue, pool, self._load)
 
     def start(self, session: Session, call: Call, request: Work) -> None:
         resolve, errands = partial(self._catalogue.resolve, session), self._errands
@@ -156,20 +141,26 @@ class Dispatcher:
     async def _reload(
         self, session: Session, call: Call, params: m.ReloadParams, models: list[Wanted]
     ) -> ModelInfo | list[ModelInfo]:
-        loaded = [await self._load(session, each, params.crashes, call) for each in models]
+        load = partial(self._load, self._catalogue, session, crashes=params.crashes, call=call)
+        loaded = [await load(each) for each in models]
         for (name, options), info in zip(params.models, loaded, strict=True):
             session.expect(name, options, embeds=info.model_type == "embedding")
         return loaded if isinstance(params.model_id, list) else loaded[0]
 
     async def _load(
-        self, session: Session, wanted: Wanted, crashes: int, call: Call | None
+        self,
+        catalogue: Catalogue,
+        session: Session,
+        wanted: Wanted,
+        crashes: int = 0,
+        call: Call | None = None,
     ) -> ModelInfo:
         self._admission.check(wanted.options)
         report = call.reporter(wanted.name) if call else lambda *_: None
         if composed := wanted.composition:
             self._plugins.engine(composed.engine)
             if isinstance(name := composed.settings.get("image_to_text_model"), str):
-                captioner = self._catalogue.for_engine(session, composed, name)
+                captioner = catalogue.for_engine(session, composed, name)
                 await self._errands.pool.fetch(captioner, report, look_again=True)
         return await self._errands.load(session, wanted, crashes, report)
 

@@ -24,10 +24,9 @@ from stoker_protocol.errors import (
     AccessDeniedError,
     InvalidRequestError,
     OverloadedError,
-    StokerError,
     WorkerUnavailableError,
 )
-from stoker_protocol.options import LOG_LEVELS
+from stoker_protocol.options import LOG_LEVELS, CatalogueEntry
 from stoker_protocol.results import PROTOCOL_VERSION, Pulse, Status
 from stoker_protocol.settings import WorkerSettings
 
@@ -61,26 +60,23 @@ class Server:
         log.info("Worker %d listens at %s", os.getpid(), self._router.binding.endpoint)
 
     async def load_catalogue(self) -> None:
-        await self._dispatcher.load_catalogue()
+        await self._dispatcher.operator.start()
         self.ready = True
 
-    async def reconfigure(self, new: WorkerSettings) -> None:
-        """Take new keys and a new catalogue. Open answers carry on, unless their key has gone."""
-        try:
-            self._settings = self._settings.reloaded(new)
-            allowed = self._router.binding.allowed
-            allowed.intersection_update(new.allowed_clients)
-            allowed.update(new.allowed_clients)
-            for key, session in list(self._sessions.items()):
-                if not self._allows(key[0]):
-                    session.refuse(_REVOKED)
-                    self._end_session(key)
-                session.engine_states.clear()
-            self._catalogue.entries = {entry.model_id: entry for entry in new.models}
-            await self._dispatcher.load_catalogue()
-            log.info("The keys and the catalogue are reloaded")
-        except StokerError as error:
-            log.error("The config is not wholly reloaded: %s", error)
+    def allow(self, keys: list[str]) -> None:
+        """Open answers carry on, unless their key has gone."""
+        allowed = self._router.binding.allowed
+        allowed.intersection_update(keys)
+        allowed.update(keys)
+        for key, session in list(self._sessions.items()):
+            if not self._allows(key[0]):
+                session.refuse(_REVOKED)
+                self._end_session(key)
+
+    async def offer(self, models: list[CatalogueEntry]) -> None:
+        await self._dispatcher.operator.offer(models)
+        for session in self._sessions.values():
+            session.engine_states.clear()
 
     @property
     def has_clients(self) -> bool:
@@ -96,6 +92,7 @@ class Server:
         return was_serving
 
     def age(self, seconds: float) -> None:
+        self._router.binding.mend()
         self._pool.expire()
         for key, session in list(self._sessions.items()):
             session.age(seconds, self._limits.lease_seconds)

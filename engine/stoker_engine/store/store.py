@@ -34,6 +34,9 @@ class Store:
         with self._explained(f"look up {name}"):
             return self._resolve(name).describe()
 
+    def may_download(self, name: str) -> bool:
+        return isinstance(self._resolve(name), RemoteModel) and not self._offline
+
     def stored_copy(self, name: str) -> Path | None:
         """The file that `delete` would remove, if it is whole."""
         with suppress(StokerError, OSError):
