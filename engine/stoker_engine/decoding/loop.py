@@ -3,6 +3,7 @@
 import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -25,10 +26,15 @@ Command = Callable[[], object]
 
 # After a step gives way, none does for this many times the work lost, so nothing is starved.
 _RESPITE = 3
+_MOST_EVENTS_HELD = 32
 
 
 class Listener(Protocol):
     """Hears what becomes of a generation. It is called on the event loop."""
+
+    @property
+    def gathering(self) -> bool:
+        """Whether it will call `deliver` for its next chunks, and so need not be woken."""
 
     def on_chunks(self, chunks: list[Chunk]) -> None: ...
     def on_progress(self, stage: Stage, completed: int, total: int) -> None: ...
@@ -58,7 +64,8 @@ class DecodeLoop:
         self._owners: dict[Sequence, _Job] = {}
         self._models: list[Model] = []
         self._alone: object | None = None
-        self._events: list[Command] = []
+        self._events: deque[Command] = deque()
+        self._urgent = False
         self._thread = threading.Thread(target=self._run, name="decode", daemon=True)
         self.baton = Baton(self._end_long_step)
         self.counters = Counters()
@@ -91,12 +98,6 @@ class DecodeLoop:
         """Free a model, and then call `then` on the event loop."""
         self._commands.put(partial(self._retire, model, then))
 
-    def repeat_progress(self) -> None:
-        """Call this on the event loop, so that a long step does not run a caller's timeout out."""
-        for part in step.slices if (step := self.step) and step.is_long else ():
-            if job := self._owners.get(sequence := part.sequence):
-                job.listener.on_progress("prefill", sequence.computed, len(sequence.tokens))
-
     def _end_long_step(self) -> None:
         if (step := self.step) and step.is_long:
             step.give_way_to(0)
@@ -110,6 +111,18 @@ class DecodeLoop:
         running = sum(len(each.running) for each in schedulers)
         waiting = sum(len(each.waiting) for each in schedulers)
         return QueueStatus(running, waiting, max(len(self._owners) - running - waiting, 0))
+
+    # These run on the event loop.
+
+    def deliver(self) -> None:
+        while self._events:
+            self._events.popleft()()
+
+    def repeat_progress(self) -> None:
+        """A long step must not run a caller's timeout out."""
+        for part in step.slices if (step := self.step) and step.is_long else ():
+            if job := self._owners.get(sequence := part.sequence):
+                job.listener.on_progress("prefill", sequence.computed, len(sequence.tokens))
 
     # The rest runs on the decode thread.
 
@@ -133,9 +146,10 @@ class DecodeLoop:
         return next((each for each in self._models if each.scheduler.busy), None)
 
     def _emit(self) -> None:
-        if self._events:
-            events, self._events = self._events, []
-            self._post(partial(_call_all, events))
+        """Waking the event loop takes a core from the model, so it is done only for news."""
+        if self._urgent or len(self._events) >= _MOST_EVENTS_HELD:
+            self._urgent = False
+            self._post(self.deliver)
 
     def _step(self, model: Model) -> None:
         scheduler, counters, began = model.scheduler, self.counters, time.monotonic()
@@ -194,7 +208,7 @@ class DecodeLoop:
         self.counters.accepted_tokens += guessed
         if pieces[-1].finish_reason:
             self._forget(job, sequence)
-        self._deliver(job, generation.write(pieces))
+        self._hand_over(job, generation.write(pieces))
 
     def _archive(self, model: Model, part: Slice) -> None:
         if not self._archivist:
@@ -211,9 +225,9 @@ class DecodeLoop:
     def _report(self, job: _Job, stage: Stage, completed: int, total: int) -> None:
         job.reported = True
         self._events.append(partial(job.listener.on_progress, stage, completed, total))
+        self._urgent = True
 
-    def _deliver(self, job: _Job, chunks: list[Chunk]) -> None:
-        self._events.append(partial(job.listener.on_chunks, chunks))
+    def _hand_over(self, job: _Job, chunks: list[Chunk]) -> None:
         job.credit -= len(chunks)
         if usage := chunks[-1].usage:
             self.counters.prompt_tokens += usage.prompt_tokens
@@ -221,11 +235,14 @@ class DecodeLoop:
             self._end(job)
         else:
             self._pause_or_run(job)
+        self._events.append(partial(job.listener.on_chunks, chunks))
+        self._urgent |= usage is not None or not job.listener.gathering
 
     def _fail(self, job: _Job, error: StokerError) -> None:
         log.error("%s", error)
         self._end(job, keep_cached=False)
         self._events.append(partial(job.listener.on_error, error))
+        self._urgent = True
 
     def _end(self, job: _Job, *, keep_cached: bool = True) -> None:
         del self._jobs[job.listener]
@@ -273,7 +290,7 @@ class DecodeLoop:
 
     def _abort(self, listener: Listener) -> None:
         if job := self._jobs.get(listener):
-            self._deliver(job, job.generation.abort())
+            self._hand_over(job, job.generation.abort())
             self._emit()
 
     def _isolate(self, listener: object | None) -> None:
@@ -286,10 +303,8 @@ class DecodeLoop:
         if self._archivist:
             self._archivist.forget(model)
         # Freeing gigabytes takes long enough for other models' streams to notice.
-        steps = [model.close, partial(self._post, then)]
-        threading.Thread(target=_call_all, args=[steps], name="unload", daemon=True).start()
+        threading.Thread(target=self._free, args=[model, then], name="unload", daemon=True).start()
 
-
-def _call_all(events: list[Command]) -> None:
-    for event in events:
-        event()
+    def _free(self, model: Loaded, then: Command) -> None:
+        model.close()
+        self._post(then)

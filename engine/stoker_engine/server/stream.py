@@ -96,6 +96,10 @@ class Stream:
         self._settle()
 
     @property
+    def gathering(self) -> bool:
+        return self._gathering is not None
+
+    @property
     def is_neglected(self) -> bool:
         return bool(self._chunks) and not self._pulls and self.unread_seconds > _NEGLECTED_AFTER
 
@@ -147,6 +151,7 @@ class Stream:
         self.on_end()
 
     def _gathered(self) -> None:
+        self._decode_loop.deliver()  # First, or the pull would be answered with one chunk.
         self._stop_gathering()
         self._settle()
 
@@ -154,6 +159,7 @@ class Stream:
         if self._gathering:
             self._gathering.cancel()
             self._gathering = None
+            self._decode_loop.deliver()
 
     def _confirm(self, count: int) -> None:
         if count <= self._confirmed:
