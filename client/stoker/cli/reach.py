@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Annotated, TypeVar
@@ -65,7 +66,7 @@ def _is_listening(address: Address) -> bool:
     with suppress(OSError, ValueError):
         if (found := look_up(address)) is None:
             return False
-        if found.endpoint.startswith("ipc://") and os.name != "nt":
+        if sys.platform != "win32" and found.endpoint.startswith("ipc://"):
             with socket.socket(socket.AF_UNIX) as probe:
                 probe.settimeout(_SECONDS_TO_APPEAR)
                 return probe.connect_ex(found.endpoint.removeprefix("ipc://")) == 0
