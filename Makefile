@@ -25,7 +25,7 @@ demo: install
 	@$(BIN)/stoker run $(DEMO_MODEL) "Why is the sky blue?" --temperature 0 --max-tokens 200 </dev/null
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 3 --dist loadfile
 
 test-gpu: install
 	$(BIN)/pytest -m gpu
