@@ -46,8 +46,7 @@ lint: install
 
 bench: install
 	@$(SYNC) --group bench --group ray --no-install-package llama-cpp-python
-	BENCH_ROUNDS=$${BENCH_ROUNDS:-3} $(BIN)/python -m bench.race
-	for each in throughput gateway sharing recovery side_work gui ingress scale; do $(BIN)/python -m bench.$$each || exit; done
+	for each in race throughput gateway sharing recovery side_work gui ingress scale; do $(BIN)/python -m bench.$$each || exit; done
 
 chaos: install
 	$(BIN)/python -m bench.chaos

@@ -101,7 +101,8 @@ def ratios(these: list[float], those: list[float]) -> list[float]:
 
 
 def spread(values: list[float]) -> str:
-    return f"{statistics.median(values):.3g} ({min(values):.3g} to {max(values):.3g})"
+    middle, low, high = (float(f"{pick(values):.3g}") for pick in (statistics.median, min, max))
+    return f"{middle:g} ({low:g} to {high:g})"
 
 
 def heading(title: str) -> None:
