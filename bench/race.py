@@ -36,8 +36,9 @@ HEATS = [
     Heat("First token after its client hangs up, s", scenarios.after_hang_up, 20),
     Heat("A form of 12 booleans, s", scenarios.form, 3),
     Heat("Copying a passage, tokens/s", scenarios.copying, 1.5),
-    Heat("Restart to the next turn's first token, s", scenarios.restart, 3),
     Heat("A long prompt alone, tokens/s", scenarios.prefill, 0.9),
+    # After this, only a server that read the prompt again would have touched its large buffers.
+    Heat("Restart to the next turn's first token, s", scenarios.restart, 3),
 ]
 # It serves one request at a time, and has no `json_schema` format.
 _BEYOND_THE_BINDING = (scenarios.worst_pause, scenarios.form)

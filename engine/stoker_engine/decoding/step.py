@@ -12,7 +12,7 @@ from stoker_engine.scheduling.sequence import BACKGROUND, Sequence, Slice
 # How many seconds a step with prompt tokens may take.
 _BESIDE_STREAMS = 0.13  # They wait this long for their next token.
 _ALONE = 0.25  # A newcomer or an interrupt waits this long.
-_GIVING_WAY = 0.8  # No one waits: the step is given up for them, and done again later.
+_GIVING_WAY = 1.6  # No one waits: the step is given up for them, and done again later.
 _GIVING_WAY_DEEP = 8.0  # It gives way between two layers, which are still a moment apart.
 _STRETCH_ALONE = 4
 _DEPTH_PER_TOKEN = 8
