@@ -5,6 +5,7 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
+from stoker.dict_keys import constrain_keys, pydantic_generator
 from stoker_protocol.completions import ChatCompletion
 from stoker_protocol.errors import InvalidAnswerError, InvalidRequestError
 
@@ -17,6 +18,7 @@ class Shape(Generic[T]):
         self._definitions: dict[str, Any] = {}
         try:
             schema = msgspec.json.schema(kind, schema_hook=self._pydantic_schema)
+            constrain_keys(kind, schema)
         except (TypeError, NameError) as cause:
             message = f"`{param}` has a type that JSON cannot hold: {cause}"
             raise InvalidRequestError(message, param=param) from None
@@ -30,7 +32,7 @@ class Shape(Generic[T]):
     def _pydantic_schema(self, kind: Any) -> dict[str, Any]:
         if not hasattr(kind, "model_json_schema"):
             raise TypeError(f"{kind!r} is no Struct, dataclass, Pydantic model or built-in type")
-        schema: dict[str, Any] = kind.model_json_schema()
+        schema: dict[str, Any] = kind.model_json_schema(schema_generator=pydantic_generator())
         self._definitions |= schema.pop("$defs", {})
         return schema
 
