@@ -151,11 +151,33 @@ def test_an_answer_that_is_stopped_says_how(
     assert (process.wait(60), process.stderr.read().count(b"\n")) == (code, cause == "owner")
 
 
-def test_input_that_is_left_open_is_waited_for_with_a_word(command, models):
-    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    process = command("run", models["dense"], "Hi", "--max-tokens", 2, *ENDLESS_AS, **pipes)
-    assert b"</dev/null" in process.stderr.readline()
-    assert process.communicate(b"late")[0] == b"aa\n"
+PIPES = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+
+
+@pytest.mark.parametrize("flags", [[], ["--no-stdin"]])
+def test_a_pipe_that_is_left_open_does_not_hold_up_a_prompt(command, models, flags):
+    process = command("run", models["dense"], saying("ok"), *flags, **PIPES)
+    assert (process.wait(60), process.stdout.read()) == (0, b"ok\n")
+    assert (b"Add --stdin" in process.stderr.read()) == (not flags)
+
+
+@pytest.mark.parametrize(("first", "arguments"), [(b"", ["Hi", "--stdin"]), (b"So", ["Hi"])])
+def test_slow_input_is_waited_for_if_it_has_begun_or_is_asked_for(
+    command, models, first, arguments
+):
+    process = command("run", models["dense"], *arguments, bufsize=0, **PIPES)
+    process.stdin.write(first)
+    assert b"to its end" in process.stderr.readline()
+    assert process.communicate(saying("late").encode())[0] == b"late\n"
+
+
+def test_input_that_comes_during_the_answer_fails_the_command(command, models):
+    arguments = ("Hi", "--max-tokens", 100, *ENDLESS_AS)
+    process = command("run", models["dense"], *arguments, bufsize=0, **PIPES)
+    assert b"silent" in process.stderr.readline()
+    process.stdin.write(b"late")
+    assert process.wait(60) == 2
+    assert b"too late" in process.stderr.read()
 
 
 def test_a_chat_edits_lines_stops_answers_and_obeys_commands(terminal, models, tmp_path):

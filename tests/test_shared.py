@@ -11,7 +11,8 @@ import zmq
 
 import stoker
 from stoker.places import default_endpoint
-from tests.kit import chat, eventually, fold, is_gone, refusal, take
+from tests.cli_kit import output
+from tests.kit import chat, eventually, fold, is_gone, refusal, say, take
 
 LONG = {"seed": 3, "max_tokens": 600, "ignore_eos": True}
 APP = """
@@ -95,3 +96,48 @@ def test_another_version_of_the_protocol_is_named(connect, home):
         finally:
             done.set()
             thread.join()
+
+
+def states(home):
+    return sorted(home.rglob("*.state"))
+
+
+def remember(client, model, word):
+    """Answer a prompt that is long enough to be written to disk."""
+    return fold(chat(client, say(word * 50), model=model, max_tokens=2, seed=1))
+
+
+def test_without_the_disk_cache_nothing_is_written_though_a_worker_with_it_runs(
+    share, models, home
+):
+    usual = share().status().pid
+    client = share(disk_cache=False)
+    remember(client, models["dense"], "secret")
+    pid = client.status().pid
+    assert usual != pid == share(disk_cache=False).status().pid
+    psutil.Process(pid).parent().terminate()  # A worker finishes its writes as it stops.
+    eventually(lambda: is_gone(pid))
+    assert states(home) == []
+    remember(share(), models["dense"], "public")
+    eventually(lambda: states(home))
+
+
+def test_no_disk_cache_cannot_be_promised_for_a_named_worker(share, monkeypatch, home):
+    monkeypatch.setenv("STOKER_ENDPOINT", f"ipc://{home}/named.sock")
+    with pytest.raises(stoker.ConfigError, match="STOKER_ENDPOINT"):
+        share(disk_cache=False)
+
+
+def test_the_cache_can_be_cleared_beside_a_running_worker(share, models, home):
+    assert output("cache", "clear").startswith("Deleted 0 files")
+    client = share()
+    expected = remember(client, models["dense"], "secret")
+    [state] = eventually(lambda: states(home))
+    (home / "cache" / "left.1.partial").write_text("half")
+    (home / "cache" / "notes.txt").write_text("mine")
+    assert output("cache", "clear").startswith("Deleted 2 files")
+    assert [each.name for each in (home / "cache").iterdir()] == ["notes.txt"]
+    client.unload()  # The prefix leaves memory, so the worker looks for its file.
+    assert remember(client, models["dense"], "secret") == expected
+    remember(client, models["dense"], "another")
+    eventually(lambda: {*states(home)} - {state})

@@ -3,45 +3,47 @@
 The names in `__all__` are the public ones. The modules that they come from can change.
 """
 
-from stoker.acting import Outcome
-from stoker.aio import AsyncClient
-from stoker.client import Client
-from stoker.conversation.faces import AsyncConversation, Conversation
-from stoker.core.generation import Token
-from stoker.launch import connect, shared, spawn
-from stoker.streams import AsyncStream, Stream
-from stoker_protocol.completions import (
-    ChatCompletion,
-    ChatCompletionChunk,
-    Completion,
-    CompletionChunk,
-    Usage,
-)
-from stoker_protocol.embeddings import CreateEmbeddingResponse
-from stoker_protocol.errors import (
-    AbortedError,
-    AccessDeniedError,
-    ConfigError,
-    ContextWindowSizeExceededError,
-    DownloadError,
-    InternalError,
-    InvalidAnswerError,
-    InvalidRequestError,
-    ModelChangedError,
-    ModelLoadError,
-    ModelNotFoundError,
-    OverloadedError,
-    PluginError,
-    RequestTimeoutError,
-    RequestTooLargeError,
-    StateLostError,
-    StokerError,
-    StreamNotFoundError,
-    WorkerCrashedError,
-    WorkerUnavailableError,
-)
-from stoker_protocol.inventory import StoredModel
-from stoker_protocol.results import GenerateProgress, ModelInfo, Progress, Status
+TYPE_CHECKING = False  # Type checkers take it as true. Importing `typing` would delay the command.
+if TYPE_CHECKING:
+    from stoker.acting import Outcome
+    from stoker.aio import AsyncClient
+    from stoker.client import Client
+    from stoker.conversation.faces import AsyncConversation, Conversation
+    from stoker.core.generation import Token
+    from stoker.launch import connect, shared, spawn
+    from stoker.streams import AsyncStream, Stream
+    from stoker_protocol.completions import (
+        ChatCompletion,
+        ChatCompletionChunk,
+        Completion,
+        CompletionChunk,
+        Usage,
+    )
+    from stoker_protocol.embeddings import CreateEmbeddingResponse
+    from stoker_protocol.errors import (
+        AbortedError,
+        AccessDeniedError,
+        ConfigError,
+        ContextWindowSizeExceededError,
+        DownloadError,
+        InternalError,
+        InvalidAnswerError,
+        InvalidRequestError,
+        ModelChangedError,
+        ModelLoadError,
+        ModelNotFoundError,
+        OverloadedError,
+        PluginError,
+        RequestTimeoutError,
+        RequestTooLargeError,
+        StateLostError,
+        StokerError,
+        StreamNotFoundError,
+        WorkerCrashedError,
+        WorkerUnavailableError,
+    )
+    from stoker_protocol.inventory import StoredModel
+    from stoker_protocol.results import GenerateProgress, ModelInfo, Progress, Status
 
 __all__ = [
     "AbortedError",
@@ -87,3 +89,33 @@ __all__ = [
     "shared",
     "spawn",
 ]
+
+_MODULES = (
+    "stoker.acting",
+    "stoker.aio",
+    "stoker.client",
+    "stoker.conversation.faces",
+    "stoker.core.generation",
+    "stoker.launch",
+    "stoker.streams",
+    "stoker_protocol.completions",
+    "stoker_protocol.embeddings",
+    "stoker_protocol.errors",
+    "stoker_protocol.inventory",
+    "stoker_protocol.results",
+)
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        """Import the API on first use, so that the command handles Ctrl-C from its start."""
+        from importlib import import_module
+
+        if name not in __all__:
+            raise AttributeError(f"module 'stoker' has no attribute {name!r}")
+        for module in map(import_module, _MODULES):
+            globals().update({each: vars(module)[each] for each in __all__ if each in vars(module)})
+        return globals()[name]
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

@@ -69,17 +69,37 @@ def spawn(
 
 
 def shared(
-    *, home: StrPath | None = None, idle_seconds: float = 300, timeout: float = DEFAULT_TIMEOUT
+    *,
+    home: StrPath | None = None,
+    idle_seconds: float = 300,
+    timeout: float = DEFAULT_TIMEOUT,
+    disk_cache: bool = True,
 ) -> Client:
     """Attach to this user's worker, which is started whenever it is needed. This returns at once.
 
     If this client starts it, it stops after `idle_seconds` with no client. Its config is
     `shared.toml` in the home, if there is one.
+
+    The worker writes prompts and answers, as tokens and KV state, to `cache` in the home. They
+    stay there after it stops, and `stoker cache clear` deletes them. With `disk_cache=False`, the
+    client uses a second shared worker, which never writes them, whatever the first one does.
     """
+    if not isinstance(disk_cache, bool):
+        raise ConfigError(f"`disk_cache` must be True or False, not {disk_cache!r}")
     root = places.find_home(home)
     chosen = read_config(path if (path := root / "shared.toml").exists() else None)
     named = None if home else os.environ.get("STOKER_ENDPOINT")
-    endpoint = places.locate_endpoint(named) if named else places.default_endpoint(root)
+    if disk_cache:
+        endpoint = places.locate_endpoint(named) if named else places.default_endpoint(root)
+    elif named:
+        raise ConfigError(
+            "`disk_cache=False` cannot hold for the worker that STOKER_ENDPOINT names. Unset that"
+            " variable, or set `cache.disk = false` in that worker's config and use `connect()`."
+        )
+    else:
+        # Any app may start or restart the usual worker, so only another endpoint can promise this.
+        endpoint = places.endpoint_in(root / "run", "memory")
+        chosen.cache = msgspec.structs.replace(chosen.cache, disk=False)
     if endpoint.startswith("tcp://"):  # No lock can say whether a worker is kept there.
         return connect(endpoint, timeout=timeout)
     settings = chosen.for_own_worker(endpoint, root)

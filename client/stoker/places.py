@@ -33,12 +33,12 @@ def default_endpoint(home: Path) -> str:
     return endpoint_in(home / "run")
 
 
-def endpoint_in(folder: Path) -> str:
+def endpoint_in(folder: Path, name: str = "worker") -> str:
     """An ipc socket where the system has them and the path is short enough for one."""
-    path = folder / "worker.sock"
+    path = folder / f"{name}.sock"
     if os.name != "nt" and zmq.has("ipc") and len(os.fsencode(path)) <= zmq.IPC_PATH_MAX_LEN:
         return f"ipc://{path}"
-    return f"{ADDRESS_SCHEME}{folder / 'worker.json'}"
+    return f"{ADDRESS_SCHEME}{folder / name}.json"
 
 
 def private_folder(home: Path) -> Path:

@@ -1,11 +1,14 @@
 """Puts the commands together, and turns whatever one raises into a line and an exit code."""
 
+import sys
 from typing import Annotated
 
 import typer
 
 from stoker.cli import (
     bench,
+    cache,
+    completion,
     doctor,
     exits,
     gateway,
@@ -28,6 +31,7 @@ for command in (
     *(serve.serve, worker.worker, gateway.gateway, keygen.keygen, doctor.doctor, bench.bench),
 ):
     app.command()(command)
+app.add_typer(cache.app, name="cache")
 # What Ollama calls them.
 app.command("list", hidden=True)(store.ls)
 app.command("stop", hidden=True)(ps.unload)
@@ -51,8 +55,14 @@ def stoker(
 def run_command() -> int | None:
     terminal.prepare()
     try:
-        code: int | None = app(prog_name="stoker", standalone_mode=False)
+        with completion.whole_words():
+            code: int | None = app(prog_name="stoker", standalone_mode=False)
         terminal.write("")  # A closed pipe may show only as the last of the output is flushed.
+    except SystemExit as stop:
+        if not isinstance(stop.__context__, BrokenPipeError):
+            raise
+        terminal.discard(sys.__stdout__)  # typer met a closed pipe in its own output, such as help.
+        return exits.CLOSED_PIPE
     except Exception as error:
         if exits.debugging():
             raise

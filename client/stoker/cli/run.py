@@ -1,6 +1,5 @@
 """`stoker run`: one answer on standard output, or a chat."""
 
-import sys
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,13 +7,11 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 import stoker
-from stoker import textfile
 from stoker.cli import exits, loading, options, reach, terminal
 from stoker.cli.answer import Presenter
 from stoker.cli.chat import Chat, content_of, image_at
+from stoker.cli.question import Question
 from stoker.cli.schema import read_format
-
-_REMINDER = "Reading standard input to its end. If you pipe nothing in, add </dev/null."
 
 
 def run(
@@ -22,6 +19,13 @@ def run(
     prompt: Annotated[
         list[str] | None,
         Argument(help="What to ask, after any text that is piped in."),
+    ] = None,
+    stdin: Annotated[
+        bool | None,
+        Option(
+            "--stdin/--no-stdin",
+            help="Wait for standard input however long it takes, or leave it unread.",
+        ),
     ] = None,
     system: Annotated[str | None, Option(help="The system prompt.")] = None,
     image: Annotated[
@@ -61,33 +65,19 @@ def run(
         "reasoning_effort": "none" if no_think else None,
     }
     images = [*map(image_at, image or [])]
-    question = _question(" ".join(prompt or []))
+    question = Question.read(" ".join(prompt or []), stdin)
     presenter = Presenter(stats, as_json, defaults["max_tokens"])
     with reach.any_worker(offline=offline) as client:
         loading.load(client, model, chosen)
         if question is None:
             return Chat(client, presenter, system, images, defaults).run()
+        text = question.final_text()
         conversation = client.conversation(system, **defaults)
-        ending = presenter.present(partial(conversation.stream, content_of(question, images)))
+        ending = presenter.present(partial(conversation.stream, content_of(text, images)))
     if ending.interrupted:
         raise Exit(exits.INTERRUPTED)
+    question.refuse_late_input()
     if ending.reason == "abort":
         raise stoker.AbortedError("The worker's owner cancelled the answer")
     if ending.reason == "length" and schema is not None:
         raise stoker.InvalidAnswerError("The answer was cut short, so it does not fit the schema")
-
-
-def _question(prompt: str) -> str | None:
-    """None means a chat."""
-    if sys.stdin.isatty():
-        return prompt or None
-    try:
-        with terminal.Reminder(_REMINDER):  # A parent may have left its own input open.
-            piped = textfile.decode(sys.stdin.buffer.read())
-    except UnicodeDecodeError as cause:
-        raise stoker.ConfigError(
-            f"Standard input is not UTF-8 text: see byte {cause.start}. For an image, use --image."
-        ) from None
-    if question := "\n\n".join(filter(None, [piped.rstrip(), prompt])):
-        return question
-    raise stoker.ConfigError("There is nothing to answer. Give a prompt, or pipe one in.")

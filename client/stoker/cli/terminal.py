@@ -48,10 +48,16 @@ def write(text: str, stream: TextIO | None = None, *, dim: bool = False) -> None
         stream.write(text)
         stream.flush()
     except OSError as cause:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())  # Python flushes again at exit.
+        discard(stream)
         if isinstance(cause, BrokenPipeError):
             sys.exit(exits.CLOSED_PIPE)
         raise
+
+
+def discard(stream: TextIO | None) -> None:
+    """Send the rest of a broken stream nowhere, as Python flushes it again at exit."""
+    if stream:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def say(text: str) -> None:
