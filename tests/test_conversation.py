@@ -395,3 +395,27 @@ def test_the_awaitable_face_does_the_same(small, tmp_path, backend):
 
     anyio.run(main, backend=backend)
     assert {*dir(talk)} == {*dir(twin)}
+
+
+def test_an_apps_own_keys_are_kept_in_the_file_and_out_of_requests(client, tmp_path):
+    question = message("user", [{"type": "text", "text": "Hi", "origin": "paste"}]) | {"id": 7}
+    answer = message("assistant", "Hello") | {"sources": [{"url": "a.txt", "page": None}]}
+    own = {"title": "Grüße", "tags": ["a"], "pinned": None}
+    document = {"version": 1, **own, "messages": [question, answer], "window_start": 0}
+    (path := tmp_path / "chat.json").write_text(json.dumps(document))
+    talk = client.conversation(overflow="slide", **LETTERS).load(path)
+    talk.save(path)
+    assert json.loads(path.read_bytes()) == document
+
+    bare = [message("user", "Hi"), message("assistant", "Hello"), message("user", "More")]
+    assert talk.send("More").usage.prompt_tokens == prompt_tokens(client, bare)
+    talk.regenerate()
+    talk.edit(1, "Edited")
+    talk.save(path)
+    edited = [question, answer | {"content": "Edited"}]
+    assert json.loads(path.read_bytes()) == document | {"messages": edited}
+    assert client.conversation(messages=talk.messages).messages == edited
+
+    client.conversation(messages=bare).save(other := tmp_path / "other.json")
+    talk.load(other).save(other)
+    assert "title" not in json.loads(other.read_bytes())

@@ -1,10 +1,12 @@
 """`stoker.qt`, `stoker.tk` and their examples, in real event loops."""
 
 import os
+import queue
 import shutil
 import subprocess
 import sys
 import threading
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -17,7 +19,9 @@ import stoker.qt
 from examples import qt_chat
 from stoker.gui.batcher import Batcher
 from tests import dialects
-from tests.kit import ENDLESS, HELLO, chat, eventually, is_idle, kill, only, say
+from tests.fake_hub import FakeHub
+from tests.kit import ENDLESS, HELLO, Wire, chat, eventually, is_idle, kill, only, say, script
+from tests.tiny_models import END
 
 LETTERS = {"logit_bias": only("abc"), "seed": 1}
 SIGNALS = ("progress", "tokens", "reasoning", "text", "finished", "failed")
@@ -356,3 +360,110 @@ def test_stoker_imports_no_toolkit_and_names_the_extra():
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "pip install PySide6-Essentials" in done.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("how", ["stop", "destroy"])
+def test_stopping_a_run_cancels_its_open_call_and_refuses_later_ones(ui, client, how):
+    widget, generating, errors = ui.widget(), threading.Event(), []
+    calls = [
+        lambda: chat_to_the_end(client, on_token=lambda _: generating.set()),
+        lambda: chat(client),
+        lambda: client.tokenize("Hi"),
+        client.unload,
+    ]
+
+    def work():
+        for call in calls:
+            try:
+                errors.append(call())
+            except stoker.AbortedError as error:
+                errors.append(error)
+
+    before = client.status().counters
+    job = ui.Bridge(widget, client).run(work)
+    assert generating.wait(20)
+    job.stop() if how == "stop" else ui.destroy(widget)
+    eventually(lambda: len(errors) == len(calls) and is_idle(client))
+    assert {*map(type, errors)} == {stoker.AbortedError}
+    after = client.status().counters
+    assert after.requests - before.requests == 1
+    assert after.completion_tokens - before.completion_tokens < ENDLESS["max_tokens"]
+
+
+def chat_to_the_end(client, **keywords):
+    return client.chat.completions.create(messages=HELLO, **ENDLESS, **keywords)
+
+
+def test_a_stopped_act_runs_no_further_tool(ui, spawn, faults):
+    faults()
+    client, ran = spawn(), []
+    running, stopped, ended = (threading.Event() for _ in range(3))
+
+    def now():
+        ran.append("now")
+        running.set()
+        stopped.wait()
+
+    def act():
+        call = '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'
+        try:
+            client.act(script(call, call, END), [now])
+        finally:
+            ended.set()
+
+    heard = ui.hear(ui.Bridge(ui.parent, client).run(act))
+    assert running.wait(60)
+    heard.job.stop()
+    assert isinstance(heard.outcome(), stoker.AbortedError)
+    stopped.set()
+    assert ended.wait(20)
+    assert (ran, client.status().counters.requests) == (["now"], 1)
+
+
+def test_a_stopped_embedding_stops_computing(ui, bridge, client, models, open_wire):
+    begun, wire = [], open_wire(client.endpoint)
+    request = {"model": models["embedder"], "input": ["a" * 500] * 2000}
+    raised_there = queue.Queue()
+
+    def embed(on_progress):
+        try:
+            raised_there.put(client.embeddings.create(on_progress=on_progress, **request))
+        except stoker.AbortedError as error:
+            raised_there.put(error)
+
+    job = bridge.run(embed, on_progress=begun.append)
+    ui.until(lambda: any(each.stage == "prefill" for each in begun))
+    assert [each["kind"] for each in wire.call("listRequests")] == ["embedding"]
+    job.stop()
+    eventually(lambda: wire.call("listRequests") == [])
+    assert isinstance(raised_there.get(timeout=20), stoker.AbortedError)
+
+
+def test_a_stopped_pull_stops_downloading(ui, spawn, monkeypatch, cleanup):
+    hub = cleanup.enter_context(closing(FakeHub()))
+    hub.repos["acme/big"] = {"big-Q8_0.gguf": b"GGUF" + bytes(2**27)}
+    monkeypatch.setenv("HF_ENDPOINT", hub.url)
+    client, reports = spawn(None), []
+    wire = cleanup.enter_context(closing(Wire(client.endpoint)))
+    job = ui.Bridge(ui.parent, client).run(
+        client.models.pull, "acme/big", on_progress=reports.append
+    )
+    ui.until(lambda: any(each.stage == "download" for each in reports))
+    job.stop()
+    eventually(lambda: wire.call("listRequests") == [])
+    assert client.models.list() == []
+
+
+def test_a_stream_that_a_run_returned_outlives_its_job(ui, bridge, client):
+    heard = ui.hear(bridge.run(chat, client, max_tokens=300, ignore_eos=True))
+    stream = heard.outcome()
+    heard.job.stop()
+    assert list(stream)[-1].usage.completion_tokens == 300
+
+
+def test_a_chats_images_are_read_off_the_ui_thread(ui, bridge, client):
+    image = Held()
+    jobs = [bridge.chat(say([image])), bridge.chat(client.conversation(), [image])]
+    image.allowed.set()
+    for each in [*map(ui.hear, jobs)]:
+        assert "missing.png" in str(each.outcome())

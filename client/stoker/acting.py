@@ -13,6 +13,8 @@ from typing import Any, get_type_hints
 import msgspec
 
 from stoker.core.arguments import plain_messages
+from stoker.core.cancellation import raise_if_cancelled
+from stoker.core.interrupts import InterruptWatch
 from stoker.logs import log
 from stoker.shapes import Shape
 from stoker_protocol.completions import ChatCompletion, ToolCall
@@ -62,7 +64,14 @@ class Errand:
     def run(self) -> object:
         arguments = self.tool.shape.read(self.call.function.arguments)
         given = msgspec.structs.asdict(arguments).items()
+        raise_if_cancelled()
         return self.tool.function(**{k: v for k, v in given if v is not msgspec.UNSET})
+
+    def refuse_coroutine(self) -> None:
+        if inspect.iscoroutine(self.result):
+            self.result.close()
+            message = f"The tool {self.tool.name} is async, so it needs `client.aio.act`"
+            raise InvalidRequestError(message, param="tools")
 
     @contextmanager
     def reporting_failure(self) -> Iterator[None]:
@@ -70,6 +79,7 @@ class Errand:
         try:
             yield
         except Exception as cause:
+            raise_if_cancelled()  # A tool that was cancelled has not failed.
             log.warning("The tool %s raised", self.tool.name, exc_info=True)
             self.result = f"Error: {type(cause).__name__}: {cause}"
 
@@ -84,6 +94,7 @@ class Errand:
 class Act:
     def __init__(
         self,
+        watch: InterruptWatch,
         messages: Iterable[object],
         functions: Iterable[Function],
         max_rounds: int,
@@ -93,35 +104,59 @@ class Act:
             raise InvalidRequestError("`max_rounds` must be 1 or more", param="max_rounds")
         if keywords.get("stream") or keywords.get("n") not in (None, 1):
             raise InvalidRequestError("`act` follows one answer, which `on_token` can watch")
+        self._watch = watch
         self._tools = [*map(_Tool, functions)]
         self._messages: list[dict[str, Any]] = plain_messages(messages)
         self._max_rounds, self._rounds = max_rounds, 0
+        self._limit_reached = False
         self._keywords = dict(keywords)
         self.outcome: Outcome | None = None
 
     @property
     def request(self) -> dict[str, Any]:
         tools = [{"type": "function", "function": each.described} for each in self._tools]
-        request = self._keywords | {"messages": self._messages, "tools": tools}
+        request = self._keywords | {"messages": self._messages, "tools": tools, "stream": None}
         if self._rounds:  # A call that was required in every round would never let it answer.
             request["tool_choice"] = "auto" if self._rounds < self._max_rounds else "none"
         return request
 
     def errands(self, answer: ChatCompletion) -> Iterator[Errand]:
+        """The answer's calls, until they are all run or the act is stopped."""
         choice = answer.choices[0]
         message = choice.message.model_dump()
         self._messages.append(message)
+        self._limit_reached = self._rounds == self._max_rounds
         if choice.finish_reason != "tool_calls":
-            message.pop("tool_calls", None)  # Those of an answer that was cut short are not run.
-            text = message["content"] = choice.message.content or ""
-            spent = self._rounds == self._max_rounds
-            self.outcome = Outcome(text, self._messages, answer, self._rounds, spent)
-            return
+            return self._conclude(answer, message, calls_run=0)
         self._rounds += 1
-        for call in choice.message.tool_calls or ():
+        calls = choice.message.tool_calls or []
+        for count, call in enumerate(calls):
+            if self._is_stopped():
+                return self._conclude(_as_aborted(answer), message, calls_run=count)
             tool = next(each for each in self._tools if each.name == call.function.name)
             yield (errand := Errand(tool, call))
             self._messages.append(errand.message)
+        if self._is_stopped():
+            self._conclude(_as_aborted(answer), message, calls_run=len(calls))
+
+    def _is_stopped(self) -> bool:
+        """An interrupt leads to an outcome. A cancelled scope or a closed client raises."""
+        interrupted = self._watch.was_interrupted()
+        raise_if_cancelled()
+        return interrupted
+
+    def _conclude(self, answer: ChatCompletion, message: dict[str, Any], calls_run: int) -> None:
+        """Calls that were not run are removed, as a chat needs a result for each of its calls."""
+        calls = message.pop("tool_calls", None)
+        if calls_run:
+            message["tool_calls"] = calls[:calls_run]
+        text = message["content"] = answer.choices[0].message.content or ""
+        self.outcome = Outcome(text, self._messages, answer, self._rounds, self._limit_reached)
+
+
+def _as_aborted(answer: ChatCompletion) -> ChatCompletion:
+    choice = msgspec.structs.replace(answer.choices[0], finish_reason="abort")
+    return msgspec.structs.replace(answer, choices=[choice])
 
 
 def _arguments_of(function: Function) -> type[msgspec.Struct]:

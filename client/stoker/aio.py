@@ -1,16 +1,20 @@
 """The client's awaitable face, for asyncio and trio. `Client` documents each call."""
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, Literal, Self, TypeVar, Unpack, overload
 
 from stoker.acting import Act, Function, Outcome
 from stoker.bridge import bridged, with_bridges
+from stoker.conversation.async_keeper import AsyncKeeper
 from stoker.conversation.faces import AsyncConversation
 from stoker.conversation.history import History
 from stoker.conversation.keeper import Keeper, Overflow
 from stoker.conversation.turn import OnDropped
-from stoker.core.call import OnProgress
+from stoker.core.call import Call, OnProgress
 from stoker.core.desk import Desk
+from stoker.core.images import find_images
+from stoker.core.interrupts import InterruptWatch
 from stoker.keywords import (
     ActKeywords,
     ChatKeywords,
@@ -24,6 +28,7 @@ from stoker.keywords import (
     TokenizeKeywords,
 )
 from stoker.models import AsyncModels
+from stoker.offload import on_thread, run_tool, start_with_images
 from stoker.shapes import Form
 from stoker.streams import AsyncStream, Done
 from stoker_protocol import messages as m
@@ -48,7 +53,9 @@ class _Creator:
     async def _create(
         self, kind: type[Body], stream: bool | None, keywords: Mapping[str, Any]
     ) -> Any:
-        generation = self._desk.generate(kind, with_bridges(keywords) | {"stream": stream})
+        request = with_bridges(keywords) | {"stream": stream}
+        start = partial(self._desk.generate, kind)
+        generation = await start_with_images(self._desk.connection, request, start)
         if stream:
             return AsyncStream(self._desk.connection, generation)
         return await generation.wait_async()
@@ -147,15 +154,18 @@ class AsyncClient:
         **keywords: Unpack[ActKeywords],
     ) -> Outcome:
         """An async function is awaited, and any other runs on a thread."""
-        import anyio.to_thread
+        import anyio.lowlevel
 
-        act = Act(messages, tools, max_rounds, keywords)
-        while act.outcome is None:
-            for errand in act.errands(await self.chat.completions.create(**act.request)):
-                with errand.reporting_failure():
-                    result = await anyio.to_thread.run_sync(errand.run)
-                    errand.result = await result if isinstance(result, Awaitable) else result
-        return act.outcome
+        with InterruptWatch(self._desk.connection) as watch:
+            listed, _ = find_images(messages)
+            act = await on_thread(partial(Act, watch, listed, tools, max_rounds, keywords))
+            while act.outcome is None:
+                await anyio.lowlevel.checkpoint_if_cancelled()
+                ask = partial(self._desk.generate, ChatCompletionRequest, with_bridges(act.request))
+                for errand in act.errands(await watch.start(ask).wait_async()):
+                    with errand.reporting_failure():
+                        errand.result = await run_tool(errand.run)
+            return act.outcome
 
     def conversation(
         self,
@@ -166,10 +176,8 @@ class AsyncClient:
         on_dropped: OnDropped | None = None,
         **defaults: Unpack[ConversationKeywords],
     ) -> AsyncConversation:
-        history = History.of(system, messages)
-        return AsyncConversation(
-            Keeper(self._desk, history, overflow, on_dropped, defaults, bridged)
-        )
+        keeper = Keeper(self._desk, History(), overflow, on_dropped, defaults, bridged)
+        return AsyncConversation(AsyncKeeper(keeper, system, messages))
 
     async def generate(
         self,
@@ -178,9 +186,13 @@ class AsyncClient:
         stream_interval: int = 1,
         **keywords: Unpack[ActKeywords],
     ) -> str:
-        return await self._desk.generate_text(
-            input, bridged(on_message), stream_interval, with_bridges(keywords)
-        ).wait_async()
+        def start(given: object) -> Call[str]:
+            return self._desk.generate_text(
+                given, bridged(on_message), stream_interval, with_bridges(keywords)
+            )
+
+        call = await start_with_images(self._desk.connection, input, start)
+        return await call.wait_async()
 
     async def get_message(self, model: ModelName | None = None) -> str:
         return self._desk.get_message(model)
@@ -209,7 +221,9 @@ class AsyncClient:
         timeout: float | None = None,
         **chat: Unpack[TokenizeKeywords],
     ) -> list[int]:
-        return await self._desk.tokenize(text, model, timeout, chat).wait_async()
+        start = partial(self._desk.tokenize, text, model, timeout)
+        call = await start_with_images(self._desk.connection, chat, start)
+        return await call.wait_async()
 
     async def detokenize(
         self, tokens: Sequence[int], *, model: ModelName | None = None, timeout: float | None = None

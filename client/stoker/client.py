@@ -1,9 +1,9 @@
 """The client's blocking face."""
 
 import atexit
-import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, Literal, Self, TypeVar, Unpack, overload
 
 from stoker.acting import Act, Function, Outcome
@@ -13,8 +13,10 @@ from stoker.conversation.history import History
 from stoker.conversation.keeper import Keeper, Overflow
 from stoker.conversation.turn import OnDropped
 from stoker.core.call import OnProgress
+from stoker.core.cancellation import raise_if_cancelled
 from stoker.core.connection import Connection
 from stoker.core.desk import Desk
+from stoker.core.interrupts import InterruptWatch
 from stoker.keywords import (
     ActKeywords,
     ChatKeywords,
@@ -38,7 +40,7 @@ from stoker_protocol.completions import (
     CompletionChunk,
 )
 from stoker_protocol.embeddings import CreateEmbeddingResponse
-from stoker_protocol.errors import AbortedError, InvalidRequestError
+from stoker_protocol.errors import AbortedError
 from stoker_protocol.options import LogLevel
 from stoker_protocol.requests import Body, ChatCompletionRequest, CompletionRequest
 from stoker_protocol.results import GenerateProgress, ModelInfo, Pulse, Status
@@ -160,16 +162,15 @@ class Client:
         **keywords: Unpack[ActKeywords],
     ) -> Outcome:
         """Answer a chat, running the functions that the model calls on this thread."""
-        act = Act(messages, tools, max_rounds, keywords)
-        while act.outcome is None:
-            for errand in act.errands(self.chat.completions.create(**act.request)):
-                with errand.reporting_failure():
-                    errand.result = errand.run()
-                if inspect.iscoroutine(errand.result):
-                    errand.result.close()
-                    message = f"The tool {errand.tool.name} is async, so it needs `client.aio.act`"
-                    raise InvalidRequestError(message, param="tools")
-        return act.outcome
+        with InterruptWatch(self._connection) as watch:
+            act = Act(watch, messages, tools, max_rounds, keywords)
+            while act.outcome is None:
+                ask = partial(self._desk.generate, ChatCompletionRequest, act.request)
+                for errand in act.errands(watch.start(ask).wait()):
+                    with errand.reporting_failure():
+                        errand.result = errand.run()
+                    errand.refuse_coroutine()
+            return act.outcome
 
     def conversation(
         self,
@@ -203,6 +204,7 @@ class Client:
 
     def reset_chat(self, keep_stats: bool = False, *, timeout: float | None = None) -> None:
         """Forget the chat of `generate` and the raw sequence, and reset its logit processors."""
+        raise_if_cancelled()  # It changes the client before it asks the worker.
         self._desk.reset_chat(keep_stats, timeout).wait()
 
     def forward_tokens_and_sample(
@@ -246,10 +248,11 @@ class Client:
 
     def unload(self, model: ModelName | None = None, *, timeout: float | None = None) -> None:
         """Let go of one model or of all. A model leaves memory once no other client holds it."""
+        raise_if_cancelled()  # It changes the client before it asks the worker.
         self._desk.unload(model, timeout).wait()
 
     def interrupt_generate(self, stream_id: str | None = None) -> None:
-        """Stop one stream, or every generation and load that this client has started so far."""
+        """Stop one stream, or all the work that this client has started, `act` included."""
         self._desk.interrupt_generate(stream_id)
 
     def set_log_level(self, level: LogLevel, *, timeout: float | None = None) -> None:

@@ -2,6 +2,7 @@
 
 from stoker.bridge import bridged
 from stoker.core.call import OnProgress
+from stoker.core.cancellation import raise_if_cancelled
 from stoker.core.desk import Desk
 from stoker.keywords import ModelName
 from stoker_protocol.inventory import StoredModel
@@ -26,6 +27,7 @@ class Models:
         return self._desk.pull_model(model, on_progress, timeout).wait()
 
     def delete(self, model: ModelName, *, timeout: float | None = None) -> None:
+        raise_if_cancelled()  # It changes the client before it asks the worker.
         self._desk.delete_model(model, timeout).wait()
 
     def list(self, *, timeout: float | None = None) -> list[StoredModel]:

@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Awaitable, Generator, Iterator
 from typing import Generic, Self, TypeVar
 
 from stoker.core.call import Line
+from stoker.core.cancellation import join_scope, raise_if_cancelled
 from stoker.core.generation import Generation
 from stoker.core.mailbox import ClosedError
 
@@ -17,6 +18,7 @@ class _Handle:
         self._left = False
         self._readers: list[None] = []
         """One for each open loop or waiting read. A list counts safely, even in a finaliser."""
+        join_scope(generation)
 
     @property
     def id(self) -> str:
@@ -31,6 +33,8 @@ class _Handle:
         self._generation.cancel()
 
     def _enter(self) -> None:
+        join_scope(self._generation)  # It may be read in another scope than it was started in.
+        raise_if_cancelled()
         self._readers.append(None)
         if self._left:
             self._left = False

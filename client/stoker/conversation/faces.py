@@ -1,22 +1,24 @@
 """A conversation's blocking face and its awaitable one. `Conversation` documents each call."""
 
 import copy
-from collections.abc import Iterable, Mapping
-from typing import Any, Literal, Self, Unpack, overload
+from collections.abc import Awaitable, Iterable, Mapping
+from typing import Any, Generic, Literal, Self, TypeVar, Unpack, overload
 
+from stoker.conversation.async_keeper import AsyncKeeper
 from stoker.conversation.keeper import Keeper
 from stoker.keywords import ConversationKeywords as Keywords
 from stoker.places import StrPath
-from stoker.streams import AsyncStream, Done, Stream
+from stoker.streams import AsyncStream, Stream
 from stoker_protocol.completions import ChatCompletion, ChatCompletionChunk
 
 Content = str | Iterable[Any]
 ToolResults = Mapping[str, object]
+K = TypeVar("K", Keeper, AsyncKeeper)
 
 
-class _Face:
-    def __init__(self, keeper: Keeper) -> None:
-        self._keeper = keeper
+class _Face(Generic[K]):
+    def __init__(self, keeper: K) -> None:
+        self._keeper: K = keeper
 
     @property
     def messages(self) -> list[dict[str, Any]]:
@@ -29,7 +31,7 @@ class _Face:
         return copy.deepcopy(self._keeper.history.dropped)
 
 
-class Conversation(_Face):
+class Conversation(_Face[Keeper]):
     """Comes from `client.conversation()`. Any thread may use it, one turn at a time."""
 
     def send(
@@ -81,7 +83,7 @@ class Conversation(_Face):
         return self
 
 
-class AsyncConversation(_Face):
+class AsyncConversation(_Face[AsyncKeeper]):
     """Comes from `client.aio.conversation()`."""
 
     async def send(
@@ -91,7 +93,7 @@ class AsyncConversation(_Face):
         tool_results: ToolResults | None = None,
         **keywords: Unpack[Keywords],
     ) -> ChatCompletion:
-        turn = self._keeper.send(content, tool_results, False, keywords)
+        turn = await self._keeper.send(content, tool_results, False, keywords)
         answer: ChatCompletion = await turn.wait_async()
         return answer
 
@@ -102,7 +104,7 @@ class AsyncConversation(_Face):
         tool_results: ToolResults | None = None,
         **keywords: Unpack[Keywords],
     ) -> AsyncStream[ChatCompletionChunk]:
-        turn = self._keeper.send(content, tool_results, True, keywords)
+        turn = await self._keeper.send(content, tool_results, True, keywords)
         return AsyncStream(self._keeper.connection, turn)
 
     @overload
@@ -114,20 +116,22 @@ class AsyncConversation(_Face):
         self, *, stream: Literal[True], **keywords: Unpack[Keywords]
     ) -> AsyncStream[ChatCompletionChunk]: ...
     async def regenerate(self, *, stream: bool = False, **keywords: Unpack[Keywords]) -> Any:
-        turn = self._keeper.regenerate(stream, keywords)
+        turn = await self._keeper.regenerate(stream, keywords)
         return AsyncStream(self._keeper.connection, turn) if stream else await turn.wait_async()
 
-    def edit(self, index: int, content: Content) -> Done:
-        self._keeper.edit(index, content)
-        return Done()
+    def edit(self, index: int, content: Content) -> Awaitable[None]:
+        """Awaiting this is optional: each later call waits for the edit."""
+        return self._keeper.edit(index, content)
 
     async def save(self, path: StrPath) -> None:
         import anyio.to_thread
 
-        await anyio.to_thread.run_sync(self._keeper.save, path)
+        keeper = await self._keeper.ready()
+        await anyio.to_thread.run_sync(keeper.save, path)
 
     async def load(self, path: StrPath) -> Self:
         import anyio.to_thread
 
-        await anyio.to_thread.run_sync(self._keeper.load, path)
+        keeper = await self._keeper.ready()
+        await anyio.to_thread.run_sync(keeper.load, path)
         return self

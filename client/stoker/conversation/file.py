@@ -30,7 +30,8 @@ class _Saved(_Versioned):
 def write(history: History, path: StrPath) -> None:
     """Whatever stops this, the file is either the old one or the new one."""
     saved = _Saved(VERSION, list(history.messages), history.window_start)
-    text = json.dumps(msgspec.structs.asdict(saved), ensure_ascii=False, indent=2) + "\n"
+    document = {"version": VERSION, **history.own_keys, **msgspec.structs.asdict(saved)}
+    text = json.dumps(document, ensure_ascii=False, indent=2) + "\n"
     target = absolute(path).resolve()  # A link stays a link.
     target.parent.mkdir(parents=True, exist_ok=True)
     descriptor, draft = tempfile.mkstemp(".tmp", ".stoker-", target.parent)
@@ -57,12 +58,13 @@ def read(path: StrPath) -> History:
 
 def _decode(data: bytes) -> History:
     document = json.loads(textfile.decode(data))
-    version = msgspec.convert(document, _Versioned).version
+    version = msgspec.convert(document, _Versioned, strict=False).version
     if version != VERSION:
         advice = ". Upgrade Stoker" if version > VERSION else ""
         raise ValueError(f"Its version is {version}, and this Stoker reads {VERSION}{advice}")
-    saved = msgspec.convert(document, _Saved)
-    history = History(checked(saved.messages), saved.window_start)
+    saved = msgspec.convert(document, _Saved, strict=False)
+    own_keys = {key: each for key, each in document.items() if key not in _Saved.__struct_fields__}
+    history = History(checked(saved.messages), saved.window_start, own_keys)
     if saved.window_start not in (0, *history.turn_starts):
         raise ValueError(f"`window_start` is {saved.window_start}, where no user message is")
     return history

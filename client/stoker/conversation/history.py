@@ -1,7 +1,7 @@
 """A conversation's messages as a value: each change gives a new history, so undoing one is free."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import msgspec
@@ -21,6 +21,8 @@ class History:
     messages: tuple[PlainMessage, ...] = ()
     window_start: int = 0
     """Of the messages before this one, the model is shown only its instructions."""
+    own_keys: Mapping[str, Any] = field(default_factory=dict)
+    """What an app added at the top level of the file that this was loaded from."""
 
     @classmethod
     def of(cls, system: str | None, messages: Iterable[object] | None) -> Self:
@@ -51,10 +53,10 @@ class History:
         return [at for at, each in enumerate(self.messages) if each["role"] == "user"]
 
     def starting_at(self, window_start: int) -> "History":
-        return History(self.messages, window_start)
+        return replace(self, window_start=window_start)
 
     def adding(self, *messages: PlainMessage) -> "History":
-        return History(self.messages + messages, self.window_start)
+        return replace(self, messages=self.messages + messages)
 
     def asking(self, content: object, tool_results: Mapping[str, object] | None) -> "History":
         new = [] if tool_results is None else self._results(tool_results)
@@ -69,7 +71,7 @@ class History:
             kept = kept[:-1]
         if all(each["role"] in _INSTRUCTIONS for each in kept):
             raise InvalidRequestError("The conversation has no message to answer yet")
-        return History(kept, self.window_start)
+        return replace(self, messages=kept)
 
     def edited(self, index: int, content: object) -> "History":
         count = len(self.messages)
@@ -81,7 +83,8 @@ class History:
         stale = ("tool_calls", "reasoning_content")
         message = {key: value for key, value in self.messages[index].items() if key not in stale}
         messages = self.messages[:index] + checked([message | {"content": content}])
-        return History(messages, self.window_start if index >= self.window_start else 0)
+        window_start = self.window_start if index >= self.window_start else 0
+        return replace(self, messages=messages, window_start=window_start)
 
     def _results(self, results: Mapping[str, object]) -> list[PlainMessage]:
         calls = self.messages[-1].get("tool_calls") if self.messages else None
@@ -100,8 +103,16 @@ class _Chat(msgspec.Struct):
 def checked(messages: Iterable[object]) -> tuple[PlainMessage, ...]:
     """Copy an app's messages as plain data, and refuse any that a request could not carry."""
     copied = plain_messages(messages)
-    validate(without_noise({"messages": copied}), _Chat)
+    sent = [*map(without_own_keys, copied)] if isinstance(copied, list) else copied
+    validate(without_noise({"messages": sent}), _Chat)
     return tuple(copied)
+
+
+def without_own_keys(message: Any) -> Any:
+    """What a request carries of a message. Other keys are the app's, and stay in the history."""
+    if not isinstance(message, dict):
+        return message
+    return {key: value for key, value in message.items() if key in Message.__struct_fields__}
 
 
 def _as_text(result: object) -> str:

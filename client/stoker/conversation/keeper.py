@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, Literal, TypeVar, get_args
 
 from stoker.conversation import file
-from stoker.conversation.history import History
+from stoker.conversation.history import History, without_own_keys
 from stoker.conversation.turn import OnDropped, Turn
 from stoker.core.arguments import plain
 from stoker.core.call import Lookup
@@ -76,13 +76,16 @@ class Keeper:
         with self._between_turns() as history:
             self._latest = history.edited(index, content)
 
+    def replace(self, history: History) -> None:
+        with self._between_turns():
+            self._latest = history
+
     def save(self, path: StrPath) -> None:
         file.write(self.history, path)
 
     def load(self, path: StrPath) -> None:
         saved = file.read(path)
-        with self._between_turns():
-            self._latest = saved if self._slides else saved.starting_at(0)
+        self.replace(saved if self._slides else saved.starting_at(0))
 
     def _start(
         self, before: History, asked: History, stream: bool, keywords: Mapping[str, Any]
@@ -90,7 +93,7 @@ class Keeper:
         _refuse_misfits(keywords)
         request = {**self._defaults, **keywords}
         request |= {name: self._bridge(request.get(name)) for name in _HOOKS}
-        request |= {"messages": [*asked.window.values()], "stream": stream}
+        request |= {"messages": [*map(without_own_keys, asked.window.values())], "stream": stream}
         on_dropped = self._bridge(self._on_dropped)
         make = partial(Turn, before=before, asked=asked, slides=self._slides, on_dropped=on_dropped)
         turn = self._desk.generate(ChatCompletionRequest, request, make)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from stoker.core.images import with_data_urls
+from stoker.core.images import is_sequence, with_data_urls
 from stoker_protocol.codec import validate
 from stoker_protocol.errors import InvalidRequestError
 from stoker_protocol.requests import without_noise
@@ -28,8 +28,7 @@ def request_body(fields: Mapping[str, Any], kind: type[T]) -> T:
 
 
 def plain_messages(messages: Any) -> Any:
-    is_list = isinstance(messages, Iterable) and not isinstance(messages, str | bytes | Mapping)
-    return plain([*map(with_data_urls, messages)] if is_list else messages)
+    return plain([*map(with_data_urls, messages)] if is_sequence(messages) else messages)
 
 
 def plain(value: object) -> Any:

@@ -5,11 +5,13 @@ A call belongs to the I/O thread. Other threads use `wait`, `wait_async` and `ca
 
 import os
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, Generic, Protocol, Self, TypeVar
 
 import msgspec
 
+from stoker.core.cancellation import join_scope, raise_if_cancelled
 from stoker.core.courier import Courier
 from stoker.core.mailbox import Mailbox
 from stoker_protocol.errors import AbortedError, StokerError, WorkerCrashedError
@@ -19,6 +21,9 @@ from stoker_protocol.results import Progress
 T = TypeVar("T")
 
 OnProgress = Callable[[Progress], object]
+
+starts_parked = ContextVar("stoker_starts_parked", default=False)
+"""Whether a call that is made now sends nothing until its maker unparks it."""
 
 
 def new_id() -> str:
@@ -38,6 +43,9 @@ class Line(Protocol):
 
 
 class Call(Generic[T]):
+    is_local = False
+    """Whether it only reads the client's own state, which a cancelled scope still allows."""
+
     def __init__(
         self,
         line: Line,
@@ -46,6 +54,8 @@ class Call(Generic[T]):
         *,
         calls_back: bool = False,
     ) -> None:
+        if not self.is_local:
+            raise_if_cancelled()
         self.uuid = new_id()
         self.timeout = timeout
         self.client_id: str | None = None
@@ -56,8 +66,8 @@ class Call(Generic[T]):
         self.ended = False
         self.asked: str | None = None
         """The uuid of the request whose reply it waits for."""
-        self.parked = False
-        """Whether a worker that is stopping has refused it, so that it waits for the next."""
+        self.parked = starts_parked.get()
+        """Whether it holds its request back, as it does after a stopping worker has refused it."""
         self.waited = 0.0
         self.waited_offline = 0.0
         """Seconds since it last made progress, and how many of those had no worker."""
@@ -66,21 +76,23 @@ class Call(Generic[T]):
         self._courier = Courier(self._nudge) if on_progress or calls_back else None
 
     def wait(self) -> T:
+        join_scope(self)
         try:
             return self.finish(self.mailbox.get())
         finally:
             self.cancel()
 
     async def wait_async(self) -> T:
+        join_scope(self)
         try:
             return self.finish(await self.mailbox.aget())
         finally:
             self.cancel()
 
-    def cancel(self) -> None:
-        """The caller has left. This takes no lock, so a finaliser may call it."""
-        if not self.ended:
-            self._line.post(self.abandon)
+    def cancel(self, error: StokerError | None = None) -> None:
+        """End it, and give any waiter `error`. It takes no lock, so a finaliser may call it."""
+        if error or not self.ended:  # One that has ended can still have callbacks to discard.
+            self._line.post(partial(self.abandon, error))
 
     def succeed(self, earlier: Any) -> None:
         """Before it starts, take over from a call that has ended with its connection."""
@@ -179,6 +191,8 @@ class Question(Call[T]):
 
 class Lookup(Call[T]):
     """Runs a function on the I/O thread, and asks the worker nothing."""
+
+    is_local = True
 
     def __init__(self, line: Line, function: Callable[[], T]) -> None:
         super().__init__(line, None)

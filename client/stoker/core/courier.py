@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import ParamSpec
 
+from stoker.core.cancellation import scope_context
 from stoker.core.mailbox import ClosedError, Mailbox
 from stoker.logs import log
 
@@ -15,7 +16,9 @@ P = ParamSpec("P")
 class Courier:
     def __init__(self, on_room: Callable[[], object] = lambda: None) -> None:
         self.errands: Mailbox[Callable[[], object]] = Mailbox(on_room)
-        threading.Thread(target=self._run, name="stoker-callbacks", daemon=True).start()
+        # A callback's own client calls belong to the cancel scope of the call that it serves.
+        run = partial(scope_context().run, self._run)
+        threading.Thread(target=run, name="stoker-callbacks", daemon=True).start()
 
     def send(self, callback: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None:
         self.errands.put(partial(callback, *args, **kwargs))

@@ -3,7 +3,7 @@
 import base64
 import io
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +14,43 @@ _SIGNATURES = {b"\x89PNG": "png", b"\xff\xd8\xff": "jpeg", b"RIFF": "webp", b"GI
 
 def with_data_urls(message: Any) -> Any:
     """A copy, if anything had to change. Whatever is malformed is left for validation to name."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("content"), list | tuple):
+    return _map_message(message, _url)
+
+
+def encode_images(request: Any) -> Any:
+    """Apply `with_data_urls` to a list of messages, or to those in a request's keywords."""
+    return _map_request(request, _url)
+
+
+def find_images(request: Any) -> tuple[Any, bool]:
+    """Copy what `encode_images` takes, and say whether it has work to do. This reads no image."""
+    found = []
+
+    def note(image: Any) -> Any:
+        found.append(_is_image(image) or _is_path(image))
+        return image
+
+    return _map_request(request, note), any(found)
+
+
+def is_sequence(value: object) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, str | bytes | bytearray | Mapping)
+
+
+def _map_request(request: Any, convert: Callable[[Any], Any]) -> Any:
+    if isinstance(request, Mapping):
+        holders = request.keys() & {"messages", "extra_body"}
+        return {**request, **{key: _map_request(request[key], convert) for key in holders}}
+    return [_map_message(each, convert) for each in request] if is_sequence(request) else request
+
+
+def _map_message(message: Any, convert: Callable[[Any], Any]) -> Any:
+    if not isinstance(message, Mapping) or not is_sequence(message.get("content")):
         return message
-    return {**message, "content": [*map(_part, message["content"])]}
+    return {**message, "content": [_map_part(each, convert) for each in message["content"]]}
 
 
-def _part(part: Any) -> Any:
+def _map_part(part: Any, convert: Callable[[Any], Any]) -> Any:
     if isinstance(part, str):
         return {"type": "text", "text": part}
     if not isinstance(part, Mapping):
@@ -28,7 +59,13 @@ def _part(part: Any) -> Any:
         return part
     given = part.get("image_url")
     fields = given if isinstance(given, Mapping) else {"url": given}
-    return {**part, "image_url": {**fields, "url": _url(fields.get("url"))}}
+    return {**part, "image_url": {**fields, "url": convert(fields.get("url"))}}
+
+
+def _is_path(value: object) -> bool:
+    if isinstance(value, str):
+        return not value.startswith("data:") and "://" not in value
+    return isinstance(value, os.PathLike)
 
 
 def _is_image(value: object) -> bool:
@@ -36,8 +73,7 @@ def _is_image(value: object) -> bool:
 
 
 def _url(image: Any) -> Any:
-    is_path = isinstance(image, str) and not image.startswith("data:") and "://" not in image
-    if is_path or isinstance(image, os.PathLike):
+    if _is_path(image):
         try:
             image = Path(image).expanduser().read_bytes()
         except (OSError, ValueError) as cause:

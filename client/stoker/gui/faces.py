@@ -80,7 +80,11 @@ class BridgeFace(Generic[J]):
         return self._start(partial(work.chat, *asked), {}, in_line=True)
 
     def run(self, function: Callable[..., object], /, *arguments: Any, **keywords: Any) -> J:
-        """Call any function on another thread. Its `on_...` callbacks run on the UI thread."""
+        """Call any function on another thread. Its `on_...` callbacks run on the UI thread.
+
+        Stopping the job cancels the function's open client calls, and its later ones raise
+        `AbortedError`.
+        """
         hooks = {k: v for k, v in keywords.items() if k.startswith("on_") and callable(v)}
         rest = {k: v for k, v in keywords.items() if k not in hooks}
         task = partial(work.run, function, arguments, rest, [*hooks])

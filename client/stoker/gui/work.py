@@ -6,6 +6,7 @@ from typing import Any
 
 from stoker.client import Client
 from stoker.conversation.faces import Content, Conversation
+from stoker.core.cancellation import CancelScope
 from stoker.gui.batcher import Batcher
 from stoker.gui.chore import Chore
 from stoker.keywords import Messages, ModelName
@@ -52,8 +53,15 @@ def run(
     hooks: list[str],
     chore: Chore,
 ) -> object:
-    chore.stops_with(chore.abort)
-    return function(*arguments, **keywords, **{name: partial(chore.post, name) for name in hooks})
+    scope = CancelScope()
+
+    def stop() -> None:
+        chore.abort()  # The job ends now, even if the function is busy outside any client call.
+        scope.cancel()
+
+    chore.stops_with(stop)
+    callbacks = {name: partial(chore.post, name) for name in hooks}
+    return scope.run(lambda: function(*arguments, **keywords, **callbacks))
 
 
 def _open_stream(
