@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 
 from stoker_protocol.options import LOG_LEVELS, LogLevel
-from stoker_protocol.service import LogFormat, LogFormatter
+from stoker_protocol.service import LogFormat, log_to_stderr
 
 log = logging.getLogger("stoker")
 
@@ -18,8 +18,6 @@ def to_stderr(line: str) -> None:
 
 def start_logging(level: LogLevel, kind: LogFormat) -> Callable[[str], None]:
     """Libraries keep to warnings. Returns what announces a line, whatever the level."""
-    handler, formatter = logging.StreamHandler(), LogFormatter(kind)
-    handler.setFormatter(formatter)
-    logging.basicConfig(handlers=[handler])
+    formatter = log_to_stderr(kind)
     log.setLevel(LOG_LEVELS[level])
     return lambda message: to_stderr(formatter.announcement(logging.INFO, message))

@@ -1,10 +1,9 @@
 """The worker's log. No prompt or answer is written to it, at any level."""
 
 import logging
-import sys
 
 from stoker_protocol.options import LOG_LEVELS, LogLevel
-from stoker_protocol.service import LogFormat, LogFormatter
+from stoker_protocol.service import LogFormat, log_to_stderr
 
 TRACE = LOG_LEVELS["TRACE"]
 
@@ -13,10 +12,7 @@ log = logging.getLogger("stoker_engine")
 
 def start_logging(level: LogLevel, kind: LogFormat) -> None:
     logging.addLevelName(TRACE, "TRACE")
-    handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(LogFormatter(kind))
-    log.addHandler(handler)
-    log.propagate = False
+    log_to_stderr(kind)
     log.setLevel(LOG_LEVELS[level])
 
 

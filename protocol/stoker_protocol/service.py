@@ -1,9 +1,11 @@
 """What a service tells whoever runs it: log lines, and systemd's notifications."""
 
+import json
 import logging
 import os
 import socket
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Literal
@@ -12,36 +14,64 @@ import msgspec
 
 LogFormat = Literal["text", "json"]
 
-_FIELDS = ("request_id", "client", "path", "outcome", "seconds")
+_FIELDS = ("request_id", "client", "path", "outcome", "seconds", "address")
+_TRACEBACK_PREFIX = "  | "
 
 
 class LogFormatter(logging.Formatter):
+    """Escapes control characters, so that a caller's text cannot forge a record."""
+
     def __init__(self, kind: LogFormat) -> None:
-        super().__init__("%(asctime)s %(levelname)s %(message)s")
+        super().__init__()
         self._json = kind == "json"
 
     def format(self, record: logging.LogRecord) -> str:
-        if not self._json:
-            return super().format(record)
-        line = {
-            "time": datetime.fromtimestamp(record.created, UTC),
+        traces = [self.formatException(record.exc_info)] if record.exc_info else []
+        traces += [record.stack_info] if record.stack_info else []
+        trace = "\n".join(traces)
+        return self._as_json(record, trace) if self._json else self._as_text(record, trace)
+
+    def _as_text(self, record: logging.LogRecord, trace: str) -> str:
+        lines = [f"{self.formatTime(record)} {record.levelname} {record.getMessage()}"]
+        lines += [_TRACEBACK_PREFIX + line for line in trace.split("\n")] if trace else []
+        return "\n".join(_escaped(line, ascii) for line in lines)
+
+    def _as_json(self, record: logging.LogRecord, trace: str) -> str:
+        fields = {
+            "time": msgspec.to_builtins(datetime.fromtimestamp(record.created, UTC)),
             "level": record.levelname,
             "logger": record.name,
             "pid": record.process,
-            "message": record.getMessage().encode(errors="replace").decode(),
+            "message": record.getMessage(),
         } | {name: getattr(record, name) for name in _FIELDS if hasattr(record, name)}
-        if record.exc_info:
-            line["exception"] = (
-                self.formatException(record.exc_info).encode(errors="replace").decode()
-            )
-        return msgspec.json.encode(line).decode()
+        if trace:
+            fields["exception"] = trace
+        line = json.dumps(fields, ensure_ascii=False, separators=(",", ":"), default=str)
+        # JSON itself leaves some line separators and terminal controls unescaped.
+        return _escaped(line.encode(errors="replace").decode(), json.dumps)
 
     def line(self, level: int, message: str) -> str:
         return self.format(logging.LogRecord("stoker", level, "", 0, message, None, None))
 
     def announcement(self, level: int, message: str) -> str:
         """In text, what is meant for a person at a terminal has no time or level."""
-        return self.line(level, message) if self._json else message
+        return self.line(level, message) if self._json else _escaped(message, ascii)
+
+
+def log_to_stderr(kind: LogFormat) -> LogFormatter:
+    """Send every logger's records, and Python's warnings, through one formatter."""
+    handler, formatter = logging.StreamHandler(), LogFormatter(kind)
+    handler.setFormatter(formatter)
+    logging.basicConfig(handlers=[handler], force=True)
+    logging.captureWarnings(True)
+    return formatter
+
+
+def _escaped(text: str, quote: Callable[[str], str]) -> str:
+    """Backslashes are kept, so a line that a supervisor passes on is not escaped twice."""
+    if text.isprintable():
+        return text
+    return text.translate({ord(c): quote(c)[1:-1] for c in set(text) if not c.isprintable()})
 
 
 class Notifier:
