@@ -5,7 +5,8 @@ import pytest
 
 import stoker
 from stoker import keys
-from stoker.config import read_config
+from stoker.cli.options import apply_logging
+from stoker.config import ApiKey, read_config
 from tests.kit import chat, fold, take
 
 FORMAT_1 = """\
@@ -46,6 +47,37 @@ def test_a_key_file_reads_the_same_from_any_editor(tmp_path, encoding):
     assert (keys.read_public(path)[:5], keys.read_secret(path)[:5]) == ("rq:rM", "JTKVS")
 
 
+@pytest.mark.parametrize(("typed", "level"), [("info", "INFO"), ("WARNING", "WARN")])
+def test_a_choice_is_read_in_any_case_from_a_file_or_a_flag(typed, level):
+    model = {"model_id": "Info", "model": "a/b", "overrides": {"kv_cache_type": "Q8_0"}}
+    key = {"name": "Text", "key": "Normal ", "priority": "Background"}
+    config = read_config(
+        {"log_level": typed, "log_format": "JSON", "models": [model], "http": {"keys": [key]}}
+    )
+    assert (config.models[0].model_id, config.models[0].overrides.kv_cache_type) == ("Info", "q8_0")
+    assert config.http.keys == [ApiKey("Text", "Normal", "background")]
+    apply_logging(flagged := read_config(None), typed, "JSON")
+    assert {(each.log_level, each.log_format) for each in (config, flagged)} == {(level, "json")}
+
+
+@pytest.mark.parametrize(
+    ("typed", "origin", "host"),
+    [
+        ("https://app.test/", "https://app.test", "app.test"),
+        (" HTTPS://App.Test:443 ", "https://app.test", "app.test"),
+        ("http://app.test:443", "http://app.test:443", "app.test"),
+        ("http://[0:0::1]:80/", "http://[::1]", "::1"),
+        ("https://bücher.test", "https://xn--bcher-kva.test", "xn--bcher-kva.test"),
+        ("app://Obsidian.md/", "app://Obsidian.md", "obsidian.md"),
+        ("*", "*", "*"),
+    ],
+)
+def test_origins_and_hosts_become_what_clients_send(typed, origin, host):
+    hosts = [typed, typed.split("://")[-1], host]
+    http = read_config({"http": {"cors_origins": [typed], "allowed_hosts": hosts}}).http
+    assert (http.cors_origins, http.allowed_hosts) == ([origin], [host] * 3)
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
@@ -55,7 +87,13 @@ def test_a_key_file_reads_the_same_from_any_editor(tmp_path, encoding):
         ("[[models]]\noverrides.temprature = 1", "Did you mean `temperature`"),
         ("[limits]\nmax_queu = 1", "no setting `max_queu`.*Did you mean `max_queue`"),
         ("[limits]\nmax_n = 0", r">= 1.*limits\.max_n"),
-        ("log_level = 'info'", "Choose from TRACE, DEBUG, INFO"),
+        ("log_level = 'loud'", "Choose from TRACE, DEBUG, INFO"),
+        ("http.cors_origins = ['app.test']", "needs a scheme, as in https://app.test"),
+        ("http.cors_origins = ['https://app.test/chat']", "no path.*give https://app.test"),
+        ("http.cors_origins = ['https://*.app.test']", "list each name"),
+        ("http.cors_origins = ['https://app.test:port']", "Port"),
+        ("http.allowed_hosts = ['a.test, b.test']", "exactly one host name"),
+        ("http.keys = [{name = 'a', key = ' '}]", "key is empty"),
         ("version = 2", "has version 2"),
         ("threads = ", "not valid TOML"),
         ("[[models]]\nmodel_id = 'a'\nmodel = 'b'\n" * 2, "given twice"),

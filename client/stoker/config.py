@@ -19,7 +19,8 @@ from stoker.places import (
     locate_model,
     locate_plugin,
 )
-from stoker.spelling import advice_on_key
+from stoker.sites import canonical_host, canonical_origin
+from stoker.spelling import advice_on_key, with_choices_respelled
 from stoker_protocol.codec import validate
 from stoker_protocol.errors import ConfigError, InvalidRequestError
 from stoker_protocol.options import AppConfig, CatalogueEntry, LogLevel, Name, Priority
@@ -41,6 +42,11 @@ class ApiKey(Struct, forbid_unknown_fields=True):
     key: Name
     priority: Priority | None = None
 
+    def __post_init__(self) -> None:
+        self.key = self.key.strip()  # An HTTP header cannot carry the spaces around it.
+        if not self.key:
+            raise ValueError("The API key is empty")
+
 
 class Http(Struct, forbid_unknown_fields=True):
     address: str | None = None
@@ -51,8 +57,11 @@ class Http(Struct, forbid_unknown_fields=True):
     tls_key: str | None = None
     drain_seconds: Annotated[float, Meta(ge=0, le=86_400)] = 30.0
     worker_timeout_seconds: Seconds = 30.0
+    read_timeout_seconds: Seconds = 20.0
 
     def __post_init__(self) -> None:
+        self.allowed_hosts = [*map(canonical_host, self.allowed_hosts)]
+        self.cors_origins = [*map(canonical_origin, self.cors_origins)]
         for what in ("name", "key"):
             if len({getattr(each, what) for each in self.keys}) < len(self.keys):
                 raise ValueError(f"Two API keys have the same `{what}`")
@@ -98,14 +107,30 @@ class Config(Struct, forbid_unknown_fields=True):
         keyless = msgspec.structs.replace(self, key=None, allow=[])
         return keyless.for_worker(endpoint, home, supervised=True, cache_in=cache_in)
 
+    def allowed_after_reload(self) -> list[str]:
+        """Deleting a key's file revokes that key, and revoking the last key allows no one."""
+        present = (each for each in self.allow if keys.is_key(each) or absolute(each).exists())
+        return [key for source in present for key in keys.read_allowed(source)]
+
     def for_worker(
-        self, endpoint: str, home: Path, *, supervised: bool, cache_in: Path | None = None
+        self,
+        endpoint: str,
+        home: Path,
+        *,
+        supervised: bool,
+        cache_in: Path | None = None,
+        reloading: bool = False,
     ) -> WorkerSettings:
-        allowed = [key for source in self.allow for key in keys.read_allowed(source)]
-        if self.key and not allowed:
-            raise ConfigError("A worker with a key needs its clients' public keys: pass --allow")
-        if self.allow and not self.key:
-            raise ConfigError("An allow-list needs the worker's own key: pass --key")
+        if reloading:
+            allowed = self.allowed_after_reload()
+        else:
+            allowed = [key for source in self.allow for key in keys.read_allowed(source)]
+            if self.key and not allowed:
+                raise ConfigError(
+                    "A worker with a key needs its clients' public keys: pass --allow"
+                )
+            if self.allow and not self.key:
+                raise ConfigError("An allow-list needs the worker's own key: pass --key")
         return WorkerSettings(
             endpoint=endpoint,
             home=str(home),
@@ -143,7 +168,8 @@ def _checked(values: dict[str, Any], origin: str, base: Path) -> Config:
     if isinstance(version := values.get("version"), int) and version > FORMAT_VERSION:
         raise ConfigError(f"{origin} has version {version}. This Stoker reads {FORMAT_VERSION}.")
     try:
-        config = validate(msgspec.to_builtins(values, enc_hook=os.fspath), Config)
+        plain = msgspec.to_builtins(values, enc_hook=os.fspath)
+        config = validate(with_choices_respelled(plain, Config), Config)
     except (InvalidRequestError, TypeError) as cause:
         raise ConfigError(f"In {origin}: {_explained(str(cause))}") from None
 

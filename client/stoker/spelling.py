@@ -1,9 +1,38 @@
-"""Suggests what a misspelt or misplaced name was meant to be."""
+"""Accepts other spellings of a choice, and suggests what a misspelt name was meant to be."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
+
+T = TypeVar("T")
+
+_SYNONYMS = {"warning": "warn"}
+
+
+def choice_for(given: str, choices: Iterable[T]) -> T | None:
+    """The choice that was meant, whatever its case."""
+    name = given.strip().lower()
+    names = (name, _SYNONYMS.get(name))
+    return next((each for each in choices if str(each).lower() in names), None)
+
+
+def with_choices_respelled(document: object, kind: type[msgspec.Struct]) -> Any:
+    """Copy plain data, with each value of a `Literal` field spelled as its type spells it."""
+    return _respelled(document, msgspec.inspect.type_info(kind))
+
+
+def _respelled(value: object, kind: Any) -> Any:
+    for member in getattr(kind, "types", ()):
+        value = _respelled(value, member)
+    if isinstance(value, str):
+        return choice_for(value, getattr(kind, "values", ())) or value
+    if isinstance(value, list):
+        return [_respelled(each, getattr(kind, "item_type", None)) for each in value]
+    if isinstance(value, dict):
+        fields = {each.name: each.type for each in getattr(kind, "fields", ())}
+        return {name: _respelled(each, fields.get(name)) for name, each in value.items()}
+    return value
 
 
 def suggestion(given: str, known: Iterable[str]) -> str | None:

@@ -1,14 +1,17 @@
 """The flags that several commands share, and how they win over the environment and the config."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, get_args
 
 from typer import Argument, Option
 
 from stoker import places
 from stoker.config import ApiKey, Config, read_config
+from stoker.sites import canonical_host, canonical_origin
+from stoker.spelling import choice_for
 from stoker_protocol.errors import ConfigError
 from stoker_protocol.options import LOG_LEVELS
+from stoker_protocol.service import LogFormat
 
 Models = Annotated[
     list[str] | None, Argument(metavar="[MODEL]...", help="Models to load, and to keep loaded.")
@@ -75,11 +78,12 @@ def worker_config(
 
 
 def apply_logging(config: Config, level: str | None, kind: str | None) -> None:
-    if kind not in (None, "text", "json"):
-        raise ConfigError(f"--log-format cannot be {kind}. Choose text or json.")
-    config.log_format = "json" if (kind or config.log_format) == "json" else "text"
+    if kind is not None:
+        if (known_kind := choice_for(kind, get_args(LogFormat))) is None:
+            raise ConfigError(f"--log-format cannot be {kind}. Choose text or json.")
+        config.log_format = known_kind
     if level:
-        if (known := next((each for each in LOG_LEVELS if each == level.upper()), None)) is None:
+        if (known := choice_for(level, LOG_LEVELS)) is None:
             raise ConfigError(
                 f"--log-level cannot be {level}. Choose from {', '.join(LOG_LEVELS)}."
             )
@@ -97,10 +101,10 @@ def apply_http(
 ) -> None:
     http = config.http
     http.address = address or http.address
-    if api_key is not None:
-        if not api_key.strip():
-            raise ConfigError("The API key is empty")
-        http.keys = [ApiKey("default", api_key.strip())]
-    http.allowed_hosts = hosts or http.allowed_hosts
-    http.cors_origins = origins or http.cors_origins
+    try:
+        http.keys = http.keys if api_key is None else [ApiKey("default", api_key)]
+        http.allowed_hosts = [*map(canonical_host, hosts or http.allowed_hosts)]
+        http.cors_origins = [*map(canonical_origin, origins or http.cors_origins)]
+    except ValueError as cause:
+        raise ConfigError(str(cause)) from None
     http.tls_cert, http.tls_key = tls_cert or http.tls_cert, tls_key or http.tls_key

@@ -32,7 +32,9 @@ def worker(
         config, models, bind, key, allow, plugin, insecure=insecure, offline=offline
     )
     options.apply_logging(chosen, log_level, log_format)
-    settings = chosen.for_worker(chosen.endpoint, places.find_home(), supervised=False)
+    settings = chosen.for_worker(
+        chosen.endpoint, places.find_home(), supervised=False, reloading=print_settings
+    )
     if print_settings:
         sys.stdout.buffer.write(msgspec.json.encode(settings))
         return
