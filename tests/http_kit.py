@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import signal
 import subprocess
 from urllib.parse import urlsplit
 
@@ -42,6 +43,9 @@ class Site:
         samples = (sample for family in families for sample in family.samples)
         return {(each.name, *each.labels.values()): each.value for each in samples}
 
+    def model_ids(self, **headers):
+        return [each["id"] for each in json.loads(self.fetch("/v1/models", **headers).text)["data"]]
+
     def wait_until_ready(self):
         eventually(lambda: self.fetch("/ready").status == 200)
         return self
@@ -54,6 +58,14 @@ class Served(Site):
         line = self.process.stderr.readline()
         assert line.startswith("Serving http"), line + self.process.stderr.read()
         super().__init__(line.split()[1])
+
+    def reload(self, config, text):
+        config.write_text(text)
+        self.process.send_signal(signal.SIGHUP)
+
+    def logged(self, text):
+        """Wait for the next log line that holds this text."""
+        return next(line for line in self.process.stderr if text in line)
 
     def close(self):
         self.process.kill()

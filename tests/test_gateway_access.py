@@ -36,10 +36,13 @@ def test_each_key_is_a_client_of_its_own(serve, connect, faults):
     assert served.fetch("/v1/completions", iter([b" " * 5000]), **BOB).status == 413
     metrics = served.metrics(**ADA)
     assert metrics["stoker_requests_total", "ada", "rate_limit_exceeded"] == 1
+    assert metrics["stoker_requests_total", "anonymous", "invalid_api_key"] == 3
     assert metrics["stoker_completion_tokens_total", "bob", "tiny"] == 1
     served.process.terminate()
     log = served.process.stderr.read()
     assert "bob /v1/chat/completions: ok" in log
+    assert log.count("invalid_api_key (401) from 127.0.0.1") == 3
+    assert "ada-ke" not in log
     assert "-key" not in log
 
 
@@ -57,7 +60,7 @@ def test_a_keys_priority_is_the_default_of_its_requests(serve, connect, faults):
 
 
 def test_hosts_and_origins_are_checked_and_cors_is_opt_in(serve):
-    served = serve("--allow-host", "llm.test", "--cors-origin", "https://app.test")
+    served = serve("--allow-host", "https://llm.test:8443", "--cors-origin", "https://App.test/")
     for host, status in (
         ("localhost:1", 200),
         ("[::1]", 200),
@@ -67,6 +70,8 @@ def test_hosts_and_origins_are_checked_and_cors_is_opt_in(serve):
         assert served.fetch("/v1/models", host=host).status == status
     for origin in ("https://evil.test", "null", "http://localhost:3000"):
         assert error_of(served.chat({"origin": origin}))["code"] == "origin_not_allowed"
+    assert "WARNING" in served.logged("host_not_allowed (403)")
+    assert served.metrics()["stoker_requests_total", "anonymous", "origin_not_allowed"] == 3
     asking = {"origin": "https://app.test", "access_control_request_method": "POST"}
     for response in (
         served.fetch("/v1/completions", None, "OPTIONS", **asking),

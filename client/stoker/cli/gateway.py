@@ -16,6 +16,8 @@ from stoker.serving.reloader import Reloader
 from stoker_protocol.errors import AbortedError
 from stoker_protocol.service import Notifier
 
+_SETTINGS_USED = ("bind", "insecure", "log_level", "log_format", "limits", "http")
+
 
 def gateway(
     models: options.Models = None,
@@ -57,6 +59,7 @@ def gateway(
         notifier.healthy()
 
     chosen, notifier = read(), Notifier()
+    reloader = Reloader(read, chosen, _SETTINGS_USED)
     say = start_logging(chosen.log_level, chosen.log_format)
     given = os.environ.get("STOKER_ENDPOINT")
     addresses = find_addresses(
@@ -67,9 +70,7 @@ def gateway(
     try:
         upstream = OneWorker(connection, chosen.models)
         server = Gateway(port, chosen, upstream, notifier, tick)
-        reloader = Reloader(
-            read, server.check, server.adopt_keys, lambda new: upstream.offer(new.models)
-        )
+        reloader.appliers += [server.adopt_keys, lambda new: upstream.propose(new.models)]
         server.serve_all(say)
     finally:
         connection.shut(AbortedError("The gateway has stopped"))

@@ -18,9 +18,10 @@ from stoker.cluster.replica import Lease
 from stoker.config import Config
 from stoker.core.connection import Connection
 from stoker.gateway.app import build_app
+from stoker.gateway.guards import ApiKeys
 from stoker.gateway.port import open_port
 from stoker.gateway.server import server_config
-from stoker.gateway.upstream import Attempt, Upstream, by_id
+from stoker.gateway.upstream import Attempt, Upstream, by_id, status_of
 from stoker_protocol.embeddings import EmbeddingRequest
 from stoker_protocol.errors import OverloadedError, WorkerUnavailableError
 from stoker_protocol.options import CatalogueEntry
@@ -35,7 +36,8 @@ _OPENING = 256
 
 class Ingress:
     async def __init__(self, replicas: Any, config: Config) -> None:  # type: ignore[misc]
-        self._app = build_app(Replicas(replicas, config), config, exposed=True)
+        keys = ApiKeys(config.http.keys)
+        self._app = build_app(Replicas(replicas, config), config, keys, exposed=True)
         if config.http.address:  # Ray's proxy buffers for a slow reader, where this port waits.
             server = uvicorn.Server(server_config(self._app, config.http))
             self._serving = asyncio.create_task(server.serve([open_port(config)]))
@@ -57,7 +59,7 @@ class Replicas(Upstream):
 
     async def serve(self, body: Body | EmbeddingRequest, attempt: Attempt) -> None:
         """A connection ends with its worker. The next attempt replays, wherever Ray sends it."""
-        conversation = _conversation_of(body)
+        conversation = await anyio.to_thread.run_sync(_conversation_of, body)
         for _ in range(_ATTEMPTS):
             try:
                 async with self._leased(conversation, self._patience) as connection:
@@ -71,11 +73,12 @@ class Replicas(Upstream):
         raise WorkerUnavailableError(f"No replica has answered in {_ATTEMPTS} attempts")
 
     async def why_not_ready(self) -> str | None:
-        if any(each.responsive for each in self._connections.values()):
-            return None
-        try:
-            async with self._leased(None, _SECONDS_TO_BE_READY):
+        for connection in list(self._connections.values()):
+            if connection.responsive and await _is_ready(connection):
                 return None
+        try:
+            async with self._leased(None, _SECONDS_TO_BE_READY) as connection:
+                return None if await _is_ready(connection) else "No replica is ready"
         except (TimeoutError, RayError, RayServeException):
             return "No replica answers"
 
@@ -106,6 +109,11 @@ class Replicas(Upstream):
             self.restarts += 1
             ending = WorkerUnavailableError("The replica's worker has gone")
             asyncio.get_running_loop().run_in_executor(None, connection.shut, ending)
+
+
+async def _is_ready(connection: Connection) -> bool:
+    status = await status_of(connection)
+    return status is not None and status.ready
 
 
 def _conversation_of(body: Body | EmbeddingRequest) -> str | None:

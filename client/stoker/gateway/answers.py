@@ -4,15 +4,16 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import anyio
+import anyio.lowlevel
 import msgspec
-from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from stoker.core.call import Call
 from stoker.core.connection import Connection
 from stoker.core.generation import Generation
+from stoker.gateway.encoding import encode_in_blocks
 from stoker.gateway.failures import Failure
+from stoker.gateway.quota import Allocation
 from stoker.gateway.upstream import Attempt
 from stoker_protocol.completions import Chunk, Usage
 from stoker_protocol.errors import StokerError
@@ -28,8 +29,13 @@ _EVENT_HEADERS = [
 
 class Answer:
     def __init__(
-        self, make: Callable[[Connection], Call[Any]], request_id: str, model: str
+        self,
+        make: Callable[[Connection], Call[Any]],
+        request_id: str,
+        model: str,
+        memory: Allocation,
     ) -> None:
+        self._memory = memory
         self._make, self._request_id, self._model = make, request_id, model
         self._call: Call[Any] | None = None
         self._embedded = 0
@@ -52,15 +58,11 @@ class Answer:
                 pass
             tasks.cancel_scope.cancel()
 
-        async def respond(response: Response) -> None:
-            response.headers["x-request-id"] = self._request_id
-            await response(scope, receive, send)
-
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(await_hang_up)
             tasks.start_soon(self._keep_alive, send)
             try:
-                await serve(partial(self._attempt, respond, send))
+                await serve(partial(self._attempt, send))
                 self.outcome = "ok"
             except StokerError as error:
                 failure = Failure.of(error)
@@ -68,13 +70,11 @@ class Answer:
                 if self._started:
                     await self._write(send, _event(failure.body) + _DONE, last=True)
                 else:
-                    await respond(failure.response)
+                    await failure.response_to(self._request_id)(scope, receive, send)
             finally:
                 tasks.cancel_scope.cancel()
 
-    async def _attempt(
-        self, respond: Callable[[Response], Any], send: Send, connection: Connection
-    ) -> None:
+    async def _attempt(self, send: Send, connection: Connection) -> None:
         call = self._make(connection)
         if self._call:
             call.succeed(self._call)
@@ -85,9 +85,22 @@ class Answer:
                 return await self._stream(call, send)
             whole = await call.wait_async()
             whole.model, self._embedded = self._model, whole.usage.prompt_tokens
-            await respond(Response(msgspec.json.encode(whole), media_type="application/json"))
+            await self._send_whole(await encode_in_blocks(whole), send)
         finally:
             call.cancel()
+
+    async def _send_whole(self, blocks: list[bytes], send: Send) -> None:
+        self._memory.add(size := sum(map(len, blocks)))
+        headers = [
+            (b"content-type", b"application/json"),
+            (b"content-length", b"%d" % size),
+            (b"x-request-id", self._request_id.encode()),
+        ]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        for block in blocks[:-1]:
+            await send({"type": "http.response.body", "body": block, "more_body": True})
+            await anyio.lowlevel.checkpoint()
+        await send({"type": "http.response.body", "body": blocks[-1]})
 
     async def _stream(self, generation: Generation, send: Send) -> None:
         last = False
@@ -115,8 +128,9 @@ class Answer:
         await send({"type": "http.response.body", "body": data, "more_body": not last})
 
     def _encode(self, chunk: Chunk, include_usage: bool) -> bytes:
-        event = chunk.model_dump()
+        event = msgspec.structs.asdict(chunk)
         event["model"] = self._model
+        event["choices"] = [*map(msgspec.structs.asdict, chunk.choices)]
         for choice in event["choices"]:
             del choice["tokens"]
         if not include_usage:

@@ -16,15 +16,17 @@ from starlette.routing import Route
 from stoker.config import Config
 from stoker.gateway.failures import Failure
 from stoker.gateway.generations import KINDS, Generations
-from stoker.gateway.guards import KeyGuard, SiteGuard
+from stoker.gateway.guards import ApiKeys, KeyGuard, SiteGuard
 from stoker.gateway.metrics import Metrics
+from stoker.gateway.request_log import RequestLog
 from stoker.gateway.upstream import Upstream
 from stoker_protocol.errors import StokerError
 
 
-def build_app(upstream: Upstream, config: Config, *, exposed: bool) -> Starlette:
+def build_app(upstream: Upstream, config: Config, keys: ApiKeys, *, exposed: bool) -> Starlette:
     metrics = Metrics(one_worker=upstream.is_one_worker)
-    generations = Generations(upstream, metrics, config.limits)
+    requests = RequestLog(metrics)
+    generations = Generations(upstream, config, keys, metrics, requests)
 
     async def list_models(_: Request) -> Response:
         return JSONResponse(
@@ -63,7 +65,7 @@ def build_app(upstream: Upstream, config: Config, *, exposed: bool) -> Starlette
             Route("/metrics", scrape),
         ],
         middleware=[
-            Middleware(SiteGuard, config.http, exposed=exposed),
+            Middleware(SiteGuard, config.http, requests, exposed=exposed),
             Middleware(
                 CORSMiddleware,
                 allow_origins=config.http.cors_origins,
@@ -71,7 +73,7 @@ def build_app(upstream: Upstream, config: Config, *, exposed: bool) -> Starlette
                 allow_headers=["*"],
                 expose_headers=["retry-after", "x-request-id", "x-should-retry"],
             ),
-            Middleware(KeyGuard, config.http),
+            Middleware(KeyGuard, keys, requests),
         ],
         exception_handlers=dict.fromkeys([HTTPException, StokerError, Exception], _fail),
         lifespan=lifespan,

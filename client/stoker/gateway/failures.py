@@ -6,8 +6,16 @@ from starlette.responses import JSONResponse
 
 from stoker_protocol import errors
 
+_LONGEST_TEXT = 8192  # An error can quote a caller's input, which can be megabytes long.
+
+
+class ReadTimeoutError(errors.StokerError):
+    """An HTTP caller has taken too long to send its request."""
+
+
 _KINDS: dict[type[errors.StokerError], tuple[int, str | None]] = {
     errors.ContextWindowSizeExceededError: (400, "context_length_exceeded"),
+    ReadTimeoutError: (408, "request_timeout"),
     errors.RequestTooLargeError: (413, "request_too_large"),
     errors.InvalidRequestError: (400, None),
     errors.ModelNotFoundError: (404, "model_not_found"),
@@ -22,6 +30,7 @@ _KINDS: dict[type[errors.StokerError], tuple[int, str | None]] = {
 }
 _HEADERS = {
     "rate_limit_exceeded": {"Retry-After": "1"},
+    "request_timeout": {"Connection": "close"},
     "invalid_api_key": {"WWW-Authenticate": "Bearer"},
     # OpenAI's SDKs obey this. Without it, they would send the request that kills workers again.
     "worker_crashed": {"X-Should-Retry": "false"},
@@ -49,11 +58,21 @@ class Failure:
     def body(self) -> dict[str, object]:
         kind = "invalid_request_error" if self.status < 500 else "server_error"
         kind = "rate_limit_error" if self.status == 429 else kind
-        message = self.message.encode(errors="replace").decode()
-        return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
+        message, param = _shortened(self.message), self.param and _shortened(self.param)
+        return {"error": {"message": message, "type": kind, "param": param, "code": self.code}}
 
     @property
     def response(self) -> JSONResponse:
         return JSONResponse(
             self.body, self.status, self.headers | _HEADERS.get(self.code or "", {})
         )
+
+    def response_to(self, request_id: str) -> JSONResponse:
+        (response := self.response).headers["x-request-id"] = request_id
+        return response
+
+
+def _shortened(text: str) -> str:
+    if len(text) > _LONGEST_TEXT:
+        text = f"{text[: _LONGEST_TEXT // 2]}...{text[-_LONGEST_TEXT // 2 :]}"
+    return text.encode(errors="replace").decode()

@@ -7,26 +7,25 @@ from typing import Any
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
+from stoker.config import Config
 from stoker.core.call import Call, new_id
 from stoker.core.connection import Connection
-from stoker.core.generation import Generation
-from stoker.core.tasks import Task
 from stoker.core.wishes import Wishes
 from stoker.gateway.answers import Answer
+from stoker.gateway.bodies import AnyBody, BodyReader
+from stoker.gateway.encoding import CompactEmbedding, CompactGeneration
 from stoker.gateway.failures import Failure
-from stoker.gateway.guards import Caller
+from stoker.gateway.guards import ApiKeys, Caller
 from stoker.gateway.metrics import Metrics
+from stoker.gateway.quota import Allocation, Quota
+from stoker.gateway.request_log import RequestLog
 from stoker.gateway.upstream import Upstream
-from stoker.logs import log
-from stoker_protocol.codec import decode_body, too_large
-from stoker_protocol.embeddings import CreateEmbeddingResponse, EmbeddingRequest
-from stoker_protocol.errors import OverloadedError, StokerError
-from stoker_protocol.messages import Embed, EmbeddingParams
+from stoker_protocol.embeddings import EmbeddingRequest
+from stoker_protocol.errors import StokerError
 from stoker_protocol.options import ChatOptions
-from stoker_protocol.requests import Body, ChatCompletionRequest, CompletionRequest
-from stoker_protocol.settings import Limits
+from stoker_protocol.requests import ChatCompletionRequest, CompletionRequest
 
-KINDS: dict[str, type[Body | EmbeddingRequest]] = {
+KINDS: dict[str, type[AnyBody]] = {
     "/v1/chat/completions": ChatCompletionRequest,
     "/v1/completions": CompletionRequest,
     "/v1/embeddings": EmbeddingRequest,
@@ -36,44 +35,59 @@ _GATHER_ALONE, _GATHER_AMONG_OTHERS = 0.05, 0.1
 
 
 class Generations:
-    def __init__(self, upstream: Upstream, metrics: Metrics, limits: Limits) -> None:
-        self._upstream = upstream
-        self._metrics = metrics
-        self._limits = limits
+    def __init__(
+        self,
+        upstream: Upstream,
+        config: Config,
+        keys: ApiKeys,
+        metrics: Metrics,
+        requests: RequestLog,
+    ) -> None:
+        self._upstream, self._metrics, self._requests = upstream, metrics, requests
+        self._limits = limits = config.limits
+        self._bodies = BodyReader(limits, config.http.read_timeout_seconds)
+        # The worker has these limits too, but requests also wait here before they reach one.
+        self._queue = Quota(limits.max_queue, "open requests and choices", "max_queue", keys)
+        self._memory = Quota(limits.max_queue_bytes, "buffered bytes", "max_queue_bytes", keys)
         self._id = new_id()
         self._open = 0
         metrics.open.set_function(lambda: self._open)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, began, outcome = Request(scope, receive), time.monotonic(), "hung_up"
-        request_id, client, path = new_id(), request.user.name, scope["path"]
+        request_id, client = new_id(), request.user.name
         self._open += 1
         try:
-            outcome = await self._serve(request, request_id, send)
+            with (
+                Allocation(self._queue, client) as places,
+                Allocation(self._memory, client) as memory,
+            ):
+                body = await self._admit(request, places, memory)
+                outcome = await self._serve(request, request_id, body, memory, send)
         except StokerError as error:
             outcome = (failure := Failure.of(error)).outcome
-            (response := failure.response).headers["x-request-id"] = request_id
-            await response(scope, receive, send)
+            await failure.response_to(request_id)(scope, receive, send)
         except ClientDisconnect:
             pass
         finally:
             self._open -= 1
-            self._metrics.count_request(client, outcome)
-            facts = {"request_id": request_id, "client": client, "path": path, "outcome": outcome}
-            facts["seconds"] = round(time.monotonic() - began, 3)
-            log.info("%s: %s %s: %s after %.2f s", *facts.values(), extra=facts)
+            self._requests.record(scope, request_id, client, outcome, time.monotonic() - began)
 
-    async def _serve(self, request: Request, request_id: str, send: Send) -> str:
-        # The worker has this limit too, but requests also wait here while there is no worker.
-        if self._open > (most := self._limits.max_queue):
-            raise OverloadedError(f"The limit of {most} open requests is reached (max_queue)")
+    async def _admit(self, request: Request, places: Allocation, memory: Allocation) -> AnyBody:
+        places.take(1)
+        body, choices = await self._bodies.read(request, KINDS[request.scope["path"]], memory)
+        if choices <= self._limits.max_n:  # More is no overload: the worker refuses it as invalid.
+            places.take(choices - 1)
+        return body
+
+    async def _serve(
+        self, request: Request, request_id: str, body: AnyBody, memory: Allocation, send: Send
+    ) -> str:
         caller: Caller = request.user
-        body = decode_body(await self._read(request), KINDS[request.scope["path"]], self._limits)
         entry = await self._upstream.find(body.model, embeds=isinstance(body, EmbeddingRequest))
         body.model, options = entry.on_the_wire
-        answer = Answer(
-            partial(self._call, body, options, caller, request_id), request_id, entry.model_id
-        )
+        make = partial(self._call, body, options, caller, request_id)
+        answer = Answer(make, request_id, entry.model_id, memory)
         try:
             await answer.send(
                 partial(self._upstream.serve, body), request.scope, request.receive, send
@@ -84,7 +98,7 @@ class Generations:
 
     def _call(
         self,
-        body: Body | EmbeddingRequest,
+        body: AnyBody,
         options: ChatOptions | None,
         caller: Caller,
         request_id: str,
@@ -92,22 +106,11 @@ class Generations:
     ) -> Call[Any]:
         call: Call[Any]
         if isinstance(body, EmbeddingRequest):
-            params = EmbeddingParams(body.model, options, request=body)
-            call = Task(connection, Embed, params, CreateEmbeddingResponse)
+            call = CompactEmbedding(connection, body, options)
         else:
             body.priority = body.priority or caller.priority
             wishes = Wishes(options={body.model or "": options})
             gather = _GATHER_ALONE if self._open == 1 else _GATHER_AMONG_OTHERS
-            call = Generation(connection, body, wishes=wishes, gather_seconds=gather)
+            call = CompactGeneration(connection, body, wishes=wishes, gather_seconds=gather)
         call.uuid, call.client_id = request_id, f"{self._id}/{caller.name}"
         return call
-
-    async def _read(self, request: Request) -> bytes:
-        most, data = self._limits.max_frame_bytes, bytearray()
-        if (declared := int(request.headers.get("content-length", 0))) > most:
-            raise too_large(declared, most)
-        async for block in request.stream():
-            data += block
-            if len(data) > most:
-                raise too_large(len(data), most)
-        return bytes(data)

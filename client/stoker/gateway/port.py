@@ -3,26 +3,24 @@
 import ipaddress
 import os
 import socket
+import sys
 
 from stoker.config import Config
 from stoker_protocol.errors import ConfigError
 
 BACKLOG = 2048
+_WANTED_FILES = 10_240  # The most that every macOS allows.
 
 
 def check_port(config: Config) -> tuple[socket.AddressFamily, tuple[str, int]]:
     _check_tls(config.http.tls_cert, config.http.tls_key)
     family, place = _resolve(config.http.address or "")
-    require_keys(config, place[0])
-    return family, place
-
-
-def require_keys(config: Config, ip: str) -> None:
-    if is_exposed(ip) and not config.http.keys and not config.insecure:
+    if is_exposed(place[0]) and not config.http.keys and not config.insecure:
         raise ConfigError(
             f"{config.http.address} can be reached from other machines. Set an API key with"
             " --api-key or STOKER_API_KEY, or pass --insecure."
         )
+    return family, place
 
 
 def open_port(config: Config) -> socket.socket:
@@ -34,6 +32,19 @@ def open_port(config: Config) -> socket.socket:
     # Accepted sockets inherit this, and asyncio sets it only on those that it made itself.
     port.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return port
+
+
+def raise_file_limit() -> int:
+    """Each connection is a file, and a shell's limit is below `max_queue`. Returns the limit."""
+    if sys.platform == "win32":
+        return _WANTED_FILES
+    import resource
+
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    soft, hard = (sys.maxsize if each == resource.RLIM_INFINITY else each for each in limits)
+    if soft < (wanted := min(hard, _WANTED_FILES)):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, limits[1]))
+    return max(soft, wanted)
 
 
 def is_exposed(ip: str) -> bool:

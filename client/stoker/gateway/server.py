@@ -2,6 +2,7 @@
 
 import signal
 import socket
+import sys
 from collections.abc import Callable
 from types import FrameType
 
@@ -11,17 +12,25 @@ from starlette.types import ASGIApp
 
 from stoker.config import Config, Http
 from stoker.gateway.app import build_app
+from stoker.gateway.guards import ApiKeys
+from stoker.gateway.http_protocol import limited_protocol
 from stoker.gateway.one_worker import OneWorker
-from stoker.gateway.port import BACKLOG, is_exposed, require_keys
+from stoker.gateway.port import BACKLOG, is_exposed, raise_file_limit
 from stoker_protocol.errors import WorkerUnavailableError
 from stoker_protocol.service import Notifier
 
 _SECONDS_FOR_LAST_WORDS = 0.5
+_MAX_IDLE_CONNECTIONS = 4096
+# While a thread parses a large body, the event loop waits this long for the GIL after each
+# system call. Python's default is 5 ms.
+_SWITCH_INTERVAL = 0.0005
 
 
 def server_config(app: ASGIApp, http: Http) -> uvicorn.Config:
+    max_idle = min(raise_file_limit() // 2, _MAX_IDLE_CONNECTIONS)
     return uvicorn.Config(
         app,
+        http=limited_protocol(http.read_timeout_seconds, max_idle),
         log_config=None,
         access_log=False,
         server_header=False,
@@ -49,15 +58,12 @@ class Gateway(uvicorn.Server):
         self._http = config.http
         self._connection = upstream.connection
         self._hurry = False
-        app = build_app(upstream, config, exposed=is_exposed(port.getsockname()[0]))
+        self._keys = ApiKeys(config.http.keys)
+        app = build_app(upstream, config, self._keys, exposed=is_exposed(port.getsockname()[0]))
         super().__init__(server_config(app, config.http))
 
-    def check(self, config: Config) -> None:
-        """A reload must not leave open a port that needs a key."""
-        require_keys(config, self._port.getsockname()[0])
-
     def adopt_keys(self, config: Config) -> None:
-        self._http.keys = config.http.keys
+        self._keys.replace(config.http.keys)
 
     def serve_all(self, say: Callable[[str], object]) -> None:
         """Return after SIGTERM or SIGINT, or once the connection has ended."""
@@ -67,6 +73,7 @@ class Gateway(uvicorn.Server):
         host = f"[{host}]" if ":" in host else host
         scheme = "https" if self._http.tls_cert else "http"
         say(f"Serving {scheme}://{host}:{port}/v1")
+        sys.setswitchinterval(_SWITCH_INTERVAL)
         self.run([self._port])
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:

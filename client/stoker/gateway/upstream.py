@@ -4,11 +4,15 @@ import time
 from collections.abc import Awaitable, Callable
 
 from stoker.core.connection import Connection
+from stoker.core.desk import Desk
 from stoker_protocol.embeddings import EmbeddingRequest
-from stoker_protocol.errors import ModelNotFoundError
+from stoker_protocol.errors import ModelNotFoundError, StokerError
+from stoker_protocol.messages import GetStatus
 from stoker_protocol.options import CatalogueEntry
 from stoker_protocol.requests import Body
 from stoker_protocol.results import Status
+
+_SECONDS_FOR_STATUS = 1.0
 
 Attempt = Callable[[Connection], Awaitable[None]]
 """Serves a request on this connection, carrying on from any earlier attempt."""
@@ -17,6 +21,14 @@ Attempt = Callable[[Connection], Awaitable[None]]
 def by_id(entries: list[CatalogueEntry]) -> list[CatalogueEntry]:
     """For a worker that has these entries itself, and must be asked for each by its id."""
     return [CatalogueEntry(each.model_id, each.model_id) for each in entries]
+
+
+async def status_of(connection: Connection) -> Status | None:
+    """Ask the worker now. None means that it has not answered within a second."""
+    try:
+        return await Desk(connection).ask(GetStatus, Status, _SECONDS_FOR_STATUS).wait_async()
+    except StokerError:
+        return None
 
 
 class Upstream:

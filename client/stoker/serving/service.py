@@ -14,7 +14,7 @@ from stoker.config import Config
 from stoker.core.connection import Connection
 from stoker.gateway.port import open_port
 from stoker.gateway.upstream import by_id
-from stoker.logs import start_logging, to_stderr
+from stoker.logs import log, start_logging, to_stderr
 from stoker.serving.checks import checked_settings
 from stoker.serving.reloader import Reloader
 from stoker.supervision.ownership import owning
@@ -31,10 +31,12 @@ class Service:
         self._config = read()
         pair = zmq.curve_keypair() if self._config.key else ()
         self._gateway_keys = [key.decode() for key in pair]
-        self._settings = self._settings_for(self._config)
+        settings = checked_settings(self._config)
+        self._settings = self._allowing(settings, settings.allowed_clients)
         self._say = start_logging(self._config.log_level, self._config.log_format)
         self._notifier = Notifier()
-        self._reloader = Reloader(read, self._reconfigure)
+        self._reloader = Reloader(read, self._config)
+        self._reloader.appliers.append(self._reconfigure)
         self._stopping, self._hurry = threading.Event(), threading.Event()
 
     def run(self) -> int:
@@ -82,7 +84,6 @@ class Service:
                 connection.shut(self._supervisor.failure)
 
         gateway = Gateway(port, self._config, upstream, self._notifier, tick)
-        self._reloader.appliers.insert(0, gateway.check)
         self._reloader.appliers.append(gateway.adopt_keys)
         try:
             if not self._stopping.is_set():
@@ -115,11 +116,15 @@ class Service:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, stop)
 
-    def _settings_for(self, config: Config) -> WorkerSettings:
+    def _allowing(self, settings: WorkerSettings, clients: list[str]) -> WorkerSettings:
         """The gateway is a client like any other, and needs a key too."""
-        settings = checked_settings(config)
-        allowed = [*settings.allowed_clients, *self._gateway_keys[:1]]
+        allowed = [*clients, *self._gateway_keys[:1]]
         return msgspec.structs.replace(settings, allowed_clients=allowed)
 
     def _reconfigure(self, config: Config) -> None:
-        self._supervisor.reconfigure(self._settings.reloaded(self._settings_for(config)))
+        """Settings that need a restart are not checked, so they cannot block a revocation."""
+        allowed = config.allowed_after_reload()
+        if self._settings.secret_key and not allowed:
+            log.warning("The allow-list is empty, so every ZeroMQ client is refused")
+        settings = msgspec.structs.replace(self._settings, models=config.models)
+        self._supervisor.reconfigure(self._allowing(settings, allowed))
