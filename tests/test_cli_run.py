@@ -171,6 +171,16 @@ def test_slow_input_is_waited_for_if_it_has_begun_or_is_asked_for(
     assert process.communicate(saying("late").encode())[0] == b"late\n"
 
 
+def test_a_non_blocking_pipe_is_waited_for_too(command, models):
+    reading, writing = os.pipe()
+    os.set_blocking(reading, False)
+    with open(reading) as source, open(writing, "w") as sink:
+        process = command("run", models["dense"], **PIPES | {"stdin": source})
+        assert b"to its end" in process.stderr.readline()
+        sink.write(saying("late"))
+    assert process.communicate()[0] == b"late\n"
+
+
 def test_input_that_comes_during_the_answer_fails_the_command(command, models):
     arguments = ("Hi", "--max-tokens", 100, *ENDLESS_AS)
     process = command("run", models["dense"], *arguments, bufsize=0, **PIPES)

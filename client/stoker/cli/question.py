@@ -1,6 +1,7 @@
 """What `stoker run` is asked: any text that is piped in, and then the prompt."""
 
 import os
+import select
 import sys
 import threading
 from concurrent.futures import Future, wait
@@ -85,11 +86,19 @@ class _PipedInput:
 
     def _read(self) -> None:
         try:
-            # A read through `sys.stdin` would hold its lock, and abort the interpreter's exit.
-            while chunk := os.read(sys.stdin.fileno(), 2**16):
+            while chunk := _next_chunk():
                 self._chunks.append(chunk)
                 self._begun.set()
             self._whole.set_result(b"".join(self._chunks))
         except OSError as cause:
             self._whole.set_exception(cause)
         self._begun.set()
+
+
+def _next_chunk() -> bytes:
+    """A read through `sys.stdin` would hold its lock, and abort the interpreter's exit."""
+    while True:
+        try:
+            return os.read(sys.stdin.fileno(), 2**16)
+        except BlockingIOError:  # The parent process made the pipe non-blocking.
+            select.select([sys.stdin], [], [])
