@@ -30,7 +30,7 @@ class Memory:
 
     def step(self, scheduler, seats=16):
         """Run a step, and return a sequence for each token that it got."""
-        slices = scheduler.plan(lambda *_: 16, seats)
+        slices = scheduler.add_drafts(scheduler.plan(lambda *_: 16, seats))
         assert slices
         for part in slices:
             cells = self.held[part.slot.id]
@@ -40,6 +40,7 @@ class Memory:
             cells += [[token] for token in part.draft]
             self.computed += part.size
         assert len({id(cell) for cells in self.held for cell in cells}) <= self.cells
+        scheduler.commit(slices)
         sampled = []
         for part in slices:
             tokens, before = part.sequence.tokens, len(sampled)
@@ -48,7 +49,8 @@ class Memory:
                 sampled.append(part.sequence)
                 if tokens[-1] != guess:
                     break
-            scheduler.commit(part, max(len(sampled) - before - 1, 0))
+            if part.draft:
+                scheduler.accept_draft(part, len(sampled) - before - 1)
         return sampled
 
 

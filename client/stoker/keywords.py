@@ -82,6 +82,7 @@ class ChatKeywords(ParseKeywords, ConversationKeywords, total=False):
 class CompletionKeywords(GenerationKeywords, total=False):
     prompt: Required[str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]]]
     suffix: str | None
+    echo: bool | None
     logprobs: bool | int | None
     response_format: Mapping[str, Any] | None
 

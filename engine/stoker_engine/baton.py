@@ -19,6 +19,8 @@ class Baton:
         self._line: deque[int] = deque()
         """The holder's thread, and then those that wait."""
         self._taken_at = 0.0
+        self.progress = 0
+        """Grows while the holder is working, so that the watchdog can tell when it has hung."""
 
     def __enter__(self) -> None:
         with self._changed:
@@ -27,6 +29,7 @@ class Baton:
                 self._on_wait()
             self._changed.wait_for(lambda: self._line[0] == me)
         self._taken_at = time.monotonic()
+        self.note_progress()
 
     def __exit__(self, *_: object) -> None:
         with self._changed:
@@ -34,11 +37,19 @@ class Baton:
             self._changed.notify_all()
 
     @property
+    def held(self) -> bool:
+        return bool(self._line)
+
+    @property
     def wanted(self) -> bool:
         return len(self._line) > 1
 
+    def note_progress(self) -> None:
+        self.progress += 1
+
     def offer(self) -> None:
         """If the holder has had its turn, let those that wait have theirs."""
+        self.note_progress()
         if self.wanted and time.monotonic() - self._taken_at > _TURN_SECONDS:
             self.__exit__()
             self.__enter__()

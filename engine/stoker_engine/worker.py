@@ -21,13 +21,13 @@ from stoker_engine.decoding.loop import DecodeLoop
 from stoker_engine.lifeline import Lifeline
 from stoker_engine.logs import log
 from stoker_engine.server.server import Server
+from stoker_engine.watchdog import Watchdog
 from stoker_protocol.errors import StokerError
 from stoker_protocol.service import LogFormatter, Notifier
 from stoker_protocol.settings import ALIVE, CANNOT_START, IDLE, MODELS, READY, WorkerSettings
 
 _TICK = 0.25
 _SECONDS_TO_FLUSH = 0.6
-_SECONDS_WITHOUT_PROGRESS = 0.5
 
 
 async def run(settings: WorkerSettings, lifeline: Lifeline | None) -> None:
@@ -76,22 +76,23 @@ class Worker:
             signal.signal(number, lambda *_: self._post(action))
 
     async def _keep_time(self, server: Server) -> None:
-        """Time is counted in ticks and not read from a clock, so that a suspend is no hang."""
         loop, settings = self._decode_loop, self._settings
-        step, running_for, alone_for = None, 0.0, 0.0
+        watchdog = Watchdog(loop, settings.stall_seconds)
+        step, alone_for = None, 0.0
         while loop.alive:
             await anyio.sleep(_TICK)
             server.age(_TICK)
-            running_for = running_for + _TICK if loop.step is step else 0.0
+            watchdog.tick(_TICK)
+            server.stalled = watchdog.stalled
             alone_for = 0.0 if server.has_clients else alone_for + _TICK
-            step = loop.step
-            if not step or running_for <= step.longest_seconds + settings.stall_seconds:
+            if not watchdog.hung:
                 self._notifier.healthy()
-                if running_for >= _SECONDS_WITHOUT_PROGRESS:
+                if loop.step is step:
                     loop.repeat_progress()
             elif self._lifeline:
-                log.error("A decode step has not ended after %.0f s", running_for)
+                log.error("Computing has made no progress for %.0f s", watchdog.quiet_seconds)
                 os._exit(1)
+            step = loop.step
             if self._lifeline:
                 self._lifeline.say(ALIVE)
             if settings.idle_seconds is not None and alone_for > settings.idle_seconds:

@@ -40,6 +40,14 @@ class CallPiece:
 
 
 @dataclass(slots=True)
+class Echo:
+    """A prompt that a text completion repeats in front of its first token."""
+
+    text: str
+    logprobs: TextLogprobs | None
+
+
+@dataclass(slots=True)
 class Piece:
     """One token's whole effect on one choice, or the choice's end without a token."""
 
@@ -52,6 +60,7 @@ class Piece:
     offset: int = 0
     reasoning: str = ""
     calls: Sequence[CallPiece] = ()
+    echo: Echo | None = None
 
 
 class ChunkWriter:
@@ -74,6 +83,9 @@ class ChunkWriter:
             choice = ChatChunkChoice(piece.index, delta, piece.finish_reason, logprobs, tokens)
             return ChatCompletionChunk(*self._head, [choice])
         text = TextChunkChoice(piece.index, piece.text, piece.finish_reason, _legacy(piece), tokens)
+        if echo := piece.echo:
+            text.text = echo.text + text.text
+            text.logprobs = _extended(_extended(None, echo.logprobs), text.logprobs)
         return CompletionChunk(*self._head, [text])
 
     def write_last(self, pieces: Iterable[Piece], usage: Usage) -> list[Chunk]:
@@ -99,6 +111,14 @@ def _legacy(piece: Piece) -> TextLogprobs | None:
     return TextLogprobs([chosen.token], [chosen.logprob], [top], [piece.offset])
 
 
+def _extended(whole: TextLogprobs | None, more: TextLogprobs | None) -> TextLogprobs | None:
+    if more:
+        whole = whole or TextLogprobs([], [], [], [])
+        for name in whole.__struct_fields__:
+            getattr(whole, name).extend(getattr(more, name))
+    return whole
+
+
 @dataclass
 class _FoldedChoice:
     texts: list[str] = field(default_factory=list)
@@ -119,9 +139,7 @@ class _FoldedChoice:
                 self.chat_logprobs = self.chat_logprobs or ChatLogprobs([])
                 self.chat_logprobs.content += content
             case TextLogprobs() as more:
-                whole = self.text_logprobs = self.text_logprobs or TextLogprobs([], [], [], [])
-                for name in whole.__struct_fields__:
-                    getattr(whole, name).extend(getattr(more, name))
+                self.text_logprobs = _extended(self.text_logprobs, more)
 
     def _add_delta(self, delta: Delta) -> None:
         self.texts.append(delta.content or "")

@@ -44,8 +44,9 @@ class ChatLogprobs(Response):
 
 class TextLogprobs(Response):
     tokens: list[str]
-    token_logprobs: list[float]
-    top_logprobs: list[dict[str, float]]
+    token_logprobs: list[float | None]
+    """None for the first token of a prompt that is echoed."""
+    top_logprobs: list[dict[str, float] | None]
     text_offset: list[int]
 
 

@@ -90,6 +90,10 @@ class GenerationRequest(Sampling, kw_only=True):
     def choice_count(self) -> int:
         return self.n
 
+    @property
+    def only_echoes(self) -> bool:
+        return (self.max_completion_tokens or self.max_tokens) == 0
+
 
 class ChatCompletionRequest(GenerationRequest, kw_only=True):
     messages: Annotated[list[Message], Meta(min_length=1)]
@@ -143,12 +147,18 @@ class CompletionRequest(GenerationRequest, kw_only=True):
     prompt: Texts
     suffix: str | None = None
     logprobs: bool | TopLogprobs = False
+    echo: bool = False
+    max_tokens: Annotated[int, Meta(ge=0)] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         split_texts(self.prompt, "prompt")
         if self.top_logprobs and self.logprobs is False:
             raise ValueError("`top_logprobs` needs `logprobs`")
+        if self.only_echoes and not self.echo:
+            raise ValueError("`max_tokens` must be 1 or more, unless `echo` is true")
+        if self.echo and self.suffix:
+            raise ValueError("`echo` cannot be used with `suffix`")
 
     @property
     def prompts(self) -> list[str | list[int]]:
@@ -156,7 +166,8 @@ class CompletionRequest(GenerationRequest, kw_only=True):
 
     @property
     def choice_count(self) -> int:
-        return self.n * len(self.prompts)
+        is_one = isinstance(self.prompt, str) or isinstance(self.prompt[0], int)
+        return self.n * (1 if is_one else len(self.prompt))
 
     @property
     def alternatives(self) -> int | None:
@@ -222,5 +233,14 @@ def without_noise(body: Any) -> Any:
         if value is not None and name not in _INERT and value not in _NEUTRAL.get(name, ())
     }
     if isinstance(kept.get("messages"), list):
-        kept["messages"] = [without_noise(message) for message in kept["messages"]]
+        kept["messages"] = [*map(_normalized_message, kept["messages"])]
     return kept
+
+
+def _normalized_message(message: Any) -> Any:
+    message = without_noise(message)
+    # vLLM and Ollama name past reasoning `reasoning`. Some servers send it under both names.
+    if isinstance(message, dict) and "reasoning" in message:
+        reasoning = message.pop("reasoning")
+        message["reasoning_content"] = message.get("reasoning_content") or reasoning
+    return message

@@ -27,11 +27,11 @@ def install():
 
     decode, load, advance = Context.decode, Weights.__init__, Generation.advance
 
-    def slow_decode(self, feeds):
+    def slow_decode(self, feeds, *arguments):
         tokens = sum(len(feed[2]) for feed in feeds)
         time.sleep(float(os.environ.get("SECONDS_PER_STEP", 0)))
         time.sleep(float(os.environ.get("SECONDS_PER_TOKEN", 0)) * tokens)
-        return decode(self, feeds)
+        return decode(self, feeds, *arguments)
 
     def faulty_load(self, paths, *arguments):
         if paths[0].stem == "crashes":

@@ -4,7 +4,6 @@ One thread uses it at a time: the loader, and then the decode thread.
 """
 
 import ctypes
-import os
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -15,6 +14,7 @@ import numpy as np
 from llama_cpp import llama_cpp as native
 from numpy.typing import NDArray
 
+from stoker_engine.backend.abort import AbortSignal
 from stoker_engine.backend.native_log import transcript
 from stoker_engine.backend.patches import Patches
 from stoker_engine.backend.weights import Weights
@@ -37,7 +37,7 @@ MAX_BATCH = 512
 _ABORTED = 2
 _TILE = 64
 _MOST_CELLS_MIXED = 1024
-_LIBC = ctypes.CDLL("msvcrt" if os.name == "nt" else None)
+_NO_ABORT_CALLBACK: Any = (native.ggml_abort_callback(), None)
 
 
 class Context:
@@ -60,15 +60,10 @@ class Context:
         if flash is not None or self.cache_type == "f32":
             mode = "ENABLED" if flash else "DISABLED"
             params.flash_attn_type = getattr(native, f"LLAMA_FLASH_ATTN_TYPE_{mode}")
+        self.on_cpu = not weights.gpu_layers
         # A recurrent state that is left half updated cannot be repaired.
-        self.interruptible = not weights.gpu_layers and not weights.recurrent
-        self._separates = not weights.gpu_layers and not weights.recurrent
-        self._interrupted = ctypes.create_string_buffer(2)
-        if self.interruptible:
-            # llama.cpp asks after each of a step's thousand operations, where a Python callback
-            # would wait for the GIL. `strlen` is a C function that tells whether a flag is set.
-            params.abort_callback = ctypes.cast(_LIBC.strlen, native.ggml_abort_callback)
-            params.abort_callback_data = ctypes.addressof(self._interrupted)
+        self.interruptible = self._separates = self.on_cpu and not weights.recurrent
+        self._abort: AbortSignal | None = None
         with transcript() as heard:
             handle = native.llama_init_from_model(weights.handle, params)
         if not handle:
@@ -94,11 +89,17 @@ class Context:
         self.undoes_a_step = not weights.recurrent
         self.version = f"{llama_cpp.__version__} {native.llama_version().decode()}"
 
-    def decode(self, feeds: Sequence[Feed]) -> list[list[Logits]] | None:
-        """Run one step. The logits are llama.cpp's own buffer, good until the next call.
+    def decode(
+        self, feeds: Sequence[Feed], abort: AbortSignal | None = None
+    ) -> list[list[Logits]] | None:
+        """Run one step. The logits are llama.cpp's own buffer, which the next call overwrites.
 
-        If it is interrupted, this returns None and the slots are as they were.
+        If `abort` is set in time, this returns None and the slots are as they were.
         """
+        if abort is not self._abort:
+            callback = (abort.callback, abort.data) if abort else _NO_ABORT_CALLBACK
+            native.llama_set_abort_callback(self._handle, *callback)
+            self._abort = abort
         for feed in feeds:
             if feed.patches:
                 self._read_patches(feed.slot, feed.position, feed.patches)
@@ -124,7 +125,7 @@ class Context:
             outputs[slot] = range(index + 1 - wanted, index + 1)
             for each in outputs[slot]:
                 native.llama_batch_ext_set_output_logits(batch, each, True)
-        if index >= 0 and not process(self._handle, batch):
+        if index >= 0 and not process(self._handle, batch, self._abort):
             return None
         return {slot: [*map(self._logits, indexes)] for slot, indexes in outputs.items()}
 
@@ -142,7 +143,10 @@ class Context:
                     native.llama_batch_ext_set_pos(
                         batch, index, _pointer(positions[at], ctypes.c_int32)
                     )
-                process(self._handle, batch)
+                # An image's rows can share one position, so these cannot be cut out again. The
+                # error makes the caller drop the slot.
+                if not process(self._handle, batch, self._abort):
+                    raise InternalError("llama.cpp was aborted while it read an image")
         finally:
             native.llama_set_causal_attn(self._handle, True)
 
@@ -150,10 +154,6 @@ class Context:
         if count != self.threads:
             native.llama_set_n_threads(self._handle, count, count)
             self.threads = count
-
-    def set_interrupted(self, value: bool) -> None:
-        """Any thread may call this. While it is set, `decode` stops as soon as it can."""
-        self._interrupted[0] = b"!" if value else b"\0"
 
     def _logits(self, index: int) -> Logits:
         first = native.llama_get_logits_ith(self._handle, index)
@@ -205,10 +205,11 @@ def _batches(feeds: Sequence[Feed]) -> list[Sequence[Feed]]:
     return [prompts, streams] if prompts and costly else [feeds]
 
 
-def process(context: Any, batch: Any, kind: int = native.LLAMA_PROCESS_TYPE_DECODE) -> bool:
-    """False if it was interrupted."""
-    with transcript() as heard:
-        code = native.llama_process(context, kind, batch)
+def process(context: Any, batch: Any, abort: AbortSignal | None = None) -> bool:
+    """Compute a batch. False if it was aborted."""
+    # llama.cpp logs an abort as a failure to compute the graph.
+    with transcript(muted=lambda: bool(abort and abort.is_set())) as heard:
+        code = native.llama_process(context, native.LLAMA_PROCESS_TYPE_DECODE, batch)
     if code not in (0, _ABORTED):
         raise InternalError(f"llama.cpp could not decode (code {code}): {heard.reason}")
     # A GPU returns before it has finished, and the caller times its steps.

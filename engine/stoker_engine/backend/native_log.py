@@ -6,7 +6,7 @@ The C API has no other way to say why a load failed, or which buffers it made on
 import ctypes
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -22,6 +22,7 @@ _listening = threading.local()
 
 @dataclass
 class Transcript:
+    muted: Callable[[], bool]
     text: str = ""
     errors: list[str] = field(default_factory=list)
 
@@ -32,8 +33,9 @@ class Transcript:
 
 
 @contextmanager
-def transcript() -> Iterator[Transcript]:
-    _listening.transcript = heard = Transcript()
+def transcript(muted: Callable[[], bool] = lambda: False) -> Iterator[Transcript]:
+    """Capture this thread's lines. While `muted` returns true, they stay out of the log."""
+    _listening.transcript = heard = Transcript(muted)
     try:
         yield heard
     finally:
@@ -46,7 +48,7 @@ def _receive(level: int, raw: bytes, _: object) -> None:
         heard.text += text
         if level == _GGML_ERROR:
             heard.errors.append(text.strip())
-    if text.strip(".\n"):
+    if text.strip(".\n") and not (heard and heard.muted()):
         log.log(_LEVELS.get(level, TRACE), "llama.cpp: %s", text.rstrip())
 
 

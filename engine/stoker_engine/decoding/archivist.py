@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 from stoker_engine.decoding.disk_cache import DiskCache, Entry, State
 from stoker_engine.model import Model
@@ -16,6 +17,14 @@ _SECONDS_AT_RISK = 0.6  # An answer is written once replaying its new tokens wou
 _SHARE = 16  # A state is moved whole, so at least one part in this many must be of use.
 
 
+class DiskHit(NamedTuple):
+    """A state on disk that holds the first `length` tokens of a sequence."""
+
+    sequence: Sequence
+    entry: Entry
+    length: int
+
+
 class Archivist:
     def __init__(self, disk: DiskCache, command: Callable[[Callable[[], object]], None]) -> None:
         """`command` runs a function on the decode thread, between steps."""
@@ -23,12 +32,20 @@ class Archivist:
         self._command = command
         self._reading: dict[tuple[Model, Entry], list[Callable[[], object]]] = {}
 
-    def recall(self, model: Model, sequence: Sequence, then: Callable[[], object]) -> bool:
-        """If the disk has more of this prefix than memory does, fetch it, and call `then`."""
-        length, entry = self._disk.find(_key(model, sequence), sequence.tokens[:-1])
-        sequence.saved = length
-        if entry is None or length < max(_WORTH_READING, len(entry.tokens) // _SHARE):
-            return False
+    def search(self, model: Model, sequences: list[Sequence]) -> list[DiskHit]:
+        """Find the states that may be worth reading. Any thread may call this."""
+        hits: dict[Entry, DiskHit] = {}
+        for sequence in sequences:
+            length, entry = self._disk.find(_key(model, sequence), sequence.reusable_tokens[:-1])
+            sequence.saved = length
+            if entry and length >= max(_WORTH_READING, len(entry.tokens) // _SHARE):
+                hit = DiskHit(sequence, entry, length)
+                hits[entry] = max(hit, hits.get(entry, hit), key=lambda each: each.length)
+        return list(hits.values())
+
+    def recall(self, model: Model, hit: DiskHit, then: Callable[[], object]) -> bool:
+        """If the disk has more of a prefix than memory does, start to read it, and call `then`."""
+        sequence, entry, length = hit
         gain = length - model.scheduler.cache.match(sequence.tokens, sequence.scope).length
         if gain < max(_WORTH_READING, len(entry.tokens) // (4 * _SHARE)):
             return False

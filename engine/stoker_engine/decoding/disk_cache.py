@@ -24,7 +24,8 @@ from stoker_engine.private_file import write_private
 
 State = NDArray[np.uint8]
 
-_MAGIC = b"stoker-prefix-1\n"
+# Version 1 has the same layout, but its states do not always match their tokens.
+_MAGIC = b"stoker-prefix-2\n"
 _HEADER = struct.Struct("<16s32sII")  # Magic, key, count of tokens, shortest usable prefix.
 _CHECKSUM = struct.Struct("<I")  # CRC-32 of all that is before it.
 _MAX_FILES = 512

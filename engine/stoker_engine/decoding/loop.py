@@ -1,16 +1,20 @@
-"""Takes generations through steps. Other threads only post commands to it."""
+"""The decode loop, which runs on the decode thread. Other threads post commands to it.
+
+A sequence is paused, freed or preempted only between steps, when the KV cache of every slot holds
+exactly the tokens that the slot lists.
+"""
 
 import queue
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from stoker_engine.baton import Baton
-from stoker_engine.decoding.archivist import Archivist
+from stoker_engine.decoding.archivist import Archivist, DiskHit
 from stoker_engine.decoding.disk_cache import DiskCache
 from stoker_engine.decoding.step import Step
 from stoker_engine.logs import log
@@ -18,77 +22,123 @@ from stoker_engine.model import Loaded, Model
 from stoker_engine.output.generation import Generation
 from stoker_engine.output.sampler import Floats
 from stoker_engine.scheduling.sequence import Sequence, Slice
+from stoker_protocol.chunks import Piece
 from stoker_protocol.completions import Chunk
 from stoker_protocol.errors import InternalError, StokerError
 from stoker_protocol.results import Counters, QueueStatus, Stage
 
 Command = Callable[[], object]
 
-# After a step gives way, none does for this many times the work lost, so nothing is starved.
-_RESPITE = 3
-_MOST_EVENTS_HELD = 32
+# After a step is aborted for other work, no step yields for this many times the time that was
+# lost. Otherwise a steady flow of short requests would starve a long prompt.
+_YIELD_COOLDOWN = 3
+_MAX_UNDELIVERED_STEPS = 32
 
 
 class Listener(Protocol):
-    """Hears what becomes of a generation. It is called on the event loop."""
+    """Receives a generation's chunks, progress and failure. It is called on the event loop."""
 
     @property
     def gathering(self) -> bool:
-        """Whether it will call `deliver` for its next chunks, and so need not be woken."""
+        """Whether it will call `deliver` on a timer, so that chunks need not wake the loop."""
 
     def on_chunks(self, chunks: list[Chunk]) -> None: ...
     def on_progress(self, stage: Stage, completed: int, total: int) -> None: ...
     def on_error(self, error: StokerError) -> None: ...
 
 
+class Prepared(NamedTuple):
+    """A generation that is ready to be submitted, with its prefixes that are on disk."""
+
+    generation: Generation
+    disk_hits: list[DiskHit]
+
+
+@dataclass(slots=True)
+class StepOutput:
+    """Everything that one step has for the event loop."""
+
+    progress: dict[Listener, tuple[Stage, int, int]] = field(default_factory=dict)
+    chunks: dict[Listener, list[Chunk]] = field(default_factory=dict)
+    errors: dict[Listener, StokerError] = field(default_factory=dict)
+
+    @property
+    def urgent(self) -> bool:
+        awaited = (chunks[-1].usage or not each.gathering for each, chunks in self.chunks.items())
+        return bool(self.progress or self.errors) or any(awaited)
+
+    def deliver(self) -> None:
+        for listener, progress in self.progress.items():
+            listener.on_progress(*progress)
+        for listener, chunks in self.chunks.items():
+            listener.on_chunks(chunks)
+        for listener, error in self.errors.items():
+            listener.on_error(error)
+
+
 @dataclass(eq=False, slots=True)
 class _Job:
+    """A generation, with the state of its flow control."""
+
     generation: Generation
     listener: Listener
     credit: float
     """How many more chunks its reader has room for."""
-    recalling: int = 0
+    disk_reads: int = 0
     """How many of its prefixes are being read from disk."""
     scheduled: bool = False
     reported: bool = False
-    in_prompt: bool = True
+    in_prefill: bool = True
+
+
+_Sampled = dict[_Job, list[Piece] | StokerError]
 
 
 class DecodeLoop:
+    """Advances the generations of all loaded models, one step at a time."""
+
     def __init__(self, post: Callable[[Command], object], disk: DiskCache | None) -> None:
+        """`post` runs a function on the event loop."""
         self._post = post
         self._commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
         self._archivist = disk and Archivist(disk, self._commands.put)
-        self._respite_until = 0.0
+        self._no_yield_until = 0.0
         self._jobs: dict[Listener, _Job] = {}
-        self._owners: dict[Sequence, _Job] = {}
+        self._job_of: dict[Sequence, _Job] = {}
         self._models: list[Model] = []
-        self._alone: object | None = None
-        self._events: deque[Command] = deque()
-        self._urgent = False
+        self._isolated: object | None = None
+        self._outputs: deque[StepOutput] = deque()
         self._thread = threading.Thread(target=self._run, name="decode", daemon=True)
-        self.baton = Baton(self._end_long_step)
+        self.baton = Baton(self._abort_long_step)
         self.counters = Counters()
         self.step: Step | None = None
+        """The step that is running now."""
         self._thread.start()
 
     # Any thread may call these.
 
-    def submit(self, generation: Generation, listener: Listener, credit: float) -> None:
-        self._commands.put(partial(self._start, _Job(generation, listener, credit)))
+    def prepare(self, generation: Generation) -> Prepared:
+        """Search the disk cache on the caller's thread, as that takes time for each token."""
+        sequences = generation.distinct_sequences
+        hits = self._archivist.search(generation.model, sequences) if self._archivist else []
+        return Prepared(generation, hits)
+
+    def submit(self, prepared: Prepared, listener: Listener, credit: float) -> None:
+        job = _Job(prepared.generation, listener, credit)
+        self._commands.put(partial(self._start, job, prepared.disk_hits))
         if step := self.step:
-            step.give_way_to(generation.rank)
+            step.yield_to(job.generation.rank)
 
     def grant(self, listener: Listener, credit: int) -> None:
         self._commands.put(partial(self._grant, listener, credit))
         if (step := self.step) and (job := self._jobs.get(listener)) and job.credit <= 0:
-            step.give_way_to(job.generation.rank)
+            step.yield_to(job.generation.rank)
 
     def abort(self, listener: Listener) -> None:
         step, job = self.step, self._jobs.get(listener)
         self._commands.put(partial(self._abort, listener))
         if step and job:
-            step.give_up_on(job.generation.choices)
+            step.abort_if_mostly(job.generation.choices)
 
     def isolate(self, listener: object | None) -> None:
         """Pause every generation but this listener's. None lets them all run again."""
@@ -98,10 +148,6 @@ class DecodeLoop:
         """Free a model, and then call `then` on the event loop."""
         self._commands.put(partial(self._retire, model, then))
 
-    def _end_long_step(self) -> None:
-        if (step := self.step) and step.is_long:
-            step.give_way_to(0)
-
     @property
     def alive(self) -> bool:
         return self._thread.is_alive()
@@ -110,18 +156,22 @@ class DecodeLoop:
         schedulers = [model.scheduler for model in list(self._models)]
         running = sum(len(each.running) for each in schedulers)
         waiting = sum(len(each.waiting) for each in schedulers)
-        return QueueStatus(running, waiting, max(len(self._owners) - running - waiting, 0))
+        return QueueStatus(running, waiting, max(len(self._job_of) - running - waiting, 0))
+
+    def _abort_long_step(self) -> None:
+        if (step := self.step) and step.is_long:
+            step.yield_to(0)
 
     # These run on the event loop.
 
     def deliver(self) -> None:
-        while self._events:
-            self._events.popleft()()
+        while self._outputs:
+            self._outputs.popleft().deliver()
 
     def repeat_progress(self) -> None:
-        """A long step must not run a caller's timeout out."""
+        """Report a long step's progress again, so that no caller's timeout expires during it."""
         for part in step.slices if (step := self.step) and step.is_long else ():
-            if job := self._owners.get(sequence := part.sequence):
+            if job := self._job_of.get(sequence := part.sequence):
                 job.listener.on_progress("prefill", sequence.computed, len(sequence.tokens))
 
     # The rest runs on the decode thread.
@@ -131,103 +181,141 @@ class DecodeLoop:
             self._commands.get()()
             if self._next_model():
                 with self.baton:
+                    was_idle = True
                     while model := self._next_model():
+                        model.share_cores(rested=was_idle)
                         self._step(model)
+                        self.step, was_idle = None, False
                         self._models.remove(model)  # Models take turns.
                         self._models.append(model)
-                        self._emit()
                         self.baton.offer()
-            self.step = None
-            self._emit()
 
     def _next_model(self) -> Model | None:
         while not self._commands.empty():
             self._commands.get()()
         return next((each for each in self._models if each.scheduler.busy), None)
 
-    def _emit(self) -> None:
-        """Waking the event loop takes a core from the model, so it is done only for news."""
-        if self._urgent or len(self._events) >= _MOST_EVENTS_HELD:
-            self._urgent = False
-            self._post(self.deliver)
-
     def _step(self, model: Model) -> None:
-        scheduler, counters, began = model.scheduler, self.counters, time.monotonic()
-        preemptions = scheduler.preemptions
-        model.share_cores(rested=self.step is None)
-        busy = (each.scheduler.busy for each in self._models if each is not model)
+        if (step := self._schedule(model)) is None:
+            return
+        step.propose_drafts()
+        if (logits := self._decode(step)) is None:
+            return
+        model.scheduler.commit(step.slices)
+        sampled = self._sample(step, logits)
+        self._emit(self._update_jobs(sampled, self._progress(step)))
+        self._save_prefixes(step)
+        self.counters.model_seconds += step.model_seconds
+        self.counters.step_seconds += time.monotonic() - step.began
+
+    def _schedule(self, model: Model) -> Step | None:
+        preemptions = model.scheduler.preemptions
+        others_busy = any(each.scheduler.busy for each in self._models if each is not model)
         self.step = step = Step(
             model,
-            others_wait=self.baton.wanted or any(busy),
-            may_give_way=began >= self._respite_until,
+            others_wait=self.baton.wanted or others_busy,
+            may_yield=time.monotonic() >= self._no_yield_until,
+            on_progress=self.baton.note_progress,
         )
-        counters.steps += 1
-        counters.preemptions += scheduler.preemptions - preemptions
-        if step.is_long and (self.baton.wanted or not self._commands.empty()):
-            return  # That came too late to be planned for, and too soon to cut this step short.
+        self.counters.steps += 1
+        self.counters.preemptions += model.scheduler.preemptions - preemptions
+        # Work that arrived during scheduling could not see this step, and so could not abort it.
+        # Schedule again, so that it does not wait behind a long step.
+        missed_work = self.baton.wanted or not self._commands.empty()
+        return None if step.is_long and missed_work else step
+
+    def _decode(self, step: Step) -> list[list[Floats]] | None:
         try:
-            outputs = step.run(lambda part: self._owners[part.sequence].generation.patches(part))
+            logits = step.decode(lambda part: self._job_of[part.sequence].generation.patches(part))
         except StokerError as error:
-            for owner in {self._owners[each.sequence] for each in step.slices}:
-                self._fail(owner, error)
-            return
-        if outputs is None:
-            self._respite_until = time.monotonic() + _RESPITE * step.seconds
-            return
-        for part, rows in zip(step.slices, outputs, strict=True):
-            if job := self._owners.get(part.sequence):
-                job.generation.note_prefill(began)
-                self._advance(job, part, rows)
-        for sequence in scheduler.waiting:
-            if not (job := self._owners[sequence]).reported:
-                self._report(job, "queue", 0, 1)
-        self._emit()
+            failed: _Sampled = {self._job_of[each.sequence]: error for each in step.slices}
+            self._emit(self._update_jobs(failed, StepOutput()))
+            return None
+        if logits is None:
+            self._no_yield_until = time.monotonic() + _YIELD_COOLDOWN * step.model_seconds
+        return logits
+
+    def _sample(self, step: Step, logits: list[list[Floats]]) -> _Sampled:
+        sampled: _Sampled = {}
+        for part, rows in zip(step.slices, logits, strict=True):
+            job = self._job_of[part.sequence]
+            job.generation.note_prefill(step.began)
+            if rows and isinstance(pieces := sampled.setdefault(job, []), list):
+                try:
+                    pieces += self._sample_slice(job.generation, part, rows)
+                except StokerError as error:
+                    sampled[job] = error
+                except Exception as cause:
+                    log.exception("A generation failed")
+                    sampled[job] = InternalError(f"The generation failed: {type(cause).__name__}")
+        return sampled
+
+    def _sample_slice(self, generation: Generation, part: Slice, rows: list[Floats]) -> list[Piece]:
+        sequence = part.sequence
+        if part.scored:
+            generation.score_prompt(part, rows[: part.scored])
+        if not part.samples:
+            return []
+        length = len(sequence.tokens)
+        pieces = generation.advance(sequence, rows[part.scored :], part.draft)
+        added = len(sequence.tokens) - length
+        if part.draft:
+            accepted = added - 1 - sequence.forced
+            generation.model.scheduler.accept_draft(part, accepted)
+            self.counters.drafted_tokens += len(part.draft)
+            self.counters.accepted_tokens += accepted
+        self.counters.completion_tokens += added
+        return pieces
+
+    def _progress(self, step: Step) -> StepOutput:
+        output = StepOutput()
         for part in step.slices:
-            self._archive(model, part)
-        counters.model_seconds += step.seconds
-        counters.step_seconds += time.monotonic() - began
+            job = self._job_of[part.sequence]
+            if job.in_prefill or not part.samples:
+                job.in_prefill, job.reported = not part.samples, True
+                total = part.end if part.samples else len(part.sequence.tokens)
+                output.progress[job.listener] = ("prefill", part.end, total)
+        for sequence in step.model.scheduler.waiting:
+            if not (job := self._job_of[sequence]).reported:
+                job.reported = True
+                output.progress[job.listener] = ("queue", 0, 1)
+        return output
 
-    def _advance(self, job: _Job, part: Slice, rows: list[Floats]) -> None:
-        sequence, generation = part.sequence, job.generation
-        if len(part.tokens) > 1 + sequence.forced or job.in_prompt:
-            job.in_prompt = not part.samples
-            self._report(job, "prefill", sequence.computed + len(part.tokens), len(sequence.tokens))
-        if not rows:
-            return generation.model.scheduler.commit(part)
-        try:
-            pieces = generation.advance(sequence, rows, part.draft)
-        except StokerError as error:
-            return self._fail(job, error)
-        except Exception as cause:
-            log.exception("A generation failed")
-            return self._fail(job, InternalError(f"The generation failed: {cause!r}"))
-        guessed = len(pieces) - 1 - sequence.forced
-        generation.model.scheduler.commit(part, guessed)
-        self.counters.completion_tokens += len(pieces)
-        self.counters.drafted_tokens += len(part.draft)
-        self.counters.accepted_tokens += guessed
-        if pieces[-1].finish_reason:
-            self._forget(job, sequence)
-        self._hand_over(job, generation.write(pieces))
+    def _update_jobs(self, sampled: _Sampled, output: StepOutput) -> StepOutput:
+        """Free, end or pause the sequences of a step that is over, and write their chunks."""
+        for job, result in sampled.items():
+            if isinstance(result, StokerError):
+                log.error("%s", result)
+                self._end(job, keep_cached=False)
+                output.errors[job.listener] = result
+            elif result:
+                for piece in result:
+                    if piece.finish_reason:
+                        self._free(job, job.generation.sequences[piece.index])
+                output.chunks[job.listener] = self._spend_credit(job, job.generation.write(result))
+        return output
 
-    def _archive(self, model: Model, part: Slice) -> None:
+    def _emit(self, output: StepOutput) -> None:
+        """Waking the event loop takes a core from the model, so it is done only when needed."""
+        if output.progress or output.chunks or output.errors:
+            self._outputs.append(output)
+            if output.urgent or len(self._outputs) >= _MAX_UNDELIVERED_STEPS:
+                self._post(self.deliver)
+
+    def _save_prefixes(self, step: Step) -> None:
         if not self._archivist:
             return
-        sequence, slot = part.sequence, part.slot
-        job = self._owners.get(sequence)
-        ended_or_began = (
-            not job or job.generation.choices[sequence].generated == 1 + sequence.forced
-        )
-        landmark = ended_or_began or len(slot.tokens) in sequence.checkpoints
-        if landmark or part.samples:
-            self._archivist.keep(model, sequence, slot, landmark=landmark)
+        for part in step.slices:
+            sequence, slot = part.sequence, part.slot
+            job = self._job_of.get(sequence)
+            ended_or_began = (
+                not job or job.generation.choices[sequence].generated == 1 + sequence.forced
+            )
+            branch_point = ended_or_began or len(slot.tokens) in sequence.checkpoints
+            if branch_point or part.samples:
+                self._archivist.keep(step.model, sequence, slot, landmark=branch_point)
 
-    def _report(self, job: _Job, stage: Stage, completed: int, total: int) -> None:
-        job.reported = True
-        self._events.append(partial(job.listener.on_progress, stage, completed, total))
-        self._urgent = True
-
-    def _hand_over(self, job: _Job, chunks: list[Chunk]) -> None:
+    def _spend_credit(self, job: _Job, chunks: list[Chunk]) -> list[Chunk]:
         job.credit -= len(chunks)
         if usage := chunks[-1].usage:
             self.counters.prompt_tokens += usage.prompt_tokens
@@ -235,52 +323,46 @@ class DecodeLoop:
             self._end(job)
         else:
             self._pause_or_run(job)
-        self._events.append(partial(job.listener.on_chunks, chunks))
-        self._urgent |= usage is not None or not job.listener.gathering
-
-    def _fail(self, job: _Job, error: StokerError) -> None:
-        log.error("%s", error)
-        self._end(job, keep_cached=False)
-        self._events.append(partial(job.listener.on_error, error))
-        self._urgent = True
+        return chunks
 
     def _end(self, job: _Job, *, keep_cached: bool = True) -> None:
         del self._jobs[job.listener]
-        for sequence in job.generation.choices:
-            self._forget(job, sequence, keep_cached=keep_cached)
+        for sequence in job.generation.sequences:
+            self._free(job, sequence, keep_cached=keep_cached)
 
-    def _forget(self, job: _Job, sequence: Sequence, *, keep_cached: bool = True) -> None:
+    def _free(self, job: _Job, sequence: Sequence, *, keep_cached: bool = True) -> None:
         job.generation.model.scheduler.remove(sequence, keep_cached=keep_cached)
-        self._owners.pop(sequence, None)
+        self._job_of.pop(sequence, None)
 
     def _pause_or_run(self, job: _Job) -> None:
-        """A paused generation gives up its slots, so that it holds up no one."""
-        wanted = job.credit > 0 and not job.recalling and self._alone in (None, job.listener)
-        if wanted != job.scheduled:
-            job.scheduled = wanted
+        """A paused generation gives up its slots, so that it holds up no other."""
+        runnable = job.credit > 0 and not job.disk_reads and self._isolated in (None, job.listener)
+        if runnable != job.scheduled:
+            job.scheduled = runnable
             scheduler = job.generation.model.scheduler
             for sequence in job.generation.unfinished:
-                (scheduler.add if wanted else scheduler.remove)(sequence)
+                (scheduler.add if runnable else scheduler.remove)(sequence)
 
-    def _start(self, job: _Job) -> None:
+    # The commands, which run between steps.
+
+    def _start(self, job: _Job, disk_hits: list[DiskHit]) -> None:
         generation = job.generation
         self._jobs[job.listener] = job
-        self._owners |= dict.fromkeys(generation.unfinished, job)
+        self._job_of |= dict.fromkeys(generation.unfinished, job)
         self.counters.requests += 1
         if generation.model not in self._models:
             self._models.append(generation.model)
-        if generation.done:  # It was resumed with nothing left but its usage.
+        if generation.done:  # It was resumed with nothing left to send but its usage.
             return self._abort(job.listener)
         if self._archivist:
-            recalled = partial(self._recalled, job.listener)
-            # Choices that have not begun have the same tokens, and need only one look.
-            for sequence in {tuple(each.tokens): each for each in generation.unfinished}.values():
-                job.recalling += self._archivist.recall(generation.model, sequence, recalled)
+            on_read = partial(self._on_disk_read, job.listener)
+            for hit in disk_hits:
+                job.disk_reads += self._archivist.recall(generation.model, hit, on_read)
         self._pause_or_run(job)
 
-    def _recalled(self, listener: Listener) -> None:
+    def _on_disk_read(self, listener: Listener) -> None:
         if job := self._jobs.get(listener):
-            job.recalling -= 1
+            job.disk_reads -= 1
             self._pause_or_run(job)
 
     def _grant(self, listener: Listener, credit: int) -> None:
@@ -290,11 +372,11 @@ class DecodeLoop:
 
     def _abort(self, listener: Listener) -> None:
         if job := self._jobs.get(listener):
-            self._hand_over(job, job.generation.abort())
-            self._emit()
+            chunks = self._spend_credit(job, job.generation.abort())
+            self._emit(StepOutput(chunks={listener: chunks}))
 
     def _isolate(self, listener: object | None) -> None:
-        self._alone = listener
+        self._isolated = listener
         for job in self._jobs.values():
             self._pause_or_run(job)
 
@@ -302,9 +384,10 @@ class DecodeLoop:
         self._models = [each for each in self._models if each is not model]
         if self._archivist:
             self._archivist.forget(model)
-        # Freeing gigabytes takes long enough for other models' streams to notice.
-        threading.Thread(target=self._free, args=[model, then], name="unload", daemon=True).start()
 
-    def _free(self, model: Loaded, then: Command) -> None:
-        model.close()
-        self._post(then)
+        def close() -> None:
+            model.close()
+            self._post(then)
+
+        # Freeing gigabytes takes long enough for other models' streams to notice.
+        threading.Thread(target=close, name="unload", daemon=True).start()

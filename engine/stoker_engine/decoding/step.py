@@ -1,91 +1,110 @@
-"""One step of a model: how long it may be, and who may cut it short."""
+"""One step of a model: its token budget, its batch, and who may abort it."""
 
 import time
 from collections.abc import Callable, Container
 
+from stoker_engine.backend.abort import AbortSignal
 from stoker_engine.backend.context import Feed, Logits
 from stoker_engine.backend.patches import Patches
 from stoker_engine.model import Model
 from stoker_engine.scheduling.pace import whole_tiles
 from stoker_engine.scheduling.sequence import BACKGROUND, Sequence, Slice
 
-# How many seconds a step with prompt tokens may take.
-_BESIDE_STREAMS = 0.13  # They wait this long for their next token.
-_ALONE = 0.25  # A newcomer or an interrupt waits this long.
-_GIVING_WAY = 1.6  # No one waits: the step is given up for them, and done again later.
-_GIVING_WAY_DEEP = 8.0  # It gives way between two layers, which are still a moment apart.
+# How many seconds a step that holds prompt tokens may take.
+_SECONDS_BESIDE_STREAMS = 0.13  # Running streams wait this long for their next token.
+_SECONDS_ALONE = 0.25  # A new request or an interrupt waits this long.
+_SECONDS_IF_ABORTABLE = 1.6  # Nobody waits for such a step: it is aborted, and repeated later.
+_SECONDS_IF_ABORTABLE_AND_DEEP = 8.0
 _STRETCH_ALONE = 4
 _DEPTH_PER_TOKEN = 8
 
 
 class Step:
-    """It is planned and run on the decode thread. Any thread may ask it to give way."""
+    """A scheduled batch. The decode thread plans and runs it, and any thread may abort it."""
 
-    def __init__(self, model: Model, *, others_wait: bool, may_give_way: bool) -> None:
-        self._model = model
+    def __init__(
+        self,
+        model: Model,
+        *,
+        others_wait: bool,
+        may_yield: bool,
+        on_progress: Callable[[], object],
+    ) -> None:
+        context = model.context
+        self.model = model
+        self.began = time.monotonic()
+        self.model_seconds = 0.0
         self._others_wait = others_wait
-        self._interruptible = model.context.interruptible
-        self._may_give_way = may_give_way and self._interruptible
-        self._long = False
-        model.context.set_interrupted(False)
-        self.slices = model.scheduler.plan(self._budget, model.pace.seats)
-        if any(each.tokens[0] < 0 for each in self.slices):  # Half a tile cannot be taken back.
-            self._interruptible = self._may_give_way = self._long = False
-        self._tokens = sum(each.size for each in self.slices)
-        self._depth = sum(each.size * len(each.slot.tokens) for each in self.slices) // self._tokens
-        self._rank = min(each.sequence.rank for each in self.slices)
-        self._expected = model.pace.expected_seconds(self._tokens, self._depth)
-        self.is_long = self._long and self._expected > _ALONE
-        self.seconds = 0.0
+        self._may_yield = may_yield and context.interruptible
+        self._has_long_budget = False
+        self.slices = slices = model.scheduler.plan(self._budget, model.pace.seats)
+        self._tokens = sum(each.size for each in slices)
+        self._depth = sum(each.size * len(each.slot.tokens) for each in slices) // self._tokens
+        self._rank = min(each.sequence.rank for each in slices)
+        expected = model.pace.expected_seconds(self._tokens, self._depth)
 
-    @property
-    def longest_seconds(self) -> float:
-        """A step that takes much longer than this has hung."""
-        return 3 * self._expected
+        # An image's tokens can share one position, so a part of an image cannot be rolled back.
+        has_image = any(each.tokens[0] < 0 for each in slices)
+        worth_aborting = self._tokens > len(slices) or self._rank == BACKGROUND
+        self._abortable = context.interruptible and worth_aborting and not has_image
+        self.is_long = self._abortable and self._has_long_budget and expected > _SECONDS_ALONE
+        reports_progress = context.on_cpu and expected > _SECONDS_ALONE
+        self._signal = None
+        if self._abortable or reports_progress:
+            self._signal = AbortSignal(on_progress if reports_progress else None)
+        self.quiet_seconds = 0.0 if reports_progress else 3 * expected
+        """How long it may run without calling `on_progress` before it is overdue."""
 
-    def run(self, patches_of: Callable[[Slice], Patches]) -> list[list[Logits]] | None:
-        """Each slice's logits, for its last token and for each guess. None if it gave way."""
+    def propose_drafts(self) -> None:
+        self.slices = self.model.scheduler.add_drafts(self.slices)
+
+    def decode(self, patches_of: Callable[[Slice], Patches]) -> list[list[Logits]] | None:
+        """Run the batch, and return the rows of logits of each slice. None if it was aborted."""
         began = time.perf_counter()
         feeds = [
             Feed(
                 each.slot.id,
                 each.slot.position,
                 each.tokens + each.draft,
-                each.samples + len(each.draft),
+                each.outputs,
                 patches_of(each) if each.tokens[0] < 0 else None,
             )
             for each in self.slices
         ]
-        outputs = self._model.context.decode(feeds)
-        self.seconds = time.perf_counter() - began
-        if outputs is not None and not any(each.draft for each in self.slices):
-            self._model.pace.record(self._tokens, self._depth, self.seconds)
-        return outputs
+        logits = self.model.context.decode(feeds, self._signal)
+        self.model_seconds = time.perf_counter() - began
+        if logits is not None and not any(each.draft for each in self.slices):
+            self.model.pace.record(self._tokens, self._depth, self.model_seconds)
+        return logits
 
-    def give_way_to(self, rank: int) -> None:
-        if self._may_give_way and (
-            rank <= self._rank if self.is_long else rank < self._rank == BACKGROUND
-        ):
-            self._model.context.set_interrupted(True)
+    def yield_to(self, rank: int) -> None:
+        """Abort a long step for work of at least its priority, or background work for higher."""
+        outranked = rank <= self._rank if self.is_long else rank < self._rank == BACKGROUND
+        if self._may_yield and outranked:
+            self._abort()
 
-    def give_up_on(self, sequences: Container[Sequence]) -> None:
-        """Stop if most of the step is these sequences' prompts, which no one wants any more."""
-        wasted = sum(len(each.tokens) for each in self.slices if each.sequence in sequences)
-        if 2 * wasted > self._tokens > len(self.slices) and self._interruptible:
-            self._model.context.set_interrupted(True)
+    def abort_if_mostly(self, cancelled: Container[Sequence]) -> None:
+        """Abort if most of the batch is the prompts of these sequences."""
+        wasted = sum(len(each.tokens) for each in self.slices if each.sequence in cancelled)
+        if 2 * wasted > self._tokens > len(self.slices):
+            self._abort()
+
+    def _abort(self) -> None:
+        if self._abortable and self._signal:
+            self._signal.set()
 
     def _budget(self, depth: int, streams: int) -> int:
-        context, pace = self._model.context, self._model.pace
+        context, pace = self.model.context, self.model.pace
         if streams or self._others_wait:
-            tokens = pace.tokens_in(_BESIDE_STREAMS, depth)
-        else:
+            tokens = pace.tokens_in(_SECONDS_BESIDE_STREAMS, depth)
+        elif self._may_yield:
             # Large slices are more efficient, so a prompt that is alone gets them.
-            self._long = self._may_give_way
-            seconds = _GIVING_WAY if self._long else _ALONE
-            tokens = pace.tokens_in(seconds, depth, stretch=_STRETCH_ALONE)
-            if self._long:
-                # Deep in a prompt most of the work is attention. A CPU's threads each pay in full
-                # for a tile that they share, and in a small slice they share most tiles.
-                deep = whole_tiles(depth // _DEPTH_PER_TOKEN)
-                tokens = max(tokens, min(deep, pace.tokens_in(_GIVING_WAY_DEEP, depth)))
+            self._has_long_budget = True
+            tokens = pace.tokens_in(_SECONDS_IF_ABORTABLE, depth, stretch=_STRETCH_ALONE)
+            # Deep in a prompt, most of the work is attention, which a CPU computes in tiles. Each
+            # thread pays in full for a tile that it shares, and a small slice shares most tiles.
+            deep = whole_tiles(depth // _DEPTH_PER_TOKEN)
+            tokens = max(tokens, min(deep, pace.tokens_in(_SECONDS_IF_ABORTABLE_AND_DEEP, depth)))
+        else:
+            tokens = pace.tokens_in(_SECONDS_ALONE, depth, stretch=_STRETCH_ALONE)
         return min(tokens, context.max_batch - streams)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from stoker_engine.backend.patches import Patches
 from stoker_engine.model import Model
 from stoker_engine.output.choice import Choice
+from stoker_engine.output.echo import PromptEcho, check_size
 from stoker_engine.output.rules import Rules, rules_for
 from stoker_engine.output.sampler import Floats
 from stoker_engine.prompt.prompter import Prompt
@@ -20,7 +21,7 @@ from stoker_protocol.completions import Chunk, Timings, Usage
 from stoker_protocol.errors import InvalidRequestError
 from stoker_protocol.messages import ResumedChoice
 from stoker_protocol.plugins import LogitProcessor
-from stoker_protocol.requests import Body
+from stoker_protocol.requests import Body, CompletionRequest
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,8 +61,22 @@ class Generation:
             room = context_size - len(prompt.tokens)
             sequences = [self._add(prompt, room, rules) for _ in range(body.n)]
             self._by_prompt.append((prompt, sequences))
+        self.sequences = list(self.choices)
+        """By the index of their choice."""
         if order.replay:
             self._replay(order.replay)
+        self._echoes: dict[Sequence, PromptEcho] = {}
+        if isinstance(body, CompletionRequest) and body.echo:
+            self._add_echoes(body)
+
+    def _add_echoes(self, body: CompletionRequest) -> None:
+        """The echo is sent with a choice's first token, so one that resumes has had it."""
+        check_size(body, self.prompt_tokens)
+        for given, (prompt, sequences) in zip(body.prompts, self._by_prompt, strict=True):
+            echo = PromptEcho(given, prompt.tokens, body.alternatives, self.model.vocabulary)
+            for sequence in sequences:
+                self._echoes[sequence] = echo
+                sequence.scorer = None if self.choices[sequence].generated else echo
 
     def _add(self, prompt: Prompt, room: int, rules: Rules) -> Sequence:
         order = self._order
@@ -109,6 +124,16 @@ class Generation:
         return [sequence for sequence, choice in self.choices.items() if not choice.finish_reason]
 
     @property
+    def distinct_sequences(self) -> list[Sequence]:
+        """The unfinished ones, with only one of each prompt's choices that have no tokens yet."""
+        found = []
+        for _, sequences in self._by_prompt:
+            running = [each for each in sequences if not self.choices[each].finish_reason]
+            found += [each for each in running if self.choices[each].generated]
+            found += [each for each in running if not self.choices[each].generated][:1]
+        return found
+
+    @property
     def done(self) -> bool:
         return all(choice.finish_reason for choice in self.choices.values())
 
@@ -121,12 +146,18 @@ class Generation:
     def note_prefill(self, began: float) -> None:
         self._prefill_began = self._prefill_began or began
 
+    def score_prompt(self, part: Slice, rows: list[Floats]) -> None:
+        self._echoes[part.sequence].score(part.end - len(part.tokens), rows)
+
     def advance(self, sequence: Sequence, rows: list[Floats], draft: list[int]) -> list[Piece]:
         """Sample a token, and one more for each guess in `draft` that turns out right.
 
         Then take those that a grammar forces, which the next step reads all at once.
         """
         choice, pieces = self.choices[sequence], []
+        if self._order.body.only_echoes:
+            choice.finish_reason = "length"
+            return self._with_echo(sequence, [Piece(choice.index, True, finish_reason="length")])
         for logits, guess in zip(rows, [*draft, None], strict=True):
             pieces.append(piece := choice.advance(logits))
             if piece.finish_reason or (piece.token and piece.token.id) != guess:
@@ -136,6 +167,13 @@ class Generation:
         sequence.tokens += [piece.token.id for piece in pieces if piece.token]
         self._first_token = self._first_token or time.monotonic()
         self._sampled += len(pieces)
+        return self._with_echo(sequence, pieces) if self._echoes else pieces
+
+    def _with_echo(self, sequence: Sequence, pieces: list[Piece]) -> list[Piece]:
+        echo = self._echoes[sequence].echo
+        for piece in pieces:
+            piece.offset += len(echo.text)
+            piece.echo = echo if piece.first else None
         return pieces
 
     def abort(self) -> list[Chunk]:

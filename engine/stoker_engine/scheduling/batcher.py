@@ -18,31 +18,47 @@ class Batcher:
     def __init__(self) -> None:
         self._owed = 0
 
-    def fill(self, running: list[Sequence], budget: Budget, seats: int) -> list[Slice]:
+    def fill(self, running: list[Sequence], budget: Budget, seats: int, rows: int) -> list[Slice]:
+        """`rows` is how many rows of logits the step may spend on scoring prompts."""
         courtesy = self._owed >= _STEPS_BEFORE_COURTESY
         foreground = [each for each in running if each.rank < BACKGROUND]
         ready = running if courtesy or not foreground else foreground
         streams = _seated([each for each in ready if each.pending == 1], seats)
         prompts = _shortest_first([each for each in ready if each.pending > 1], courtesy=courtesy)
-        slices = _cut(prompts, budget(prompts[0].computed, len(streams))) if prompts else []
-        drafting = not prompts and len(streams) <= _MOST_STREAMS_TO_DRAFT
-        spare = _TOKENS_WITH_DRAFTS // len(streams) - 1 if drafting and streams else 0
-        slices += [_next_token(each, spare) for each in streams]
+        slices = _cut(prompts, budget(prompts[0].computed, len(streams)), rows) if prompts else []
+        slices += map(_next_token, streams)
         self._owed = 0 if courtesy or len(slices) == len(running) else self._owed + 1
         return slices
 
 
-def _cut(prompts: list[Sequence], budget: int) -> list[Slice]:
+def with_drafts(slices: list[Slice]) -> list[Slice]:
+    """Add draft tokens to a step that holds only a few streams."""
+    if len(slices) > _MOST_STREAMS_TO_DRAFT or any(each.sequence.pending > 1 for each in slices):
+        return slices
+    spare = _TOKENS_WITH_DRAFTS // len(slices) - 1
+    return [each._replace(draft=_draft(each.sequence, spare)) for each in slices]
+
+
+def _draft(sequence: Sequence, spare: int) -> list[int]:
+    spare = min(spare, sequence.max_length - len(sequence.tokens) - 1)
+    return sequence.lookup.draft(sequence.tokens, spare) if sequence.lookup and spare > 0 else []
+
+
+def _cut(prompts: list[Sequence], budget: int, rows: int) -> list[Slice]:
     slices = []
     # A long prompt that filled the rest of this step would delay a short one's first token.
     whole_only = prompts[0].pending <= budget
     for sequence in prompts:
         assert sequence.slot
-        if budget <= 0 or (whole_only and sequence.pending > budget):
+        room = min(budget, rows) if sequence.is_scoring else budget
+        if room <= 0 or (whole_only and sequence.pending > budget):
             continue
-        start, end, length = sequence.computed, sequence.end_of_slice(budget), len(sequence.tokens)
-        slices.append(Slice(sequence, sequence.slot, sequence.tokens[start:end], end == length))
-        budget -= end - start
+        start, end = sequence.computed, sequence.end_of_slice(room)
+        samples = end == len(sequence.tokens)
+        scored = end - start - samples if sequence.is_scoring else 0
+        tokens = sequence.tokens[start:end]
+        slices.append(Slice(sequence, sequence.slot, tokens, end, samples, scored))
+        budget, rows = budget - len(tokens), rows - scored
     return slices
 
 
@@ -67,8 +83,6 @@ def _shortest_first(prompts: list[Sequence], *, courtesy: bool) -> list[Sequence
     return order
 
 
-def _next_token(sequence: Sequence, spare: int) -> Slice:
+def _next_token(sequence: Sequence) -> Slice:
     assert sequence.slot
-    spare = min(spare, sequence.max_length - len(sequence.tokens) - 1)
-    draft = sequence.lookup.draft(sequence.tokens, spare) if sequence.lookup and spare > 0 else []
-    return Slice(sequence, sequence.slot, sequence.tokens[-1:], True, draft)
+    return Slice(sequence, sequence.slot, sequence.tokens[-1:], len(sequence.tokens), samples=True)

@@ -42,6 +42,11 @@ def common_prefix(a: list[int], b: list[int]) -> int:
     return next(compress(count(), map(ne, a, b)), min(len(a), len(b)))
 
 
+def agree_at(a: list[int], b: list[int], index: int) -> bool:
+    """A test in constant time that `common_prefix` can be longer than `index`."""
+    return index < min(len(a), len(b)) and a[index] == b[index]
+
+
 def cells_of(slots: Iterable[Slot]) -> int:
     longest: dict[object, int] = {}
     for slot in slots:
@@ -61,7 +66,9 @@ class PrefixCache:
         """The longest usable prefix. The last token is never in it: its logits are needed."""
         best = Match()
         for slot in (*self._idle, *self.active):
-            if slot.scope != scope:
+            if best.length == len(tokens) - 1:
+                break
+            if slot.scope != scope or not agree_at(slot.tokens, tokens, best.length):
                 continue
             length = min(common_prefix(slot.tokens, tokens), len(tokens) - 1)
             length = stand_ins.before_tile(tokens, length)

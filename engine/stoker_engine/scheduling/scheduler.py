@@ -2,13 +2,22 @@
 
 from collections import Counter
 
-from stoker_engine.scheduling.batcher import Batcher, Budget
-from stoker_engine.scheduling.cache import Match, Memory, PrefixCache, cells_of, common_prefix
+from stoker_engine.scheduling.batcher import Batcher, Budget, with_drafts
+from stoker_engine.scheduling.cache import (
+    Match,
+    Memory,
+    PrefixCache,
+    agree_at,
+    cells_of,
+    common_prefix,
+)
 from stoker_engine.scheduling.sequence import Sequence, Slice, places
 
 _HEADROOM = 32  # Cells kept for each running sequence to grow into, or admission would thrash.
 _WORTH_WAITING = 8  # Tokens that another's prefill must save a sequence, for it to wait.
 _PATIENCE = 16  # Times that smaller sequences may be admitted past one that does not fit.
+# Admitting a sequence compares its tokens with the cache. This bounds that work in one step.
+_TOKENS_ADMITTED_PER_STEP = 2**18
 _PROMOTED_AFTER = 512  # Steps of waiting behind a higher priority.
 
 
@@ -41,6 +50,7 @@ class Scheduler:
             self.running.remove(sequence)
             self.cache.release(sequence.slot, keep=keep_cached)
             sequence.slot = None
+        sequence.waits_for = None
         self._changed = True
 
     def plan(self, budget: Budget, seats: int) -> list[Slice]:
@@ -51,24 +61,38 @@ class Scheduler:
         if self._changed:
             self._changed = False
             self._admit()
+        # A batch has one row of logits for each slot, and each running sequence may need one.
+        spare_rows = self._memory.slots - self._max_running
         while True:
-            slices = self._batcher.fill(self.running, budget, seats)
+            slices = self._batcher.fill(self.running, budget, seats, spare_rows)
             if self.cache.make_room(sum(each.size for each in slices)):
                 # Recurrent memory batches only slots whose ids ascend.
                 return sorted(slices, key=lambda each: each.slot.id)
             self._preempt(self._least_deserving())
 
-    def commit(self, part: Slice, guessed: int = 0) -> None:
-        """Record that a slice was decoded, and that this many of its draft's tokens were right."""
-        sequence, slot = part.sequence, part.slot
-        sequence.served_at = self._steps
-        self.cache.extend(slot, part.tokens + part.draft[:guessed])
-        if guessed < len(part.draft):
-            self._memory.cut(slot.id, slot.position)
-        if not self._memory.rewinds and len(slot.tokens) in sequence.stops:
-            self.cache.checkpoint(slot)
-        if len(part.tokens) > 1 or not part.samples:
-            self._changed = True  # Someone may be waiting for this prefix.
+    def add_drafts(self, slices: list[Slice]) -> list[Slice]:
+        """Add draft tokens to a plan, if they fit without preempting a sequence."""
+        drafted = with_drafts(slices)
+        if not any(each.draft for each in drafted):
+            return slices
+        return drafted if self.cache.make_room(sum(each.size for each in drafted)) else slices
+
+    def commit(self, slices: list[Slice]) -> None:
+        """Record that a step was decoded. Each slice with a draft then needs `accept_draft`."""
+        for part in slices:
+            sequence, slot = part.sequence, part.slot
+            sequence.served_at = self._steps
+            self.cache.extend(slot, part.tokens)
+            if not self._memory.rewinds and not part.draft and part.end in sequence.stops:
+                self.cache.checkpoint(slot)
+            if len(part.tokens) > 1 or not part.samples:
+                self._changed = True  # Another sequence may be waiting for this prefix.
+
+    def accept_draft(self, part: Slice, count: int) -> None:
+        """Keep the first `count` draft tokens in the KV cache, and remove the others."""
+        self.cache.extend(part.slot, part.draft[:count])
+        if count < len(part.draft):
+            self._memory.cut(part.slot.id, part.slot.position)
 
     def _promote(self) -> None:
         best = min((each.rank for each in self.running), default=0)
@@ -79,12 +103,19 @@ class Scheduler:
 
     def _admit(self) -> None:
         passed: list[Sequence] = []
+        allowance = _TOKENS_ADMITTED_PER_STEP
         place = places(sorted(self.waiting, key=lambda each: each.arrival), self.running)
         for sequence in sorted(place, key=lambda each: (each.rank, place[each])):
+            if _still_waits(sequence):
+                continue
+            if allowance <= 0:
+                self._changed = True
+                return
             if len(self.running) >= self._max_running and not self._displace_for(sequence):
                 return
-            match = self.cache.match(sequence.tokens, sequence.scope)
+            match = self.cache.match(sequence.reusable_tokens, sequence.scope)
             if self._waits_for_prefix(sequence, match):
+                allowance -= len(sequence.tokens)
                 continue
             while not (fits := self._fits(sequence, match)) and self._displace_for(sequence):
                 pass
@@ -95,6 +126,7 @@ class Scheduler:
                 continue
             for other in passed:
                 other.overtaken += 1
+            allowance -= len(sequence.tokens)
             self.waiting.remove(sequence)
             self.running.append(sequence)
             sequence.slot = self.cache.acquire(match, sequence.scope)
@@ -103,12 +135,19 @@ class Scheduler:
 
     def _waits_for_prefix(self, sequence: Sequence, match: Match) -> bool:
         """Whether a running sequence is about to compute much more of this one's prefix."""
+        tokens = sequence.tokens
         for other in self.running:
-            if other.pending > 1 and other.rank <= sequence.rank and other.scope == sequence.scope:
-                shared = min(common_prefix(other.tokens, sequence.tokens), len(sequence.tokens) - 1)
-                if shared > other.computed and shared >= match.length + _WORTH_WAITING:
+            if other.pending <= 1 or other.rank > sequence.rank or other.scope != sequence.scope:
+                continue
+            if sequence.scorer not in (None, other.scorer) and sequence.is_scoring:
+                continue  # It needs the logits of that prefix too, so it must compute them itself.
+            least = max(other.computed + 1, match.length + _WORTH_WAITING)
+            if least < len(tokens) and agree_at(other.tokens, tokens, least - 1):
+                shared = min(common_prefix(other.tokens, tokens), len(tokens) - 1)
+                if shared >= least:
                     if not other.computed < other.branch < shared:
                         other.branch = shared
+                    sequence.waits_for = (other, other.branch)
                     return True
         return False
 
@@ -135,3 +174,13 @@ class Scheduler:
         self.remove(sequence)
         self.add(sequence)
         self.preemptions += 1
+
+
+def _still_waits(sequence: Sequence) -> bool:
+    """Whether the prefix that a sequence waits for is still being computed."""
+    if sequence.waits_for:
+        other, length = sequence.waits_for
+        if other.slot and other.computed < other.branch == length:
+            return True
+        sequence.waits_for = None
+    return False

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import count
-from typing import NamedTuple, get_args
+from typing import NamedTuple, Protocol, get_args
 
 from stoker_engine.scheduling.cache import Slot
 from stoker_engine.scheduling.lookup import Lookup
@@ -12,6 +12,14 @@ from stoker_protocol.options import Priority
 
 RANKS: dict[Priority, int] = {priority: rank for rank, priority in enumerate(get_args(Priority))}
 BACKGROUND = RANKS["background"]
+
+
+class PromptScorer(Protocol):
+    """Collects the logits of a prompt's own positions."""
+
+    @property
+    def next_position(self) -> int | None:
+        """The first position whose logits it still needs, if there is one."""
 
 
 @dataclass(eq=False, slots=True)
@@ -28,10 +36,13 @@ class Sequence:
     lookup: Lookup | None = None
     tiles: Mapping[range, bool] = field(default_factory=dict)
     """Where its images' tokens are, and whether each run can be read a part at a time."""
+    scorer: PromptScorer | None = None
     arrival: int = field(default_factory=count().__next__)
     slot: Slot | None = None
     branch: int = 0
     """The length at which others, who wait for its prefix, go their own way."""
+    waits_for: "tuple[Sequence, int] | None" = None
+    """A running sequence, and the length of their shared prefix, which that one is computing."""
     reused: int | None = None
     """How many tokens the cache had when this was first admitted."""
     forced: int = 0
@@ -45,6 +56,16 @@ class Sequence:
     @property
     def stops(self) -> tuple[int, ...]:
         return (*self.checkpoints, self.branch)
+
+    @property
+    def is_scoring(self) -> bool:
+        return self.scorer is not None and self.scorer.next_position is not None
+
+    @property
+    def reusable_tokens(self) -> list[int]:
+        """Its tokens up to the first whose logits it needs, which the cache cannot give it."""
+        position = self.scorer.next_position if self.scorer else None
+        return self.tokens if position is None else self.tokens[: position + 1]
 
     def end_of_slice(self, budget: int) -> int:
         """A slice is either text, or part of one tile of an image."""
@@ -71,13 +92,22 @@ class Slice(NamedTuple):
     sequence: Sequence
     slot: Slot
     tokens: list[int]
+    end: int
+    """How many of the sequence's tokens the slot holds with these."""
     samples: bool
+    scored: int = 0
+    """How many of its first tokens need logits, to score the prompt. All that do not sample."""
     draft: list[int] = []
     """A guess at the tokens that come next, to be checked in the same step."""
 
     @property
     def size(self) -> int:
         return len(self.tokens) + len(self.draft)
+
+    @property
+    def outputs(self) -> int:
+        """How many rows of logits it needs."""
+        return self.scored + self.samples + len(self.draft)
 
 
 def places(sequences: Iterable[Sequence], ahead: Iterable[Sequence] = ()) -> dict[Sequence, int]:

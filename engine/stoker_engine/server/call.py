@@ -32,7 +32,9 @@ def as_stoker_error(cause: Exception) -> StokerError:
     if isinstance(cause, StokerError):
         return cause
     log.error("A request failed", exc_info=cause)
-    return InternalError(f"The worker failed on this request: {cause!r}")
+    # An exception's own text can hold the whole prompt.
+    name = type(cause).__name__
+    return InternalError(f"The worker failed on this request ({name}). Its log has the traceback.")
 
 
 class Call:

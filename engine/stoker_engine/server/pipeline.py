@@ -145,9 +145,11 @@ class Pipeline:
             model = _generating(await held.enter_async_context(use), wanted)
             size = model.size_for(wanted.options)
             size = min(size, resume.context_size or size)
-            generation = await anyio.to_thread.run_sync(
-                partial(Generation, order, model, size), limiter=session.preparing
+            prepared = await anyio.to_thread.run_sync(
+                lambda: self._decode_loop.prepare(Generation(order, model, size)),
+                limiter=session.preparing,
             )
+            generation = prepared.generation
             under_way()
             if any(tile.raw for tile in generation.tiles.values()):
                 await attended(partial(self._encode_images, generation), report)
@@ -156,7 +158,7 @@ class Pipeline:
             accepted = Accepted(
                 order.seed, order.created, files.digest, size, generation.prompt_tokens, wanted.name
             )
-            stream.start(generation, accepted, cautiously=alone)
+            stream.start(prepared, accepted, cautiously=alone)
             if alone:
                 await stream.advanced()
 

@@ -56,6 +56,7 @@ class Server:
             PROTOCOL_VERSION, uuid.uuid4().hex, limits.lease_seconds, limits.max_frame_bytes
         )
         self.ready = not settings.models
+        self.stalled = False
         tasks.start_soon(self._router.run)
         log.info("Worker %d listens at %s", os.getpid(), self._router.binding.endpoint)
 
@@ -222,7 +223,7 @@ class Server:
             models=self._pool.describe(),
             memory_budget=self._pool.budget.bytes,
             catalogue=list(self._catalogue.entries),
-            ready=self.ready and not self._pulse.draining,
+            ready=self.ready and not self.stalled and not self._pulse.draining,
             clients=len(self._sessions),
             streams=sum(len(session.open_streams) for session in self._sessions.values()),
             queue=self._decode_loop.queue_status(),

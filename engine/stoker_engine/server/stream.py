@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import anyio
 
-from stoker_engine.decoding.loop import DecodeLoop
-from stoker_engine.output.generation import Generation, Order
+from stoker_engine.decoding.loop import DecodeLoop, Prepared
+from stoker_engine.output.generation import Order
 from stoker_engine.server.call import Asker, Call, progress_of
 from stoker_protocol.chunks import Fold, Piece
 from stoker_protocol.completions import ChatCompletion, Chunk, Completion, Usage
@@ -63,16 +63,16 @@ class Stream:
         self._openers.append(call)
         self._settle()
 
-    def start(self, generation: Generation, accepted: Accepted, *, cautiously: bool) -> None:
+    def start(self, prepared: Prepared, accepted: Accepted, *, cautiously: bool) -> None:
         """A cautious start waits after one step, so that a crash cannot lose what it made."""
         self.started = True
         if self._fold:
-            return self._decode_loop.submit(generation, self, math.inf)
+            return self._decode_loop.submit(prepared, self, math.inf)
         self._answer = accepted
         self._settle()
         credit = 1 if cautiously else READ_AHEAD
         self._granted += credit
-        self._decode_loop.submit(generation, self, credit)
+        self._decode_loop.submit(prepared, self, credit)
 
     async def advanced(self) -> None:
         """Return once the reader has confirmed a new chunk, or has had its chance to."""
