@@ -1,4 +1,6 @@
 import json
+import tracemalloc
+from unittest import mock
 
 import msgspec
 import pytest
@@ -7,9 +9,16 @@ from hypothesis import strategies as st
 
 import stoker
 from stoker import keywords
-from stoker_protocol import errors
+from stoker_protocol import counting, errors
 from stoker_protocol import messages as m
-from stoker_protocol.codec import BadFrameError, Encoding, decode_request, decode_response, throw
+from stoker_protocol.codec import (
+    BadFrameError,
+    Encoding,
+    decode_body,
+    decode_request,
+    decode_response,
+    throw,
+)
 from stoker_protocol.options import ChatOptions
 from stoker_protocol.requests import ChatCompletionRequest, CompletionRequest, Message
 from stoker_protocol.settings import Limits
@@ -124,3 +133,71 @@ def test_every_error_is_public_and_crosses_the_wire():
 def test_the_typed_keywords_are_the_protocols_fields(typed, struct):
     client_side = {"on_token", "on_progress", "timeout", "extra_body", "user"}
     assert set(typed.__annotations__) - client_side == set(struct.__struct_fields__) - {"stream"}
+
+
+@pytest.mark.parametrize(
+    ("escaped", "text"),
+    [
+        (r"cut here \ud83d", "cut here \ufffd"),
+        (r"\uDE00 and \ud83d\ude00", "\ufffd and \U0001f600"),
+        (r"\ud83d\ud83d\ude00\n", "\ufffd\U0001f600\n"),
+        (r"\\ud83d \\\ud83d", "\\ud83d \\\ufffd"),
+    ],
+)
+def test_half_a_surrogate_pair_becomes_the_replacement_character(escaped, text):
+    body = f'{{"messages": [{{"role": "user", "content": "{escaped}"}}]}}'
+    frame = f'{{"kind": "chatCompletionStreamInit", "uuid": "a", "content": {{"request": {body}}}}}'
+    expected = ChatCompletionRequest(messages=[Message("user", text)])
+    assert decode_body(body.encode(), ChatCompletionRequest, Limits()) == expected
+    assert decode_request(frame.encode(), Limits()).content.request == expected
+
+
+@pytest.mark.parametrize("other", [{}, {"reasoning_content": None}, {"reasoning_content": "Why."}])
+def test_reasoning_is_another_name_for_reasoning_content(other):
+    message = {"role": "assistant", "content": "", "reasoning": "Why."} | other
+    body = json.dumps({"messages": [message]}).encode()
+    [read] = decode_body(body, ChatCompletionRequest, Limits()).messages
+    assert read == Message("assistant", "", reasoning_content="Why.")
+
+
+@pytest.mark.parametrize("encoding", Encoding)
+@pytest.mark.parametrize(
+    ("items", "limit"),
+    [([{"role": "user", "content": ""}] * 170_000, 500_000), ([1] * 2_000_100, 2_000_000)],
+    ids=["messages", "numbers"],
+)
+def test_too_many_values_are_refused_before_they_are_decoded(encoding, items, limit):
+    frame = encoding.encode({"kind": "status", "x": items, "uuid": "last"})
+    tracemalloc.start()
+    reply = refusal(frame)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert (reply.uuid, reply.content.name) == ("last", "RequestTooLargeError")
+    assert (reply.content.details, peak < 2 * 2**20) == ({"limit": limit}, True)
+
+
+def containers_and_keys(value):
+    if isinstance(value, dict):
+        return 1 + len(value) + sum(map(containers_and_keys, value.values()))
+    return 1 + sum(map(containers_and_keys, value)) if isinstance(value, list) else 0
+
+
+@given(
+    st.recursive(
+        st.none() | st.integers(-(2**63), 2**63) | st.floats() | st.text('\\"[{:,é', max_size=300),
+        lambda inner: st.lists(inner, max_size=20) | st.dictionaries(st.text('\\":'), inner),
+    ),
+    encodings,
+    st.integers(0, 40),
+)
+def test_the_count_is_exact_whatever_the_strings_hold(value, encoding, shift):
+    count = 1 + containers_and_keys(value)
+    # The text puts the value across the boundary between two of the JSON scanner's blocks.
+    frame = encoding.encode(["[" * (2**17 - shift), value])
+    with mock.patch.object(counting, "MAX_CONTAINERS_AND_KEYS", count):
+        encoding.decode(frame)
+    with (
+        mock.patch.object(counting, "MAX_CONTAINERS_AND_KEYS", count - 1),
+        pytest.raises(errors.RequestTooLargeError),
+    ):
+        encoding.decode(frame)

@@ -195,3 +195,22 @@ def test_a_slice_is_sized_by_the_devices_speed(per_token, tokens):
         pace.record(size, 0, size * per_token)
     assert pace.tokens_in(0.121, 0) == tokens
     assert pace.tokens_in(0.121, 4000) <= max(tokens / 4, 8)
+
+
+class CountedTokens(list):
+    """Counts how often its whole length is compared with another list."""
+
+    scans = 0
+
+    def __iter__(self):
+        CountedTokens.scans += 1
+        return super().__iter__()
+
+
+def test_choices_that_wait_for_one_prompt_are_not_compared_again_in_each_step():
+    scheduler, CountedTokens.scans = Scheduler(memory := Memory(slots=96)), 0
+    for _ in range(50):
+        scheduler.add(Sequence(CountedTokens([1] * 1600), "a"))
+    for _ in range(90):
+        memory.step(scheduler)
+    assert CountedTokens.scans < 4 * 50

@@ -7,6 +7,8 @@ import psutil
 import pytest
 
 import stoker
+from stoker_engine.server.admission import SharedLimit
+from stoker_protocol.settings import Limits
 from tests.kit import ENDLESS, chat, eventually, fold, is_idle, say, take
 
 LONG = {"seed": 3, "max_tokens": 900, "ignore_eos": True}
@@ -111,3 +113,39 @@ def test_a_refused_request_is_not_kept(spawn, open_wire, kind):
         params = {"modelId": "/missing.gguf", "request": {"prompt": "a" * 10**7}}
         assert wire.error(kind, params)["name"] == "ModelNotFoundError"
     assert worker.memory_info().rss - before < 20 * 10**7
+
+
+@pytest.mark.parametrize("hoarders", [1, 16])
+def test_unread_streams_leave_room_for_another_client(spawn, open_wire, models, hoarders):
+    client = spawn()
+    wire = open_wire(client.endpoint)
+    params = {"modelId": models["dense"], "request": {"prompt": "a", "n": 128, **ENDLESS}}
+    for i in range(16):
+        wire.call("completionStreamInit", params, clientId=str(i % hoarders))
+    assert "max_queue" in wire.error("completionStreamInit", params, clientId="0")["message"]
+    assert fold(chat(client, n=2, max_tokens=1)).usage[1] == 2
+
+
+def test_one_connections_many_clients_leave_room_for_another(spawn, open_wire):
+    client = spawn(None, {"limits": {"max_clients": 8}})
+    client.status()
+    wire = open_wire(client.endpoint)
+    kinds = [wire.ask("keepAlive", clientId=str(i))["kind"] for i in range(9)]
+    assert kinds == ["heartbeat"] * 7 + ["throw"] * 2
+    assert open_wire(client.endpoint).call("status")["clients"] == 9
+
+
+def test_a_shared_limit_is_never_passed_twice_over():
+    limit = SharedLimit(Limits(max_queue=100), "max_queue", "choices")
+    limit.take("first", 100), limit.take("second", 50), limit.take("third", 33)
+    with pytest.raises(stoker.OverloadedError, match="100 choices"):
+        limit.take("fourth", 25)
+
+
+def test_a_large_frame_delays_only_its_own_clients_later_requests(spawn, open_wire):
+    wire = open_wire(spawn(None).endpoint, "msgpack")
+    messages = [{"role": "user", "content": ""}] * 160_000 + [{"role": "nobody"}]
+    large = wire.send("chatCompletionNonStreaming", {"request": {"messages": messages}})
+    own, ping = wire.send("status"), wire.send("keepAlive")
+    other = wire.send("status", clientId="other")
+    assert [wire.receive()["uuid"] for _ in range(4)] == [ping, other, large, own]

@@ -8,6 +8,7 @@ from typing import Any, TypeVar, get_args
 
 import msgspec
 
+from stoker_protocol.counting import MAX_VALUES, refuse_too_many, too_many
 from stoker_protocol.errors import InvalidRequestError, RequestTooLargeError, StokerError
 from stoker_protocol.messages import Request, Throw, WorkerRequest, WorkerResponse
 from stoker_protocol.options import KvCacheType, LogLevel, ModelType, Priority
@@ -16,9 +17,6 @@ from stoker_protocol.results import Thrown
 from stoker_protocol.settings import Limits
 
 T = TypeVar("T")
-
-MAX_VALUES = 2_000_000
-"""Checking a frame takes time for each value in it, and no one else is served meanwhile."""
 
 _KINDS: dict[str, type[WorkerRequest]] = {
     kind.__struct_config__.tag: kind for kind in get_args(WorkerRequest)
@@ -32,6 +30,8 @@ _ENUMS = {
 }
 _MSGPACK_MAP = frozenset([*range(0x80, 0x90), 0xDE, 0xDF])
 _UUID = re.compile(rb'"uuid"\s*:\s*("[^"\\]{1,256}")|\xa4uuid([\xa1-\xbf\xd9])')
+# A JSON escape: a backslash, a whole surrogate pair, or (the group) half of a pair.
+_ESCAPE = re.compile(rb"\\(?:\\|ud[89ab]..\\ud[c-f]..|(ud[89a-f][0-9a-f]{2}))", re.IGNORECASE)
 
 
 class Encoding(Enum):
@@ -48,9 +48,23 @@ class Encoding(Enum):
         return msgspec.msgpack.encode(message)
 
     def decode(self, frame: bytes) -> Any:
-        if self is Encoding.JSON:
+        refuse_too_many(frame, is_json=self is Encoding.JSON)
+        if self is Encoding.MSGPACK:
+            return msgspec.msgpack.decode(frame)
+        try:
             return msgspec.json.decode(frame)
-        return msgspec.msgpack.decode(frame)
+        except msgspec.DecodeError:
+            # JavaScript leaves half a surrogate pair when it cuts a string. That is valid JSON,
+            # but no character, so it becomes U+FFFD.
+            mended = _ESCAPE.sub(lambda escape: rb"\ufffd" if escape[1] else escape[0], frame)
+            return msgspec.json.decode(mended)
+
+
+class Header(msgspec.Struct, rename="camel"):
+    """Who sent a frame. The rest of the frame is skipped, which is quick."""
+
+    uuid: str = ""
+    client_id: str | None = None
 
 
 class BadFrameError(Exception):
@@ -67,13 +81,23 @@ def throw(uuid: str, error: StokerError) -> Throw:
     return Throw(uuid, Thrown(type(error).__name__, message, error.details))
 
 
+def read_header(frame: bytes, limits: Limits) -> Header:
+    """If the header is malformed, this is empty, and `decode_request` will give the cause."""
+    encoding = _checked_encoding(frame, limits)
+    decode = msgspec.json.decode if encoding is Encoding.JSON else msgspec.msgpack.decode
+    try:
+        return decode(frame, type=Header)
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        return Header()
+
+
 def decode_request(frame: bytes, limits: Limits) -> WorkerRequest:
-    encoding = Encoding.of(frame)
-    if len(frame) > limits.max_frame_bytes:
-        error = too_large(len(frame), limits.max_frame_bytes)
-        raise BadFrameError(encoding, _find_uuid(frame, encoding), error)
+    encoding = _checked_encoding(frame, limits)
     try:
         envelope = encoding.decode(frame)
+    except RequestTooLargeError as error:
+        uuid = read_header(frame, limits).uuid or _find_uuid(frame, encoding)
+        raise BadFrameError(encoding, uuid, error) from None
     except RecursionError:
         deep = _too_deep(limits.max_nesting)
         raise BadFrameError(encoding, _find_uuid(frame, encoding), deep) from None
@@ -93,6 +117,8 @@ def decode_body(data: bytes, kind: type[T], limits: Limits) -> T:
     """Read an OpenAI request body, as HTTP carries it."""
     try:
         body = Encoding.JSON.decode(data.removeprefix(codecs.BOM_UTF8))
+    except RequestTooLargeError:
+        raise
     except RecursionError:
         raise _too_deep(limits.max_nesting) from None
     except (msgspec.DecodeError, ValueError) as cause:
@@ -137,8 +163,7 @@ def check_shape(value: object, max_nesting: int) -> None:
             return
         values += sum(map(len, containers))
         if values > MAX_VALUES:
-            message = f"The request holds more than {MAX_VALUES} values"
-            raise RequestTooLargeError(message, limit=MAX_VALUES)
+            raise too_many(MAX_VALUES, "values")
         level = [
             child
             for each in containers
@@ -150,6 +175,14 @@ def check_shape(value: object, max_nesting: int) -> None:
 def too_large(size: int, limit: int) -> RequestTooLargeError:
     message = f"The request is {size} bytes, and the limit is {limit} (max_frame_bytes)"
     return RequestTooLargeError(message, size=size, limit=limit)
+
+
+def _checked_encoding(frame: bytes, limits: Limits) -> Encoding:
+    encoding = Encoding.of(frame)
+    if len(frame) > limits.max_frame_bytes:
+        error = too_large(len(frame), limits.max_frame_bytes)
+        raise BadFrameError(encoding, _find_uuid(frame, encoding), error)
+    return encoding
 
 
 def _too_deep(limit: int) -> InvalidRequestError:

@@ -1,5 +1,7 @@
 """What a worker process is started with, and what it tells whoever started it."""
 
+import zlib
+from pathlib import Path
 from typing import Annotated
 
 from msgspec import Meta, Struct, field, structs
@@ -80,7 +82,7 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
     supervised: bool = False
     check_only: bool = False
     stall_seconds: Seconds = 10.0
-    """How long a decode step may overrun before the worker counts as hung."""
+    """How long computing may make no progress before the worker counts as hung."""
     drain_seconds: float = 0.0
     idle_seconds: float | None = None
     log_format: LogFormat = "text"
@@ -88,6 +90,14 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
     """Where a worker listens whose endpoint is an address file."""
     print_settings: list[str] = []
     """The command that prints these again, from the config file as it is by then."""
+
+    @property
+    def exit_log(self) -> Path:
+        """The file that tells the next worker at this endpoint how the last one ended."""
+        scheme, _, place = self.endpoint.partition("://")
+        if scheme == "tcp":
+            return Path(self.home, "run", f"tcp-{zlib.crc32(place.encode()):08x}.exits")
+        return Path(f"{place}.exits")
 
     def reloaded(self, new: "WorkerSettings") -> "WorkerSettings":
         """These, with what a running worker can take from the new ones."""

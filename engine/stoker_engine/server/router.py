@@ -4,7 +4,6 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import count
 
 import anyio.lowlevel
 import zmq
@@ -15,7 +14,7 @@ from stoker_engine.server.access import bind
 from stoker_protocol.settings import WorkerSettings
 
 _MAX_BACKLOG_BYTES = 64 * 2**20
-_FRAMES_PER_TURN = 64
+_SECONDS_BETWEEN_YIELDS = 0.002  # A flood of frames must not keep the loop from its other work.
 _MORE_NOW = int(zmq.NOBLOCK | zmq.SNDMORE)
 
 
@@ -31,10 +30,12 @@ class Peer:
     backlog_bytes: int = 0
 
 
+Receive = Callable[[Peer, list[bytes]], None]
+
+
 class Router:
-    def __init__(self, settings: WorkerSettings, receive: Callable[[Peer, list[bytes]], None]):
+    def __init__(self, settings: WorkerSettings) -> None:
         limits = settings.limits
-        self._receive = receive
         self._context = zmq.Context()
         self._socket = socket = self._context.socket(zmq.ROUTER)
         socket.router_mandatory = True
@@ -54,21 +55,24 @@ class Router:
         self._stirred = asyncio.Event()
         self.binding = bind(socket, settings)
 
-    async def run(self) -> None:
+    async def run(self, receive: Receive) -> None:
         # The descriptors only signal that something changed, so each signal drains everything.
         loop = asyncio.get_running_loop()
         loop.add_reader(self._socket.fileno(), self._stirred.set)
         loop.add_reader(self._monitor.fileno(), self._watch_connections)
         self._watch_connections()
-        for turn in count():
+        yielded_at = loop.time()
+        while True:
             self._flush()
-            if _readable(self._socket):
-                self._receive_one()
-            else:
+            if not _readable(self._socket):
                 self._stirred.clear()
                 await self._stirred.wait()
-            if turn % _FRAMES_PER_TURN == 0:
+                yielded_at = loop.time()
+            elif loop.time() - yielded_at > _SECONDS_BETWEEN_YIELDS:
                 await anyio.lowlevel.checkpoint()
+                yielded_at = loop.time()
+            else:
+                self._receive_one(receive)
 
     def send(self, peer: Peer, frame: bytes, *, droppable: bool = False) -> None:
         if peer.alive and (peer.backlog or not self._try_send(peer, frame)) and not droppable:
@@ -87,14 +91,14 @@ class Router:
         self._socket.close(linger=200)
         self._context.term()  # This waits for the last replies to leave.
 
-    def _receive_one(self) -> None:
+    def _receive_one(self, receive: Receive) -> None:
         identity, frames = self._socket.recv(), [self._socket.recv(copy=False)]
         while frames[-1].more:
             frames.append(self._socket.recv(copy=False))
         self._watch_connections()
         peer = self._peers.get(identity) or self._meet(identity, frames[0])
         if peer.backlog_bytes <= _MAX_BACKLOG_BYTES:
-            self._receive(peer, [frame.bytes for frame in frames])
+            receive(peer, [frame.bytes for frame in frames])
         else:
             log.debug("Dropped a request from a connection that reads no replies")
 

@@ -2,6 +2,7 @@
 
 import os
 import uuid
+from collections.abc import Callable
 from pathlib import Path
 
 from anyio.abc import TaskGroup
@@ -11,18 +12,19 @@ from stoker_engine.decoding.loop import DecodeLoop
 from stoker_engine.host import available_memory
 from stoker_engine.logs import TRACE, about, log
 from stoker_engine.pool.pool import ModelPool
+from stoker_engine.server.admission import SharedLimit
 from stoker_engine.server.call import Call, as_stoker_error
 from stoker_engine.server.catalogue import Catalogue
 from stoker_engine.server.dispatch import Dispatcher
+from stoker_engine.server.intake import ClientKey, Intake, client_key
 from stoker_engine.server.oversight import Oversight
 from stoker_engine.server.router import Peer, Router
 from stoker_engine.server.session import Session
 from stoker_engine.store.store import Store
 from stoker_protocol import messages as m
-from stoker_protocol.codec import BadFrameError, Encoding, decode_request, throw
+from stoker_protocol.codec import Encoding, throw
 from stoker_protocol.errors import (
     AccessDeniedError,
-    InvalidRequestError,
     OverloadedError,
     WorkerUnavailableError,
 )
@@ -34,21 +36,22 @@ _WAITING_PER_STREAM = 8  # A client may have this many unanswered requests for e
 _STOPPING = WorkerUnavailableError("The worker is shutting down")
 _REVOKED = AccessDeniedError("This client's key is no longer allowed")
 
-_Key = tuple[str | None, str | bytes]
-"""A client: its CURVE key, and its own id or else its connection's."""
-
 
 class Server:
     def __init__(self, settings: WorkerSettings, decode_loop: DecodeLoop, tasks: TaskGroup) -> None:
         self._settings = settings
         self._limits = limits = settings.limits
         self._decode_loop = decode_loop
-        self._router = Router(settings, self._receive)
+        self._router = Router(settings)
+        intake = Intake(self._router, limits, tasks, self._handle)
         self._catalogue = Catalogue(settings.models, remote=self._router.binding.remote)
         store = Store(Path(settings.home), offline=settings.offline)
         self._pool = ModelPool(store, decode_loop, settings)
         self._dispatcher = Dispatcher(settings, self._pool, self._catalogue, decode_loop, tasks)
-        self._sessions: dict[_Key, Session] = {}
+        self._sessions: dict[ClientKey, Session] = {}
+        # One connection can carry many clients, so connections share this limit.
+        self._clients = SharedLimit(limits, "max_clients", "clients")
+        self._leave: dict[ClientKey, Callable[[], None]] = {}
         self._oversight = Oversight(self._sessions, self._pool, self._catalogue, tasks)
         self._gpu_backends = devices.gpu_backends()
         self._device = devices.describe(devices.find_gpus())
@@ -57,7 +60,7 @@ class Server:
         )
         self.ready = not settings.models
         self.stalled = False
-        tasks.start_soon(self._router.run)
+        tasks.start_soon(self._router.run, intake.receive)
         log.info("Worker %d listens at %s", os.getpid(), self._router.binding.endpoint)
 
     async def load_catalogue(self) -> None:
@@ -107,22 +110,15 @@ class Server:
             session.refuse(_STOPPING)
         self._router.close()
 
-    def _receive(self, peer: Peer, frames: list[bytes]) -> None:
-        frame = frames[0]
-        try:
-            if len(frames) > 1:
-                error = InvalidRequestError(f"A message is one frame, not {len(frames)}")
-                raise BadFrameError(Encoding.JSON, "", error)
-            request = decode_request(frame, self._limits)
-        except BadFrameError as bad:
-            return self._router.send(peer, bad.reply)
+    def _handle(self, peer: Peer, frame: bytes, request: m.WorkerRequest) -> None:
         log.log(TRACE, "%s: %s", request.uuid, type(request).__name__, extra=about(request.uuid))
-        key = (peer.key, request.client_id or peer.id)
+        key = client_key(peer, request.client_id)
         if not self._allows(peer.key):
             return self._router.send(peer, Encoding.of(frame).encode(throw(request.uuid, _REVOKED)))
         if key not in self._sessions:
-            if len(self._sessions) >= (most := self._limits.max_clients):
-                full = OverloadedError(f"The limit of {most} clients is reached (max_clients)")
+            try:
+                self._leave[key] = self._clients.take(peer, 1)
+            except OverloadedError as full:
                 return self._router.send(peer, Encoding.of(frame).encode(throw(request.uuid, full)))
             # A client's own id lasts from worker to worker. A connection's may be given again.
             scope = repr(key if request.client_id else (self._pulse.worker_id, key))
@@ -135,7 +131,9 @@ class Server:
         except Exception as cause:
             call.fail(as_stoker_error(cause))
 
-    def _dispatch(self, key: _Key, session: Session, call: Call, request: m.WorkerRequest) -> None:
+    def _dispatch(
+        self, key: ClientKey, session: Session, call: Call, request: m.WorkerRequest
+    ) -> None:
         match request:
             case m.NextChunk(content=pull):
                 self._check_waiting(session)
@@ -199,8 +197,9 @@ class Server:
         if len(session.calls) > most:
             raise OverloadedError(f"This client has {most} unanswered requests", limit=most)
 
-    def _end_session(self, key: _Key) -> None:
+    def _end_session(self, key: ClientKey) -> None:
         session = self._sessions.pop(key)
+        self._leave.pop(key)()
         session.end()
         self._pool.forget(session)
         if session.log_level:
