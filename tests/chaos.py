@@ -66,10 +66,7 @@ class Chaos:
             with stoker.connect(self._owner.endpoint) as client:
                 while not done.is_set():
                     act = dice.choices(list(ACTS), list(ACTS.values()))[0]
-                    try:
-                        self._act(client, act, dice.randrange(len(self._cases)), dice, done)
-                    except stoker.WorkerCrashedError:
-                        act = "crashed"  # Three kills in a row can find it before it advances.
+                    self._act(client, act, dice.randrange(len(self._cases)), dice, done)
                     with self._counting:
                         self.outcomes[act] += 1
         finally:

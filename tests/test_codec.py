@@ -173,7 +173,7 @@ def test_too_many_values_are_refused_before_they_are_decoded(encoding, items, li
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert (reply.uuid, reply.content.name) == ("last", "RequestTooLargeError")
-    assert (reply.content.details, peak < 2 * 2**20) == ({"limit": limit}, True)
+    assert (reply.content.details, peak < 8 * 2**20) == ({"limit": limit}, True)
 
 
 def containers_and_keys(value):

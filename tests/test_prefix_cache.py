@@ -77,7 +77,7 @@ def test_a_damaged_or_foreign_entry_is_a_miss(once, home, models):
     [file] = (home / "cache").iterdir()
     whole = file.read_bytes()
     flipped = whole[:-999] + bytes([whole[-999] ^ 1]) + whole[-998:]
-    for data in (flipped, whole[:-1], b"", whole.replace(b"prefix-1", b"prefix-2")):
+    for data in (flipped, whole[:-1], b"", whole.replace(b"prefix-2", b"prefix-1")):
         file.write_bytes(data)
         assert once(long_chat()) == cold
     assert once(long_chat(), model=models["hybrid"])[1] == 0

@@ -10,7 +10,7 @@ import pytest
 
 import stoker
 from tests import tiny_models
-from tests.kit import ENDLESS, HELLO, chat, eventually, fold, is_idle, kill, only, take
+from tests.kit import ENDLESS, HELLO, chat, eventually, fold, is_gone, is_idle, kill, only, take
 
 # Longer than the worker and the client together read ahead, so a kill finds it unfinished.
 LONG = {"seed": 3, "max_tokens": 900, "ignore_eos": True, "frequency_penalty": 0.1}
@@ -212,10 +212,70 @@ def test_later_settings_do_not_change_an_open_stream(spawn, models, name):
     assert (fold(chunks), len({chunk.model for chunk in chunks})) == (expected, 1)
 
 
+def crash(client):
+    """End the worker as a fault in llama.cpp would, and wait for the next one."""
+    pid = client.status().pid
+    os.kill(pid, signal.SIGABRT)
+    eventually(lambda: is_gone(pid))
+    client.status()
+
+
 def test_a_suspects_turn_waits_for_a_load_that_is_under_way(spawn, faults, open_wire, models):
-    wire = open_wire(spawn().endpoint)
+    crash(client := spawn(None))
+    wire = open_wire(client.endpoint)
     load = wire.send("reload", {"modelId": models["slow"]})
     eventually(lambda: wire.call("status") and wire.progress)
     params = {"modelId": models["dense"], "request": {"prompt": "a"}, "resume": {"crashes": 2}}
     suspect = wire.send("completionStreamInit", params)
     assert [wire.receive()["uuid"] for _ in range(2)] == [load, suspect]
+
+
+@pytest.mark.parametrize("crashed", [False, True])
+def test_a_claim_of_crashes_pauses_others_only_after_a_real_crash(
+    spawn, faults, open_wire, models, crashed
+):
+    faults(seconds_per_token=0.002)
+    client = spawn()
+    if crashed:
+        crash(client)
+    fold(chat(client, max_tokens=1))
+    request = {"prompt": [65] * 2000, "max_tokens": 1}
+    params = {"modelId": models["dense"], "request": request, "resume": {"crashes": 2}}
+    open_wire(client.endpoint).call("completionStreamInit", params)
+    fold(chat(client, max_tokens=1))
+    assert client.status().streams == (0 if crashed else 1)
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+@pytest.mark.parametrize("supervised", [True, False], ids=["supervised", "bare"])
+def test_a_worker_that_is_ended_from_outside_charges_nobody(
+    spawn, command, connect, faults, models, number, supervised
+):
+    config = {"supervisor": {"immediate_restarts": 100, "hang_seconds": 2}}
+    worker = None if supervised else command("worker")
+    client = spawn(None, config) if supervised else connect()
+    loading = threading.Semaphore(0)
+
+    def on_progress(progress):
+        if (progress.stage, progress.progress) == ("load", 0):
+            loading.release()
+
+    stream = chat(client, model=models["slow"], on_progress=on_progress, **LONG)
+    for _ in range(4):
+        assert loading.acquire(timeout=20)
+        os.kill(pid := client.status().pid, number)
+        if worker:
+            worker.kill()
+        eventually(lambda: is_gone(pid))
+        while loading.acquire(blocking=False):
+            pass
+        worker = worker and command("worker")
+    assert fold(stream) == fold(chat(client, model=models["dense"], **LONG))
+
+
+def test_a_bare_workers_crashes_are_charged(command, connect, faults, models):
+    stream = connect().completions.create(model=models["dense"], prompt="\x01", stream=True)
+    assert [command("worker").wait(30) for _ in range(3)] == [-signal.SIGABRT] * 3
+    command("worker")
+    with pytest.raises(stoker.WorkerCrashedError):
+        next(stream)

@@ -86,6 +86,23 @@ def test_the_last_client_key_can_be_revoked_in_each_way(command, connect, config
         eventually(is_allowed)
 
 
+def test_a_bare_worker_keeps_its_models_and_names_what_needs_a_restart(
+    command, connect, config, models
+):
+    config.write_text(tiny := entry("tiny", models["dense"]))
+    worker = command("worker", "--config", config, stderr=subprocess.PIPE, text=True)
+    client = connect()
+    eventually(lambda: client.status().ready)
+    for text, said in [
+        ("", "names no model"),
+        (f"limits.max_n = 2\nthreads = 1\n{tiny}", "need a restart: limits.max_n, threads\n"),
+    ]:
+        config.write_text(text)
+        worker.send_signal(signal.SIGHUP)
+        assert said in worker.stderr.readline()
+        assert client.status().catalogue == ["tiny"]
+
+
 def test_a_gateway_alone_follows_its_workers_models(start, command, models, home):
     (workers := home / "worker.toml").write_text(entry("first", models["dense"]))
     worker = command("worker", "--config", workers, "--offline")

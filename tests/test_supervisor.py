@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -72,6 +73,33 @@ def test_a_decode_loop_that_has_stopped_is_replaced(spawn, faults):
     eventually(lambda: is_gone(pid))
     wedge.close()
     assert fold(chat(client, **LONG)).usage[1] == 900
+
+
+def test_a_request_that_hangs_the_worker_fails(spawn, faults):
+    client = spawn(config=IMPATIENT)
+    with pytest.raises(stoker.WorkerCrashedError):
+        client.completions.create(prompt="\x02")
+
+
+def test_a_stalled_worker_is_not_ready(spawn, faults):
+    client = spawn(config={"supervisor": {"hang_seconds": 100}})
+    assert (before := client.status()).ready
+    with client.completions.create(prompt="\x02", stream=True):
+        eventually(lambda: not client.status().ready)
+    assert client.status().pid == before.pid
+
+
+def test_waiting_for_the_compute_lock_is_no_hang(spawn, faults, models):
+    """The embedding holds the lock for longer than `hang_seconds`, as a large batch does."""
+    faults(seconds_per_embedding=4)
+    client = spawn(config=IMPATIENT)
+    pid = client.status().pid
+    with ThreadPoolExecutor() as pool:
+        embedding = pool.submit(client.embeddings.create, model=models["embedder"], input="a")
+        while not embedding.done():
+            assert fold(chat(client, max_tokens=5, ignore_eos=True)).usage[1] == 5
+        assert embedding.result().data
+    assert client.status().pid == pid
 
 
 def test_a_long_load_and_a_long_prefill_are_left_alone(spawn, faults, models):

@@ -67,6 +67,15 @@ def available_memory() -> int:
     return free
 
 
+def out_of_memory_kills() -> int:
+    """How many processes Linux has killed for lack of memory, in this cgroup if it counts them."""
+    for path in (*(group / "memory.events" for group in _own_cgroups()), Path("/proc/vmstat")):
+        counters = dict(line.split() for line in _read(path).splitlines())
+        if "oom_kill" in counters:
+            return int(counters["oom_kill"])
+    return 0
+
+
 def _own_cgroups() -> Iterator[Path]:
     for line in _read(Path("/proc/self/cgroup")).splitlines():
         if line.startswith("0::/"):

@@ -84,21 +84,20 @@ class Worker:
             server.age(_TICK)
             watchdog.tick(_TICK)
             server.stalled = watchdog.stalled
+            server.exit_log.note_hung(watchdog.hung)
             alone_for = 0.0 if server.has_clients else alone_for + _TICK
             if not watchdog.hung:
                 self._notifier.healthy()
                 if loop.step is step:
                     loop.repeat_progress()
             elif self._lifeline:
-                log.error("Computing has made no progress for %.0f s", watchdog.quiet_seconds)
-                os._exit(1)
+                _crash(server, f"Computing has made no progress for {watchdog.quiet_seconds:.0f} s")
             step = loop.step
             if self._lifeline:
                 self._lifeline.say(ALIVE)
             if settings.idle_seconds is not None and alone_for > settings.idle_seconds:
                 self._exit(IDLE)
-        log.error("The decode loop has failed")
-        os._exit(1)  # Without a word to the clients, so that they count this as a crash.
+        _crash(server, "The decode loop has failed")
 
     async def _drain(self, server: Server) -> None:
         """A second SIGTERM does not wait."""
@@ -121,12 +120,16 @@ class Worker:
     async def _adopt(self, server: Server, line: bytes) -> None:
         """Keys change at once. Models may take long to fetch, and may turn out not to load."""
         try:
-            new = self._settings.reloaded(msgspec.json.decode(line, type=WorkerSettings))
+            asked = msgspec.json.decode(line, type=WorkerSettings)
+            new = self._settings.reloaded(asked)
             server.allow(new.allowed_clients)
             await server.offer(new.models)
         except StokerError as error:
             return log.error("The models are not reloaded: %s", error)
+        self._settings = new
         log.info("The keys and the models are reloaded")
+        if names := new.needing_restart(asked):
+            log.warning("These changed settings need a restart: %s", ", ".join(names))
         if self._lifeline:
             self._lifeline.say(MODELS + msgspec.json.encode(new.models) + b"\n")
 
@@ -139,3 +142,10 @@ class Worker:
             self._disk.flush(_SECONDS_TO_FLUSH)
         sys.stderr.flush()
         os._exit(code)
+
+
+def _crash(server: Server, reason: str) -> NoReturn:
+    """Exit without telling the clients, so that they count it against their running requests."""
+    log.error("%s", reason)
+    server.exit_log.note_crash(reason)
+    os._exit(1)

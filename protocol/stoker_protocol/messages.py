@@ -127,6 +127,11 @@ class CancelParams(Camel):
     request_id: Name
 
 
+class KeepAliveParams(Camel):
+    last_worker_id: str | None = None
+    """The worker that the client has lost, if it wants to know whether that one crashed."""
+
+
 class StreamParams(Camel):
     stream_id: Id
 
@@ -194,7 +199,7 @@ class CloseClient(Request, tag="closeClient"):
 
 
 class KeepAlive(Request, tag="keepAlive"):
-    pass
+    content: KeepAliveParams | None = None
 
 
 class SetLogLevel(Request, tag="setLogLevel"):

@@ -46,6 +46,8 @@ class Pulse(Camel, omit_defaults=True):
     lease_seconds: float = 0.0
     max_frame_bytes: int = 0
     draining: bool = False
+    last_worker_stopped: bool = False
+    """Whether the worker that the client asked about was stopped from outside."""
 
 
 class ModelInfo(Camel):

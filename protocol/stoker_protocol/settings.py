@@ -1,6 +1,7 @@
 """What a worker process is started with, and what it tells whoever started it."""
 
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -28,6 +29,11 @@ CANNOT_START = 78
 """The exit code of a worker whose endpoint or models are at fault: trying again will not help."""
 IDLE = 75
 """The exit code of a worker that has had no client for `idle_seconds`."""
+
+NO_MODEL_LEFT = (
+    "The config names no model, so it may be empty or half written. To drop every model, restart."
+)
+_CONFIG_NAMES = {"endpoint": "bind", "stall_seconds": "supervisor.hang_seconds"}
 
 
 class Limits(Struct, frozen=True, forbid_unknown_fields=True):
@@ -103,7 +109,24 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
         """These, with what a running worker can take from the new ones."""
         if new.secret_key != self.secret_key:
             raise ConfigError("The worker's own key changes only with a restart")
+        if self.models and not new.models:
+            raise ConfigError(NO_MODEL_LEFT)
         return structs.replace(self, models=new.models, allowed_clients=new.allowed_clients)
+
+    def needing_restart(self, new: "WorkerSettings") -> list[str]:
+        """The config file's names of the settings that differ in `new`."""
+        changed = changed_settings(self, structs.replace(new, print_settings=self.print_settings))
+        return [_CONFIG_NAMES.get(name, name) for name in changed]
+
+
+def changed_settings(old: Struct, new: Struct, table: str = "") -> Iterator[str]:
+    """Yield the dotted name of each setting that differs."""
+    for each in old.__struct_fields__:
+        before, after = getattr(old, each), getattr(new, each)
+        if isinstance(before, Struct):
+            yield from changed_settings(before, after, f"{table}{each}.")
+        elif before != after:
+            yield table + each
 
 
 class Address(Struct, frozen=True):

@@ -22,10 +22,16 @@ def install():
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     from stoker_engine.backend.context import Context
+    from stoker_engine.backend.encoder import Encoder
     from stoker_engine.backend.weights import Weights
     from stoker_engine.output.generation import Generation
 
     decode, load, advance = Context.decode, Weights.__init__, Generation.advance
+    encode = Encoder.encode
+
+    def slow_encode(self, *arguments):
+        time.sleep(float(os.environ.get("SECONDS_PER_EMBEDDING", 0)))
+        return encode(self, *arguments)
 
     def slow_decode(self, feeds, *arguments):
         tokens = sum(len(feed[2]) for feed in feeds)
@@ -52,6 +58,7 @@ def install():
         return advance(self, sequence, *arguments)
 
     Context.decode, Weights.__init__, Generation.advance = slow_decode, faulty_load, faulty_advance
+    Encoder.encode = slow_encode
 
 
 if "STOKER_WORKER_SETTINGS" in os.environ:

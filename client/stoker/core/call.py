@@ -22,6 +22,10 @@ T = TypeVar("T")
 
 OnProgress = Callable[[Progress], object]
 
+# macOS ends a process that has used up the memory with a SIGKILL that looks like an operator's.
+# Kills therefore count as crashes too, once a call has seen this many without making progress.
+_BLAMELESS_KILLS = 15
+
 starts_parked = ContextVar("stoker_starts_parked", default=False)
 """Whether a call that is made now sends nothing until its maker unparks it."""
 
@@ -128,8 +132,8 @@ class Call(Generic[T]):
     def on_lost(self, *, drained: bool) -> None:
         """The connection has gone, and the worker may have too."""
 
-    def on_back(self, *, new_worker: bool) -> None:
-        """A worker answers again."""
+    def on_back(self, *, new_worker: bool, stopped: bool) -> None:
+        """A worker answers again. `stopped` says that the last one was stopped from outside."""
 
     def age(self, seconds: float) -> None:
         if self.asked or self.wants_reply:
@@ -207,9 +211,13 @@ class Work(Call[T]):
     """A call that makes the worker compute, and so may be what kills it."""
 
     crashes = 0
-    """Workers lost since this last advanced."""
+    """How many workers have crashed while this was running, since it last made progress."""
+    _kills = 0
     _had_turn = False
     _suspected = False
+
+    def clear_crashes(self) -> None:
+        self.crashes = self._kills = 0
 
     def succeed(self, earlier: Self) -> None:
         self.crashes = earlier.crashes + earlier._suspected
@@ -224,9 +232,10 @@ class Work(Call[T]):
         self._suspected = self.asked is not None and was_running and not drained
         self._had_turn = False
 
-    def on_back(self, *, new_worker: bool) -> None:
+    def on_back(self, *, new_worker: bool, stopped: bool) -> None:
         if self._suspected and new_worker:
-            self.crashes += 1
+            self._kills += stopped
+            self.crashes += not stopped or self._kills > _BLAMELESS_KILLS
         self._suspected = False
         if self.crashes >= CRASHES_TO_FAIL:
             message = f"The worker died {self.crashes} times on this request, the last time alone"

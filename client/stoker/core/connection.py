@@ -176,12 +176,12 @@ class Connection:
             self.withdraw(call)
         self._announce("lost")
 
-    def on_online(self, *, new_worker: bool) -> None:
+    def on_online(self, *, new_worker: bool, stopped: bool) -> None:
         self.restarts += new_worker
         waiting = list(self._calls)
         self._restore()
         for call in waiting:
-            call.on_back(new_worker=new_worker)
+            call.on_back(new_worker=new_worker, stopped=stopped)
             self.advance(call)
         if self._was_online:
             self._announce("back")

@@ -23,6 +23,7 @@ from stoker_protocol.messages import (
     CloseClient,
     Heartbeat,
     KeepAlive,
+    KeepAliveParams,
     Request,
     Throw,
     WorkerResponse,
@@ -45,7 +46,7 @@ _REFUSALS = {
 
 
 class Listener(Protocol):
-    def on_online(self, *, new_worker: bool) -> None: ...
+    def on_online(self, *, new_worker: bool, stopped: bool) -> None: ...
     def on_offline(self, *, drained: bool) -> None: ...
     def on_refused(self, error: StokerError) -> None: ...
     def on_response(self, response: WorkerResponse) -> None: ...
@@ -189,7 +190,8 @@ class Contact:
 
     def _send_ping(self) -> None:
         self._ping, self._pinged_at = new_id(), self._silent
-        self.send(KeepAlive(uuid=self._ping))
+        lost = self._pulse and not self.online and KeepAliveParams(self._pulse.worker_id)
+        self.send(KeepAlive(lost or None, uuid=self._ping))
 
     def _handle(self, response: WorkerResponse) -> None:
         stopping = isinstance(response, Throw) and response.content.name == "WorkerUnavailableError"
@@ -222,7 +224,7 @@ class Contact:
             self._refusing.clear()
         if not self.online:
             self._pulse, self._last_break, self.online = pulse, None, True
-            self._listener.on_online(new_worker=new_worker)
+            self._listener.on_online(new_worker=new_worker, stopped=pulse.last_worker_stopped)
 
     def _refuse(self, error: StokerError) -> None:
         self._refusing.add(self._address)

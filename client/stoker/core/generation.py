@@ -117,7 +117,7 @@ class Generation(Work[Any]):
 
     def on_return(self, content: object) -> None:
         if self._attached:
-            self.crashes = 0
+            self.clear_crashes()
             self._take(msgspec.convert(content, self._pulled).chunks)
         else:
             self._transcript.accept(msgspec.convert(content, Accepted))

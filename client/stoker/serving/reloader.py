@@ -1,13 +1,12 @@
 """What SIGHUP does."""
 
 import signal
-from collections.abc import Callable, Collection, Iterator
-
-from msgspec import Struct
+from collections.abc import Callable, Collection
 
 from stoker.config import Config
 from stoker.logs import log
 from stoker_protocol.errors import ConfigError, StokerError
+from stoker_protocol.settings import NO_MODEL_LEFT, changed_settings
 
 _RELOADABLE = ("models", "allow", "http.keys")
 
@@ -39,24 +38,11 @@ class Reloader:
 
     def _apply(self, config: Config) -> None:
         if self._has_models and not config.models:
-            raise ConfigError(
-                "It names no model, so it may be empty or half written. To drop every model,"
-                " restart."
-            )
+            raise ConfigError(NO_MODEL_LEFT)
         for apply in self.appliers:
             apply(config)
         self._has_models = bool(config.models)
         log.info("The config is reloaded")
-        changed = _changed_settings(self._running, config)
+        changed = (n for n in changed_settings(self._running, config) if n not in _RELOADABLE)
         if names := [name for name in changed if name.partition(".")[0] in self._used]:
             log.warning("These changed settings need a restart: %s", ", ".join(names))
-
-
-def _changed_settings(old: Struct, new: Struct, table: str = "") -> Iterator[str]:
-    """Yield the dotted name of each setting that differs and that a reload cannot apply."""
-    for field in old.__struct_fields__:
-        name, before, after = table + field, getattr(old, field), getattr(new, field)
-        if isinstance(before, Struct):
-            yield from _changed_settings(before, after, f"{name}.")
-        elif before != after and name not in _RELOADABLE:
-            yield name

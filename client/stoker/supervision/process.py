@@ -103,6 +103,16 @@ class WorkerProcess:
     def running(self) -> bool:
         return not self._hung_up and self._process.poll() is None
 
+    @property
+    def suspended(self) -> bool:
+        """Whether SIGSTOP or a debugger has stopped it."""
+        import psutil  # Importing it takes longer than a start should wait.
+
+        with suppress(psutil.Error):
+            status = psutil.Process(self.pid).status()
+            return status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+        return False
+
     def kill(self) -> None:
         self._process.kill()
 

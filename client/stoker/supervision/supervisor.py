@@ -1,6 +1,7 @@
 """Keeps one worker running, from a thread of its own."""
 
 import logging
+import os
 import signal
 import threading
 import time
@@ -22,6 +23,7 @@ _FIRST_BACKOFF = 0.5
 _FAILED_STARTS = 3
 _KILLED_STARTS = 10  # A kill says less about the next start than a crash does.
 _KILLS = (-9, -15)
+_STOPPED_FROM_OUTSIDE = (0, *_KILLS)
 
 
 class Backoff:
@@ -99,6 +101,8 @@ class Supervisor:
             code = worker.finish()
             if self._stopping.is_set() or self._draining or code == IDLE:
                 return
+            if worker.ready and code not in _STOPPED_FROM_OUTSIDE:
+                self._note_crash(f"It {_describe(code)}")
             failed_starts = 0 if worker.ready else failed_starts + 1
             hopeless = code == CANNOT_START and not self.ready.is_set()
             if hopeless or failed_starts >= (_KILLED_STARTS if code in _KILLS else _FAILED_STARTS):
@@ -131,9 +135,17 @@ class Supervisor:
                 self._warn(f"Worker {worker.pid} has been silent for {silent:.0f} s")
                 # A cold disk can make a sound worker slow to start, so the next gets longer.
                 self._time_to_start *= 1 if heard else 2
+                if heard and not worker.suspended:
+                    self._note_crash("It had hung")
                 return worker.kill()
         if worker.ready:
             self._time_to_start = self._policy.hang_seconds
+
+    def _note_crash(self, reason: str) -> None:
+        """Tell the next worker, which tells the clients. See `stoker_engine.exit_log`."""
+        with suppress(OSError), self._settings.exit_log.open("r+b") as file:
+            file.seek(0, os.SEEK_END)
+            file.write(reason.encode())
 
     def _give_up(self, why: str, lines: list[str], code: int | None = None) -> None:
         message = "\n".join([f"The worker cannot start: {why}.", *lines])

@@ -54,12 +54,13 @@ class Dispatcher:
         pool: ModelPool,
         catalogue: Catalogue,
         decode_loop: DecodeLoop,
+        quarantine: Quarantine,
         tasks: TaskGroup,
     ) -> None:
         self._tasks, self._catalogue = tasks, catalogue
         self._plugins = plugins = Plugins(settings.plugins)
         self._admission = admission = Admission(settings.limits)
-        self._errands = Errands(pool, catalogue, Quarantine(decode_loop), decode_loop.baton)
+        self._errands = Errands(pool, catalogue, quarantine, decode_loop.baton)
         self._pipeline = Pipeline(self._errands, plugins, admission, decode_loop, settings, tasks)
         self._dialogue = Dialogue(self._pipeline, plugins)
         self._inventory = Inventory(pool, catalogue)

@@ -1,5 +1,10 @@
-"""Runs a request that has seen two workers die by itself, so that a third death convicts it."""
+"""Finds the request that crashes the worker, so that it fails and the others do not.
 
+A request that was running during two crashes is a suspect. Suspects run one at a time until each
+has made progress, so a third crash has only one possible cause among them.
+"""
+
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, nullcontext
 from functools import partial
@@ -13,70 +18,99 @@ from stoker_protocol.errors import WorkerCrashedError
 from stoker_protocol.messages import CRASHES_TO_FAIL, CRASHES_TO_RUN_ALONE
 from stoker_protocol.results import Stage
 
-_TIME_TO_SEND = 0.05
+_SECONDS_TO_SEND = 0.05
+_REPORT_EVERY_SECONDS = 0.25
+_ISOLATION_SECONDS = 30.0
 
 
-class Turn(NamedTuple):
-    alone: bool
+class Ticket(NamedTuple):
+    """A request's permission to load its model and run."""
+
+    suspect: bool
     report: Report
-    """For its load."""
-    under_way: Callable[[], object]
-    """Says that it has its model, so that no suspect waits for the rest of its work."""
+    """Takes the progress of its load."""
+    on_loaded: Callable[[], object]
+    """Call this once the model is loaded, so that no suspect waits for the rest of the work."""
 
 
 class Quarantine:
-    """A request that waits for other models' memory holds up no one here, suspect or not."""
+    """Lets suspects take turns, and pauses all other work for them just after a real crash.
 
-    def __init__(self, decode_loop: DecodeLoop) -> None:
+    Only the client counts a request's crashes, and it may be wrong or lie. So other work is paused
+    only if the last worker did crash, and only during this worker's first seconds.
+    """
+
+    def __init__(self, decode_loop: DecodeLoop, *, follows_a_crash: bool) -> None:
         self._decode_loop = decode_loop
-        self._turn = anyio.Lock()
-        self._closed = False
-        self._starting: set[object] = set()
+        self._isolation_ends = time.monotonic() + _ISOLATION_SECONDS * follows_a_crash
+        self._suspects_turn = anyio.Lock()
+        self._isolating = False
+        self._loading: set[object] = set()
+        self._changed = anyio.Event()
 
     @asynccontextmanager
-    async def admit(self, who: object, crashes: int, report: Report) -> AsyncIterator[Turn]:
-        """Wait until `who` may load and run."""
+    async def admit(self, request: object, crashes: int, report: Report) -> AsyncIterator[Ticket]:
+        """Wait until the request may load its model and run."""
         if crashes >= CRASHES_TO_FAIL:
             raise WorkerCrashedError(f"The worker died {crashes} times on this request")
-        alone = crashes >= CRASHES_TO_RUN_ALONE
-        set_busy = partial(self._isolate if alone else self._count, who)
+        suspect = crashes >= CRASHES_TO_RUN_ALONE
+        set_active = partial(self._set_isolated if suspect else self._set_loading, request)
 
         def watch(stage: Stage, completed: int, total: int) -> None:
+            # A request that waits for another model's memory must not hold up that model's work.
             if stage in ("queue", "load"):
-                set_busy(stage == "load")
+                set_active(stage == "load")
             report(stage, completed, total)
 
-        async with self._alone(report) if alone else nullcontext():
-            while self._closed and not alone:
-                report("queue", 0, 1)
-                await anyio.sleep(_TIME_TO_SEND)
+        async with self._take_turn(report) if suspect else nullcontext():
+            await self._wait_while(lambda: self._isolating and not suspect, report)
             try:
-                set_busy(True)
-                if alone:
-                    # The client counts a crash only against a request that it knows had its turn.
+                set_active(True)
+                if suspect:
+                    # The client counts a crash only against a suspect that it knows had its turn.
                     report("queue", 1, 1)
-                    await anyio.sleep(_TIME_TO_SEND)
-                yield Turn(alone, watch, partial(set_busy, alone))
+                    await anyio.sleep(_SECONDS_TO_SEND)
+                yield Ticket(suspect, watch, partial(set_active, suspect))
             finally:
-                set_busy(False)
+                set_active(False)
+
+    def expire(self) -> None:
+        """Let the other work continue if the time for isolation is over."""
+        if self._isolating and not self._may_isolate:
+            self._set_isolated(None, False)
+
+    @property
+    def _may_isolate(self) -> bool:
+        return time.monotonic() < self._isolation_ends
 
     @asynccontextmanager
-    async def _alone(self, report: Report) -> AsyncIterator[None]:
-        if self._turn.locked():
+    async def _take_turn(self, report: Report) -> AsyncIterator[None]:
+        if self._suspects_turn.locked():
             report("queue", 0, 1)
-        async with self._turn:
-            self._closed = True
+        async with self._suspects_turn:
+            self._isolating = self._may_isolate
             try:
-                while self._starting:  # Another's load could be what kills this worker.
-                    report("queue", 0, 1)
-                    await anyio.sleep(_TIME_TO_SEND)
+                # Another request's load could be what crashes this worker.
+                await self._wait_while(lambda: self._isolating and bool(self._loading), report)
                 yield
             finally:
-                self._closed = False
+                self._set_isolated(None, False)
 
-    def _count(self, who: object, starting: bool) -> None:
-        (self._starting.add if starting else self._starting.discard)(who)
+    async def _wait_while(self, condition: Callable[[], bool], report: Report) -> None:
+        while condition():
+            report("queue", 0, 1)  # This keeps the client's timeout from expiring.
+            with anyio.move_on_after(_REPORT_EVERY_SECONDS):
+                await self._changed.wait()
 
-    def _isolate(self, who: object, running: bool) -> None:
-        self._closed = running
-        self._decode_loop.isolate(who if running else None)
+    def _set_loading(self, request: object, loading: bool) -> None:
+        (self._loading.add if loading else self._loading.discard)(request)
+        self._notify()
+
+    def _set_isolated(self, request: object, isolated: bool) -> None:
+        self._isolating = isolated and self._may_isolate
+        self._decode_loop.isolate(request if self._isolating else None)
+        self._notify()
+
+    def _notify(self) -> None:
+        self._changed.set()
+        self._changed = anyio.Event()

@@ -5,10 +5,12 @@ import uuid
 from collections.abc import Callable
 from pathlib import Path
 
+import msgspec
 from anyio.abc import TaskGroup
 
 from stoker_engine.backend import devices
 from stoker_engine.decoding.loop import DecodeLoop
+from stoker_engine.exit_log import ExitLog
 from stoker_engine.host import available_memory
 from stoker_engine.logs import TRACE, about, log
 from stoker_engine.pool.pool import ModelPool
@@ -18,6 +20,7 @@ from stoker_engine.server.catalogue import Catalogue
 from stoker_engine.server.dispatch import Dispatcher
 from stoker_engine.server.intake import ClientKey, Intake, client_key
 from stoker_engine.server.oversight import Oversight
+from stoker_engine.server.quarantine import Quarantine
 from stoker_engine.server.router import Peer, Router
 from stoker_engine.server.session import Session
 from stoker_engine.store.store import Store
@@ -47,7 +50,12 @@ class Server:
         self._catalogue = Catalogue(settings.models, remote=self._router.binding.remote)
         store = Store(Path(settings.home), offline=settings.offline)
         self._pool = ModelPool(store, decode_loop, settings)
-        self._dispatcher = Dispatcher(settings, self._pool, self._catalogue, decode_loop, tasks)
+        worker_id = uuid.uuid4().hex
+        self.exit_log = ExitLog(settings.exit_log, worker_id)
+        self._quarantine = Quarantine(decode_loop, follows_a_crash=self.exit_log.follows_a_crash)
+        self._dispatcher = Dispatcher(
+            settings, self._pool, self._catalogue, decode_loop, self._quarantine, tasks
+        )
         self._sessions: dict[ClientKey, Session] = {}
         # One connection can carry many clients, so connections share this limit.
         self._clients = SharedLimit(limits, "max_clients", "clients")
@@ -56,7 +64,7 @@ class Server:
         self._gpu_backends = devices.gpu_backends()
         self._device = devices.describe(devices.find_gpus())
         self._pulse = Pulse(
-            PROTOCOL_VERSION, uuid.uuid4().hex, limits.lease_seconds, limits.max_frame_bytes
+            PROTOCOL_VERSION, worker_id, limits.lease_seconds, limits.max_frame_bytes
         )
         self.ready = not settings.models
         self.stalled = False
@@ -98,6 +106,7 @@ class Server:
     def age(self, seconds: float) -> None:
         self._router.binding.mend()
         self._pool.expire()
+        self._quarantine.expire()
         for key, session in list(self._sessions.items()):
             session.age(seconds, self._limits.lease_seconds)
             if session.silent_seconds > self._limits.lease_seconds:
@@ -156,8 +165,10 @@ class Server:
             case m.CloseClient():
                 self._end_session(key)
                 call.reply(None)
-            case m.KeepAlive():
-                call.finish(m.Heartbeat(call.uuid, self._pulse))
+            case m.KeepAlive(content=asked):
+                stopped = bool(asked and asked.last_worker_id in self.exit_log.stopped_workers)
+                pulse = msgspec.structs.replace(self._pulse, last_worker_stopped=stopped)
+                call.finish(m.Heartbeat(call.uuid, pulse))
             case m.SetLogLevel(content=level):
                 session.log_level = level
                 self._apply_log_level()
