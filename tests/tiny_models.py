@@ -121,10 +121,11 @@ def write(
     return _finish(out, path, shapes, seed)
 
 
-def write_embedder(path, *, pooling="mean", context=512, seed=0):
+def write_embedder(path, *, pooling="mean", context=512, seed=0, labels=(), heads=()):
     """A BERT that takes one token for each ASCII character but spaces, between CLS and SEP.
 
     `pooling` is "mean", "cls", "last" or "none". With None, the file does not say.
+    A reranker has `labels`, and the `heads` "cls" and "cls.output".
     """
     control = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
     inner = string.ascii_lowercase + string.digits
@@ -139,6 +140,8 @@ def write_embedder(path, *, pooling="mean", context=512, seed=0):
     out.add_causal_attention(False)
     if pooling:
         out.add_pooling_type(gguf.PoolingType[pooling.upper()])
+    if labels:
+        out.add_classifier_output_labels(labels)
     out.add_tokenizer_model("bert")
     out.add_token_list(tokens)
     out.add_token_types(
@@ -157,6 +160,8 @@ def write_embedder(path, *, pooling="mean", context=512, seed=0):
     for layer in range(LAYERS):
         parts = _encoder_layer("attn_output", "attn_output_norm", "layer_output_norm")
         shapes |= {f"blk.{layer}.{name}": shape for name, shape in parts.items()}
+    widths = {"cls": WIDTH, "cls.output": len(labels) or 1}
+    shapes |= with_biases({name: (widths[name], WIDTH) for name in heads})
     # Were the tokens no louder than the positions and biases, all texts would be near neighbours.
     return _finish(out, path, shapes, seed, loud="token_embd.weight")
 

@@ -35,7 +35,7 @@ class Gpu:
         return f"{self.name} ({self.description})"
 
 
-def _call(name: str, returns: Any, *arguments: Any) -> Any:
+def call_ggml(name: str, returns: Any, *arguments: Any) -> Any:
     function = next(getattr(each, name) for each in _LIBRARIES if hasattr(each, name))
     function.restype = returns
     return function(*arguments)
@@ -43,16 +43,16 @@ def _call(name: str, returns: Any, *arguments: Any) -> Any:
 
 def find_gpus() -> list[Gpu]:
     gpus = []
-    for index in range(_call("ggml_backend_dev_count", ctypes.c_size_t)):
-        address = _call("ggml_backend_dev_get", ctypes.c_void_p, ctypes.c_size_t(index))
+    for index in range(call_ggml("ggml_backend_dev_count", ctypes.c_size_t)):
+        address = call_ggml("ggml_backend_dev_get", ctypes.c_void_p, ctypes.c_size_t(index))
         device = ctypes.c_void_p(address)
-        kind = _call("ggml_backend_dev_type", ctypes.c_int, device)
+        kind = call_ggml("ggml_backend_dev_type", ctypes.c_int, device)
         if kind not in (_DISCRETE, _INTEGRATED):
             continue
         free, total = ctypes.c_size_t(), ctypes.c_size_t()
-        _call("ggml_backend_dev_memory", None, device, ctypes.byref(free), ctypes.byref(total))
-        name = _call("ggml_backend_dev_name", ctypes.c_char_p, device).decode()
-        description = _call("ggml_backend_dev_description", ctypes.c_char_p, device).decode()
+        call_ggml("ggml_backend_dev_memory", None, device, ctypes.byref(free), ctypes.byref(total))
+        name = call_ggml("ggml_backend_dev_name", ctypes.c_char_p, device).decode()
+        description = call_ggml("ggml_backend_dev_description", ctypes.c_char_p, device).decode()
         gpus.append(Gpu(name, description, free.value, kind == _INTEGRATED, address))
     return gpus
 
@@ -66,8 +66,8 @@ def vendor(gpus: list[Gpu]) -> str:
 
 
 def largest_buffer(gpu: Gpu) -> int:
-    kind = _call("ggml_backend_dev_buffer_type", ctypes.c_void_p, ctypes.c_void_p(gpu.address))
-    most: int = _call("ggml_backend_buft_get_max_size", ctypes.c_size_t, ctypes.c_void_p(kind))
+    kind = call_ggml("ggml_backend_dev_buffer_type", ctypes.c_void_p, ctypes.c_void_p(gpu.address))
+    most: int = call_ggml("ggml_backend_buft_get_max_size", ctypes.c_size_t, ctypes.c_void_p(kind))
     return min(most, gpu.free_bytes)
 
 

@@ -36,9 +36,6 @@ class Encoder:
         self._pooling = native.llama_pooling_type(handle)
         self.width = native.llama_model_n_embd_out(weights.handle)
         self.cache_bytes = buffer_sizes("KV", heard.text).total()
-        if self._pooling == native.LLAMA_POOLING_TYPE_RANK:
-            self.close()
-            raise ModelLoadError("This is a reranking model, which gives scores and not embeddings")
 
     def encode(
         self, sequences: list[list[int]], pause: Callable[[], object]

@@ -13,12 +13,16 @@ from llama_cpp import llama_cpp as native
 from stoker_engine.backend.devices import describe, find_gpus, gpu_backends
 from stoker_engine.backend.native_log import Transcript, transcript
 from stoker_engine.backend.placement import Shape, choose_gpus, layers_that_fit
+from stoker_engine.backend.tensors import find_tensors
 from stoker_engine.backend.vocabulary import Vocabulary, metadata, own_normalising
 from stoker_protocol.errors import ModelLoadError
 from stoker_protocol.options import ChatOptions
 
 _FTYPE_GUESSED = 1024
 _BYTES_PER_VALUE = {"f32": 4, "f16": 2, "q8_0": 34 / 32, "q4_0": 18 / 32}
+_HEADS = ("cls.weight", "cls.output.weight")
+# These families' embedders have such a tensor too, as a projection or a remnant of pretraining.
+_NO_CLASSIFIER = {"modern-bert": _HEADS[0], "neo-bert": _HEADS[0], "qwen35": _HEADS[1]}
 
 
 class Weights:
@@ -44,6 +48,11 @@ class Weights:
         if native.llama_model_has_encoder(handle) or native.llama_model_is_diffusion(handle):
             self.close()
             raise ModelLoadError(f"{paths[0]} is not a model that generates text left to right")
+        try:
+            _refuse_classifier(handle, paths)
+        except ModelLoadError:
+            self.close()
+            raise
 
         offloaded = re.search(r"offloaded (\d+)/\d+ layers to GPU", heard.text)
         self.gpu_layers = int(offloaded[1]) if offloaded and gpus else 0
@@ -107,6 +116,26 @@ def shape_of(paths: Sequence[Path], options: ChatOptions) -> Shape:
     widths = [statistics.mean(map(int, re.findall(r"\d+", each))) for each in listed]
     per_token = sum(widths) * layers * _BYTES_PER_VALUE[options.kv_cache_type or "f16"]
     return Shape(weight_bytes, layers + 1, 0 if embeds else int(per_token), trained)
+
+
+def _refuse_classifier(handle: native.llama_model_p, paths: Sequence[Path]) -> None:
+    """Converters mark a reranker in different ways, and most leave its pooling type unset."""
+    family = metadata(handle, "general.architecture")
+    pooling = metadata(handle, f"{family}.pooling_type")
+    has_labels = bool(native.llama_model_cls_label(handle, 0))
+    heads = [each for each in _HEADS if has_labels or each != _NO_CLASSIFIER.get(family)]
+    if pooling == str(native.LLAMA_POOLING_TYPE_RANK):
+        mark = "the pooling type `rank`"
+    elif (has_labels or _embeds(handle)) and (found := find_tensors(paths, heads)):
+        mark = f"the classifier tensor `{min(found)}`"
+    elif has_labels and pooling in ("", "0"):  # Some embedders, which pool, have a dummy label.
+        mark = "classifier labels"
+    else:
+        return
+    raise ModelLoadError(
+        f"{paths[0]} is a reranker or classifier: it has {mark}. Such a model gives scores, not"
+        " embeddings or text, and Stoker cannot serve it."
+    )
 
 
 def _embeds(handle: native.llama_model_p) -> bool:
