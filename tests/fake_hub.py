@@ -17,9 +17,17 @@ class FakeHub(ThreadingHTTPServer):
         self.repos = {}
         self.revisions = {"main": COMMIT}
         self.downloads = []
+        self.connections = 0
         self.drop_after = None
         self.damage = False
+        self.stall = None
+        """Where an answer stops until the caller hangs up: listing, headers or body."""
+        self.stalled, self.hung_up = threading.Event(), threading.Event()
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
+
+    def get_request(self):
+        self.connections += 1
+        return super().get_request()
 
     def close(self):
         self.shutdown()
@@ -30,11 +38,15 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path = self.path.partition("?")[0]
         listing = re.fullmatch(r"/api/models/(.+)/revision/(.+)", path)
-        repo, name = (listing or re.fullmatch(r"/(.+)/resolve/\w+/(.+)", path)).groups()
+        if not (found := listing or re.fullmatch(r"/(.+)/resolve/\w+/(.+)", path)):
+            return self._send(404, b"", {})
+        repo, name = found.groups()
         if (files := self.server.repos.get(repo)) is None:
             return self._send(401, b"", {"X-Error-Code": "RepoNotFound"})
         if listing and name not in self.server.revisions:
             return self._send(404, b"", {"X-Error-Code": "RevisionNotFound"})
+        if self.command == "GET" and self.server.stall in (["listing"] if listing else ["headers"]):
+            return self._stall()
         if listing:
             siblings = [{"rfilename": each} for each in files]
             info = {"id": repo, "sha": self.server.revisions[name], "siblings": siblings}
@@ -44,9 +56,18 @@ class _Handler(BaseHTTPRequestHandler):
         if self.command == "GET":
             self.server.downloads.append((name, start))
         body = files[name][::-1] if self.server.damage else files[name]
+        if self.command == "GET" and self.server.stall == "body":
+            self._send(200, body, headers, len(body) // 2)
+            return self._stall()
         self._send(206 if start else 200, body[start:], headers, self.server.drop_after)
 
     do_HEAD = do_GET
+
+    def _stall(self):
+        self.server.stalled.set()
+        with suppress(ConnectionError):
+            self.rfile.read(1)
+        self.server.hung_up.set()
 
     def _send(self, status, body, headers, cut=None):
         self.send_response(status)

@@ -1,11 +1,14 @@
 """`generate`, the raw sequence, and the small request kinds, in Python and on the wire."""
 
+import asyncio
 import re
+from types import SimpleNamespace
 
 import anyio
 import pytest
 
 import stoker
+from stoker_engine.server.dialogue import ProgressText
 from tests.dialects import TOOLS
 from tests.kit import HELLO, chat, fold, kill, only, say
 from tests.tiny_models import END
@@ -73,6 +76,49 @@ def test_a_wrong_position_or_token_leaves_the_raw_sequence_alone(open_wire, endp
     assert 0 <= wire.call(kind, {"inputIds": [3], "position": 2}) <= END
     wire.call("resetChat")
     assert wire.error(kind, {"inputIds": [3], "position": 3})["details"] == {"position": 0}
+
+
+def test_a_generate_in_flight_does_not_undo_a_reset(client):
+    expected = client.generate("One", **LETTERS)
+    client.generate("Two", lambda _: client.reset_chat(), 5, **LETTERS)
+    assert (client.get_message(), rates(client.runtime_stats_text())) == ("", [0, 0])
+    assert client.generate("One", **LETTERS) == expected
+
+
+def test_a_forward_in_flight_does_not_undo_a_reset(client, models):
+    client.reload(models["dense"], temperature=0, ignore_eos=True)
+    expected = client.forward_tokens_and_sample([5])
+
+    async def race():
+        await asyncio.gather(
+            client.aio.forward_tokens_and_sample([9, 8, 7] * 50), client.aio.reset_chat()
+        )
+
+    asyncio.run(race())
+    assert client.forward_tokens_and_sample([5]) == expected
+
+
+def test_work_in_flight_does_not_undo_a_reset_on_the_wire(open_wire, endpoint, models):
+    wire, turn = open_wire(endpoint), {"input": "One", "streamInterval": 0, "genConfig": LETTERS}
+    wire.call("reload", {"modelId": models["dense"]})
+    wire.send("generate", turn)
+    wire.send("forwardTokensAndSample", {"inputIds": [1, 2]})
+    wire.send("resetChat")
+    replies = {each["uuid"]: each["content"] for each in (wire.receive() for _ in range(3))}
+    assert (wire.call("getMessage"), rates(wire.call("runtimeStatsText"))) == ("", [0, 0])
+    assert wire.call("generate", turn) == replies["u1"]
+    lost = wire.error("forwardTokensAndSample", {"inputIds": [3], "position": 2})
+    assert lost["details"] == {"position": 0}
+
+
+def test_the_progress_of_a_long_text_takes_linear_space():
+    sent, token = [], SimpleNamespace(text="x" * 100, part="content")
+    progress = ProgressText("u", 1, lambda each: sent.append(each.content))
+    for _ in range(5000):
+        progress.add(SimpleNamespace(choices=[SimpleNamespace(tokens=[token])]))
+    assert [each.step for each in sent[:160]] == [*range(1, 161)]
+    assert all(each.current_message == token.text * each.step for each in sent)
+    assert sum(len(each.current_message) for each in sent) <= 5000 * 2**14
 
 
 def test_tokens_agree_with_usage_and_come_back_as_text(client, open_wire, endpoint, models):

@@ -1,7 +1,10 @@
 import base64
+import json
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
+import psutil
 import pytest
 
 import stoker
@@ -63,7 +66,7 @@ def test_a_text_that_is_too_long_is_named_unless_it_may_be_cut(embedding):
     [
         ({"input": ["a", ""]}, r"input\[1\]` is empty"),
         ({"input": []}, "length"),
-        ({"input": [[1], [999]]}, "token id 999"),
+        ({"input": [[1], [999]]}, "token id 999.*check_embedding_ctx_length=False"),
         ({"input": ["a", 1]}, "mixes"),
         ({"input": ["a"] * 2049}, "2048"),
         ({"input": "a", "dimensions": 65}, "have 64"),
@@ -87,6 +90,54 @@ def test_a_model_does_only_its_own_work_unless_the_catalogue_says_so(client, mod
         vectors(client, "a", model="it")[0], abs=1e-3
     )
     client.unload("it")
+
+
+@pytest.mark.parametrize(
+    ("marks", "cause"),
+    [
+        ({"pooling": "rank"}, "pooling type `rank`"),
+        ({"pooling": None, "heads": ["cls", "cls.output"]}, "cls.output.weight"),
+        ({"pooling": "mean", "heads": ["cls.output"], "labels": ["no", "yes"]}, "cls.output"),
+        ({"pooling": "cls", "heads": ["cls"]}, "cls.weight"),
+        ({"pooling": None, "labels": ["LABEL_0"]}, "classifier labels"),
+    ],
+)
+def test_a_reranker_is_refused_however_it_is_marked(client, tmp_path, marks, cause):
+    path = tiny_models.write_embedder(tmp_path / "model.gguf", **marks)
+    with pytest.raises(stoker.ModelLoadError, match=f"is a reranker.*{cause}"):
+        vectors(client, model=path)
+
+
+def test_an_embedder_with_a_placeholder_label_is_no_reranker(embedding, tmp_path):
+    path = tiny_models.write_embedder(tmp_path / "model.gguf", labels=["LABEL_0"])
+    assert vectors(embedding, model=path) == pytest.approx(vectors(embedding))
+
+
+def test_a_rerankers_checkpoint_is_refused(client, tmp_path):
+    config = {"architectures": ["BertForSequenceClassification"]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(stoker.ModelLoadError, match=r"is a reranker.*BertForSequence"):
+        client.reload(tmp_path)
+
+
+def test_a_cancel_stops_the_computing(spawn):
+    client = spawn("embedder")
+    worker = psutil.Process(client.status().pid)
+
+    def seconds_for(texts, **keywords):
+        before = sum(worker.cpu_times()[:2])
+        with suppress(stoker.AbortedError):
+            vectors(client, texts, **keywords)
+        client.unload()  # The model leaves only once its computing has ended.
+        eventually(lambda: not client.status().models)
+        return sum(worker.cpu_times()[:2]) - before
+
+    def stop(progress):
+        if progress.stage == "prefill":
+            client.interrupt_generate()
+
+    cancelled = seconds_for(MANY * 2, on_progress=stop)
+    assert cancelled < seconds_for(MANY[:500])
 
 
 def test_a_large_batch_lets_a_chat_run_and_can_be_stopped(spawn, models):

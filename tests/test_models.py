@@ -1,6 +1,7 @@
 import hashlib
 import json
 import os
+import shutil
 from contextlib import closing
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from stoker_protocol.options import ChatOptions
 from tests import tiny_models
 from tests.fake_hub import COMMIT, FakeHub
 from tests.kit import ENDLESS, chat, eventually, fold, is_idle, take
+from tests.test_store import edit_in_place
 
 FIXED = {"seed": 1, "max_tokens": 20, "ignore_eos": True}
 
@@ -57,7 +59,7 @@ def test_a_damaged_model_is_named_and_harms_no_one(client, models, tmp_path, dam
     (path := tmp_path / "bad.gguf").write_bytes(damage(Path(models["dense"]).read_bytes()))
     with pytest.raises(stoker.ModelLoadError, match=f"bad.gguf.*{cause}"):
         client.reload(path)
-    assert fold(chat(client, **FIXED)).usage[1] == 20
+    assert fold(chat(client, model=models["dense"], **FIXED)).usage[1] == 20
 
 
 @pytest.mark.parametrize("name", ["/no/such.gguf", "nothing", "acme/absent", "a\0b", "x" * 4000])
@@ -120,6 +122,28 @@ def test_a_model_leaves_when_its_last_user_has_let_go(spawn, connect, models):
     stream.close()
     eventually(lambda: loaded(client) == [])
     assert fold(chat(client, **FIXED)).usage[1] == 20
+
+
+def test_a_model_that_differs_in_one_byte_is_another_model(spawn, models, tmp_path):
+    path = Path(tiny_models.write_embedder(tmp_path / "large.gguf", context=30_000))
+    client = spawn(None)
+    first = client.reload(path, context_window_size=64).digest
+    edit_in_place(path, 2**20 + 7)
+    second = client.reload(path, context_window_size=64).digest
+    assert (first != second, [each.digest for each in client.status().models]) == (True, [second])
+    edit_in_place(path, 2**20 + 7)  # The loaded model maps this file, so no reload is needed.
+    client.embeddings.create(input="a")
+    assert [each.digest for each in client.status().models] == [first]
+
+
+def test_a_second_copy_has_the_digest_of_the_file_as_it_is_now(spawn, connect, models, tmp_path):
+    path = shutil.copy(models["dense"], tmp_path / "a.gguf")
+    client = spawn(None)
+    client.reload(path, context_window_size=256)
+    expected = client.reload(models["hybrid"]).digest
+    os.replace(shutil.copy(models["hybrid"], tmp_path / "new"), path)
+    fold(chat(connect(client.endpoint), model=str(path), **FIXED))
+    assert [each.digest for each in client.status().models] == [expected, expected]
 
 
 def test_a_repository_is_downloaded_once_with_progress(spawn, hub, models):
@@ -187,6 +211,17 @@ def test_an_app_can_ask_pull_list_and_delete(hub, spawn, models, open_wire):
     eventually(lambda: is_idle(client))
     client.models.delete(asked.id)
     assert (client.models.list(), loaded(client)) == ([], [])
+
+
+def test_a_catalogue_is_limited_in_size_and_depth(client, models):
+    chain = [{"model_id": f"m{i}", "model": f"m{i + 1}"} for i in range(9_999)]
+    chain.append({"model_id": "m9999", "model": models["dense"]})
+    with pytest.raises(stoker.InvalidRequestError, match="10000"):
+        client.set_app_config({"model_list": [*chain, {"model_id": "more", "model": "m0"}]})
+    client.set_app_config({"model_list": chain})
+    assert fold(chat(client, model="m9968", **FIXED)) == fold(chat(client, **FIXED))
+    with pytest.raises(stoker.InvalidRequestError, match="more than 32 catalogue entries"):
+        client.reload("m0")
 
 
 def test_a_catalogue_entry_is_held_to_its_integrity_and_type(client, models):

@@ -128,7 +128,7 @@ def files_in(home, pattern="*"):
 
 
 def ids(store):
-    return [model.id for model in store.inventory()]
+    return [model.id for model in store.inventory() if model.stored]
 
 
 def sha256(data):
@@ -167,7 +167,8 @@ def test_a_stored_model_needs_no_hub(store, offline, hub):
         assert each.fetch("acme/tiny", quiet, sha256(Q4)) == files
         model = each.describe("acme/tiny")
         assert (model.stored, model.download_size, model.size) == (True, 0, len(Q4 + PROJECTOR))
-        assert (model.path, model.modified) == (str(files.paths[0]), max(files.modified) // 10**9)
+        modified = int(max(path.stat().st_mtime for path in files.loaded))
+        assert (model.path, model.modified) == (str(files.paths[0]), modified)
     with pytest.raises(ModelNotFoundError, match="offline"):
         offline.describe("acme/tiny:Q8_0")
 
@@ -189,7 +190,7 @@ def test_a_shared_projector_goes_with_its_last_model(store, home):
     store.fetch("acme/tiny", quiet, sha256(Q4))
     store.fetch("acme/tiny:Q8_0", quiet)
     store.delete("acme/tiny:Q4_K_M", quiet)
-    assert files_in(home) == ["main@Q8_0.json", "mmproj-F16.gguf", "tiny-Q8_0.gguf"]
+    assert files_in(home, "[mt]*") == ["main@Q8_0.json", "mmproj-F16.gguf", "tiny-Q8_0.gguf"]
     with pytest.raises(ModelNotFoundError, match=r"not in the store\. It has: acme/tiny:Q8_0"):
         store.delete("acme/tiny", quiet)
     store.delete("acme/tiny:Q8_0", quiet)
@@ -199,8 +200,11 @@ def test_a_shared_projector_goes_with_its_last_model(store, home):
 @pytest.mark.parametrize("name", ["acme/tiny", "acme/raw"])
 def test_an_unfinished_download_can_be_deleted(store, offline, checkpoint, home, name):
     cancel_midway(store, name)
-    assert files_in(home, "*.partial")
-    offline.delete(name, quiet)
+    [listed] = offline.inventory()
+    on_disk = sum(each.stat().st_size for each in home.rglob(f"{COMMIT}/**/*") if each.is_file())
+    assert (listed.stored, listed.path, listed.size) == (False, None, on_disk)
+    assert listed.download_size == pytest.approx(store.describe(name).download_size, abs=1000)
+    offline.delete(listed.id, quiet)
     assert files_in(home) == []
 
 
@@ -336,11 +340,62 @@ def test_a_checked_file_is_read_again_only_when_it_changes(store, home, tmp_path
     (own := tmp_path / "own.gguf").write_bytes(Q4)
     for name in ("acme/tiny", str(own)) * 2:
         Store(home, offline=False).fetch(name, quiet, hashlib.sha512(Q4).hexdigest().upper())
-    assert reads == [own]
+    assert [each for each in reads if each.suffix == ".gguf"] == [own]
     own.write_bytes(gguf(5, len(Q4)))
     os.utime(own, (1, 1))
     with pytest.raises(DownloadError, match="integrity"):
         store.fetch(str(own), quiet, sri("sha512", Q4))
+
+
+def edit_in_place(path, offset):
+    """Change one byte, and keep the size and the mtime."""
+    before = path.stat()
+    with path.open("rb+") as file:
+        file.seek(offset)
+        byte = file.read(1)[0]
+        file.seek(offset)
+        file.write(bytes([byte ^ 1]))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def test_the_digest_covers_every_byte_and_is_the_same_anywhere(offline, tmp_path):
+    (folder := tmp_path / "here").mkdir()
+    names = ["a-00001-of-00002.gguf", "a-00002-of-00002.gguf", "mmproj-a.gguf"]
+    for name in names:
+        (folder / name).write_bytes(gguf(name, 5_000_000))
+    digests = [offline.fetch(str(folder / names[0]), quiet).digest]
+    for name in names:
+        edit_in_place(folder / name, 2**20 + 7)
+        digests.append(offline.fetch(str(folder / names[1]), quiet).digest)
+    assert len(set(digests)) == 4
+    copy = shutil.copytree(folder, tmp_path / "there") / names[0]
+    elsewhere = Store(tmp_path / "home", offline=True).fetch(str(copy), quiet)
+    hashes = b"".join(hashlib.sha256((folder / name).read_bytes()).digest() for name in names)
+    assert elsewhere.digest == digests[-1] == hashlib.sha256(hashes).hexdigest()
+
+
+def test_a_digest_of_version_0_1_0_still_names_its_model(offline, tmp_path):
+    (own := tmp_path / "own.gguf").write_bytes(Q4)
+    released = hashlib.sha256(len(Q4).to_bytes(8) + Q4).hexdigest()
+    files = offline.fetch(str(own), quiet)
+    assert (files.has_digest(released), files.has_digest(files.digest)) == (True, True)
+    own.write_bytes(Q8)
+    assert not offline.fetch(str(own), quiet).has_digest(released)
+
+
+def test_a_long_hash_reports_progress_and_can_be_cancelled(offline, tmp_path):
+    (own := tmp_path / "own.gguf").write_bytes(b"GGUF")
+    os.truncate(own, 2**40)  # It is sparse, and would take minutes to read.
+    heard = []
+
+    def report(stage, done, total):
+        heard.append((stage, total))
+        if done:
+            raise AbortedError("Cancelled")
+
+    with pytest.raises(AbortedError):
+        offline.fetch(str(own), report)
+    assert heard[-1] == ("load", pytest.approx(2**40))
 
 
 def test_a_checkpoints_integrity_is_that_of_its_weights(store, checkpoint):
@@ -387,7 +442,7 @@ def test_a_projector_is_part_of_its_model_and_no_model_itself(store, checkpoint,
         plain = store.fetch(name, quiet)
         (projector := plain.paths[0].with_name("mmproj-imported-Q8_0.gguf")).write_bytes(PROJECTOR)
         files = store.fetch(name, quiet)
-        assert (files.paths, files.projector, len(files.modified)) == (plain.paths, projector, 2)
+        assert (files.paths, files.projector) == (plain.paths, projector)
         assert files.digest != plain.digest
         assert store.describe(name).vision
         with pytest.raises(ModelLoadError, match="projector, not a model"):

@@ -2,8 +2,10 @@
 
 import base64
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
+from msgspec import Raw
 from numpy.typing import NDArray
 
 from stoker_engine.backend.encoder import MAX_SEQUENCES, Encoder
@@ -12,6 +14,7 @@ from stoker_engine.baton import Baton
 from stoker_engine.model import Loaded
 from stoker_engine.store.files import ModelFiles
 from stoker_engine.store.report import Report
+from stoker_protocol.codec import Encoding
 from stoker_protocol.embeddings import (
     CreateEmbeddingResponse,
     Embedding,
@@ -28,6 +31,10 @@ from stoker_protocol.errors import (
 _DEFAULT_CONTEXT = 8192
 # Attention is computed between all of a batch's tokens, and on a CPU that soon outweighs batching.
 _TOKENS_IN_A_BATCH_ON_A_CPU = 256
+_FOREIGN_IDS = (
+    ". Token ids must be this model's own, so send text if they are another tokenizer's."
+    " LangChain's OpenAIEmbeddings sends tiktoken's unless `check_embedding_ctx_length=False`."
+)
 
 
 class Embedder(Loaded):
@@ -46,14 +53,24 @@ class Embedder(Loaded):
         self.memory_bytes += self._encoder.cache_bytes
 
     def embed(
-        self, request: EmbeddingRequest, name: str, size: int, cores: Baton, report: Report
+        self,
+        request: EmbeddingRequest,
+        name: str,
+        size: int,
+        cores: Baton,
+        encoding: Encoding | None,
+        report: Report,
     ) -> CreateEmbeddingResponse:
+        """With the reply's `encoding`, vectors are encoded here, and not on the event loop."""
         if (request.dimensions or 0) > (width := self._encoder.width):
             message = f"`dimensions` is {request.dimensions}, and this model's vectors have {width}"
             raise InvalidRequestError(message, param="dimensions", limit=width)
-        inputs = enumerate(request.inputs)
-        sequences = [self._tokens(at, each, size, request.truncate) for at, each in inputs]
-        total, done, vectors = sum(map(len, sequences)), 0, []
+        sequences: list[list[int]] = []
+        for index, given in enumerate(request.inputs):
+            if index:  # A cancel takes effect at a report. The total is not known yet.
+                report("prefill", 0, 0)
+            sequences.append(self._tokens(index, given, size, request.truncate))
+        total, done, data = sum(map(len, sequences)), 0, list[Embedding]()
 
         def pause() -> None:
             report("prefill", done, total)
@@ -62,9 +79,13 @@ class Embedder(Loaded):
         for batch in self._batches(sequences):
             report("prefill", done, total)
             with self._encoding, cores:  # Requests take turns by the batch.
-                vectors += [*self._encoder.encode(batch, pause)]
+                report("prefill", done, total)  # It may have been cancelled as it waited.
+                vectors = self._encoder.encode(batch, pause)
+            for vector in vectors:
+                value: Any = _finished(vector, request)
+                value = Raw(encoding.encode(value)) if encoding else value
+                data.append(Embedding(len(data), value))
             done += sum(map(len, batch))
-        data = [Embedding(at, _finished(each, request)) for at, each in enumerate(vectors)]
         return CreateEmbeddingResponse(name, data, EmbeddingUsage(total, total))
 
     def tokenize(self, text: str) -> list[int]:
@@ -75,7 +96,10 @@ class Embedder(Loaded):
         tokens = self.tokenize(given) if isinstance(given, str) and given else given
         if not tokens or isinstance(tokens, str):
             raise InvalidRequestError(f"`{param}` is empty", param=param, index=index)
-        self.vocabulary.check(tokens, param)
+        try:
+            self.vocabulary.check(tokens, param)
+        except InvalidRequestError as error:
+            raise InvalidRequestError(error.message + _FOREIGN_IDS, **error.details) from None
         if len(tokens) <= size:
             return tokens
         if truncate:  # The model pools at, or was trained with, the marker that ends a text.

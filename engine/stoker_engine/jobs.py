@@ -3,20 +3,21 @@
 import asyncio
 import threading
 import time
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
 from concurrent.futures import Future
-from contextlib import suppress
-from typing import Generic, TypeVar
+from contextlib import asynccontextmanager, suppress
+from typing import ClassVar, Generic, TypeVar
 
 import anyio
 
 from stoker_engine.store.report import Report
-from stoker_protocol.errors import AbortedError
+from stoker_protocol.errors import AbortedError, OverloadedError
 from stoker_protocol.results import Stage
 
 T = TypeVar("T")
 
 _REPORT_INTERVAL = 0.05
+_MOST_THREADS = 1024
 
 
 class Job(Generic[T]):
@@ -32,8 +33,10 @@ class Job(Generic[T]):
         """Any thread may call this. It is also where abandoned work stops."""
         if self.abandoned:
             raise AbortedError("No one waits for this any more")
+        if stage == "download" and (stage, completed, total) == self._last:
+            return  # A stalled download must not put off its client's timeout.
         now = time.monotonic()
-        is_news = self._last is None or self._last[0] != stage or completed == total
+        is_news = self._last is None or self._last[0] != stage or 0 < completed == total
         if is_news or now - self._reported_at > _REPORT_INTERVAL:
             self._last, self._reported_at = (stage, completed, total), now
             self._loop.call_soon_threadsafe(self._tell, stage, completed, total)
@@ -57,12 +60,15 @@ class Jobs(Generic[T]):
     def __init__(self) -> None:
         self._running: dict[Hashable, Job[T]] = {}
 
+    def find(self, key: Hashable) -> Job[T] | None:
+        job = self._running.get(key)
+        return job if job and not job.abandoned and not job.task.done() else None
+
     async def share(
         self, key: Hashable, work: Callable[[Job[T]], Awaitable[T]], report: Report
     ) -> T:
         """Join the job with this key, or start it."""
-        job = self._running.get(key)
-        if job is None or job.abandoned or job.task.done():
+        if (job := self.find(key)) is None:
             job = self._running[key] = Job(work)
             job.task.add_done_callback(lambda _: self._forget(key, job))
         return await job.wait(report)
@@ -74,6 +80,49 @@ class Jobs(Generic[T]):
             job.task.exception()  # Or asyncio logs the error of a job that everyone left.
 
 
+class ThreadQuota:
+    """Limits the threads that one client's requests hold. Further requests wait their turn."""
+
+    _taken: ClassVar[int] = 0
+    """By all clients together."""
+
+    def __init__(self, most: int) -> None:
+        self._free = asyncio.Semaphore(most)
+
+    @asynccontextmanager
+    async def slot(self) -> AsyncIterator[None]:
+        """For work whose thread ends soon after a cancel."""
+        await self._acquire()
+        try:
+            yield
+        finally:
+            self._release()
+
+    async def run(self, work: Callable[[], T]) -> T:
+        """If this is cancelled, the thread keeps its slot until the work ends."""
+
+        def on_done(done: asyncio.Future[T]) -> None:
+            self._release()
+            done.exception()  # Or asyncio logs an error that no one waits for.
+
+        await self._acquire()
+        running = asyncio.ensure_future(on_new_thread(work))
+        running.add_done_callback(on_done)
+        return await asyncio.shield(running)
+
+    async def _acquire(self) -> None:
+        await self._free.acquire()
+        if ThreadQuota._taken >= _MOST_THREADS:
+            self._free.release()
+            message = f"The limit of {_MOST_THREADS} threads for requests is reached"
+            raise OverloadedError(message, limit=_MOST_THREADS)
+        ThreadQuota._taken += 1
+
+    def _release(self) -> None:
+        ThreadQuota._taken -= 1
+        self._free.release()
+
+
 async def on_new_thread(work: Callable[[], T]) -> T:
     """The thread ends with its work.
 
@@ -81,6 +130,7 @@ async def on_new_thread(work: Callable[[], T]) -> T:
     when it has more threads than cores, which slows every later decode step.
     """
     outcome: Future[T] = Future()
+    outcome.set_running_or_notify_cancel()  # A cancel must leave it able to take the result.
 
     def run() -> None:
         try:

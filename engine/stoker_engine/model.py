@@ -117,8 +117,7 @@ class Model(Loaded):
         self.prompter = Prompter(weights.vocabulary, weights.chat_template, self.eyes)
         self.grammars = Grammars(weights.vocabulary)
         self.scheduler = Scheduler(self.context)
-        # The digest only samples the files, so their times guard against an edit that it misses.
-        content = (files.digest, files.modified, options.image_max_tokens)
+        content = (files.digest, options.image_max_tokens)
         layout = (self.context.cache_type, options.flash_attention, weights.device)
         self.state_format = repr((*content, *layout, self.context.version))
         """What a saved state must have in common with this model, to be restored into it."""

@@ -108,7 +108,7 @@ class CatalogueEntry(Struct, omit_defaults=True, forbid_unknown_fields=True):
 
 
 class AppConfig(Struct, forbid_unknown_fields=True):
-    model_list: list[CatalogueEntry]
+    model_list: Annotated[list[CatalogueEntry], Meta(max_length=10_000)]
 
     def __post_init__(self) -> None:
         seen = set()

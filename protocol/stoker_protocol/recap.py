@@ -7,6 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from stoker_protocol.completions import ChatChunkChoice, Chunk, Usage
+from stoker_protocol.names import Spellings
+
+_MOST_NAMES = 64
 
 
 @dataclass
@@ -18,6 +21,10 @@ class _Rate:
         if per_second:
             self.tokens += tokens
             self.seconds += tokens / per_second
+
+    @classmethod
+    def total(cls, rates: list["_Rate"]) -> "_Rate":
+        return cls(sum(each.tokens for each in rates), sum(each.seconds for each in rates))
 
     def __str__(self) -> str:
         return f"{self.tokens / self.seconds if self.seconds else 0:.4f} tokens/sec"
@@ -36,15 +43,18 @@ class _Record:
 
 
 class Recap:
-    def __init__(self) -> None:
+    def __init__(self, spellings: Spellings) -> None:
+        self._spellings = spellings
         self._records: dict[str | None, _Record] = {}
-        """By model. None is for all of them."""
+        """By the model's name as it was given, the latest last. None is for all of them."""
 
     def follow(self, model: str | None) -> Callable[[Chunk], None]:
         """Begin a new answer, and return what takes its chunks."""
         texts: list[str] = []
-        records = [self._records.setdefault(each, _Record()) for each in {model, None}]
-        for record in records:
+        records = {name: self._records.get(name, _Record()) for name in (model, None)}
+        others = [each for each in self._records.items() if each[0] not in records]
+        self._records = dict(others[-_MOST_NAMES:]) | records
+        for record in records.values():
             record.texts = texts
 
         def add(chunk: Chunk) -> None:
@@ -53,20 +63,28 @@ class Recap:
                 if text and choice.index == 0:
                     texts.append(text)
             if chunk.usage:
-                for record in records:
+                for record in records.values():
                     record.count(chunk.usage)
 
         return add
 
     def message(self, model: str | None) -> str:
-        return "".join(self._records.get(model, _Record()).texts)
+        records = self._records_of(model)
+        return "".join(records[-1].texts) if records else ""
 
     def stats(self, model: str | None) -> str:
-        record = self._records.get(model, _Record())
-        return f"prefill: {record.prefill}, decoding: {record.decoding}"
+        records = self._records_of(model)
+        prefill = _Rate.total([each.prefill for each in records])
+        return f"prefill: {prefill}, decoding: {_Rate.total([each.decoding for each in records])}"
 
     def reset(self, *, keep_stats: bool) -> None:
-        for record in self._records.values():
-            record.texts = []
-            if not keep_stats:
-                record.prefill, record.decoding = _Rate(), _Rate()
+        """An answer in flight keeps the old records, so nothing of it shows afterwards."""
+        kept = self._records.items() if keep_stats else ()
+        self._records = {name: _Record([], each.prefill, each.decoding) for name, each in kept}
+
+    def _records_of(self, model: str | None) -> list[_Record]:
+        def identify(name: str | None) -> str | None:
+            return name and self._spellings.identify(name)
+
+        key = identify(model)
+        return [each for name, each in self._records.items() if identify(name) == key]

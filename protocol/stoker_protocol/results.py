@@ -58,6 +58,10 @@ class ModelInfo(Camel):
     model_type: ModelType
     memory_bytes: int
     """Of its weights and its context."""
+    stored_id: str | None = None
+    """Its id in the store. A remote client is not told."""
+    aliases: list[str] = []
+    """In the reply to a `reload`, the canonical names that mean the same as `model_id`."""
 
 
 class Accepted(Camel):

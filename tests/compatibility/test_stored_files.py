@@ -2,6 +2,7 @@
 
 import json
 from contextlib import closing
+from unittest.mock import ANY
 
 import pytest
 import zmq
@@ -15,7 +16,22 @@ from tests.kit import HELLO, eventually
 def test_the_store_lists_and_runs_its_models_offline(files, recorded, spawn):
     client = spawn(None, offline=True)
     found = {each.id: read_model(client, each.id) for each in client.models.list()}
-    assert found == recorded("contents")["models"]
+    for name, expected in recorded("contents")["models"].items():
+        assert found.pop(name) == expected | {"digest": ANY}
+    assert not found
+
+
+def test_a_generation_resumes_under_its_released_digest(files, recorded, spawn, open_wire):
+    """Version 0.1.0's digest covered only samples of a model, so the digest itself has changed."""
+    wire = open_wire(spawn(None, offline=True).endpoint)
+    digests = {name: each["digest"] for name, each in recorded("contents")["models"].items()}
+    for name, own in digests.items():
+        for digest in set(digests.values()):
+            params = {"modelId": name, "request": {"prompt": "a"}, "resume": {"digest": digest}}
+            if digest == own:
+                assert wire.call("completionStreamInit", params)["modelId"] == name
+            else:
+                assert wire.error("completionStreamInit", params)["name"] == "ModelChangedError"
 
 
 def test_the_config_and_its_keys_start_a_server(files, connect):

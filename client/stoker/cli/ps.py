@@ -13,6 +13,7 @@ import stoker
 from stoker import places
 from stoker.cli import reach, terminal
 from stoker_protocol import messages as m
+from stoker_protocol.names import canonical_name
 from stoker_protocol.oversight import OpenRequest
 
 _FIRST_INTERVAL, _INTERVAL = 0.5, 1.0
@@ -117,8 +118,16 @@ def _models(models: list[stoker.ModelInfo]) -> list[tuple[object, ...]]:
     rows: list[tuple[object, ...]] = [("MODEL", "DEVICE", "MEMORY", "CONTEXT")]
     for each in models:
         device = f"{each.device}, {each.gpu_layers} layers" if each.gpu_layers else each.device
-        rows.append((each.model_id, device, terminal.size(each.memory_bytes), each.context_size))
+        rows.append((_title(each), device, terminal.size(each.memory_bytes), each.context_size))
     return rows
+
+
+def _title(model: stoker.ModelInfo) -> str:
+    """The id that `stoker ls` gives it, after any catalogue id that it was loaded by."""
+    stored = model.stored_id or model.model_id
+    if f"{canonical_name(stored)}:".startswith(f"{canonical_name(model.model_id)}:"):
+        return stored
+    return f"{model.model_id} ({stored})"
 
 
 def _requests(requests: list[OpenRequest]) -> list[tuple[object, ...]]:

@@ -4,7 +4,7 @@ import time
 
 import msgspec
 
-from stoker import ModelInfo, StoredModel, places
+from stoker import ModelInfo, StoredModel
 from stoker.cli import options, reach, terminal
 from stoker.cli.header import Header, read_header
 from stoker.cli.progress import ProgressDisplay
@@ -23,13 +23,13 @@ def pull(models: reach.Models, as_json: terminal.Json = False) -> None:
 
 
 def ls(as_json: terminal.Json = False) -> None:
-    """List the stored models."""
+    """List the stored models, and the unfinished downloads."""
     with reach.any_worker() as client:
         models = client.models.list()
     if as_json:
         return terminal.say_json(models)
-    rows = [(each.id, terminal.size(each.size), _age(each)) for each in models]
-    terminal.say(terminal.columns([("NAME", "SIZE", "MODIFIED"), *rows]))
+    rows = [(each.id, terminal.size(each.size), _age(each), _state(each)) for each in models]
+    terminal.say(terminal.columns([("NAME", "SIZE", "MODIFIED", "STATE"), *rows]))
 
 
 def show(
@@ -38,11 +38,9 @@ def show(
     """Describe a model, without downloading or loading it."""
     with reach.any_worker(offline=offline) as client:
         stored = client.models.retrieve(model)
-        names = {places.locate_model(model), stored.id, stored.path}
-        loaded = next((each for each in client.status().models if each.model_id in names), None)
     header = read_header(stored.path) if stored.path else None
     if as_json:
-        return terminal.say_json(msgspec.to_builtins(stored) | {"header": header, "loaded": loaded})
+        return terminal.say_json(msgspec.to_builtins(stored) | {"header": header})
     to_fetch = f"no, {terminal.size(stored.download_size)} to download"
     rows = [
         ("name", stored.id),
@@ -52,7 +50,7 @@ def show(
         ("modified", _age(stored)),
         ("vision", "yes" if stored.vision else "no"),
         ("fits in memory", "yes" if stored.fits else "no"),
-        ("loaded", _placement(loaded) if loaded else ""),
+        ("loaded", _placement(stored.loaded) if stored.loaded else ""),
     ]
     terminal.say(terminal.columns(row for row in rows if row[1]))
 
@@ -63,6 +61,12 @@ def rm(models: reach.Models) -> None:
         for name in models:
             client.models.delete(name)
             terminal.say(f"Deleted {name}")
+
+
+def _state(model: StoredModel) -> str:
+    if not model.stored:
+        return "unfinished"
+    return "loaded" if model.loaded else "stored"
 
 
 def _age(model: StoredModel) -> str:

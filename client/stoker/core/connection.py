@@ -17,6 +17,7 @@ from stoker.core.tasks import Load
 from stoker.core.wishes import Wishes
 from stoker.logs import log
 from stoker_protocol import messages as m
+from stoker_protocol.defaults import DefaultModel
 from stoker_protocol.errors import (
     AbortedError,
     InternalError,
@@ -28,6 +29,7 @@ from stoker_protocol.results import Thrown
 from stoker_protocol.settings import Address
 
 Event = Literal["lost", "back"]
+Default = Literal["chat", "embedding"]
 Summon = Callable[[Callable[[StokerError], object]], object]
 """Sees to it that a worker starts, or else tells why not."""
 
@@ -49,6 +51,8 @@ class Connection:
         self._timeout = timeout
         self._calls: dict[Call[Any], None] = {}
         self._awaited: dict[str, Call[Any]] = {}
+        self._held: dict[Call[Any], DefaultModel] = {}
+        """Calls that name no model, and wait for a `reload` that was made before them."""
         self._restoring: Load | None = None
         self._subscribers: list[tuple[Event, Callable[[], object]]] = []
         self._announcer: Courier | None = None
@@ -78,13 +82,16 @@ class Connection:
     def post(self, command: Command) -> None:
         self._inbox.post(command)
 
-    def submit(self, call: Call[Any]) -> None:
-        """Start a call. If the client has ended, the call gets the reason."""
+    def submit(self, call: Call[Any], default: Default | None = None) -> None:
+        """Start a call. If the client has ended, the call gets the reason.
+
+        A call that names no model says which `default` it takes.
+        """
         if os.getpid() != self._pid:
             return call.mailbox.close(AbortedError("A client cannot be used after a fork"))
         with self._ending:
             if self._end is None:
-                return self.post(partial(self.start, call))
+                return self.post(partial(self.start, call, default))
         call.abandon(self._end)
 
     def subscribe(self, event: Event, callback: Callable[[], object]) -> Callable[[], None]:
@@ -106,17 +113,21 @@ class Connection:
 
     # The rest runs on the I/O thread.
 
-    def start(self, call: Call[Any]) -> None:
+    def start(self, call: Call[Any], default: Default | None = None) -> None:
         if not call.ended:
             self._calls[call] = None
             call.on_start()
-            self.advance(call)
+            if default:
+                self._held[call] = self.wishes.defaults.model(embeds=default == "embedding")
+                self._release(call)
+            else:
+                self.advance(call)
 
     def advance(self, call: Call[Any]) -> None:
         if (
             self.online
             and call in self._calls
-            and not (call.asked or call.parked)
+            and not (call.asked or call.parked or call in self._held)
             and call.wants_reply
         ):
             request = call.next_request()
@@ -135,6 +146,18 @@ class Connection:
     def remove(self, call: Call[Any]) -> None:
         self.withdraw(call)
         self._calls.pop(call, None)
+        self._held.pop(call, None)
+        if isinstance(call, Load):
+            for each in list(self._held):
+                self._release(each)
+
+    def _release(self, call: Call[Any]) -> None:
+        """Send a held call once its model has loaded, or fail it as that load did."""
+        if (model := self._held.get(call)) and not model.pending:
+            del self._held[call]
+            if error := model.error:
+                call.end(error)
+            self.advance(call)
 
     @property
     def calls(self) -> list[Call[Any]]:
@@ -145,7 +168,8 @@ class Connection:
         """Neither restore this model nor finish loading it."""
         self.wishes.note_unloaded(model)
         for call in list(self._calls):
-            if isinstance(call, Load) and model in (None, *call.params.names):
+            names = call.params.names if isinstance(call, Load) else []
+            if any(model is None or self.wishes.is_same_model(model, each) for each in names):
                 call.interrupt()
 
     def on_response(self, response: m.WorkerResponse) -> None:
@@ -155,6 +179,9 @@ class Connection:
         match response:
             case m.InitProgressCallback(content=progress):
                 call.on_progress(progress)
+                for held in self._held if isinstance(call, Load) else ():
+                    held.waited = held.waited_offline = 0.0
+                    held.on_progress(progress)
             case m.Throw(content=Thrown(name="WorkerUnavailableError")):
                 self.withdraw(call)
                 call.on_turned_away()

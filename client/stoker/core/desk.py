@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import count
 from types import NoneType
 from typing import Any, TypeVar
 
 from stoker.core.arguments import callback, plain, plain_messages, request_body, seconds
 from stoker.core.call import Call, OnProgress, Question
-from stoker.core.connection import Connection
+from stoker.core.connection import Connection, Default
 from stoker.core.generation import Generation, Token
 from stoker.core.tasks import Forward, Load, ModelTask, Once, Task
 from stoker.keywords import ModelName
@@ -44,9 +45,8 @@ class Desk:
         timeout = seconds(fields.pop("timeout", None))
         body = request_body(fields, kind)
         body.model = self._locate(body.model)
-        return self._submit(
-            make(self.connection, body, wishes=self._wishes, timeout=timeout, **hooks)
-        )
+        generation = make(self.connection, body, wishes=self._wishes, timeout=timeout, **hooks)
+        return self._submit(generation, None if body.model else "chat")
 
     def generate_text(
         self,
@@ -56,23 +56,25 @@ class Desk:
         keywords: Mapping[str, Any],
     ) -> Call[str]:
         validate({"input": "", "streamInterval": interval}, m.GenerateParams)
-        request = generate_request(self._wishes.chat, plain_messages(given), keywords)
-        on_token, texts = callback("on_token", request.get("on_token")), list[str]()
+        memory, steps, text = self._wishes.memory, count(1), ""
+        request = generate_request(memory.chat, plain_messages(given), keywords)
+        on_token = callback("on_token", request.get("on_token"))
         on_message = callback("on_message", on_message)
 
-        def count(token: Token) -> None:
-            texts.append(token.text if token.part == "content" else "")
+        def follow(token: Token) -> None:
+            nonlocal text
+            text += token.text if token.part == "content" else ""
             if on_token:
                 on_token(token)
-            if on_message and interval and len(texts) % interval == 0:
-                on_message(GenerateProgress(len(texts), "".join(texts)))
+            if on_message and interval and (step := next(steps)) % interval == 0:
+                on_message(GenerateProgress(step, text))
 
         def finish(answer: ChatCompletion) -> str:
-            self._wishes.chat = with_answer(request, answer)
+            memory.chat = with_answer(request, answer)
             return answer.choices[0].message.content or ""
 
         generation = self.generate(
-            ChatCompletionRequest, request | {"on_token": count, "stream": None}
+            ChatCompletionRequest, request | {"on_token": follow, "stream": None}
         )
         generation.finish = finish
         return generation
@@ -97,7 +99,8 @@ class Desk:
         fields = {"inputIds": input_ids, "isPrefill": is_prefill, "modelId": self._locate(model)}
         params = validate(plain(fields), m.ForwardParams)
         asked = (m.ForwardTokensAndSample, params, int, seconds(timeout))
-        return self._submit(Forward(self.connection, self._wishes, *asked))
+        call = Forward(self.connection, self._wishes, *asked)
+        return self._submit(call, None if params.model_id else "chat")
 
     def embed(self, arguments: Mapping[str, Any]) -> Call[CreateEmbeddingResponse]:
         fields = dict(arguments)
@@ -172,7 +175,8 @@ class Desk:
 
     def interrupt_generate(self, stream_id: str | None) -> None:
         def interrupt() -> None:
-            for call in self.connection.calls:
+            # The latest first, as one that waits for a load would otherwise fail with that load.
+            for call in reversed(self.connection.calls):
                 if stream_id in (None, call.uuid):
                     call.interrupt()
 
@@ -207,7 +211,9 @@ class Desk:
         on_progress: object = None,
     ) -> Call[T]:
         asked = (kind, params, returns, seconds(timeout), callback("on_progress", on_progress))
-        return self._submit(ModelTask(self.connection, self._wishes, *asked))
+        default: Default = "embedding" if kind is m.Embed else "chat"
+        call = ModelTask[T](self.connection, self._wishes, *asked)
+        return self._submit(call, None if params.model_id else default)
 
     def _in_store(
         self,
@@ -220,8 +226,8 @@ class Desk:
         params, hook = m.StoreParams(self._name(model)), callback("on_progress", on_progress)
         return self._submit(Task(self.connection, kind, params, returns, seconds(timeout), hook))
 
-    def _submit(self, call: C) -> C:
-        self.connection.submit(call)
+    def _submit(self, call: C, default: Default | None = None) -> C:
+        self.connection.submit(call, default)
         return call
 
     def _locate(self, model: ModelName | None) -> str | None:

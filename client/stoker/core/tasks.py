@@ -10,7 +10,8 @@ import msgspec
 from stoker.core.call import Line, OnProgress, Question, Work
 from stoker.core.wishes import Wishes
 from stoker_protocol import messages as m
-from stoker_protocol.errors import StateLostError, StokerError, WorkerUnavailableError
+from stoker_protocol.defaults import Attempt
+from stoker_protocol.errors import AbortedError, StateLostError, StokerError, WorkerUnavailableError
 from stoker_protocol.results import ModelInfo
 
 T = TypeVar("T")
@@ -64,8 +65,11 @@ class ModelTask(Task[T]):
         self._wishes = wishes
 
     def on_start(self) -> None:
-        pinned = self._wishes.pin(self.params.model_id, embeds=self._kind is m.Embed)
-        self.params.model_id, self.params.chat_opts = pinned()
+        self._pin = self._wishes.pin(self.params.model_id, embeds=self._kind is m.Embed)
+
+    def next_request(self) -> m.Request:
+        self.params.model_id, self.params.chat_opts = self._pin()
+        return super().next_request()
 
 
 class Load(Task[Any]):
@@ -81,12 +85,23 @@ class Load(Task[Any]):
         returns = list[ModelInfo] if isinstance(params.model_id, list) else ModelInfo
         super().__init__(line, m.Reload, params, returns, timeout, on_progress)
         self._wishes = wishes
+        self._attempt: Attempt | None = None
+
+    def on_start(self) -> None:
+        if self._wishes:
+            self._attempt = self._wishes.defaults.begin(self.params.names)
+
+    def end(self, error: StokerError | None = None) -> None:
+        if self._wishes and self._attempt:
+            self._wishes.defaults.fail(self._attempt, error or AbortedError("It was cancelled"))
+        super().end(error)
 
     def _note(self, answer: Any) -> None:
-        infos = answer if isinstance(answer, list) else [answer]
-        for (name, options), info in zip(self.params.models, infos, strict=True):
-            if self._wishes:
-                self._wishes.note_loaded(name, options, embeds=info.model_type == "embedding")
+        if self._wishes and self._attempt:
+            infos = answer if isinstance(answer, list) else [answer]
+            for (_, options), info in zip(self.params.models, infos, strict=True):
+                self._wishes.note_loaded(options, info)
+            self._wishes.defaults.succeed(self._attempt, infos)
 
 
 class Forward(ModelTask[int]):
@@ -94,16 +109,27 @@ class Forward(ModelTask[int]):
 
     def on_start(self) -> None:
         super().on_start()
-        self.params.position = len(self._wishes.tokens)
-        self._whole = [*self._wishes.tokens, *self.params.input_ids]
+        self._memory = self._wishes.memory
+        self.params.position = len(self._memory.tokens)
+        self._whole = [*self._memory.tokens, *self.params.input_ids]
 
     def on_throw(self, error: StokerError) -> None:
         if not isinstance(error, StateLostError):
             return self.end(error)
         self.params.position, self.params.input_ids = 0, self._whole
+        self._end_if_reset()
+
+    def on_back(self, *, new_worker: bool) -> None:
+        super().on_back(new_worker=new_worker)
+        self._end_if_reset()
+
+    def _end_if_reset(self) -> None:
+        """Sent again, it would put the old sequence back in the worker."""
+        if self._memory is not self._wishes.memory:
+            self.end(AbortedError("`reset_chat` has cleared this call's sequence"))
 
     def _note(self, answer: int) -> None:
-        self._wishes.tokens = self._whole
+        self._memory.tokens = self._whole
 
 
 class Once(Task[T]):

@@ -4,18 +4,19 @@ import asyncio
 import importlib
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from stoker_engine.jobs import on_new_thread
+from stoker_engine.jobs import ThreadQuota
 from stoker_engine.logs import log
 from stoker_engine.output.sampler import Floats
 from stoker_engine.plugins import captions
 from stoker_protocol.errors import ConfigError, InvalidRequestError, PluginError, StokerError
+from stoker_protocol.names import canonical_name
 from stoker_protocol.plugins import Engine, LogitProcessor
 from stoker_protocol.settings import Plugin
 
@@ -23,7 +24,10 @@ Factory = Callable[[], LogitProcessor]
 
 
 class Plugins:
-    def __init__(self, plugins: list[Plugin]) -> None:
+    def __init__(
+        self, plugins: list[Plugin], aliases_of: Callable[[str], Container[str]] = lambda _: ()
+    ) -> None:
+        self._aliases_of = aliases_of
         self._handlers: dict[str, Callable[[Any], object]] = {}
         self._engines: dict[str, Engine] = {}
         self._factories: list[tuple[Factory, str | None]] = []
@@ -40,20 +44,25 @@ class Plugins:
     def add_engine(self, name: str, engine: Engine) -> None:
         _add(self._engines, name, engine)
 
-    async def handle(self, name: str, message: object) -> object:
+    async def handle(self, name: str, message: object, threads: ThreadQuota) -> object:
         handler = _find(self._handlers, name, "requestName")
         with blamed_on(f"The handler {name}"):
             if inspect.iscoroutinefunction(handler):
                 return await handler(message)
-            return await on_new_thread(partial(handler, message))
+            return await threads.run(partial(handler, message))
 
     def engine(self, name: str) -> Engine:
         engine: Engine = _find(self._engines, name, "engine")
         return engine
 
     def processors(self, *names: str) -> list[LogitProcessor]:
-        """New ones, for a model that has these names."""
-        return [_Guarded(make) for make, model in self._factories if model in (None, *names)]
+        """New ones, for a model that has these catalogue ids and, last, this name."""
+        aliases = self._aliases_of(names[-1]) if self._factories and names else ()
+        return [
+            _Guarded(make)
+            for make, model in self._factories
+            if model is None or model in names or canonical_name(model) in aliases
+        ]
 
     def _load(self, plugin: Plugin) -> None:
         if plugin.folder and plugin.folder not in sys.path:

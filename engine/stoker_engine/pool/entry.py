@@ -2,11 +2,17 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from stoker_engine.jobs import ThreadQuota
 from stoker_engine.model import Loaded
+from stoker_engine.store.files import ModelFiles
+from stoker_protocol.names import canonical_name
 from stoker_protocol.options import ChatOptions, ModelType
+from stoker_protocol.results import ModelInfo
+
+_MOST_SOURCES = 256
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,10 @@ class Wanted:
     composition: Composition | None = None
     aliases: tuple[str, ...] = ()
     """The catalogue ids that led from `name` to `source`."""
+    remote: bool = False
+    """A remote client is not told where a model's files are."""
+    threads: ThreadQuota | None = None
+    """Its client's, for finding and fetching the files."""
 
     @property
     def embeds(self) -> bool:
@@ -41,9 +51,13 @@ class Wanted:
 @dataclass(eq=False)
 class Entry:
     model: Loaded
-    name: str
-    sources: set[str]
+    wanted: Wanted
+    """The request that it is listed under."""
+    files: ModelFiles
+    """The model's files as they were last looked up, with their present names and times."""
     load_seconds: float
+    sources: set[str] = field(default_factory=set)
+    """The names that it has been asked for by, which need no lookup while it is loaded."""
     users: int = 0
     """Requests that are using it now."""
     owners: dict[object, ChatOptions] = field(default_factory=dict)
@@ -58,6 +72,23 @@ class Entry:
     """Loads that wait for its memory, and meanwhile keep new requests off it."""
     yielders: set[Callable[[], object]] = field(default_factory=set)
     """Each asks one of its users to let go, if that can be replayed and no one is reading it."""
+
+    @property
+    def name(self) -> str:
+        return self.wanted.name
+
+    def describe(self) -> ModelInfo:
+        info = self.model.describe(self.name)
+        info.stored_id = None if self.wanted.remote else self.files.id
+        return info
+
+    def is_called(self, source: str) -> bool:
+        return source in self.sources or canonical_name(source) in self.files.aliases
+
+    def note_source(self, source: str, files: ModelFiles) -> None:
+        if len(self.sources) < _MOST_SOURCES:
+            self.sources.add(source)
+        self.files = replace(files, aliases=files.aliases | self.files.aliases)
 
     @property
     def pinned(self) -> bool:

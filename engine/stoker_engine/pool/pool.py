@@ -3,7 +3,8 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import ExitStack, asynccontextmanager, closing
+from contextlib import ExitStack, asynccontextmanager, closing, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -51,7 +52,27 @@ class ModelPool:
         self._loading = anyio.Lock()
 
     def describe(self) -> list[ModelInfo]:
-        return [entry.model.describe(entry.name) for entry in self._entries]
+        return [entry.describe() for entry in self._entries]
+
+    def describe_copy(self, path: Path) -> ModelInfo | None:
+        """The newest loaded copy of the model in this file, whose path has no links."""
+        copies = (each for each in reversed(self._entries) if each.files.paths[0] == path)
+        return next((each.describe() for each in copies), None)
+
+    def aliases_of(self, source: str) -> frozenset[str]:
+        """The canonical names of the loaded model that was asked for so. Any thread may ask."""
+        found = (each.files.aliases for each in list(self._entries) if each.is_called(source))
+        return next(found, frozenset())
+
+    def relabel(self, retired: set[str], offered: list[Wanted]) -> None:
+        """List each model under the operator's present id for it, and none under a retired id."""
+        for entry in self._entries:
+            own = [each for each in offered if self._find(entry.files, each) is entry]
+            own = [each for each in own if each.source in entry.sources]
+            if own and entry.name not in (each.name for each in own):
+                entry.wanted = own[0]
+            elif not own and entry.name in retired and not entry.wanted.remote:
+                entry.wanted = replace(entry.wanted, name=entry.files.id)
 
     def could_hold(self, need: Need) -> bool:
         """Whether a model would fit, once those that are not pinned had left."""
@@ -65,13 +86,19 @@ class ModelPool:
         """Find, download or import the files. `look_again` notices that a loaded file changed."""
         known = [entry for entry in self._entries if wanted.source in entry.sources]
         if known and not look_again and not wanted.integrity:
-            return known[-1].model.files
+            files = known[-1].files
+            # Another copy would be read from the files as they are now.
+            if self._find(files, wanted) and not files.were_edited_in_place():
+                return files
 
         async def work(job: Job[ModelFiles]) -> ModelFiles:
             fetch = partial(self.store.fetch, wanted.source, job.report, wanted.integrity)
             return await on_new_thread(fetch)
 
-        return await self._fetches.share((wanted.source, wanted.integrity), work, report)
+        key = (wanted.source, wanted.integrity)
+        quota = None if self._fetches.find(key) else wanted.threads
+        async with quota.slot() if quota else nullcontext():
+            return await self._fetches.share(key, work, report)
 
     @asynccontextmanager
     async def use(
@@ -104,9 +131,12 @@ class ModelPool:
             for warning in entry.model.describe(wanted.name, wanted.options).warnings:
                 log.warning("%s: %s", wanted.name, warning)
         for other in self._entries:
-            if other.model.files != files:
-                other.sources.discard(wanted.source)
-        entry.sources.add(wanted.source)
+            if other.files != files and wanted.source in other.sources:
+                other.sources.remove(wanted.source)
+                if announce and not other.sources:  # As when a link points to a new model.
+                    entry.owners = other.owners | entry.owners
+                    other.owners, other.unwanted = {}, True
+        entry.note_source(wanted.source, files)
         # Only a reload takes back a pin or a time to live.
         entry.owners[owner] = with_defaults(options, None if reloading else entry.owners.get(owner))
         entry.yielders.add(let_go)
@@ -123,7 +153,7 @@ class ModelPool:
     def unload(self, owner: object, source: str | None) -> None:
         """The model goes once no request uses it and no other client holds it."""
         for entry in self._entries:
-            if source in entry.sources or (source is None and owner in entry.owners):
+            if owner in entry.owners if source is None else entry.is_called(source):
                 entry.unwanted = True
                 entry.owners.pop(owner, None)
         self._collect()
@@ -140,13 +170,12 @@ class ModelPool:
             raise InvalidRequestError(f"{needed.name} is {'in use' if needed.users else 'pinned'}")
         await self._remove(copies)
 
-    async def dismiss(self, name: str, source: str, path: Path | None) -> int:
+    async def dismiss(self, name: str, source: str) -> int:
         """Free a model whoever holds it, once no request uses it. Returns how many still do."""
-        copies = [
-            each
-            for each in self._entries
-            if each.name == name or source in each.sources or each.model.files.paths[0] == path
-        ]
+        named = {
+            each.files for each in self._entries if each.name == name or each.is_called(source)
+        }
+        copies = [each for each in self._entries if each.files in named]
         if not copies:
             raise ModelNotFoundError(f"{name} is not loaded")
         for each in copies:
@@ -203,7 +232,7 @@ class ModelPool:
         model = await on_new_thread(partial(self._open, wanted, files, room, job))
         if job.abandoned:
             return await on_new_thread(model.close)
-        self._entries.append(Entry(model, wanted.name, {wanted.source}, time.monotonic() - began))
+        self._entries.append(Entry(model, wanted, files, time.monotonic() - began, {wanted.source}))
         self._decode_loop.counters.loads += 1
         self._collect()
         info = model.describe(wanted.name)
@@ -222,6 +251,9 @@ class ModelPool:
             weights = on_failure.enter_context(
                 closing(Weights(files.paths, wanted.load_options, keep_going))
             )
+            fetch_again = partial(self.store.fetch, wanted.source, job.report, wanted.integrity)
+            if not files.are_unchanged() and fetch_again() != files:
+                raise ModelLoadError(f"{wanted.name} changed while it was being loaded. Try again.")
             embeds = weights.embeds or wanted.embeds
             model = (
                 Embedder(files, weights, threads)

@@ -40,7 +40,7 @@ class Call:
         self, router: Router, peer: Peer, frame: bytes, uuid: str, open_calls: set["Call"]
     ) -> None:
         self._router = router
-        self._encoding = Encoding.of(frame)
+        self.encoding = Encoding.of(frame)
         self._open_calls = open_calls
         self.peer = peer
         self.uuid = uuid
@@ -57,7 +57,7 @@ class Call:
 
     def finish(self, response: Response) -> None:
         if self in self._open_calls:
-            self._router.send(self.peer, self._encoding.encode(response))
+            self._router.send(self.peer, self.encoding.encode(response))
             self._open_calls.remove(self)
 
     def report(self, progress: Progress) -> None:
@@ -68,7 +68,7 @@ class Call:
 
     def tell(self, news: Response, *, droppable: bool) -> None:
         if self in self._open_calls:
-            self._router.send(self.peer, self._encoding.encode(news), droppable=droppable)
+            self._router.send(self.peer, self.encoding.encode(news), droppable=droppable)
 
 
 class Relay(NamedTuple):
@@ -80,10 +80,6 @@ class Relay(NamedTuple):
     reply: Callable[[Any], object]
     fail: Callable[[StokerError], object]
     report: Callable[[Progress], object]
-
-    @classmethod
-    def of(cls, call: Call, reply: Callable[[Any], object]) -> "Relay":
-        return cls(call.uuid, call.size, call.received, reply, call.fail, call.report)
 
 
 Asker = Call | Relay

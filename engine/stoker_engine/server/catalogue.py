@@ -4,8 +4,12 @@ from dataclasses import replace
 
 from stoker_engine.pool.entry import Composition, Wanted
 from stoker_engine.server.session import Session
+from stoker_protocol.defaults import DefaultModel
 from stoker_protocol.errors import AccessDeniedError, InvalidRequestError, ModelNotFoundError
+from stoker_protocol.names import canonical_name
 from stoker_protocol.options import CatalogueEntry, ChatOptions, with_defaults
+
+_LONGEST_CHAIN = 32
 
 
 class Catalogue:
@@ -14,22 +18,25 @@ class Catalogue:
         self.remote = remote
         self.embedders: set[str] = set()
         """The operator's models that have turned out to make embeddings."""
+        self.aliases: dict[str, CatalogueEntry] = {}
+        """The operator's entries, by the canonical names of the models that they have loaded."""
 
     def adopt(self, other: "Catalogue") -> None:
         self.entries, self.embedders = other.entries, other.embedders
+        self.aliases = other.aliases
 
     def resolve(
         self,
         session: Session,
         name: str | None,
         options: ChatOptions | None,
-        *,
-        embeds: bool = False,
+        default: DefaultModel | None = None,
     ) -> Wanted:
         """A client's own catalogue is read first, and may point into the operator's."""
-        name = name or self._default(session, embeds)
-        options = options or session.expected.get(name) or ChatOptions()
-        wanted = _follow(Wanted(name, name, options, options), session.catalogue, operator=False)
+        name = name or self._default(session, default or session.defaults.model(embeds=False))
+        options = options or self._expected(session, name)
+        wanted = Wanted(name, name, options, options, threads=session.store_threads)
+        wanted = _follow(wanted, session.catalogue, operator=False)
         if not self.remote:
             return self._named_by_operator(wanted)
         if (entry := self._entry_for(wanted.source)) is None:
@@ -60,35 +67,57 @@ class Catalogue:
 
     def _named_by_operator(self, wanted: Wanted) -> Wanted:
         entry = self._entry_for(wanted.source)
-        wanted = replace(wanted, source=entry.model_id) if entry else wanted
+        source = entry.model_id if entry else wanted.source
+        wanted = replace(wanted, source=source, remote=self.remote)
         return _follow(wanted, self.entries, operator=True)
 
-    def _default(self, session: Session, embeds: bool) -> str:
-        offered = (name for name in self.entries if (name in self.embedders) == embeds)
-        if name := session.defaults.get(embeds) or next(offered, session.defaults.get(not embeds)):
+    def is_id(self, session: Session, name: str) -> bool:
+        """An id has options of its own, so it is no mere spelling of its model's name."""
+        entry = session.catalogue.get(name) or self.entries.get(name)
+        return entry is not None and (
+            entry.source != name or bool(entry.engine or entry.chat_model)
+        )
+
+    def _expected(self, session: Session, name: str) -> ChatOptions:
+        """The options of the client's last reload of this model, by any spelling."""
+        reloaded_as = name if self.is_id(session, name) else session.spellings.resolve(name)
+        return session.expected.get(reloaded_as) or ChatOptions()
+
+    def _default(self, session: Session, default: DefaultModel) -> str:
+        if error := default.error:
+            raise error
+        offered = (name for name in self.entries if (name in self.embedders) == default.embeds)
+        other = session.defaults.model(embeds=not default.embeds).name
+        if name := default.name or next(offered, other):
             return name
-        kind = "embedding model" if embeds else "model"
+        kind = "embedding model" if default.embeds else "model"
         raise ModelNotFoundError(f"No {kind} is named. Pass `model`, or call `reload` first.")
 
     def _entry_for(self, name: str) -> CatalogueEntry | None:
         plain = (each for each in self.entries.values() if each.model == name and not each.engine)
-        return self.entries.get(name) or next(plain, None)
+        if (entry := self.entries.get(name) or next(plain, None)) or not self.aliases:
+            return entry
+        return self.aliases.get(canonical_name(name, follow_paths=not self.remote))
 
 
 def _follow(wanted: Wanted, entries: dict[str, CatalogueEntry], *, operator: bool) -> Wanted:
     """An entry's model may be another entry's id. The nearer entry wins where both speak."""
-    unread = dict(entries)
-    while entry := unread.pop(wanted.source, None):
+    followed: set[str] = set()
+    while wanted.source not in followed and (entry := entries.get(wanted.source)):
+        if len(followed) == _LONGEST_CHAIN:
+            message = f"{wanted.name} leads through more than {_LONGEST_CHAIN} catalogue entries"
+            raise InvalidRequestError(message, param="model", limit=_LONGEST_CHAIN)
+        followed.add(entry.model_id)
         options = with_defaults(wanted.options, entry.overrides)
-        wanted = Wanted(
-            wanted.name,
-            entry.source,
-            options,
-            options,
-            wanted.type or entry.model_type,
-            wanted.integrity or entry.integrity,
-            wanted.composition or _composition(entry, operator),
-            (*wanted.aliases, entry.model_id),
+        wanted = replace(
+            wanted,
+            source=entry.source,
+            options=options,
+            load_options=options,
+            type=wanted.type or entry.model_type,
+            integrity=wanted.integrity or entry.integrity,
+            composition=wanted.composition or _composition(entry, operator),
+            aliases=(*wanted.aliases, entry.model_id),
         )
     return wanted
 

@@ -1,12 +1,14 @@
 """The request kinds that carry on from a client's earlier ones: its chat, and its raw sequence."""
 
-from itertools import count
+from collections.abc import Callable
+from functools import partial
+from io import StringIO
 
 from stoker_engine.plugins.registry import Plugins
 from stoker_engine.pool.entry import Wanted
-from stoker_engine.server.call import Call, Relay
 from stoker_engine.server.pipeline import Pipeline
-from stoker_engine.server.session import Session
+from stoker_engine.server.repeats import Exchange
+from stoker_engine.server.session import Memory, Session
 from stoker_protocol.codec import validate
 from stoker_protocol.completions import ChatCompletion, Chunk, Completion
 from stoker_protocol.errors import AbortedError, StateLostError
@@ -16,6 +18,7 @@ from stoker_protocol.messages import (
     GenerateProgressCallback,
     Resume,
 )
+from stoker_protocol.plugins import LogitProcessor
 from stoker_protocol.requests import (
     ChatCompletionRequest,
     CompletionRequest,
@@ -25,49 +28,59 @@ from stoker_protocol.requests import (
 )
 from stoker_protocol.results import GenerateProgress
 
+_PROGRESS_CHARACTERS_PER_TOKEN = 2**14
+_MOST_MODELS_WITH_PROCESSORS = 64
+
 
 class Dialogue:
+    """Each request has the `memory` that its client had when the request arrived."""
+
     def __init__(self, pipeline: Pipeline, plugins: Plugins) -> None:
         self._pipeline, self._plugins = pipeline, plugins
 
     def generate(
-        self, session: Session, call: Call, params: GenerateParams, wanted: Wanted
+        self,
+        session: Session,
+        memory: Memory,
+        call: Exchange,
+        params: GenerateParams,
+        wanted: Wanted,
     ) -> None:
-        asked = generate_request(session.memory.chat, params.input, params.gen_config or {})
-        body, memory = validate(without_noise(asked), ChatCompletionRequest), session.memory
-        steps, texts = count(1), list[str]()
-
-        def on_chunk(chunk: Chunk) -> None:
-            for token in (token for choice in chunk.choices for token in choice.tokens):
-                texts.append(token.text if token.part == "content" else "")
-                if params.stream_interval and (step := next(steps)) % params.stream_interval == 0:
-                    progress = GenerateProgress(step, "".join(texts))
-                    call.tell(GenerateProgressCallback(call.uuid, progress), droppable=True)
+        asked = generate_request(memory.chat, params.input, params.gen_config or {})
+        body = validate(without_noise(asked), ChatCompletionRequest)
 
         def finish(answer: ChatCompletion) -> None:
             memory.chat = with_answer(asked, answer)
             call.reply(answer.choices[0].message.content or "")
 
         resume = Resume(crashes=params.crashes)
-        stream = self._pipeline.generate(session, Relay.of(call, finish), body, wanted, resume)
-        stream.observers += [session.recap.follow(wanted.name), on_chunk]
+        stream = self._pipeline.generate(session, call.relay(finish), body, wanted, resume)
+        if memory is session.memory:
+            stream.observers.append(session.recap.follow(wanted.name))
+        if params.stream_interval:
+            stream.observers.append(ProgressText(call.uuid, params.stream_interval, call.tell).add)
 
-    def forward(self, session: Session, call: Call, params: ForwardParams, wanted: Wanted) -> None:
+    def forward(
+        self,
+        session: Session,
+        memory: Memory,
+        call: Exchange,
+        params: ForwardParams,
+        wanted: Wanted,
+    ) -> None:
         """The prefix cache holds the sequence's state, so this is a completion of one token."""
-        memory, sampled = session.memory, list[int]()
         if params.position not in (None, 0, held := len(memory.tokens)):
             message = f"`position` is {params.position}, and this worker has {held} tokens"
             raise StateLostError(message, position=held)
         tokens = [*([] if params.position == 0 else memory.tokens), *params.input_ids]
-        if wanted.name not in memory.processors:
-            memory.processors[wanted.name] = self._plugins.processors(
-                *wanted.aliases, wanted.source
-            )
+        name, sampled = session.spellings.identify(wanted.name), list[int]()
+        memory.forwards = number = memory.forwards + 1
 
         def finish(_: Completion) -> None:
             if not sampled:
                 return call.fail(AbortedError("The call was interrupted"))
-            memory.tokens = tokens
+            if number > memory.latest_forward:
+                memory.tokens, memory.latest_forward = tokens, number
             call.reply(sampled[0])
 
         seed = wanted.options.seed
@@ -75,12 +88,41 @@ class Dialogue:
         body.seed = None if seed is None else seed // 2 + len(tokens)  # A new draw for each token.
         stream = self._pipeline.generate(
             session,
-            Relay.of(call, finish),
+            call.relay(finish),
             body,
             wanted,
             Resume(crashes=params.crashes),
-            processors=lambda: memory.processors[wanted.name],
+            processors=partial(self._processors, memory, name, wanted),
         )
         stream.observers.append(
             lambda chunk: sampled.extend(t.id for choice in chunk.choices for t in choice.tokens)
         )
+
+    def _processors(self, memory: Memory, name: str, wanted: Wanted) -> list[LogitProcessor]:
+        """This runs on a preparation thread, once the model is loaded."""
+        if (known := memory.processors.get(name)) is None:
+            known = self._plugins.processors(*wanted.aliases, wanted.source)
+            kept = list(memory.processors.items())[-_MOST_MODELS_WITH_PROCESSORS:]
+            memory.processors = dict(kept) | {name: known}
+        return known
+
+
+class ProgressText:
+    """Sends `generate`'s text so far. Each message has all of it, so a long one goes less often."""
+
+    def __init__(
+        self, uuid: str, interval: int, send: Callable[[GenerateProgressCallback], object]
+    ) -> None:
+        self._uuid, self._interval, self._send = uuid, interval, send
+        self._text = StringIO()
+        self._step = self._sent_at = 0
+
+    def add(self, chunk: Chunk) -> None:
+        for token in (token for choice in chunk.choices for token in choice.tokens):
+            self._text.write(token.text if token.part == "content" else "")
+            self._step += 1
+            allowance = (self._step - self._sent_at) * _PROGRESS_CHARACTERS_PER_TOKEN
+            if self._step % self._interval == 0 and self._text.tell() <= allowance:
+                self._sent_at = self._step
+                progress = GenerateProgress(self._step, self._text.getvalue())
+                self._send(GenerateProgressCallback(self._uuid, progress))

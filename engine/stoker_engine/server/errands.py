@@ -1,7 +1,7 @@
 """Requests that need a model and end in one reply: loads, embeddings and tokens."""
 
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
 
@@ -16,9 +16,12 @@ from stoker_engine.pool.pool import ModelPool
 from stoker_engine.server.catalogue import Catalogue
 from stoker_engine.server.quarantine import Quarantine
 from stoker_engine.server.session import Session
+from stoker_engine.store.files import ModelFiles
 from stoker_engine.store.report import Report
+from stoker_protocol.codec import Encoding
 from stoker_protocol.embeddings import CreateEmbeddingResponse, EmbeddingRequest
 from stoker_protocol.errors import InvalidRequestError
+from stoker_protocol.names import RepoName
 from stoker_protocol.requests import Body, CompletionRequest
 from stoker_protocol.results import ModelInfo
 
@@ -33,11 +36,24 @@ class Errands:
         self._cores = cores
 
     async def load(
-        self, session: Session, wanted: Wanted, crashes: int, report: Report
+        self,
+        session: Session,
+        wanted: Wanted,
+        crashes: int,
+        report: Report,
+        on_found: Callable[[frozenset[str]], object],
     ) -> ModelInfo:
-        async with self._holding(session, wanted, crashes, report, reloading=True) as model:
-            model.vocabulary.check(wanted.options.logit_bias or (), "logit_bias")
-            return model.describe(wanted.name, wanted.options)
+        """`on_found` is told the model's aliases, before the load that may take long."""
+        files = await self.pool.fetch(wanted, report, look_again=True)
+        on_found(files.aliases)
+        async with self._holding(session, wanted, crashes, report, reloaded=files) as model:
+            if bias := wanted.options.logit_bias:
+                check = partial(model.vocabulary.check, bias, "logit_bias")
+                await anyio.to_thread.run_sync(check, limiter=session.preparing)
+            info = model.describe(wanted.name, wanted.options)
+        info.stored_id = None if wanted.remote else files.id
+        info.aliases = sorted(n for n in files.aliases if not wanted.remote or RepoName.parse(n))
+        return info
 
     async def embed(
         self,
@@ -46,6 +62,7 @@ class Errands:
         request: EmbeddingRequest,
         crashes: int,
         report: Report,
+        encoding: Encoding | None = None,
     ) -> CreateEmbeddingResponse:
         async with self._holding(session, wanted, crashes, report) as model:
             if not isinstance(model, Embedder):
@@ -56,7 +73,7 @@ class Errands:
                 )
             size = model.size_for(wanted.options)
             async with session.embedding:
-                work = partial(model.embed, request, wanted.name, size, self._cores)
+                work = partial(model.embed, request, wanted.name, size, self._cores, encoding)
                 return await attended(work, report)
 
     async def tokenize(
@@ -96,12 +113,12 @@ class Errands:
         crashes: int,
         report: Report,
         *,
-        reloading: bool = False,
+        reloaded: ModelFiles | None = None,
     ) -> AsyncIterator[Loaded]:
-        files = await self.pool.fetch(wanted, report, look_again=reloading)
+        files = reloaded or await self.pool.fetch(wanted, report, look_again=False)
         async with (
             self.quarantine.admit(object(), crashes, report) as (_, watched, under_way),
-            self.pool.use(wanted, files, session, watched, reloading=reloading) as model,
+            self.pool.use(wanted, files, session, watched, reloading=bool(reloaded)) as model,
         ):
             under_way()
             yield model

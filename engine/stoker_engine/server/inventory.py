@@ -4,7 +4,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from stoker_engine.jobs import attended, on_new_thread
+from stoker_engine.jobs import ThreadQuota, attended
 from stoker_engine.pool.budget import Need
 from stoker_engine.pool.entry import Wanted
 from stoker_engine.pool.pool import ModelPool
@@ -21,45 +21,56 @@ class Inventory:
     def __init__(self, pool: ModelPool, catalogue: Catalogue) -> None:
         self._pool, self._catalogue = pool, catalogue
 
-    async def list(self) -> list[StoredModel]:
+    async def list(self, threads: ThreadQuota) -> list[StoredModel]:
         """A remote client sees only the operator's models."""
         if self._catalogue.remote:
-            return [await self.describe(each) for each in self._catalogue.offered()]
-        models = await on_new_thread(self._pool.store.inventory)
-        for model in models:
-            model.fits = self._pool.could_hold(_guess(model))
+            return [await self.describe(each, threads) for each in self._catalogue.offered()]
+        models = await threads.run(self._pool.store.inventory)
+        paths = await threads.run(lambda: [*map(_real_path, models)])
+        for model, path in zip(models, paths, strict=True):
+            model.fits = self._pool.could_hold(_guess(model.size + model.download_size))
+            model.loaded = self._pool.describe_copy(path) if path else None
         return models
 
-    async def describe(self, wanted: Wanted) -> StoredModel:
-        model = await on_new_thread(partial(self._pool.store.describe, wanted.source))
-        need = _guess(model)
-        if model.stored and (path := model.path):
-            with suppress(StokerError):  # What is wrong with the file, a load will say.
-                need = await on_new_thread(
-                    lambda: Need.of(open_gguf(Path(path)), wanted.load_options)
-                )
+    async def describe(self, wanted: Wanted, threads: ThreadQuota) -> StoredModel:
+        def look(report: Report) -> tuple[StoredModel, Need, Path | None]:
+            model = self._pool.store.describe(wanted.source, report)
+            need = _guess(model.size)
+            if model.stored and model.path:
+                with suppress(StokerError):  # What is wrong with the file, a load will say.
+                    need = Need.of(open_gguf(Path(model.path)), wanted.load_options)
+            return model, need, _real_path(model)
+
+        async with threads.slot():
+            model, need, path = await attended(look, lambda *_: None)
         model.fits = self._pool.could_hold(need)
+        model.loaded = self._pool.describe_copy(path) if path else None
         if self._catalogue.remote:
             model.id, model.path = wanted.name, None
         return model
 
-    async def pull(self, wanted: Wanted, report: Report) -> StoredModel:
+    async def pull(self, wanted: Wanted, threads: ThreadQuota, report: Report) -> StoredModel:
         self._refuse_remote("pull")
         await self._pool.fetch(wanted, report, look_again=True)
-        return await self.describe(wanted)
+        return await self.describe(wanted, threads)
 
-    async def delete(self, wanted: Wanted, report: Report) -> None:
+    async def delete(self, wanted: Wanted, threads: ThreadQuota, report: Report) -> None:
         self._refuse_remote("delete")
         store = self._pool.store
-        if stored := await on_new_thread(partial(store.stored_copy, wanted.source)):
+        if stored := await threads.run(partial(store.stored_copy, wanted.source)):
             await self._pool.evict(stored)
-        await attended(partial(store.delete, wanted.source), report)
+        async with threads.slot():
+            await attended(partial(store.delete, wanted.source), report)
 
     def _refuse_remote(self, verb: str) -> None:
         if self._catalogue.remote:
             raise AccessDeniedError(f"A remote client may not {verb} a model")
 
 
-def _guess(model: StoredModel) -> Need:
-    size = int(model.size * _CONTEXT_ALLOWANCE)
+def _real_path(model: StoredModel) -> Path | None:
+    return Path(model.path).resolve() if model.path else None
+
+
+def _guess(weight_bytes: int) -> Need:
+    size = int(weight_bytes * _CONTEXT_ALLOWANCE)
     return Need(size, size)

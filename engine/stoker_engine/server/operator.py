@@ -39,8 +39,10 @@ class Operator:
                 with suppress(StokerError):
                     await self._pin(self._catalogue, self._holder)
                 raise
+            retired = set(self._catalogue.entries)
             self._catalogue.adopt(proposed)
             self._pool.unload(self._holder, None)
+            self._pool.relabel(retired, proposed.offered())
             self._holder = holder
 
     async def _pin(self, catalogue: Catalogue, holder: Session) -> None:
@@ -50,3 +52,6 @@ class Operator:
             info = await self._load(catalogue, holder, replace(wanted, load_options=options))
             if info.model_type == "embedding":
                 catalogue.embedders.add(wanted.name)
+            if not wanted.composition:
+                entry = catalogue.entries[wanted.name]
+                catalogue.aliases = dict.fromkeys(info.aliases, entry) | catalogue.aliases

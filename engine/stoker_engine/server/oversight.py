@@ -11,13 +11,13 @@ from weakref import WeakKeyDictionary
 
 from anyio.abc import TaskGroup
 
-from stoker_engine.jobs import on_new_thread
 from stoker_engine.logs import log
 from stoker_engine.pool.pool import ModelPool
 from stoker_engine.server.call import Call
 from stoker_engine.server.catalogue import Catalogue
 from stoker_engine.server.dispatch import Work
-from stoker_engine.server.session import Session, Task
+from stoker_engine.server.repeats import Exchange
+from stoker_engine.server.session import Held, Session, Task
 from stoker_engine.server.stream import Stream
 from stoker_protocol import messages as m
 from stoker_protocol.completions import Chunk
@@ -53,16 +53,22 @@ class Oversight:
         tasks: TaskGroup,
     ) -> None:
         self._sessions, self._pool, self._catalogue, self._tasks = sessions, pool, catalogue, tasks
-        self._records: WeakKeyDictionary[Stream | Task, _Record] = WeakKeyDictionary()
+        self._records: WeakKeyDictionary[Stream | Task | Held, _Record] = WeakKeyDictionary()
         self._cancelled: deque[tuple[object, str]] = deque(maxlen=_REMEMBERED_CANCELS)
 
     def follow(self, client_key: object, call: Call, request: Work) -> None:
         """Take note of work that has just been started."""
-        session = self._sessions[client_key]
+        if (session := self._sessions.get(client_key)) is None:
+            return
         record = partial(_Record, call.uuid, str(request.__struct_config__.tag), call.received)
-        if session.tasks and (task := session.tasks[-1]).call is call:
+        if session.held and (held := session.held[-1]).call is call:
+            self._records[held] = record(held.model.name)
+            held.on_release.append(partial(self.follow, client_key, call, request))
+        elif session.tasks and (task := session.tasks[-1]).call.first is call:
             self._records[task] = record(_model_of(request))
-        elif (stream := session.streams[call.uuid]) not in self._records:
+        elif (stream := session.streams.get(call.uuid)) and not stream.ended:
+            if stream in self._records:
+                return
             resume = _resume_of(request)
             so_far = sum(len(choice.tokens) for choice in resume.choices) if resume else 0
             self._records[stream] = record(session.open_streams[stream].name, so_far)
@@ -81,7 +87,8 @@ class Oversight:
             case m.CancelRequest(content=which):
                 call.reply(self._cancel(which.request_id))
             case m.EvictModel(content=model):
-                self._tasks.start_soon(Task(call, set()).run, partial(self._evict, model.model_id))
+                task = Task(Exchange(call, request))
+                self._tasks.start_soon(task.run, partial(self._evict, model.model_id))
             case _:
                 assert_never(request)
 
@@ -89,8 +96,8 @@ class Oversight:
         now = time.monotonic()
         for key, session in self._sessions.items():
             client = f"{zlib.crc32(repr(key).encode()):08x}"
-            work: list[Stream | Task] = [*session.open_streams]
-            work += (task for task in session.tasks if task.call in session.calls)
+            work: list[Stream | Task | Held] = [*session.open_streams, *session.held]
+            work += (task for task in session.tasks if not task.call.ended)
             for record in filter(None, map(self._records.get, work)):
                 facts = (record.kind, record.model, now - record.received, record.tokens)
                 yield _Open(key, OpenRequest(record.uuid, client, *facts))
@@ -111,9 +118,7 @@ class Oversight:
         return request
 
     async def _evict(self, name: str) -> int:
-        source = self._catalogue.as_given(name).source
-        stored = await on_new_thread(partial(self._pool.store.stored_copy, source))
-        return await self._pool.dismiss(name, source, stored)
+        return await self._pool.dismiss(name, self._catalogue.as_given(name).source)
 
 
 def _resume_of(request: Work) -> m.Resume | None:

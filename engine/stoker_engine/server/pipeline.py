@@ -136,7 +136,7 @@ class Pipeline:
     ) -> None:
         pool = self._errands.pool
         files = await pool.fetch(wanted, stream.on_progress, look_again=False)
-        if resume.digest and resume.digest != files.digest:
+        if resume.digest and not files.has_digest(resume.digest):
             raise ModelChangedError(f"{wanted.name} has changed since this generation began")
         turn = self._errands.quarantine.admit(stream, resume.crashes, stream.on_progress)
         async with turn as (alone, report, under_way):

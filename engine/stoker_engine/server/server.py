@@ -26,6 +26,7 @@ from stoker_protocol.errors import (
     OverloadedError,
     WorkerUnavailableError,
 )
+from stoker_protocol.names import Spellings
 from stoker_protocol.options import LOG_LEVELS, CatalogueEntry
 from stoker_protocol.results import PROTOCOL_VERSION, Pulse, Status
 from stoker_protocol.settings import WorkerSettings
@@ -125,7 +126,10 @@ class Server:
                 return self._router.send(peer, Encoding.of(frame).encode(throw(request.uuid, full)))
             # A client's own id lasts from worker to worker. A connection's may be given again.
             scope = repr(key if request.client_id else (self._pulse.worker_id, key))
-            self._sessions[key] = Session("" if self._settings.cache.shared else scope)
+            self._sessions[key] = Session(
+                "" if self._settings.cache.shared else scope,
+                spellings=Spellings(follow_paths=not self._catalogue.remote),
+            )
         session = self._sessions[key]
         session.peer, session.silent_seconds = peer, 0.0
         call = Call(self._router, peer, frame, request.uuid, session.calls)
@@ -174,8 +178,9 @@ class Server:
             case m.RuntimeStatsText(content=model):
                 call.reply(session.recap.stats(model.model_id if model else None))
             case m.ResetChat(content=reset):
-                session.reset(keep_stats=bool(reset and reset.keep_stats))
-                call.reply(None)
+                if not session.exchanges.join(call, request):
+                    session.reset(keep_stats=bool(reset and reset.keep_stats))
+                    session.exchanges.open(call, request).reply(None)
             case m.GetGpuVendor():
                 call.reply(devices.vendor(devices.find_gpus()))
             case m.GetMaxBufferSize():

@@ -7,25 +7,31 @@ from typing import Any
 
 import anyio
 
+from stoker_engine.jobs import ThreadQuota
 from stoker_engine.pool.entry import Wanted
 from stoker_engine.server.call import Call, as_stoker_error
+from stoker_engine.server.repeats import Exchange, Exchanges
 from stoker_engine.server.router import Peer
 from stoker_engine.server.stream import Stream
+from stoker_protocol.defaults import DefaultModel, Defaults
 from stoker_protocol.errors import AbortedError, StokerError, StreamNotFoundError
+from stoker_protocol.names import Spellings, canonical_name
 from stoker_protocol.options import CatalogueEntry, ChatOptions, LogLevel
 from stoker_protocol.plugins import LogitProcessor
 from stoker_protocol.recap import Recap
+from stoker_protocol.results import ModelInfo
 
 _REMEMBERED_MODELS = 64
+_STORE_THREADS, _HANDLER_THREADS = 8, 64
 
 
 @dataclass(eq=False)
 class Task:
     """A request that takes time, and is no generation."""
 
-    call: Call
-    loading: set[str]
-    """The models of a `reload`, which `unload` stops."""
+    call: Exchange
+    loading: set[str] = field(default_factory=set)
+    """The names of the models of a `reload`, which `unload` stops."""
     scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
 
     async def run(self, work: Callable[[], Awaitable[object]]) -> None:
@@ -41,14 +47,27 @@ class Task:
         self.scope.cancel()
 
 
+@dataclass(eq=False)
+class Held:
+    """A request that names no model, and waits for the `reload` that was sent before it."""
+
+    call: Call
+    model: DefaultModel
+    on_release: list[Callable[[], object]]
+
+
 @dataclass
 class Memory:
-    """What `resetChat` clears."""
+    """What `resetChat` replaces. A request in flight keeps the old one, and so cannot undo that."""
 
     chat: list[Any] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
     processors: dict[str, list[LogitProcessor]] = field(default_factory=dict)
     """The raw sequence's, by model."""
+    forwards: int = 0
+    """How many `forwardTokensAndSample` requests have begun."""
+    latest_forward: int = 0
+    """Which of them `tokens` is from."""
 
 
 @dataclass(eq=False)
@@ -63,10 +82,12 @@ class Session:
     tasks: list[Task] = field(default_factory=list)
     expected: dict[str, ChatOptions] = field(default_factory=dict)
     """The options that it has reloaded each model with."""
-    defaults: dict[bool, str] = field(default_factory=dict)
-    """The last of those, by whether it makes embeddings."""
+    spellings: Spellings = field(default_factory=Spellings)
+    defaults: Defaults = field(default_factory=Defaults)
+    held: list[Held] = field(default_factory=list)
+    exchanges: Exchanges = field(default_factory=Exchanges)
     memory: Memory = field(default_factory=Memory)
-    recap: Recap = field(default_factory=Recap)
+    recap: Recap = field(init=False)
     engine_states: dict[str, dict[Any, Any]] = field(default_factory=dict)
     catalogue: dict[str, CatalogueEntry] = field(default_factory=dict)
     log_level: LogLevel | None = None
@@ -74,6 +95,11 @@ class Session:
     # One client's flood of long prompts must not take every preparation thread.
     preparing: anyio.CapacityLimiter = field(default_factory=lambda: anyio.CapacityLimiter(2))
     embedding: anyio.CapacityLimiter = field(default_factory=lambda: anyio.CapacityLimiter(2))
+    store_threads: ThreadQuota = field(default_factory=lambda: ThreadQuota(_STORE_THREADS))
+    handler_threads: ThreadQuota = field(default_factory=lambda: ThreadQuota(_HANDLER_THREADS))
+
+    def __post_init__(self) -> None:
+        self.recap = Recap(self.spellings)
 
     @property
     def has_work(self) -> bool:
@@ -85,17 +111,28 @@ class Session:
         for call in list(self.calls):
             call.fail(error)
 
-    def expect(self, name: str, options: ChatOptions, *, embeds: bool) -> None:
-        self.expected.pop(name, None)
-        self.expected[name], self.defaults[embeds] = options, name
+    def expect(self, options: ChatOptions, info: ModelInfo) -> None:
+        self.expected.pop(info.model_id, None)
+        self.expected[info.model_id] = options
+        self.spellings.learn(info.model_id, info.aliases)
         if len(self.expected) > _REMEMBERED_MODELS:
-            del self.expected[next(iter(self.expected))]
+            del self.expected[oldest := next(iter(self.expected))]
+            self.spellings.forget(oldest)
+
+    def release(self, chosen: Callable[[Held], bool]) -> None:
+        """Start these held requests, in the order that they came."""
+        released = dict.fromkeys(filter(chosen, self.held))
+        self.held = [each for each in self.held if each not in released]
+        for action in chain.from_iterable(each.on_release for each in released):
+            action()
 
     def reset(self, *, keep_stats: bool) -> None:
-        processors = self.memory.processors
-        self.memory = Memory(processors=processors)
+        old = self.memory
+        # A step in flight still feeds its processors, so the new sequence must not share them.
+        in_use = old.latest_forward < old.forwards and bool(self.open_streams or self.held)
+        self.memory = Memory(processors={} if in_use else dict(old.processors))
         self.recap.reset(keep_stats=keep_stats)
-        for processor in chain(*processors.values()):
+        for processor in chain(*self.memory.processors.values()):
             processor.reset_state()
 
     def stream(self, stream_id: str | None) -> Stream:
@@ -105,6 +142,7 @@ class Session:
         raise StreamNotFoundError(f"This client has no {which} on this worker")
 
     def interrupt(self, uuid: str | None) -> None:
+        self.release(lambda held: uuid in (None, held.call.uuid))  # It ends as its kind does.
         for task in self.tasks:
             if uuid in (None, task.call.uuid):
                 task.abort()
@@ -113,6 +151,7 @@ class Session:
                 stream.interrupt()
 
     def close_stream(self, stream_id: str) -> None:
+        self.release(lambda held: held.call.uuid == stream_id)
         if stream := self.streams.pop(stream_id, None):
             stream.on_error(AbortedError("The stream was closed"))
 
@@ -123,11 +162,13 @@ class Session:
                 self.close_stream(stream_id)
 
     def stop_loading(self, source: str | None) -> None:
+        names = {source, source and canonical_name(source)}
         for task in self.tasks:
-            if source in task.loading or (source is None and task.loading):
+            if names & task.loading or (source is None and task.loading):
                 task.abort()
+        identity = source and self.spellings.identify(source)
         for stream, wanted in list(self.open_streams.items()):
-            if source in (None, wanted.source) and not stream.started:
+            if not stream.started and identity in (None, self.spellings.identify(wanted.source)):
                 stream.interrupt()
 
     def age(self, seconds: float, lease: float) -> None:
@@ -139,6 +180,7 @@ class Session:
                 del self.streams[stream_id]
 
     def end(self) -> None:
+        self.release(lambda _: True)
         for task in self.tasks:
             task.abort()
         for stream_id in list(self.streams):

@@ -58,9 +58,13 @@ def publish(partial: Path, target: Path) -> None:
     partial.replace(target)
 
 
+def with_partials(target: Path) -> tuple[Path, ...]:
+    """A file, and what a download or an import has written towards it."""
+    return target, partial_path(target), target.with_suffix(".partial")
+
+
 def remove(target: Path) -> None:
-    """Remove a file, and what a download or an import has written towards it."""
-    for path in (target, partial_path(target), target.with_suffix(".partial")):
+    for path in with_partials(target):
         path.unlink(missing_ok=True)
 
 

@@ -44,7 +44,7 @@ def estimate_folder(folder: Path, quant: str) -> Estimate:
 def estimate_repository(repository: Repository, quant: str) -> Estimate:
     with TemporaryDirectory() as folder:
         checkpoint = Checkpoint(Path(folder))
-        repository.download(repository.among("config.json", INDEX), Path(folder), lambda *_: None)
+        repository.download_small(repository.among("config.json", INDEX), Path(folder))
         weights = repository.among(*checkpoint.weight_files())
         return _estimate(checkpoint, {name: repository.size(name) for name in weights}, quant)
 

@@ -1,21 +1,26 @@
 """Lists and downloads a Hugging Face repository's files."""
 
+import asyncio
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import partial
 from pathlib import Path, PurePosixPath
+from typing import TypeVar
 
+import anyio
 import huggingface_hub as hub
 from huggingface_hub import errors
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from stoker_engine.store.disk import partial_path, publish, require_space
-from stoker_engine.store.integrity import Integrity, hash_file
-from stoker_engine.store.names import RepoName
-from stoker_engine.store.report import Report
+from stoker_engine.store.integrity import Hasher, Hashes, Integrity, hash_file
+from stoker_engine.store.report import REPORT_EVERY, Report
 from stoker_protocol.errors import DownloadError, ModelNotFoundError, StokerError
+from stoker_protocol.names import RepoName
+
+T = TypeVar("T")
 
 _TIMEOUT = 60
 _ATTEMPTS = 3
@@ -31,10 +36,11 @@ class _Remote:
 class Repository:
     """One commit of a repository."""
 
-    def __init__(self, name: RepoName) -> None:
-        self._name = name
-        with self._explained():
-            info = hub.HfApi().model_info(name.repo, revision=name.revision, timeout=_TIMEOUT)
+    def __init__(self, name: RepoName, report: Report = lambda *_: None) -> None:
+        """`report` is called while the hub is slow to answer, so that it can end the wait."""
+        self._name, self._report = name, report
+        ask = partial(hub.HfApi().model_info, name.repo, revision=name.revision, timeout=_TIMEOUT)
+        info = self._ask(ask)
         self.commit = info.sha or ""
         if not re.fullmatch(r"\w+", self.commit):
             raise DownloadError(f"The hub gave no commit for {name.repo}")
@@ -64,7 +70,12 @@ class Repository:
         )
 
     def download(
-        self, filenames: list[str], folder: Path, report: Report, integrity: Integrity | None = None
+        self,
+        filenames: list[str],
+        folder: Path,
+        report: Report,
+        integrity: Integrity | None = None,
+        on_file: Callable[[Path, Hashes], object] = lambda *_: None,
     ) -> None:
         """Fetch the files that `folder` lacks, holding the first of `filenames` to `integrity`."""
         missing = {name: self._find(name) for name in filenames if not (folder / name).exists()}
@@ -76,19 +87,29 @@ class Repository:
 
         with self._explained():
             for name, remote in missing.items():
-                _fetch(remote, folder / name, advance, integrity if name == filenames[0] else None)
+                held_to = integrity if name == filenames[0] else None
+                on_file(folder / name, _Download(remote, folder / name, advance, held_to).run())
                 done += remote.size
+
+    def download_small(self, filenames: list[str], folder: Path) -> None:
+        """For files that are no part of the progress shown. This can be cancelled all the same."""
+        self.download(filenames, folder, lambda *_: self._report("download", 0, 0))
 
     def _find(self, filename: str) -> _Remote:
         if filename not in self._remotes:
-            with self._explained():
-                url = hub.hf_hub_url(self._name.repo, filename, revision=self.commit)
-                found = hub.get_hf_file_metadata(url, timeout=_TIMEOUT)
+            url = hub.hf_hub_url(self._name.repo, filename, revision=self.commit)
+            found = self._ask(partial(hub.get_hf_file_metadata, url, timeout=_TIMEOUT))
             if found.size is None:
                 raise DownloadError(f"The hub gave no size for {filename}")
             sha256 = found.etag if re.fullmatch("[0-9a-f]{64}", found.etag or "") else None
             self._remotes[filename] = _Remote(url, found.size, sha256)
         return self._remotes[filename]
+
+    def _ask(self, request: Callable[[], T]) -> T:
+        """The hub's client blocks, so a request that is cancelled is left to end by itself."""
+        with self._explained():
+            on_thread = partial(anyio.to_thread.run_sync, request, abandon_on_cancel=True)
+            return _interruptibly(on_thread, partial(self._report, "download", 0, 0))
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -111,59 +132,88 @@ class Repository:
             raise DownloadError(f"Cannot download {repo}: {reason}") from None
 
 
-def _fetch(
-    remote: _Remote, target: Path, report: Callable[[int], None], integrity: Integrity | None
-) -> None:
-    """The file gets its own name only once it is whole and checked."""
-    if integrity and integrity.algorithm == "sha256" and remote.sha256:
-        integrity.require(remote.sha256, target.name)  # No need to download it to find out.
-    partial = partial_path(target)
-    _receive(remote, partial, report)
+class _Download:
+    """One file's download. The file gets its own name only once it is whole and checked."""
 
-    @cache
-    def hashed(algorithm: str) -> str:
-        return hash_file(partial, algorithm, lambda: report(remote.size))
+    def __init__(
+        self,
+        remote: _Remote,
+        target: Path,
+        report: Callable[[int], None],
+        integrity: Integrity | None,
+    ) -> None:
+        self._remote, self._target, self._integrity = remote, target, integrity
+        self._partial = partial_path(target)
+        self._hasher = Hasher(integrity)
+        self._on_progress = report
 
-    try:
-        if _size(partial) != remote.size or (remote.sha256 and hashed("sha256") != remote.sha256):
-            raise DownloadError(f"{target.name} arrived damaged, and was discarded. Try again.")
-        if integrity:
-            integrity.require(hashed(integrity.algorithm), target.name)
-    except DownloadError:
-        partial.unlink()
-        raise
-    publish(partial, target)
-
-
-def _receive(remote: _Remote, partial: Path, report: Callable[[int], None]) -> None:
-    partial.parent.mkdir(parents=True, exist_ok=True)
-    partial.touch()
-    failures = 0
-    while (had := partial.stat().st_size) < remote.size:
+    def run(self) -> Hashes:
+        remote, integrity, name = self._remote, self._integrity, self._target.name
+        if integrity and integrity.algorithm == "sha256" and remote.sha256:
+            integrity.require(remote.sha256, name)  # No need to download it to find out.
+        self._receive()
+        hashes = self._hasher.hashes
         try:
-            _append(remote, partial, had, report)
-        except (StokerError, OSError):
+            if _size(self._partial) != remote.size or remote.sha256 not in (None, hashes["sha256"]):
+                raise DownloadError(f"{name} arrived damaged, and was discarded. Try again.")
+            if integrity:
+                integrity.require(hashes[integrity.algorithm], name)
+        except DownloadError:
+            self._partial.unlink()
             raise
-        except Exception:  # A broken connection. What it delivered is kept.
-            if failures >= _ATTEMPTS:
+        publish(self._partial, self._target)
+        return hashes
+
+    def _report(self) -> None:
+        self._on_progress(self._hasher.size)
+
+    def _receive(self) -> None:
+        self._partial.parent.mkdir(parents=True, exist_ok=True)
+        self._partial.touch()
+        hash_file(self._partial, self._hasher, self._report)  # What an earlier attempt left.
+        failures = 0
+        while (had := self._hasher.size) < self._remote.size:
+            self._report()
+            try:
+                _interruptibly(self._append, self._report)
+            except (StokerError, OSError):
                 raise
-        failures = 0 if partial.stat().st_size > had else failures + 1
-        if failures > _ATTEMPTS:
-            raise DownloadError(f"The download of {partial.stem} stops at {had} bytes")
+            except Exception:  # A broken connection. What it delivered is kept.
+                if failures >= _ATTEMPTS:
+                    raise
+            failures = 0 if self._hasher.size > had else failures + 1
+            if failures > _ATTEMPTS:
+                raise DownloadError(f"The download of {self._target.name} stops at {had} bytes")
+
+    async def _append(self) -> None:
+        start = self._hasher.size
+        headers = build_hf_headers() | ({"Range": f"bytes={start}-"} if start else {})
+        async with (
+            hub.get_async_session() as session,
+            session.stream(
+                "GET", self._remote.url, headers=headers, follow_redirects=True, timeout=_TIMEOUT
+            ) as response,
+        ):
+            hub.hf_raise_for_status(response)
+            if not (resumes := response.status_code == 206):
+                self._hasher = Hasher(self._integrity)
+            with self._partial.open("ab" if resumes else "wb") as file:
+                async for block in response.aiter_bytes():
+                    file.write(block)
+                    self._hasher.update(block)
+                    self._report()
 
 
-def _append(remote: _Remote, partial: Path, start: int, report: Callable[[int], None]) -> None:
-    report(start)
-    headers = build_hf_headers() | ({"Range": f"bytes={start}-"} if start else {})
-    request = hub.get_session().stream(
-        "GET", remote.url, headers=headers, follow_redirects=True, timeout=_TIMEOUT
-    )
-    with request as response:
-        hub.hf_raise_for_status(response)
-        with partial.open("ab" if response.status_code == 206 else "wb") as file:
-            for block in response.iter_bytes():
-                file.write(block)
-                report(file.tell())
+def _interruptibly(work: Callable[[], Awaitable[T]], tick: Callable[[], object]) -> T:
+    """Run network I/O on this thread. If `tick` raises, it is cancelled, even when stalled."""
+
+    async def watch() -> T:
+        task = asyncio.ensure_future(work())
+        while not (await asyncio.wait([task], timeout=REPORT_EVERY))[0]:
+            tick()
+        return task.result()
+
+    return asyncio.run(watch())  # This cancels the task, if `watch` ends first.
 
 
 def _size(path: Path) -> int:

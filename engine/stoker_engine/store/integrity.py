@@ -1,21 +1,31 @@
-"""Reads an `integrity` value, and holds files to it."""
+"""Hashes files, for a model's digest and to hold them to an `integrity` value."""
 
 import base64
 import hashlib
 import re
-from collections.abc import Callable
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from stoker_engine.store.disk import Record, read_record, short_hash, write_record
-from stoker_engine.store.report import Report
-from stoker_protocol.errors import DownloadError, InvalidRequestError
+from stoker_engine.store.files import FileState, file_state
+from stoker_engine.store.report import REPORT_EVERY, Report
+from stoker_protocol.errors import AbortedError, DownloadError, InvalidRequestError, ModelLoadError
 
 _ALGORITHMS = {32: "sha256", 48: "sha384", 64: "sha512"}
 _HEX = re.compile(r"(?:(sha\d+):)?([0-9a-f]+)", re.IGNORECASE)
 _SRI = re.compile(r"(sha\d+)-([\w+/-]+)=*", re.IGNORECASE)
-_BLOCK = 2**24
+_BLOCK = 2**22
+_READERS = 4
+# How long a file system's clock may stand still. FAT and HFS+ count in whole seconds.
+_CLOCK_TICK, _COARSE_CLOCK_TICK = 0.02, 2.0
+
+Hashes = dict[str, str]
+"""Hex digests, by algorithm."""
 
 
 @dataclass(frozen=True)
@@ -54,19 +64,35 @@ class Integrity:
         return f"{self.algorithm}:{digits}"
 
 
-def hash_file(path: Path, algorithm: str, tick: Callable[[], None]) -> str:
+class Hasher:
+    """Computes SHA-256, and the hash that an `integrity` needs, in one pass."""
+
+    def __init__(self, integrity: Integrity | None) -> None:
+        self._states = {name: hashlib.new(name) for name in _algorithms(integrity)}
+        self.size = 0
+
+    def update(self, block: bytes) -> None:
+        for state in self._states.values():
+            state.update(block)
+        self.size += len(block)
+
+    @property
+    def hashes(self) -> Hashes:
+        return {name: state.hexdigest() for name, state in self._states.items()}
+
+
+def hash_file(path: Path, hasher: Hasher, tick: Callable[[], object]) -> Hashes:
     """`tick` runs between blocks, so that a long read can be interrupted."""
-    digest = hashlib.new(algorithm)
     with path.open("rb") as file:
         while block := file.read(_BLOCK):
-            digest.update(block)
+            hasher.update(block)
             tick()
-    return digest.hexdigest()
+    return hasher.hashes
 
 
 class _Hashed(Record):
-    state: tuple[int, ...]
-    hashes: dict[str, str]
+    state: FileState
+    hashes: Hashes
 
 
 class Verifier:
@@ -75,32 +101,82 @@ class Verifier:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
-    def check(self, path: Path, integrity: Integrity, report: Report) -> None:
-        known = self._recall(path)
-        if (algorithm := integrity.algorithm) not in known.hashes:
-            known.hashes[algorithm] = hash_file(path, algorithm, lambda: report("load", 0, 1))
-            self._keep(path, known)
-        integrity.require(known.hashes[algorithm], str(path))
+    def digest(self, paths: Sequence[Path], integrity: Integrity | None, report: Report) -> str:
+        """The SHA-256 of the files' SHA-256s. The first file is held to `integrity`."""
+        hashes = {path: self._recall(path) for path in paths}
+        wanted = dict.fromkeys(paths[1:], None) | {paths[0]: integrity}
+        unknown = {
+            path: Hasher(each)
+            for path, each in wanted.items()
+            if not _algorithms(each) <= hashes[path].keys()
+        }
+        for path, found in self._read(unknown, report).items():
+            hashes[path] |= found
+        if integrity:
+            integrity.require(hashes[paths[0]][integrity.algorithm], str(paths[0]))
+        joined = b"".join(bytes.fromhex(hashes[path]["sha256"]) for path in paths)
+        return hashlib.sha256(joined).hexdigest()
 
-    def trust(self, path: Path, integrity: Integrity) -> None:
-        """For a file that was checked as it arrived."""
-        self._keep(path, _Hashed(_state(path), {integrity.algorithm: integrity.hex}))
+    def trust(self, path: Path, hashes: Hashes) -> None:
+        """For a file that was hashed as it arrived."""
+        self._keep(path, _settled_state(path), hashes)
 
-    def forget(self, path: Path) -> None:
-        self._record_path(path).unlink(missing_ok=True)
+    def forget(self, paths: Iterable[Path]) -> None:
+        """Drop the records of those that no longer exist."""
+        for path in paths:
+            if not path.exists():
+                self._record_path(path).unlink(missing_ok=True)
 
-    def _recall(self, path: Path) -> _Hashed:
-        known, state = read_record(self._record_path(path), _Hashed), _state(path)
-        return known if known and known.state == state else _Hashed(state, {})
+    def _read(self, hashers: dict[Path, Hasher], report: Report) -> dict[Path, Hashes]:
+        """Hash the files in parallel. Each is recorded as it ends, so a cancel keeps that work."""
+        total, stopped = sum(path.stat().st_size for path in hashers), threading.Event()
 
-    def _keep(self, path: Path, known: _Hashed) -> None:
-        with suppress(OSError):  # A full or read-only store only makes the next check slower.
-            write_record(self._record_path(path), known)
+        def tick() -> None:
+            if stopped.is_set():
+                raise AbortedError("The hash is no longer wanted")
+
+        def read(path: Path) -> Hashes:
+            state = _settled_state(path)
+            hashes = hash_file(path, hashers[path], tick)
+            if file_state(path) != state:
+                raise ModelLoadError(f"{path} changed while it was being read. Try again.")
+            self._keep(path, state, self._recall(path) | hashes)
+            return hashes
+
+        with ThreadPoolExecutor(_READERS, "hash") as readers:
+            try:
+                reads = {path: readers.submit(read, path) for path in hashers}
+                while (state := wait(reads.values(), REPORT_EVERY, FIRST_EXCEPTION)).not_done:
+                    for each in state.done:
+                        each.result()
+                    # Only the end of the load itself may report the stage as complete.
+                    report("load", sum(each.size for each in hashers.values()), total + 1)
+            except BaseException:
+                stopped.set()
+                raise
+        return {path: each.result() for path, each in reads.items()}
+
+    def _recall(self, path: Path) -> Hashes:
+        known = read_record(self._record_path(path), _Hashed)
+        # Version 0.1.0 recorded no inode.
+        is_current = known and known.state in (state := file_state(path), state[:3])
+        return known.hashes if known and is_current else {}
+
+    def _keep(self, path: Path, state: FileState, hashes: Hashes) -> None:
+        with suppress(OSError):  # A full or read-only store only makes the next load slower.
+            write_record(self._record_path(path), _Hashed(state, hashes))
 
     def _record_path(self, path: Path) -> Path:
         return self._folder / f"{short_hash(str(path.resolve()))}.json"
 
 
-def _state(path: Path) -> tuple[int, ...]:
-    stat = path.stat()
-    return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns  # A copy can preserve the mtime.
+def _algorithms(integrity: Integrity | None) -> set[str]:
+    return {"sha256", integrity.algorithm} if integrity else {"sha256"}
+
+
+def _settled_state(path: Path) -> FileState:
+    """Return once any further write would change the state, which one in the same tick may not."""
+    state, changed = file_state(path), path.stat().st_ctime
+    tick = _COARSE_CLOCK_TICK if changed.is_integer() else _CLOCK_TICK
+    time.sleep(min(max(changed + tick - time.time(), 0), tick))
+    return state

@@ -3,17 +3,19 @@
 import os
 import shutil
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from urllib.parse import quote, unquote
 
 from stoker_engine.store import disk
-from stoker_engine.store.files import ModelFiles, describe_files, open_gguf, split_names
+from stoker_engine.store.files import SPLIT, ModelFiles, describe_files, open_gguf, split_names
 from stoker_engine.store.integrity import Integrity, Verifier
 from stoker_engine.store.names import IMPORT_QUANT, is_projector
 from stoker_engine.store.projectors import own_projector, projector_beside
 from stoker_engine.store.report import Report
 from stoker_protocol.errors import InvalidRequestError, ModelLoadError, ModelNotFoundError
 from stoker_protocol.inventory import StoredModel
+from stoker_protocol.names import is_gguf
 
 
 class LocalFile:
@@ -23,13 +25,16 @@ class LocalFile:
 
     def fetch(self, report: Report, integrity: Integrity | None) -> ModelFiles:
         files = self._open()
-        if integrity:
-            self._verifier.check(files.paths[0], integrity, report)
-        return files
+        return replace(files, digest=self._verifier.digest(files.loaded, integrity, report))
 
-    def describe(self) -> StoredModel:
+    def aliases(self) -> set[str]:
+        return set()
+
+    def describe(self, report: Report) -> StoredModel:
         files = self._open()
-        return describe_files(str(self._path), files.paths, files.projector)
+        model = describe_files(files.id, files.paths, files.projector)
+        model.path = files.id
+        return model
 
     def delete(self, report: Report) -> None:
         if not os.path.exists(self._path):
@@ -44,8 +49,22 @@ class LocalFile:
                 f"{self._path} is a vision projector, not a model. Name the model's file, and the"
                 " projector is found beside it."
             )
-        first = self._path.with_name(split_names(self._path.name)[0])
-        return open_gguf(first, projector_beside(first))
+        first = _first_part(self._path)
+        projector, real = projector_beside(first), Path(os.path.realpath(first))
+        # A link means the model that it points to. In Hugging Face's cache, though, only the links
+        # have the names that tie a model's files together.
+        if real != first and is_gguf(real.name) and not SPLIT.search(first.name):
+            real = _first_part(real)
+            own = projector_beside(real)
+            if projector is None or (own and own.resolve() == projector.resolve()):
+                first, projector = real, own
+        elif real.name == first.name and not first.is_symlink():
+            first = real
+        return replace(open_gguf(first, projector), id=str(first))
+
+
+def _first_part(path: Path) -> Path:
+    return path.with_name(split_names(path.name)[0])
 
 
 class _Source(disk.Record):
@@ -84,14 +103,18 @@ class LocalCheckpoint:
     def fetch(self, report: Report, integrity: Integrity | None) -> ModelFiles:
         disk.read_record(self._folder / "source.json", _Source)  # Refuses a newer format.
         if integrity:
-            self._verifier.check(self._first_weights(), integrity, report)
+            self._verifier.digest([self._first_weights()], integrity, report)
         if not (target := self._target()).exists():
             with disk.locked(self._folder, report):
                 if not target.exists():
                     self._import(target, report)
-        return open_gguf(target, _projector(target))
+        files = open_gguf(target, _projector(target))
+        return replace(files, digest=self._verifier.digest(files.loaded, None, report), id=self._id)
 
-    def describe(self) -> StoredModel:
+    def aliases(self) -> set[str]:
+        return {self._id, f"{self._source}:{self._quant}"}
+
+    def describe(self, report: Report) -> StoredModel:
         if (target := self._target()).exists():
             return self._describe(target)
         from stoker_engine.store.estimate import estimate_folder
@@ -110,8 +133,10 @@ class LocalCheckpoint:
         with disk.locked(self._folder, report):
             disk.read_record(self._folder / "source.json", _Source)
             for state in self._folder.glob("*/"):
-                disk.remove(state / self._filename)
-                disk.remove(own_projector(state / self._filename))
+                files = [state / self._filename, own_projector(state / self._filename)]
+                for path in files:
+                    disk.remove(path)
+                self._verifier.forget(files)
             disk.remove_empty_folders(self._folder)
             if not any(self._folder.glob("*/")):
                 (self._folder / "source.json").unlink(missing_ok=True)
@@ -140,7 +165,9 @@ class LocalCheckpoint:
         from stoker_engine.store.importer.convert import convert
 
         for outdated in set(self._folder.glob("*/")) - {target.parent}:
+            imports = list(outdated.glob("*.gguf"))
             shutil.rmtree(outdated, ignore_errors=True)
+            self._verifier.forget(imports)
         disk.remove(target)  # What a killed import left takes space.
         disk.require_space(self._folder, estimate_folder(self._source, self._quant).size, self._id)
         disk.write_record(self._folder / "source.json", _Source(str(self._source)))

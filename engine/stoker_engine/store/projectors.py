@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
 from stoker_engine.store.files import SPLIT
-from stoker_engine.store.names import QUANT, is_gguf, is_projector
+from stoker_engine.store.names import QUANT, is_projector
+from stoker_protocol.names import is_gguf
 
 _FILLER = {"", "mmproj", "model", "ggml", "gguf", "text", "vision", "i1"}
 _PREFERRED = ("F16", "FP16", "BF16", "F32", "Q8_0")

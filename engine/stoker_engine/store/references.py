@@ -3,13 +3,13 @@
 import shutil
 from contextlib import suppress
 from pathlib import Path
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from stoker_engine.store import disk
 from stoker_engine.store.files import describe_files
-from stoker_engine.store.names import RepoName
 from stoker_protocol.errors import ModelLoadError
 from stoker_protocol.inventory import StoredModel
+from stoker_protocol.names import RepoName
 
 
 class Reference(disk.Record):
@@ -23,6 +23,8 @@ class Reference(disk.Record):
     imported: bool = False
     source_sha256: str | None = None
     """Of an import's first safetensors file, which is not kept."""
+    download_size: int = 0
+    """Of all the files to fetch. Version 0.1.0 did not record it."""
 
     @property
     def filenames(self) -> list[str]:
@@ -59,15 +61,35 @@ class References:
         return self.folder / reference.commit / "checkpoint"
 
     def describe(self, reference: Reference) -> StoredModel:
-        return describe_files(reference.id, self.paths(reference), self.projector(reference))
+        name = self.listed_id(reference)
+        return describe_files(name, self.paths(reference), self.projector(reference))
+
+    def listed_id(self, reference: Reference) -> str:
+        """A model that was fetched under several revisions is listed under one of them."""
+        same = (each for each in self._readable().values() if each.is_same_model(reference))
+        return next(same, reference).id
+
+    def aliases(self, reference: Reference) -> set[str]:
+        """The canonical names that mean this model."""
+        repo, names = "/".join(self.folder.parts[-2:]), set()
+        for path, each in self._readable().items():
+            if each.is_same_model(reference):
+                revision, _, quant = map(unquote, path.stem.partition("@"))
+                names |= {RepoName(repo, r, quant).canonical for r in (revision, each.commit)}
+        return names
 
     def inventory(self) -> list[StoredModel]:
-        models: dict[str | None, StoredModel] = {}
-        for path in sorted(self.folder.glob("*.json"), key=lambda p: not p.match("main@*")):
-            with suppress(ModelLoadError, FileNotFoundError):  # A newer Stoker's, or just deleted.
-                if (reference := disk.read_record(path, Reference)) and self._is_whole(reference):
-                    model = self.describe(reference)
-                    models.setdefault(model.path, model)
+        """The whole models, and the downloads that have begun."""
+        models: dict[tuple[str, ...], StoredModel] = {}
+        for reference in self._readable().values():
+            key = (reference.commit, *reference.files)
+            with suppress(FileNotFoundError):  # It has just been deleted.
+                if key in models:
+                    continue
+                if self._is_whole(reference):
+                    models[key] = self.describe(reference)
+                elif unfinished := self._describe_unfinished(reference):
+                    models[key] = unfinished
         return list(models.values())
 
     def write(self, name: RepoName, reference: Reference) -> None:
@@ -93,6 +115,26 @@ class References:
         if reference.imported and all(map(self._is_whole, neighbours)):
             shutil.rmtree(self.checkpoint(reference), ignore_errors=True)
         disk.remove_empty_folders(self.folder)
+
+    def _describe_unfinished(self, reference: Reference) -> StoredModel | None:
+        files = [self.folder / reference.commit / file for file in reference.filenames]
+        files = [each for file in files for each in disk.with_partials(file)]
+        files += self.checkpoint(reference).rglob("*") if reference.imported else []
+        if not (stats := [each.stat() for each in files if each.is_file()]):
+            return None
+        size, modified = sum(s.st_size for s in stats), int(max(s.st_mtime for s in stats))
+        remaining = max(reference.download_size - size, 0)
+        vision = not reference.imported and reference.projector is not None
+        return StoredModel(reference.id, size, False, remaining, None, modified, vision)
+
+    def _readable(self) -> dict[Path, Reference]:
+        """Those of `main` come first. Any that a newer Stoker wrote are left out."""
+        found = {}
+        for path in sorted(self.folder.glob("*.json"), key=lambda p: (not p.match("main@*"), p)):
+            with suppress(ModelLoadError):
+                if reference := disk.read_record(path, Reference):
+                    found[path] = reference
+        return found
 
     def _all(self) -> dict[Path, Reference]:
         found = {path: disk.read_record(path, Reference) for path in self.folder.glob("*.json")}

@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING
 from stoker_engine.store import disk
 from stoker_engine.store.files import ModelFiles, open_gguf
 from stoker_engine.store.integrity import Integrity, Verifier
-from stoker_engine.store.names import IMPORT_QUANT, RepoName, choose_gguf
+from stoker_engine.store.names import IMPORT_QUANT, choose_gguf
 from stoker_engine.store.projectors import own_projector, projector_in_repository
 from stoker_engine.store.references import Reference, References
 from stoker_engine.store.report import Report
 from stoker_protocol.errors import InvalidRequestError, ModelLoadError, ModelNotFoundError
 from stoker_protocol.inventory import StoredModel
+from stoker_protocol.names import RepoName
 
 if TYPE_CHECKING:
     from stoker_engine.store.estimate import Estimate
@@ -28,17 +29,22 @@ class RemoteModel:
 
     def fetch(self, report: Report, integrity: Integrity | None) -> ModelFiles:
         reference = self._references.stored(self._name) or self._pull(report, integrity)
-        first = self._references.paths(reference)[0]
         if integrity and reference.imported:
             _check_source(reference, integrity)
-        elif integrity:
-            self._verifier.check(first, integrity, report)
-        return open_gguf(first, self._references.projector(reference))
+            integrity = None
+        first = self._references.paths(reference)[0]
+        files = open_gguf(first, self._references.projector(reference))
+        digest = self._verifier.digest(files.loaded, integrity, report)
+        return replace(files, digest=digest, id=self._references.listed_id(reference))
 
-    def describe(self) -> StoredModel:
+    def aliases(self) -> set[str]:
+        reference = self._references.read(self._name)
+        return self._references.aliases(reference) if reference else set()
+
+    def describe(self, report: Report) -> StoredModel:
         if stored := self._references.stored(self._name):
             return self._references.describe(stored)
-        repository = self._connect()
+        repository = self._connect(report)
         quant, reference = self._choose(repository, self._name)
         if reference.imported:
             estimate = _estimate(repository, quant)
@@ -48,30 +54,32 @@ class RemoteModel:
         else:
             size, vision = sum(map(repository.size, reference.filenames)), bool(reference.projector)
             remaining = repository.remaining(reference.filenames, self._commit_folder(reference))
-        return StoredModel(reference.id, size, False, remaining, vision=vision)
+        name = self._references.listed_id(reference)
+        return StoredModel(name, size, False, remaining, vision=vision)
 
     def delete(self, report: Report) -> None:
         if self._references.folder.exists():
             with disk.locked(self._references.folder, report):
                 if reference := self._references.read(self._name):
                     self._references.remove(reference)
-                    self._verifier.forget(self._references.paths(reference)[0])
+                    folder = self._commit_folder(reference)
+                    self._verifier.forget(folder / each for each in reference.filenames)
                     return
         others = sorted(model.id for model in self._references.inventory())
         hint = f". It has: {', '.join(others)}" if others else ""
         raise ModelNotFoundError(f"{self._name} is not in the store{hint}", available=others)
 
-    def _connect(self) -> "Repository":
+    def _connect(self, report: Report) -> "Repository":
         if self._offline:
             raise ModelNotFoundError(f"{self._name} is not in the store, and Stoker is offline")
         from stoker_engine.store.hub import Repository
 
-        return Repository(self._name)
+        return Repository(self._name, report)
 
     def _pull(self, report: Report, integrity: Integrity | None) -> Reference:
         if not self._offline:
             report("download", 0, 0)
-        repository = self._connect()
+        repository = self._connect(report)
         quant, reference = self._choose(repository, self._name)
         names = [replace(self._name, quant=quant)]
         if self._choose(repository, bare := replace(self._name, quant=None))[0] == quant:
@@ -111,12 +119,10 @@ class RemoteModel:
         report: Report,
         integrity: Integrity | None,
     ) -> None:
+        reference.download_size = sum(map(repository.size, reference.filenames))
         self._record(names, reference)
-        first = self._references.paths(reference)[0]
-        is_new = not first.exists()
-        repository.download(reference.filenames, self._commit_folder(reference), report, integrity)
-        if integrity and is_new:
-            self._verifier.trust(first, integrity)
+        folder = self._commit_folder(reference)
+        repository.download(reference.filenames, folder, report, integrity, self._verifier.trust)
 
     def _import(
         self,
@@ -134,6 +140,7 @@ class RemoteModel:
             reference.source_sha256 = repository.sha256(estimate.weights[0])
         if integrity:
             _check_source(reference, integrity)
+        reference.download_size = sum(map(repository.size, _large_files(repository, estimate)))
         self._record(names, reference)
         if (target := self._references.paths(reference)[0]).exists():  # Under another revision.
             return
@@ -149,7 +156,7 @@ class RemoteModel:
     def _remaining_of_checkpoint(
         self, repository: "Repository", reference: Reference, estimate: "Estimate"
     ) -> int:
-        large = [*estimate.weights, *repository.among("tokenizer.json")]
+        large = _large_files(repository, estimate)
         return repository.remaining(large, self._references.checkpoint(reference))
 
     def _commit_folder(self, reference: Reference) -> Path:
@@ -160,6 +167,10 @@ def _estimate(repository: "Repository", quant: str) -> "Estimate":
     from stoker_engine.store.estimate import estimate_repository
 
     return estimate_repository(repository, quant)
+
+
+def _large_files(repository: "Repository", estimate: "Estimate") -> list[str]:
+    return [*estimate.weights, *repository.among("tokenizer.json")]
 
 
 def _check_source(reference: Reference, integrity: Integrity) -> None:

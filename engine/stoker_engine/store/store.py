@@ -3,17 +3,19 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from stoker_engine.store.files import ModelFiles
 from stoker_engine.store.integrity import Integrity, Verifier
 from stoker_engine.store.local import LocalCheckpoint, LocalFile
-from stoker_engine.store.names import IMPORT_QUANT, RepoName, is_gguf
+from stoker_engine.store.names import IMPORT_QUANT
 from stoker_engine.store.references import References
 from stoker_engine.store.remote import RemoteModel
 from stoker_engine.store.report import Report
 from stoker_protocol.errors import DownloadError, ModelNotFoundError, StokerError
 from stoker_protocol.inventory import StoredModel
+from stoker_protocol.names import RepoName, is_gguf
 
 
 class Store:
@@ -27,12 +29,20 @@ class Store:
     def fetch(self, name: str, report: Report, integrity: str | None = None) -> ModelFiles:
         expected = None if integrity is None else Integrity.parse(integrity)
         with self._explained(f"store {name}"):
-            return self._resolve(name).fetch(report, expected)
+            model = self._resolve(name)
+            files = model.fetch(report, expected)
+            if isinstance(model, LocalFile) and (listed := self._listed_at(files.paths[0])):
+                model, files = self._resolve(listed.id), replace(files, id=listed.id)
+            return replace(files, aliases=frozenset([*model.aliases(), *map(str, files.paths)]))
 
-    def describe(self, name: str) -> StoredModel:
+    def describe(self, name: str, report: Report = lambda *_: None) -> StoredModel:
         """Fetches no weights, and asks the hub only about a model that is not stored."""
         with self._explained(f"look up {name}"):
-            return self._resolve(name).describe()
+            model = self._resolve(name)
+            described = model.describe(report)
+            if isinstance(model, LocalFile):
+                return self._listed_at(Path(described.id).resolve()) or described
+            return described
 
     def may_download(self, name: str) -> bool:
         return isinstance(self._resolve(name), RemoteModel) and not self._offline
@@ -40,9 +50,10 @@ class Store:
     def stored_copy(self, name: str) -> Path | None:
         """The file that `delete` would remove, if it is whole."""
         with suppress(StokerError, OSError):
-            model = Store(self._root.parent, offline=True).describe(name)
-            if model.path and (path := Path(model.path)).is_relative_to(self._root):
-                return path
+            found = Store(self._root.parent, offline=True)._resolve(name)
+            model = None if isinstance(found, LocalFile) else found.describe(lambda *_: None)
+            if model and model.path and (path := Path(model.path)).is_relative_to(self._root):
+                return path.resolve()
         return None
 
     def delete(self, name: str, report: Report) -> None:
@@ -55,6 +66,13 @@ class Store:
             for folder in self._root.glob("hub/*/*/"):
                 models += References(folder).inventory()
         return sorted(models, key=lambda model: model.id.lower())
+
+    def _listed_at(self, path: Path) -> StoredModel | None:
+        """The store's own model in this file, for one that was named by its path."""
+        if not path.is_relative_to(self._root.resolve()):
+            return None
+        listed = (each for each in self.inventory() if each.path)
+        return next((each for each in listed if Path(each.path or "").resolve() == path), None)
 
     def _resolve(self, name: str) -> LocalFile | LocalCheckpoint | RemoteModel:
         if not name or "\0" in name:

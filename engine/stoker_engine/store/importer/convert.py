@@ -49,7 +49,7 @@ def convert_repository(repository: Repository, target: Path, quant: str, report:
     """Download and convert. What cannot be converted is refused before its weights are fetched."""
     checkpoint = Checkpoint(target.parent / "checkpoint")
     small = [name for name in repository.filenames if _is_small(name)]
-    repository.download(small, checkpoint.folder, lambda *_: report("download", 0, 0))
+    repository.download_small(small, checkpoint.folder)
     _inspect(checkpoint, quant)
     weights = checkpoint.weight_files()
     if not set(weights) <= set(repository.filenames):
@@ -79,6 +79,11 @@ def _inspect(checkpoint: Checkpoint, quant: str) -> Architecture:
         raise ModelLoadError("This is no checkpoint: it has no config.json. Name a GGUF file.")
     config = checkpoint.read("config.json", _Config)
     name = config.architectures[0] if config.architectures else "(none is named)"
+    if name.endswith(("ForSequenceClassification", "ForTokenClassification", "ForRanking")):
+        raise ModelLoadError(
+            f"This checkpoint is a reranker or classifier: its architecture is {name}. Such a model"
+            " gives scores, not embeddings or text, and Stoker cannot serve it."
+        )
     if name not in ARCHITECTURES:
         raise unsupported(f"the architecture {name}, only {', '.join(ARCHITECTURES)}")
     if config.quantization_config:
