@@ -22,6 +22,8 @@ from stoker_protocol.options import ChatOptions
 
 MODEL = os.environ.get("BENCH_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 ROUNDS = int(os.environ.get("BENCH_ROUNDS", "5"))
+# Scenarios act while a long prompt is being read, so it must take over a second on this device.
+LONG_PROMPT = int(os.environ.get("BENCH_LONG_PROMPT", "1500"))
 
 _TOPICS = "rivers glass bread chess comets bees maps sleep bridges salt clocks wool".split()  # noqa: SIM905
 _FORMS = ["Write a story about {} and {}.", "Explain what {} and {} share.", "Compare {} with {}."]

@@ -31,7 +31,7 @@ HEATS = [
     Heat("One client, tokens/s", scenarios.one_client, 0.95, (DEFAULT, NP8, TUNED)),
     Heat("Eight clients, tokens/s", scenarios.many_clients, 1.1, (NP8,)),
     Heat("Eight on one new 1,000-token prompt, s", scenarios.shared_prompt, 3),
-    Heat("Worst pause beside a 1,500-token prompt, s", scenarios.worst_pause, 20),
+    Heat(f"Worst pause beside a {kit.LONG_PROMPT:,}-token prompt, s", scenarios.worst_pause, 20),
     Heat("First token behind that prompt, s", scenarios.question_behind, 12),
     Heat("First token after its client hangs up, s", scenarios.after_hang_up, 20),
     Heat("A form of 12 booleans, s", scenarios.form, 3),

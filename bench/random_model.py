@@ -1,4 +1,4 @@
-"""Writes a random-weight Q4_0 model of Llama 3 8B's shape, to benchmark a GPU with no download.
+"""Writes a random-weight Q4_K_M model of Llama 3 8B's shape, to benchmark with no download.
 
 python -m bench.random_model 8b.gguf && BENCH_MODEL=8b.gguf make bench
 """
@@ -12,8 +12,8 @@ import numpy as np
 
 from tests.tiny_models import CONTROL, TEMPLATE, byte_tokens
 
-LAYERS, WIDTH, FFN, HEADS, KV_HEADS, VOCABULARY, CONTEXT = 32, 4096, 14336, 32, 8, 128_256, 8192
-KIND = gguf.GGMLQuantizationType.Q4_0
+LAYERS, WIDTH, FFN, HEADS, KV_HEADS, VOCABULARY, CONTEXT = 32, 4096, 14336, 32, 8, 128_256, 32768
+F32, Q4_K, Q6_K = (gguf.GGMLQuantizationType[name] for name in ("F32", "Q4_K", "Q6_K"))
 
 
 def write_vocabulary(out: gguf.GGUFWriter) -> None:
@@ -43,19 +43,41 @@ def shapes() -> dict[str, tuple[int, ...]]:
     return ends | {f"blk.{i}.{name}": shape for i in range(LAYERS) for name, shape in layer.items()}
 
 
-def random_tensor(shape: tuple[int, ...], dice: np.random.Generator) -> np.ndarray:
-    """A Q4_0 block is a float16 scale and 32 nibbles. A random sign keeps the mean at zero."""
-    if len(shape) == 1:
+def tensor_type(name: str) -> gguf.GGMLQuantizationType:
+    """Q4_K_M gives six bits to the output layer, and to two tensors in half of the layers."""
+    if name.endswith("_norm"):
+        return F32
+    if name.endswith(("attn_v", "ffn_down")):
+        layer, edge = int(name.split(".")[1]), LAYERS // 8
+        return Q4_K if edge <= layer < LAYERS - edge and (layer - edge) % 3 != 2 else Q6_K
+    return Q6_K if name == "output" else Q4_K
+
+
+def random_tensor(
+    shape: tuple[int, ...], kind: gguf.GGMLQuantizationType, dice: np.random.Generator
+) -> np.ndarray:
+    """Random blocks, scaled so that a row has a mean near 0 and a norm near 1."""
+    if kind == F32:
         return np.ones(shape, np.float32)
-    blocks = dice.integers(0, 256, (shape[0] * shape[1] // 32, 18), np.uint8)
-    scales = dice.choice(np.float16([-0.2, 0.2]) / np.float16(shape[1] ** 0.5), len(blocks))
-    blocks[:, :2] = scales.view(np.uint8).reshape(-1, 2)
+    values, size = gguf.GGML_QUANT_SIZES[kind]
+    blocks = dice.integers(0, 256, (shape[0] * shape[1] // values, size), np.uint8)
+    deviation = shape[1] ** -0.5
+    if kind == Q4_K:
+        # A block starts with a scale and an offset, and then a 6-bit factor of each for every
+        # sub-block. With all factors at 63, an offset of 7.5 scales centres the 4-bit values.
+        scale = deviation / (63 * np.arange(16).std())
+        blocks[:, :4] = np.float16([scale, 7.5 * scale]).view(np.uint8)
+        blocks[:, 4:16] = 0xFF
+    else:
+        # A weight is a signed 6-bit value times a signed 8-bit factor times the block's last field.
+        scale = deviation / (np.arange(64).std() * np.arange(256).std())
+        blocks[:, -2:] = np.float16([scale]).view(np.uint8)
     return blocks.reshape(shape[0], -1)
 
 
 def main(path: str) -> None:
     out, dice = gguf.GGUFWriter(path, "llama", use_temp_file=True), np.random.default_rng(0)
-    out.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_0)
+    out.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_K_M)
     out.add_context_length(CONTEXT)
     out.add_embedding_length(WIDTH)
     out.add_feed_forward_length(FFN)
@@ -65,8 +87,12 @@ def main(path: str) -> None:
     out.add_layer_norm_rms_eps(1e-5)
     write_vocabulary(out)
     for name, shape in shapes().items():
-        kind = KIND if len(shape) > 1 else None
-        out.add_tensor(f"{name}.weight", random_tensor(shape, dice), raw_dtype=kind)
+        kind = tensor_type(name)
+        tensor = random_tensor(shape, kind, dice)
+        if name == "output":
+            # A single byte can be invalid UTF-8, which a server holds back, so none is likely.
+            tensor[:256] = 0
+        out.add_tensor(f"{name}.weight", tensor, raw_dtype=kind)
     out.write_header_to_file()
     out.write_kv_data_to_file()
     out.write_tensors_to_file()

@@ -31,7 +31,7 @@ def main() -> None:
         kit.verdict("Pause after a kill, short prompt, s", gaps, under=2)
         chats = [scenarios.long_chat(dice) for _ in range(kit.ROUNDS)]
         gaps = [worst_gap(client, each, signal.SIGKILL) for each in chats]
-        kit.verdict("Pause after a kill, 1,500-token chat, s", gaps, under=2)
+        kit.verdict(f"Pause after a kill, {kit.LONG_PROMPT:,}-token chat, s", gaps, under=2)
         frozen = worst_gap(client, kit.question(dice), signal.SIGSTOP)
         kit.verdict("Pause after a freeze (one run), s", [frozen], under=15)
 

@@ -42,7 +42,7 @@ def very_long_prompt(folder: Path) -> None:
     raised = ["-c", CONTEXT, "--override-kv", f"llama.context_length=int:{CONTEXT}"]
     for name, flags in ((STOKER, ["--config", config]), (DEFAULT, raised)):
         with closing(servers.start(name, *flags)) as server:
-            chat = scenarios.long_chat(dice := Random(0), 10 * scenarios.LONG_PROMPT)
+            chat = scenarios.long_chat(dice := Random(0), 15_000)
             cold, restarted = scenarios.restart_after(server, dice, chat)
         print(f"{name}, 15,000 tokens, s: first token {cold:.3g}, after a restart {restarted:.3g}")
 

@@ -9,7 +9,6 @@ from random import Random
 from bench import kit
 from bench.servers import Server
 
-LONG_PROMPT = 1500
 _MAY_END = {"ignore_eos": False, "logit_bias": {}, "max_tokens": 600}
 
 
@@ -74,7 +73,7 @@ def form(server: Server, dice: Random) -> float:
 
 
 def prefill(server: Server, dice: Random) -> float:
-    return LONG_PROMPT / server.ask(messages=long_chat(dice), max_tokens=4).first_token
+    return kit.LONG_PROMPT / server.ask(messages=long_chat(dice), max_tokens=4).first_token
 
 
 def restart(server: Server, dice: Random) -> float:
@@ -91,7 +90,7 @@ def restart_after(server: Server, dice: Random, chat: list[dict[str, str]]) -> t
     return first.first_token, server.ask(messages=chat, max_tokens=4).tokens[0] - began
 
 
-def long_chat(dice: Random, tokens: int = LONG_PROMPT) -> list[dict[str, str]]:
+def long_chat(dice: Random, tokens: int = kit.LONG_PROMPT) -> list[dict[str, str]]:
     return [{"role": "user", "content": f"{kit.passage(dice, tokens)}\n\nSummarise this."}]
 
 

@@ -113,7 +113,8 @@ def start(name: str, *flags: object) -> Server:
         command = [find_llama_server(), "-m", model, "--port", "{port}"]
         command += {
             DEFAULT: [],
-            NP8: ["-np", 8, "-c", 16384],  # Or a slot has too little room for the long prompts.
+            # Each slot gets an eighth of the context, which must hold a long prompt and its answer.
+            NP8: ["-np", 8, "-c", 8 * (kit.LONG_PROMPT + 548)],
             TUNED: ["-np", 8, "-kvu", "-b", 64, "-ub", 64, "--spec-type", "ngram-simple"],
         }[name]
     return Server(name, [*command, *flags])

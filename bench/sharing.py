@@ -87,7 +87,7 @@ def main() -> None:
             for each in rates:
                 rates[each].append(kit.timed_chat(each, **body).rate)
         ratio = kit.spread(kit.ratios(rates[client], rates[empty]))
-        print(f"Rate with {IDLE_PREFIXES * scenarios.LONG_PROMPT} idle tokens / with none: {ratio}")
+        print(f"Rate with {IDLE_PREFIXES * kit.LONG_PROMPT} idle tokens / with none: {ratio}")
 
 
 if __name__ == "__main__":

@@ -12,7 +12,8 @@ from stoker_engine.backend.devices import Gpu, find_gpus
 from stoker_engine.backend.native_log import start_backend
 from stoker_engine.backend.placement import Shape, choose_gpus, layers_that_fit
 from stoker_protocol.options import ChatOptions
-from tests.kit import REAL_MODEL, chat, eventually, fold, take
+from tests import tiny_models
+from tests.kit import chat, eventually, fold, take
 
 GIB = 2**30
 EIGHT_B = Shape(weight_bytes=int(4.6 * GIB), layers=33, cache_bytes_per_token=128 * 1024)
@@ -99,17 +100,17 @@ def test_an_answer_on_the_gpu_resumes_after_a_kill(spawn, each_model):
 
 
 @pytest.mark.gpu
-@pytest.mark.timeout(600)
-def test_unloading_returns_the_gpus_memory(spawn, real_home):
+def test_unloading_returns_the_gpus_memory(spawn, tmp_path):
     def free():
         return sum(gpu.free_bytes for gpu in find_gpus())
 
     start_backend()
-    client = spawn(home=real_home)
+    large = tiny_models.write(tmp_path / "large.gguf", ffn=2**17)  # 192 MiB of weights.
+    client = spawn()
     fold(chat(client, **FIXED))  # The driver's own memory is taken by now.
     before = free()
-    client.reload(REAL_MODEL)
+    client.reload(large)
     taken = before - free()
-    assert taken > 100 * 2**20
-    client.unload(REAL_MODEL)
+    assert taken > 192 * 2**20
+    client.unload(large)
     eventually(lambda: before - free() < taken / 4)

@@ -33,7 +33,7 @@ def byte_tokens() -> list[str]:
     return [chr(b if b in printable else next(spare)) for b in range(256)]
 
 
-def layer_shapes(arch: str, layer: int) -> dict[str, tuple[int, ...]]:
+def layer_shapes(arch: str, layer: int, ffn: int = FFN) -> dict[str, tuple[int, ...]]:
     if arch == "mamba":
         inner, state, rank = 2 * WIDTH, 16, 4
         return {
@@ -49,7 +49,7 @@ def layer_shapes(arch: str, layer: int) -> dict[str, tuple[int, ...]]:
             "ssm_out.weight": (WIDTH, inner),
         }
     shapes = {"attn_norm": (WIDTH,), "ffn_norm": (WIDTH,)}
-    shapes |= {"ffn_gate": (FFN, WIDTH), "ffn_up": (FFN, WIDTH), "ffn_down": (WIDTH, FFN)}
+    shapes |= {"ffn_gate": (ffn, WIDTH), "ffn_up": (ffn, WIDTH), "ffn_down": (WIDTH, ffn)}
     if arch == "lfm2" and layer == 0:
         shapes |= {"shortconv.conv": (WIDTH, 3), "shortconv.in_proj": (3 * WIDTH, WIDTH)}
         shapes |= {"shortconv.out_proj": (WIDTH, WIDTH)}
@@ -72,6 +72,7 @@ def write(
     seed=0,
     split=0,
     context=8192,
+    ffn=FFN,
     markers=(),
     words=(),
 ):
@@ -84,7 +85,7 @@ def write(
     out.add_embedding_length(WIDTH)
     out.add_block_count(LAYERS)
     out.add_layer_norm_rms_eps(1e-5)
-    out.add_feed_forward_length(0 if arch == "mamba" else FFN)
+    out.add_feed_forward_length(0 if arch == "mamba" else ffn)
     out.add_head_count(0 if arch == "mamba" else HEADS)
     if arch == "gemma3":
         out.add_sliding_window(32)
@@ -116,7 +117,7 @@ def write(
     shapes[f"{final_norm}.weight"] = (WIDTH,)
     for layer in range(LAYERS):
         shapes |= {
-            f"blk.{layer}.{name}": shape for name, shape in layer_shapes(arch, layer).items()
+            f"blk.{layer}.{name}": shape for name, shape in layer_shapes(arch, layer, ffn).items()
         }
     return _finish(out, path, shapes, seed)
 
