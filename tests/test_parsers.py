@@ -23,7 +23,7 @@ def parser_for(family, reasoning=THINK, stage=Stage.OPENING):
 def read(parser, pieces):
     parser = copy.copy(parser)
     outputs = [*map(parser.feed, pieces), Parsed()]
-    parser.finish(outputs[-1])
+    parser.finish(outputs[-1], whole=True)
     calls = []
     for name, arguments in (call for each in outputs for call in each.calls):
         calls += [[name, b""]] if name else []
@@ -86,9 +86,11 @@ def test_what_only_looks_like_a_call_or_a_thought_is_text(family, text):
     assert read(parser_for(family), [text.encode()]) == (b"", text.encode(), [])
 
 
-def test_a_call_in_the_reasoning_counts_only_where_the_family_calls_from_there():
+def test_a_call_in_the_reasoning_counts_if_it_ends_the_answer_or_the_family_calls_from_there():
     hermes = b'<tool_call>{"name": "now", "arguments": {}}</tool_call>'
-    assert read(parser_for("Hermes"), [b"<think>" + hermes]) == (hermes, b"", [])
+    assert read(parser_for("Hermes"), [b"<think>a" + hermes]) == (b"a", b"", [["now", b"{}"]])
+    for thought in (hermes + b" no", hermes[:-1], hermes + b"\n<tool_call>"):
+        assert read(parser_for("Hermes"), [b"<think>" + thought]) == (thought, b"", [])
     kimi = b"<|tool_calls_section_begin|><|tool_call_begin|>functions.now:0"
     kimi += b"<|tool_call_argument_begin|>{}"
     assert read(parser_for("Kimi K2"), [b"<think>a" + kimi]) == (b"a", b"", [["now", b"{}"]])

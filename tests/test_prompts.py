@@ -44,7 +44,7 @@ def test_templates_have_the_extensions_that_real_ones_use(client, load):
         "{{ strftime_now('%Y') }}{{ eos_token }}"
     )
     text = '{"role": "user", "content": "<é>"}' + time.strftime("%Y")
-    assert_prompt(client, say("<é>") * 2, [*text.encode(), END])
+    assert_prompt(client, say("<é>"), [*text.encode(), END])
 
 
 def test_parts_are_joined_and_developer_is_system(client):
@@ -59,6 +59,8 @@ def test_parts_are_joined_and_developer_is_system(client):
         ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
         ("{% if %}", "template is broken"),
         ("{{ ''.__class__.__mro__ }}", "unsafe"),
+        ("Nothing", "leaves out a message from the user"),
+        ("{{ raise_exception(messages[0].content) }}", "refused these messages: (?!.*Hello)"),
         (None, "no chat template"),
     ],
 )

@@ -2,10 +2,13 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 import platformdirs
 import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 
 from stoker_engine.dialect.families import CALL_SYNTAXES, HERMES
 from stoker_engine.dialect.parser import Parser, Stage
@@ -31,6 +34,7 @@ ARGUMENTS = {"city": 'A "b"', "days": 2}
 
 
 @pytest.fixture(
+    scope="module",
     params=[each for each in FILES if not any(word in each.name for word in NO_CHAT)],
     ids=lambda path: path.stem,
 )
@@ -49,6 +53,78 @@ def test_a_plain_chat(habits):
     turns = [(role, f"TEXT{at}") for at, role in enumerate(roles)]
     rendered = render(habits, *turns)
     assert [rendered.count(text) for _, text in turns] == [1] * len(turns)
+
+
+def chat_of(kinds):
+    """Return turns, and the texts in them. A result answers the oldest call that has none."""
+    turns, texts, ids, unanswered = [], [], [], []
+
+    def text():
+        texts.append(f"WORDS{len(texts)}.")
+        return texts[-1]
+
+    for kind in kinds:
+        if "call" in kind:
+            calls = []
+            for _ in range(1 + ("calls" in kind)):
+                ids.append(f"call_{len(ids)}")
+                arguments = json.dumps({"city": text()})[: -2 if "cut" in kind else None]
+                function = {"name": "weather", "arguments": arguments}
+                calls.append({"id": ids[-1], "function": function})
+            unanswered += ids[-len(calls) :]
+            turns.append(("assistant", text() if "text" in kind else None, {"tool_calls": calls}))
+        elif kind == "tool" and ids:
+            answered = unanswered.pop(0) if unanswered else ids[-1]
+            turns.append(("tool", text(), {"tool_call_id": answered}))
+        elif kind == "thought":
+            turns.append(("assistant", "", {"reasoning_content": "Hm."}))
+        else:
+            turns.append(("user" if kind == "tool" else kind, text()))
+    return turns, texts
+
+
+KINDS = ["system", "developer", "user", "assistant", "tool", "thought"]
+KINDS += ["call", "calls", "cut call", "text and call"]
+
+
+@settings(max_examples=25)
+@given(kinds=st.lists(st.sampled_from(KINDS), min_size=1, max_size=8), offered=st.booleans())
+@example(["system"], True)
+@example(["user", "user"], False)
+@example(["system", "call", "tool"], True)
+@example(["system", "assistant", "user", "assistant"], False)
+@example(["user", "cut call", "tool"], True)
+@example(["user", "text and call", "tool", "assistant", "user"], True)
+@example(["user", "calls", "tool", "user", "tool"], True)
+def test_every_text_reaches_the_prompt_in_whatever_order_the_turns_come(habits, kinds, offered):
+    turns, texts = chat_of(kinds)
+    rendered = render(habits, *turns, tools=TOOLS if offered else [])
+    assert [each for each in texts + ["The time"] * offered if each not in rendered] == []
+
+
+def test_every_part_of_a_schema_reaches_the_prompt(habits):
+    def record(key):
+        return {"type": "object", "properties": {key: {"type": "string"}}}
+
+    place = record("KEY_street")
+    place["properties"] |= {"near": {"$ref": "#/$defs/Place"}, "zip": {"$ref": "#/definitions/Zip"}}
+    properties = {
+        "to": {"$ref": "#/$defs/Place"},
+        "stops": {"type": "array", "items": record("KEY_item")},
+        "maybe": {"anyOf": [record("KEY_option"), {"type": "null"}]},
+        "unit": {"enum": ["KEY_enum"]},
+        "mode": {"type": "string", "enum": ["KEY_mode"]},
+        "anything": True,
+    }
+    defined = {"$defs": {"Place": place}, "definitions": {"Zip": {"const": "KEY_zip"}}}
+    for schema in (
+        {"properties": properties, "required": ["to", "unlisted"]} | defined,
+        {"$ref": "#/$defs/Place"} | defined,
+        {"anyOf": [record("KEY_a"), record("KEY_b")]},
+    ):
+        rendered = render(habits, ("user", "Go"), **tool(schema))
+        assert set(re.findall(r"KEY_\w+", rendered)) == set(re.findall(r"KEY_\w+", str(schema)))
+        assert "to: any" not in rendered
 
 
 def test_a_tool_round_trip_is_written_as_it_is_read(habits):

@@ -96,7 +96,7 @@ def test_text_stays_text(spawn, faults):
     client = spawn()
     for text, keywords in [
         (PARIS.replace("weather", "other"), {}),
-        (PARIS, {"tool_choice": "none"}),
+        (PARIS, {"tool_choice": "none"}),  # This model was never shown the marker.
         (PARIS, {"tools": None}),
     ]:
         choice = ask(client, script(text, END), **keywords).choices[0]
@@ -125,11 +125,11 @@ def test_a_killed_worker_changes_no_call(spawn, tmp_path):
     assert len({each.id for each in resumed}) == len(expected) > 2
 
 
-def tool(parameters):
+def tool(parameters, **fields):
     return {
         "tools": [
             TOOLS[1],
-            {"type": "function", "function": {"name": "f", "parameters": parameters}},
+            {"type": "function", "function": {"name": "f", "parameters": parameters, **fields}},
         ]
     }
 
@@ -146,11 +146,18 @@ def called(arguments):
         ({"tools": None, "tool_choice": "required"}, "lacks"),
         ({"tool_choice": {"type": "function", "function": {"name": "x"}}}, "weather, now"),
         (tool({"type": "string"}), r"tools\[1\].function.parameters` must be an object"),
-        (tool({"properties": {"a": {"not": {}}}}), r"tools\[1\].function.parameters.properties.a`"),
+        (
+            tool({"properties": {"a": {"not": {}}}}, strict=True),
+            r"tools\[1\].function.parameters.properties.a`",
+        ),
         (tool({"properties": {"a": {"type": "string", "maxLength": "x"}}}), "properties.a`"),
         (tool({"properties": {"a": {"anyOf": 3, "enum": 4}}}), "properties.a`"),
-        (tool({"properties": {}, "minProperties": 1}), "cannot hold `minProperties`"),
-        (called("{"), r"messages\[1\].tool_calls\[0\].function.arguments"),
+        (tool({"properties": {}, "minProperties": 1}, strict=True), "cannot hold `minProperties`"),
+        (tool({"properties": {"a": {"const": b"x"}}}), r"properties.a.const` has a value of"),
+        (tool({"properties": {b"a": {}}}), r"properties` has a key of the type bytes"),
+        (tool({"examples": [0] * 200_000}), "limit of 200000 values"),
+        ({"chat_template_kwargs": {"a": [b"x"]}}, r"chat_template_kwargs.a.0` has a value of"),
+        ({"response_format": {"type": "json_object", "schema": {"const": b"x"}}}, "type bytes"),
         ({"messages": [{"role": "tool", "tool_call_id": "7", "content": ""}]}, "id '7'"),
         ({"messages": [{"role": "tool", "content": ""}]}, "tool_call_id"),
     ],
@@ -230,3 +237,101 @@ def test_a_blank_or_a_mention_of_the_marker_is_no_call(spawn, faults, tmp_path):
         )
     mention = ask(client, script("Use ", ids["<tool_call>"], " here", END)).choices[0]
     assert mention.message.content == "Use <tool_call> here"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "shown"),
+    [
+        ('{"q": "abcdefg', "abcdefg"),
+        ("[1, 2]", "[1, 2]"),
+        (r'{"q": "a\ud83d"}', '{"q": "a\ufffd"}'),
+        ('{"q": ' + "[" * 600 + "]" * 600 + "}", "[" * 600),
+        ("[]", '"arguments": {}'),
+    ],
+    ids=["cut short", "no object", "half a pair", "deep", "an empty list"],
+)
+def test_a_broken_call_in_the_history_is_shown_to_the_model(client, arguments, shown):
+    messages = called(arguments)["messages"]
+    messages.append({"role": "tool", "tool_call_id": "1", "content": "Error"})
+    assert ask(client, messages, max_tokens=1).choices[0].finish_reason == "length"
+    assert shown in client.detokenize(client.tokenize(messages=messages))
+
+
+CODE = {"type": "string", "enum": ["ab"]}
+
+
+@pytest.mark.parametrize("family", ["Hermes", "Qwen XML"])
+def test_a_schema_that_no_grammar_holds_is_loosened_unless_it_is_strict(
+    spawn, faults, tmp_path, family
+):
+    faults()
+    client = spawn(dialects.write(tmp_path, family)[0])
+
+    def arguments(schema, values, **fields):
+        as_json = f"<tool_call>{json.dumps({'name': 'f', 'arguments': values})}</tool_call>"
+        messages = script(as_json if family == "Hermes" else tagged(**values), END)
+        answer = ask(client, messages, parallel_tool_calls=False, **tool(schema, **fields))
+        return json.loads(answer.choices[0].message.tool_calls[0].function.arguments)
+
+    for rule, value in [
+        ({"type": "string", "pattern": r"^\bab\b$"}, "ab"),
+        ({"type": "string", "pattern": r"^(?!\.)[a-z.]+$"}, "a.b"),
+        ({"type": "string", "format": "colour"}, "7"),
+        ({"type": "array", "items": {"type": "integer"}, "uniqueItems": True}, [1, 2]),
+        ({"oneOf": [{"type": "number"}, {"type": "integer"}]}, 1.5),
+        ({"$ref": "other.json"}, 3),
+        ({"type": "integer", "minimum": 3, "maximum": 2}, 3),
+    ]:
+        schema = {"properties": {"a": rule, "b": CODE}, "required": ["b"]}
+        assert arguments(schema, {"a": value, "b": "xy"}) == {"a": value, "b": "ab"}
+        with pytest.raises(stoker.InvalidRequestError, match="cannot be enforced"):
+            arguments(schema, {}, strict=True)
+    many = {"properties": {f"k{i}": {"type": "string"} for i in range(70)}}
+    for schema, values in [
+        ({"anyOf": [{"properties": {"a": CODE}}, {"required": ["b"]}]}, {"a": "ab"}),
+        ({"properties": {"a": CODE}, "dependentRequired": {"a": ["b"]}}, {"a": "ab"}),
+        ({"$ref": "#/$defs/A", "$defs": {"A": {"properties": {"a": CODE}}}}, {"a": "ab"}),
+        ({"additionalProperties": {"type": "integer"}}, {"x": 1, "y": 2}),
+        (many, {"k1": "1", "k69": "2"}),
+        ({"type": "object", "properties": [], "required": []}, {}),
+        ({"properties": {1: CODE, "b": []}, "required": {}}, {"1": "ab", "b": 2}),
+        ([], {}),
+    ]:
+        assert arguments(schema, values) == values
+
+
+@pytest.mark.parametrize("family", ["Hermes", "Qwen XML", "Mistral", "gpt-oss"])
+def test_tool_choice_none_bans_the_markers_of_a_call(spawn, faults, tmp_path, family):
+    faults()
+    model, ids = dialects.write(tmp_path, family)
+    client = spawn(model)
+    marker = {"Mistral": "[TOOL_CALLS]", "gpt-oss": "to=functions"}.get(family, "<tool_call>")
+    none = {"tool_choice": "none", "max_tokens": 30}
+    spelled = ask(client, script("A ", marker, END), **none).choices[0].message.content
+    assert spelled.startswith(f"A {marker[:-1]}")
+    assert marker not in spelled
+    if marker in ids:
+        seen = []
+        ask(client, logit_bias={ids[marker]: 100}, on_token=seen.append, **none)
+        assert seen
+        assert ids[marker] not in [token.id for token in seen]
+
+
+def test_a_call_that_ends_the_answer_counts_though_the_reasoning_is_open(spawn, faults, tmp_path):
+    faults()
+    model, ids = dialects.write(tmp_path, "Hermes", "<think>")
+    client, marker = spawn(model), ids["<tool_call>"]
+    call = [marker, NOW.removeprefix("<tool_call>")]
+    for keywords in ({}, {"tool_choice": "required"}):
+        for rest, count in ([], 1), (["\n", *call, "\n"], 2), (["\n</think>\n\n"], 1):
+            [choice] = ask(client, script("Dark.\n\n", *call, *rest, END), **keywords).choices
+            assert calls_of(choice) == [("now", {})] * count
+            assert (choice.message.reasoning_content, choice.message.content) == ("Dark.", None)
+    for thought in (f"{NOW}\nOr not.", NOW, "Use\n<tool_call> later."):
+        [choice] = ask(client, script(thought, "</think>No", END)).choices
+        assert (choice.message.reasoning_content, choice.message.content) == (thought, "No")
+        assert choice.finish_reason == "stop"
+    [mention] = ask(client, script("Use\n", marker, " later.", END)).choices
+    assert mention.message.reasoning_content == "Use\n<tool_call> later."
+    unfit = ask(client, script(PARIS.replace("2", "0"), END, "</think>", NOW, END)).choices[0]
+    assert calls_of(unfit) == [("now", {})]

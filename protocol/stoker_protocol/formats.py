@@ -48,8 +48,10 @@ ResponseFormat = JsonObjectFormat | JsonSchemaFormat | RegexFormat | ChoiceForma
 class Function(_Strict):
     name: FunctionName
     description: str | None = None
-    parameters: Schema | None = None
+    parameters: Schema | Annotated[list[None], Meta(max_length=0)] | None = None
+    """PHP and Lua encode an empty map as an empty list."""
     strict: bool | None = None
+    """Refuse a schema that cannot be enforced in full, where it would otherwise be loosened."""
 
 
 class Tool(_Strict):

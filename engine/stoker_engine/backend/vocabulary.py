@@ -2,19 +2,24 @@
 
 import ctypes
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
+import regex
 from llama_cpp import llama_cpp as native
 
+from stoker_engine.backend.spellings import any_spelling
 from stoker_protocol.errors import InvalidRequestError
 
 _HIDDEN = native.LLAMA_TOKEN_ATTR_CONTROL | native.LLAMA_TOKEN_ATTR_UNKNOWN
 _SPECIAL = _HIDDEN | native.LLAMA_TOKEN_ATTR_USER_DEFINED
 _STRIP_ACCENTS = "tokenizer.ggml.normalizer.strip_accents"
 _LOWERCASE = "tokenizer.ggml.normalizer.lowercase"
+_LONGEST_UNCUT = 4096
+_SPECIALS_PER_SECTION = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +37,7 @@ class Vocabulary:
         vocab = native.llama_model_get_vocab(model)
         assert vocab is not None
         self._vocab = vocab
+        self._pieces: tuple[dict[int, bytes], ...] = ({}, {})
         self.size = native.llama_vocab_n_tokens(vocab)
         self.bos = _present(native.llama_vocab_bos(vocab))
         self.eos = _present(native.llama_vocab_eos(vocab))
@@ -66,16 +72,50 @@ class Vocabulary:
 
     @cached_property
     def _byte_tokens(self) -> dict[int, int]:
-        pieces = ((self.piece(token), token) for token in range(self.size))
+        pieces = ((self._read_piece(token, False), token) for token in range(self.size))
         return {piece[0]: token for piece, token in pieces if len(piece) == 1}
 
     @cached_property
     def longest_piece(self) -> int:
-        return max(len(self.piece(token, markers=True)) for token in range(self.size))
+        return max(len(self._read_piece(token, True)) for token in range(self.size))
+
+    @cached_property
+    def any_special(self) -> regex.Pattern[str]:
+        return any_spelling(self.specials)
+
+    @cached_property
+    def _any_user_defined(self) -> regex.Pattern[str]:
+        return any_spelling(text for text, token in self.specials.items() if not token.control)
 
     def encode(self, text: str, *, markers: bool, framed: bool = False) -> list[int]:
         """With `markers`, a control token's spelling is that token. `framed` adds BOS and SEP."""
-        data = (self._normalised(text) if self._splits_words else text).encode()
+        text = self._normalised(text) if self._splits_words else text
+        first, *others = self._sections(text, markers)
+        tokens = self._encode(first, markers, framed)
+        if not others:
+            return tokens
+        frame_end = len(self._encode("", markers, framed)) - (framed and tokens[0] == self.bos)
+        tokens, closing = tokens[: len(tokens) - frame_end], tokens[len(tokens) - frame_end :]
+        for section in others:
+            tokens += self._encode(section, markers, False)[1:]
+        return tokens + closing
+
+    def _sections(self, text: str, markers: bool) -> Iterator[str]:
+        """llama.cpp's time grows with the square of the special tokens in a text, so it is cut.
+
+        Each section begins with the special token that ends the one before, so that the text on
+        both sides of that token is tokenised as it would be in the whole.
+        """
+        start = 0
+        if len(text) > _LONGEST_UNCUT:
+            specials = (self.any_special if markers else self._any_user_defined).finditer(text)
+            for found in islice(specials, _SPECIALS_PER_SECTION, None, _SPECIALS_PER_SECTION):
+                yield text[start : found.end()]
+                start = found.start()
+        yield text[start:]
+
+    def _encode(self, text: str, markers: bool, framed: bool) -> list[int]:
+        data = text.encode()
         capacity = len(data) + 8
         while True:
             tokens = (native.llama_token * capacity)()
@@ -112,6 +152,13 @@ class Vocabulary:
 
     def piece(self, token: int, *, markers: bool = False) -> bytes:
         """The bytes that a token stands for. Without `markers`, a control token has none."""
+        # Each native call gives up the GIL, and must then wait for any thread that is busy.
+        known = self._pieces[markers]
+        if (piece := known.get(token)) is None:
+            piece = known[token] = self._read_piece(token, markers)
+        return piece
+
+    def _read_piece(self, token: int, markers: bool) -> bytes:
         capacity = 64
         while True:
             buffer = ctypes.create_string_buffer(capacity)

@@ -5,6 +5,7 @@ from enum import Enum, auto
 
 from stoker_engine.dialect.scanner import Cues, Found, Parsed, Scanner
 from stoker_engine.dialect.toolbox import Toolbox
+from stoker_engine.dialect.values import python_as_json
 
 _IN_A_STRING = {bytes([each]): json.dumps(chr(each))[1:-1].encode() for each in b'"\\'}
 _IN_A_STRING |= {bytes([each]): json.dumps(chr(each))[1:-1].encode() for each in range(32)}
@@ -13,19 +14,28 @@ _IN_A_STRING |= {bytes([each]): json.dumps(chr(each))[1:-1].encode() for each in
 class _At(Enum):
     OBJECT = auto()
     KEY = auto()
+    VALUE = auto()
+    """Its first byte will say what kind it is."""
     JSON_VALUE = auto()
+    PYTHON_VALUE = auto()
     STRING = auto()
     STRING_OR_OTHER = auto()
     BETWEEN_CALLS = auto()
 
 
 class CallReader(Scanner):
+    """A shallow copy is a reader of its own."""
+
     def __init__(self, toolbox: Toolbox, header: Found, out: Parsed) -> None:
         self._toolbox = toolbox
         self._depth = 0
-        self._in_string = self._escaped = False
-        self._undecided = bytearray()
+        self._quote, self._escaped = b"", False
+        self._undecided = b""
         self._begin(header, out)
+
+    @property
+    def between_calls(self) -> bool:
+        return self._at is _At.BETWEEN_CALLS
 
     def _begin(self, header: Found, out: Parsed) -> None:
         self._name, self._keys = header["name"].decode(), 0
@@ -38,25 +48,37 @@ class CallReader(Scanner):
             return self._toolbox.next_call
         if self._at is _At.KEY:
             return self._toolbox.next_key
-        return None if self._at is _At.OBJECT or self._in_string else self._toolbox.value_end
+        return None if self._at is _At.OBJECT or self._quote else self._toolbox.value_end
 
     def _on_text(self, byte: bytes, out: Parsed) -> None:
+        if self._at is _At.VALUE:
+            self._at = self._kind_of_value(byte)
         match self._at:
             case _At.OBJECT | _At.JSON_VALUE:
                 _add(out, byte)
-                self._follow_json(byte)
+                self._follow_nesting(byte)
+            case _At.PYTHON_VALUE:
+                self._undecided += byte
+                self._follow_nesting(byte)
             case _At.STRING:
                 _add(out, _IN_A_STRING.get(byte, byte))
             case _At.STRING_OR_OTHER:
                 self._undecided += byte
 
-    def _follow_json(self, byte: bytes) -> None:
-        if self._in_string:
-            self._in_string = self._escaped or byte != b'"'
+    def _kind_of_value(self, first: bytes) -> _At:
+        value = self._value
+        if value.strings and first not in value.brackets:
+            return _At.STRING_OR_OTHER
+        in_python = b"TFN[{" if value.python_types & {"array", "object"} else b"TFN"
+        return _At.PYTHON_VALUE if first in in_python else _At.JSON_VALUE
+
+    def _follow_nesting(self, byte: bytes) -> None:
+        if self._quote:
+            self._quote = self._quote if self._escaped or byte != self._quote else b""
             self._escaped = byte == b"\\" and not self._escaped
-            return
-        self._in_string = byte == b'"'
-        if self._at is _At.OBJECT:
+        elif byte in b"\"'":
+            self._quote = byte
+        elif self._at is _At.OBJECT:
             self._depth += (byte == b"{") - (byte == b"}")
             self._at = _At.OBJECT if self._depth else _At.BETWEEN_CALLS
 
@@ -75,19 +97,18 @@ class CallReader(Scanner):
     def _begin_value(self, key: str, out: Parsed) -> None:
         _add(out, f"{', ' if self._keys else ''}{json.dumps(key, ensure_ascii=False)}: ".encode())
         self._keys += 1
-        if (bare := self._toolbox.bare.get((self._name, key))) is None:
-            self._at = _At.JSON_VALUE
-        elif bare.others:
-            self._at, self._bare, self._undecided = _At.STRING_OR_OTHER, bare, bytearray()
-        else:
-            self._at = _At.STRING
+        self._value, self._undecided = self._toolbox.value(self._name, key), b""
+        self._at = _At.STRING if self._value.strings and not self._value.others else _At.VALUE
+        if self._at is _At.STRING:
             _add(out, b'"')
 
     def _end_value(self, out: Parsed) -> None:
         if self._at is _At.STRING:
             _add(out, b'"')
-        elif self._at is _At.STRING_OR_OTHER:
-            _add(out, self._bare.as_json(bytes(self._undecided)))
+        elif self._at is _At.PYTHON_VALUE:
+            _add(out, python_as_json(self._undecided))
+        elif self._at is not _At.JSON_VALUE:
+            _add(out, self._value.text_as_json(self._undecided))
         self._at = _At.KEY
 
 

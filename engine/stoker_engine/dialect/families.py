@@ -3,7 +3,10 @@
 Calls are in the notation of `notation.py`.
 """
 
+import re
 from dataclasses import dataclass
+
+_FIRST_MARKER = re.compile(r"<[^>$]+>?|\[\w+\]")
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,13 @@ class CallSyntax:
     leading: bool = False
     """No marker sets a call apart from other text, so one can only begin the answer."""
     from_reasoning: bool = False
+    other_triggers: tuple[str, ...] = ()
+
+    @property
+    def triggers(self) -> tuple[str, ...]:
+        """Texts by which a model begins a call, which `tool_choice="none"` bans."""
+        first = _FIRST_MARKER.match(self.opening or self.call)
+        return (first[0], *self.other_triggers) if first else self.other_triggers
 
     @property
     def markers(self) -> list[str]:
@@ -61,6 +71,7 @@ CALL_SYNTAXES = (
         "Qwen XML",
         f"<tool_call> {_FUNCTION} </tool_call>",
         tags=Tags("<parameter=$key>\n", "</parameter>", pad="\n"),
+        other_triggers=("<function=",),
     ),
     CallSyntax(
         "Seed",
@@ -85,6 +96,7 @@ CALL_SYNTAXES = (
         opening="(<|python_tag|>;)",
         between=None,
         leading=True,
+        other_triggers=("<|python_tag|>",),
     ),
     CallSyntax("Mistral", "[TOOL_CALLS]$name([CALL_ID]$id;)[ARGS]$arguments"),
     CallSyntax(
@@ -99,6 +111,12 @@ CALL_SYNTAXES = (
         f"(to=functions.$name{_CHANNEL};{_CHANNEL} to=functions.$name)"
         " (<|constrain|> ;)(json;code;)<|message|>$arguments",
         between=None,
+        other_triggers=(
+            "to=functions",
+            "<|channel|>commentary to",
+            "<|channel|>analysis to",
+            "<|start|>assistant to",
+        ),
     ),
     CallSyntax(
         "Kimi K2",

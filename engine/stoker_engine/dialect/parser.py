@@ -1,8 +1,10 @@
 """Splits an answer's bytes into reasoning, content and calls."""
 
+import copy
 from enum import Enum, auto
 
 from stoker_engine.dialect.calls import CallReader
+from stoker_engine.dialect.draft import DraftCalls
 from stoker_engine.dialect.families import ReasoningSyntax
 from stoker_engine.dialect.notation import literal
 from stoker_engine.dialect.scanner import Cues, Found, Parsed, Scanner, compile_cues
@@ -40,6 +42,22 @@ class Parser(Scanner):
         self._by_stage = _cues_by_stage(reasoning, toolbox, verbatim)
         self._has_reasoned = False
         self._calls: CallReader | None = None
+        self._draft: DraftCalls | None = None
+        if reasoning and toolbox:
+            self._after_arguments = toolbox.after_arguments()
+            self._close = compile_cues(close=_close_of(reasoning))
+
+    def __copy__(self) -> "Parser":
+        twin = Parser.__new__(Parser)
+        vars(twin).update(vars(self), _draft=copy.copy(self._draft))
+        return twin
+
+    @property
+    def drafted_calls(self) -> bytes | None:
+        """The calls in the reasoning that would be real if the answer ended here."""
+        if not (self._draft and self._draft.complete) or self.held.strip():
+            return None
+        return self._draft.parsed.source.rstrip()
 
     def allow_blanks(self, blanks: bytes) -> None:
         self.blanks, self.gap = blanks, _GAP
@@ -50,6 +68,8 @@ class Parser(Scanner):
             if self._calls:
                 self._on_text(data[at:], out)
                 break
+            if self._draft and self.stage is not Stage.REASONING and data[at] not in self.blanks:
+                self._drop_draft(out)  # An answer follows the calls and the closing marker.
             if self.stage not in self._by_stage:
                 out.content += data[at:]
                 break
@@ -61,19 +81,35 @@ class Parser(Scanner):
                 self.scan(data[at : at + 1], out)
         return out
 
-    def finish(self, out: Parsed) -> None:
+    def finish(self, out: Parsed, *, whole: bool = False) -> None:
+        """An answer that is `whole` has ended by itself."""
+        if self._draft and whole and self.drafted_calls:
+            out.calls += self._draft.parsed.calls
+            self.stage, self.held, self._draft = Stage.CALLS, b"", None
         Scanner.finish(self._calls or self, out)
+        self._drop_draft(out)
+
+    def _drop_draft(self, out: Parsed) -> None:
+        if self._draft:
+            out.reasoning += self._draft.parsed.source
+        self._draft = None
 
     def _cues(self) -> Cues | None:
+        if self._draft and self.stage is Stage.REASONING:
+            return self._close
         return self._by_stage.get(self.stage)
 
     def _on_text(self, data: bytes, out: Parsed) -> None:
         if self._calls:
             out.source += data
             self._calls.scan(data, out)
+        elif self.stage is Stage.REASONING and self._draft:
+            if not self._draft.add(data):
+                self._drop_draft(out)
         elif self.stage is Stage.REASONING:
             out.reasoning += data
         else:
+            self._drop_draft(out)
             self.stage = Stage.TEXT
             out.content += data
 
@@ -81,7 +117,12 @@ class Parser(Scanner):
         match found.lastgroup:
             case "open":
                 self.stage, self.gap, out.reasoned = Stage.REASONING, _GAP, True
+            case "draft":
+                assert self.toolbox
+                self._draft = DraftCalls(self.toolbox, found, self._after_arguments)
             case "close":
+                if not (self._draft and self._draft.complete):
+                    self._drop_draft(out)
                 self.stage, self.gap, self._has_reasoned = Stage.ANSWERING, _GAP, True
             case "answer":
                 self.stage = Stage.TEXT
@@ -89,6 +130,10 @@ class Parser(Scanner):
                 assert self.toolbox
                 self.stage, out.source = Stage.CALLS, found[0][:-1]
                 self._calls = CallReader(self.toolbox, found, out)
+
+
+def _close_of(reasoning: ReasoningSyntax) -> str:
+    return r"\n{0,2}" + literal(reasoning.close)
 
 
 def _cues_by_stage(
@@ -106,9 +151,10 @@ def _cues_by_stage(
             later |= {"open": opens, "answer": answer, "aside": asides}
         stages[Stage.ANSWERING] = ({} if verbatim else later) | {"answer": answer, "call": call}
         stages[Stage.OPENING] = stages[Stage.ANSWERING] | {"open": r"[ \n]{0,2}" + opens}
+        calls_at_once = toolbox and toolbox.syntax.from_reasoning
         stages[Stage.REASONING] = {
-            "close": r"\n{0,2}" + literal(reasoning.close),
-            "call": call if toolbox and toolbox.syntax.from_reasoning else None,
+            "close": _close_of(reasoning),
+            "call" if calls_at_once else "draft": call,
         }
     if not verbatim and any(later.values()):
         stages[Stage.TEXT] = later

@@ -34,7 +34,8 @@ class Scanner:
         while data:
             held, data = self.held + data[:1], data[1:]
             cues = self._cues()
-            found = cues.fullmatch(held, partial=True) if cues else None
+            # Giving up the GIL for each byte would make this thread wait for any that is busy.
+            found = cues.fullmatch(held, partial=True, concurrent=False) if cues else None
             self.held = held if found and found.partial else b""
             if found is None:
                 data = held[1:] + data

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, TypeVar
 
 from stoker_engine.backend.vocabulary import Vocabulary
 from stoker_engine.grammar.alphabet import Alphabet
-from stoker_engine.grammar.sources import Source
+from stoker_engine.grammar.matcher import Matcher
+from stoker_engine.grammar.sources import Source, json_grammar
 from stoker_protocol.errors import InvalidRequestError
+from stoker_protocol.formats import Schema
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _CACHED = 64
+_CACHED_VERDICTS = 1024
 # llguidance follows each reference by recursion, and a chain of a few thousand overflows an
 # ordinary stack. This holds the longest chain that fits in a grammar of the largest size.
 _STACK_BYTES = 250 * 2**20
@@ -28,10 +31,10 @@ class Grammar:
     def __init__(self, start: "LLMatcher", tokenizer: "LLTokenizer") -> None:
         self._start, self._tokenizer = start, tokenizer
 
-    def after(self, text: bytes) -> "LLMatcher | None":
+    def after(self, text: bytes, choices: int = 1) -> Matcher | None:
         """A matcher of its own that has read this text, or None if the grammar forbids it."""
-        matcher = self._start.deep_copy()
-        return matcher if matcher.consume_tokens(self._tokenizer.tokenize_bytes(text)) else None
+        matcher = Matcher(self._start.deep_copy(), self._tokenizer, choices)
+        return matcher if matcher.read(text) else None
 
 
 class Grammars:
@@ -51,6 +54,11 @@ class Grammars:
             if token.control and spelling in written and token.id not in vocabulary.ends
         )
         return self._alphabets.setdefault(controls, Alphabet(vocabulary, controls))
+
+    def try_compile(self, source: Source, alphabet: Alphabet) -> Grammar | None:
+        """Spends no time on finding where a fault is."""
+        grammar = self._compiled(source.text, alphabet)
+        return grammar if isinstance(grammar, Grammar) else None
 
     def compile(self, source: Source, alphabet: Alphabet) -> Grammar:
         grammar = self._compiled(source.text, alphabet)
@@ -74,6 +82,21 @@ class Grammars:
             if alphabet not in self._tokenizers:
                 self._tokenizers[alphabet] = _build_tokenizer(self._vocabulary, alphabet)
             return self._tokenizers[alphabet]
+
+
+def compiles(schema: Schema) -> bool:
+    """Whether llguidance can enforce all of a schema, whatever the model."""
+    try:
+        return _compiles(Source.of([json_grammar(schema)], "", {}).text)
+    except InvalidRequestError:  # It is too large.
+        return False
+
+
+@lru_cache(_CACHED_VERDICTS)
+def _compiles(text: bytes) -> bool:
+    from llguidance import LLTokenizer
+
+    return not _on_a_deep_stack(lambda: _complaint(_matcher(LLTokenizer("byte"), text)))
 
 
 def _build_tokenizer(vocabulary: Vocabulary, alphabet: Alphabet) -> "LLTokenizer":

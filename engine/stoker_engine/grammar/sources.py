@@ -9,7 +9,14 @@ from typing import Any, assert_never
 import msgspec
 
 from stoker_engine.dialect.notation import any_of
-from stoker_engine.grammar.schemas import CHILDREN, NAMED_CHILDREN, enforceable, standing_alone
+from stoker_engine.grammar.schemas import (
+    CHILDREN,
+    NAMED_CHILDREN,
+    check_json,
+    enforceable,
+    normalised,
+    standing_alone,
+)
 from stoker_protocol import formats
 from stoker_protocol.codec import check_shape
 from stoker_protocol.errors import InvalidRequestError
@@ -27,6 +34,8 @@ Complaint = Callable[[bytes], str]
 _KEY_END = re.compile(rb'"(?:\s|\\[nrt])*:')  # Also in a schema that a Lark grammar holds.
 _RULE = re.compile(r"(?m)^[ \t]*[?!]?[\w.-]+[ \t]*[:\[]")
 _SECONDS_TO_LOCATE = 0.5
+# With `\u`, a listed key could be spelt another way, and pass for one that is not listed.
+_NO_UNICODE_ESCAPES: Schema = {"json_allowed_escapes": 'nrbtf\\"'}
 
 
 @dataclass(frozen=True)
@@ -76,8 +85,10 @@ def format_source(wanted: formats.ResponseFormat) -> Source:
             place = "response_format.schema"
             return _schema_source(_decoded(schema, place) or {"type": "object"}, place)
         case formats.RegexFormat(regex=expression):
+            check_size(len(expression), "response_format.regex")
             return _lark_source(_regex_as_lark(expression), "response_format.regex")
         case formats.ChoiceFormat(choices=choices):
+            check_size(len(choices) + sum(map(len, choices)), "response_format.choices")
             return _lark_source(f"start: /{any_of(choices)}/", "response_format.choices")
         case formats.GrammarFormat(grammar=text, syntax=syntax):
             place = "response_format.grammar"
@@ -90,19 +101,35 @@ def format_source(wanted: formats.ResponseFormat) -> Source:
             assert_never(wanted)
 
 
-def json_grammar(schema: Schema, *, space: str = " ") -> Schema:
+def json_grammar(schema: Schema, **options: object) -> Schema:
     """Fixed whitespace cannot run on, and is forced with the keys around it.
 
     These options replace the schema's own, which could ask for constraints to be dropped.
     """
-    separators = {"item_separator": f",{space}", "key_separator": f":{space}"}
-    # With `\\u`, a listed key could be spelt another way, and pass for one that is not.
-    options = separators | {"whitespace_flexible": False, "json_allowed_escapes": 'nrbtf\\"'}
-    return {"json_schema": schema | {"x-guidance": options}}
+    fixed = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
+    return {"json_schema": schema | {"x-guidance": fixed | _NO_UNICODE_ESCAPES | options}}
+
+
+def arguments_grammar(schema: Schema, *, escapes_unicode: bool) -> Schema:
+    """JSON as templates write it in a call, where a control character is a `\\u` escape."""
+    options: Schema = {"item_separator": ", ?", "key_separator": ": ?"}
+    if not _has_listed_and_free_keys(schema):
+        options["json_allowed_escapes"] = 'nrbtfu\\"'
+        options |= {"json_allow_general_unicode_escapes": True} if escapes_unicode else {}
+    return json_grammar(schema, **options)
+
+
+def _has_listed_and_free_keys(value: object) -> bool:
+    if isinstance(value, dict):
+        if value.get("properties") and value.get("additionalProperties") is not False:
+            return True
+        value = list(value.values())
+    return isinstance(value, list) and any(map(_has_listed_and_free_keys, value))
 
 
 def _schema_source(schema: Schema, place: str) -> Source:
-    schema = enforceable(schema)
+    check_json({place: schema}, place)
+    schema = enforceable(normalised(schema))
     return Source.of([json_grammar(schema)], place, {place: schema})
 
 

@@ -1,6 +1,7 @@
 """One of a generation's answers. All its state follows from the tokens that it has accepted."""
 
 import copy
+import io
 
 from stoker_engine.dialect.parser import Stage
 from stoker_engine.dialect.scanner import Parsed
@@ -14,7 +15,9 @@ from stoker_protocol.completions import FinishReason, Part
 from stoker_protocol.plugins import LogitProcessor
 from stoker_protocol.requests import Body
 
+# How many forced tokens one choice, and all of a generation's choices, take in one step.
 _MOST_FORCED = 64
+_MOST_FORCED_IN_ALL = 512
 
 
 class Choice:
@@ -28,17 +31,15 @@ class Choice:
         rules: Rules,
         processors: list[LogitProcessor],
     ) -> None:
-        vocabulary = rules.vocabulary
-        banned = [*vocabulary.suppressed, *(vocabulary.ends if body.ignore_eos else ())]
-        self._sampler = Sampler(body, seed, index, prompt, banned)
+        self._sampler = Sampler(body, seed, index, prompt, rules.bias)
         self._rules = rules
         self._processors = processors
         self._parser = copy.copy(rules.parser)
         self._parts = Parts(self._parser, body.stop_strings)
-        guided = rules.format or rules.calls or rules.max_reasoning_tokens is not None
-        self._guide = Guide(rules, self._parser) if guided else None
+        self._guide = Guide(rules, self._parser) if rules.need_a_guide else None
+        self._most_forced = min(max(_MOST_FORCED_IN_ALL // rules.choices, 1), _MOST_FORCED)
         self._alternatives = body.alternatives
-        self._content = ""
+        self._content = io.StringIO(newline="")
         self.limit = min(body.max_completion_tokens or body.max_tokens or room, room)
         self.index = index
         self.generated = 0
@@ -58,8 +59,9 @@ class Choice:
         pieces: list[Piece] = []
         forced: list[int] = []
         while self._guide and self._alternatives is None and not self.finish_reason:
-            forced = forced or self._guide.forced(self.reasoning_tokens)
-            if not forced or len(pieces) == _MOST_FORCED:
+            if len(pieces) == self._most_forced:
+                break
+            if not (forced := forced or self._guide.forced(self.reasoning_tokens)):
                 break
             pieces.append(self.accept(forced.pop(0)))
         return pieces
@@ -74,10 +76,10 @@ class Choice:
         parsed = self._parser.feed(data)
         if self._guide and not ends:
             self._guide.accept(token, parsed)
-        piece = Piece(self.index, self.generated == 1, offset=len(self._content))
+        piece = Piece(self.index, self.generated == 1, offset=self._content.tell())
         ending = ends or self.generated >= self.limit
         self._parts.write(piece, parsed, ending=ending, whole=ends)
-        self._content += piece.text
+        self._content.write(piece.text)
         piece.token = self._parts.label(token, data, self._part_of(parsed), piece.text)
         self.reasoning_tokens += piece.token.part == "reasoning"
         if ending or self._parts.stopped:
@@ -108,6 +110,6 @@ class Choice:
             return ("tool_calls" if self._parts.calls else "stop") if by_itself else "length"
         # `stop` promises that the answer has its format, which a stop string may have cut short.
         if grammar := self._rules.format:
-            matcher = grammar.after(self._content.encode())
-            return "stop" if matcher and matcher.is_accepting() else "length"
+            matcher = grammar.after(self._content.getvalue().encode())
+            return "stop" if matcher and matcher.accepting else "length"
         return "stop"

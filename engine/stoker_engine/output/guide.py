@@ -7,7 +7,6 @@ call, one matcher takes over to the end.
 import copy
 from collections.abc import Callable
 from itertools import count
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,20 +14,18 @@ from numpy.typing import NDArray
 from stoker_engine.dialect.parser import Parser, Stage
 from stoker_engine.dialect.scanner import Parsed
 from stoker_engine.grammar.compiler import Grammar
+from stoker_engine.grammar.matcher import Matcher, stuck
 from stoker_engine.output.rules import Rules
 from stoker_engine.output.sampler import Floats
-from stoker_protocol.errors import InvalidRequestError
-
-if TYPE_CHECKING:
-    from llguidance import LLMatcher
-
-_LONGEST_FORCED = 32_768  # Each step would work them all out again, while other streams wait.
 
 
 class Guide:
     def __init__(self, rules: Rules, parser: Parser) -> None:
         self._rules, self._parser = rules, parser
-        self._matcher = rules.format.after(b"") if rules.format and _is_text(parser) else None
+        self._matcher = self._start(rules.format, b"") if _is_text(parser) else None
+        self._longest_banned = max(map(len, rules.banned_texts), default=0)
+        self._recent = b""
+        """The last bytes of the answer, too few to hold a banned text."""
 
     @property
     def calling(self) -> bool:
@@ -39,11 +36,7 @@ class Guide:
         """Tokens that are certain to come next."""
         parser, matcher = self._parser, self._matcher
         if matcher:
-            if matcher.is_stopped() and matcher.is_accepting():
-                return [min(self._rules.vocabulary.ends)]
-            if len(tokens := matcher.compute_ff_tokens()) > _LONGEST_FORCED:
-                raise _stuck(f"it forces more than {_LONGEST_FORCED} tokens in a row")
-            return tokens
+            return [min(self._rules.vocabulary.ends)] if matcher.finished else matcher.forced()
         most = self._rules.max_reasoning_tokens
         if parser.stage is Stage.REASONING and most is not None and reasoning_tokens >= most:
             assert parser.reasoning
@@ -52,37 +45,56 @@ class Guide:
         return []
 
     def pick(self, logits: Floats, sample: Callable[[Floats, int], int]) -> int:
+        rules = self._rules
         if self._matcher:
-            logits[~_allowed_by(self._matcher)] = -np.inf
+            logits[~self._matcher.allowed()] = -np.inf
             return sample(logits, 0)
-        if self._rules.strict and self._parser.stage is Stage.REASONING:
-            logits[list(self._rules.vocabulary.ends)] = -np.inf
-        elif self._rules.strict:
+        if rules.strict and self._parser.stage is not Stage.REASONING:
             if self._opens_after_a_blank(token := sample(logits.copy(), 0)):
                 return token
             logits[~self._openings()] = -np.inf
-        # One token can both begin a call or a format and break it, which no mask foresees.
-        for attempt in count(int(self._rules.strict)):
-            token = sample(logits.copy(), attempt)
-            trial = copy.copy(self._parser)
-            grammar, text = self._settled(trial, trial.feed(self._rules.alphabet.shown(token)))
-            if grammar is None or grammar.after(text):
+        elif rules.strict and not self._parser.drafted_calls:
+            logits[list(rules.vocabulary.ends)] = -np.inf
+        for attempt in count(int(rules.strict)):
+            if self._may_follow(token := sample(logits.copy(), attempt)):
                 break
             logits[token] = -np.inf
             if logits.max() == -np.inf:
-                raise _stuck("it is too complex, or allows no token here")
+                raise stuck("it is too complex, or allows no token here")
         return token
 
     def accept(self, token: int, parsed: Parsed) -> None:
         """Follow a token that the parser has just read."""
         if self._matcher:
-            fits = self._matcher.consume_token(token)
+            fits = self._matcher.accept(token)
         else:
             grammar, text = self._settled(self._parser, parsed)
-            self._matcher = grammar.after(text) if grammar else self._certain_call(token)
+            self._matcher = self._start(grammar, text) if grammar else self._certain_call(token)
             fits = grammar is None or self._matcher is not None
         if not fits:
-            raise _stuck(f"it is too complex, or does not allow the token {token}")
+            raise stuck(f"it is too complex, or does not allow the token {token}")
+        if self._longest_banned:
+            self._recent = self._recent_with(token)[1 - self._longest_banned :]
+
+    def _start(self, grammar: Grammar | None, text: bytes) -> Matcher | None:
+        return grammar.after(text, self._rules.choices) if grammar else None
+
+    def _recent_with(self, token: int) -> bytes:
+        return self._recent + self._rules.vocabulary.piece(token, markers=True)
+
+    def _may_follow(self, token: int) -> bool:
+        """Check what no mask foresees, such as a token that both begins a call and breaks it."""
+        rules = self._rules
+        for banned in rules.banned_texts:
+            if banned in self._recent_with(token)[max(len(self._recent) + 1 - len(banned), 0) :]:
+                return False
+        if token in rules.vocabulary.ends and (drafted := self._parser.drafted_calls):
+            # No grammar held these. If they do not fit, the model must go on and call again.
+            matcher = self._start(rules.calls, drafted)
+            return matcher is not None and matcher.accepting
+        trial = copy.copy(self._parser)
+        grammar, text = self._settled(trial, trial.feed(rules.alphabet.shown(token)))
+        return grammar is None or grammar.after(text) is not None
 
     def _opens_after_a_blank(self, token: int) -> bool:
         """Such as SentencePiece's " yes", which the format's own mask would not allow."""
@@ -105,16 +117,18 @@ class Guide:
             )
         return None, b""
 
-    def _certain_call(self, token: int) -> "LLMatcher | None":
+    def _certain_call(self, token: int) -> Matcher | None:
         """A model that starts a line with its own token for a call means one, whatever follows."""
         rules, held, reasoning = self._rules, self._parser.held, self._parser.reasoning
         starts_a_line = not _is_text(self._parser) or b"\n" in held
         signals = starts_a_line and token in rules.vocabulary.special_ids
-        if not (rules.calls and held and (rules.must_call or signals)):
+        if not (self._parser.toolbox and held and (rules.must_call or signals)):
+            return None
+        if self._parser.stage is Stage.REASONING and not self._parser.toolbox.syntax.from_reasoning:
             return None
         if reasoning and any(each.encode().startswith(held.lstrip()) for each in reasoning.markers):
             return None
-        return rules.calls.after(held)
+        return self._start(rules.calls, held)
 
     def _openings(self) -> NDArray[np.bool_]:
         """The tokens that lead towards reasoning, the format or a call."""
@@ -128,11 +142,12 @@ class Guide:
             grammars.append(rules.format)
         gap = parser.gap if reasoning and b"\n" in parser.blanks else 0
         tokens += [rules.alphabet.encode(b"\n" * n)[0] for n in (1, 2) if n <= gap]
+        tokens += rules.vocabulary.ends if parser.drafted_calls else ()
         allowed = np.zeros(rules.vocabulary.size, np.bool_)
         allowed[tokens] = True
         for grammar in grammars:
-            if matcher := grammar and grammar.after(parser.held):
-                allowed |= _allowed_by(matcher)
+            if matcher := self._start(grammar, parser.held):
+                allowed |= matcher.allowed()
         return allowed
 
     def _towards(self, marker: str, begun: bytes) -> list[int]:
@@ -144,14 +159,3 @@ class Guide:
 
 def _is_text(parser: Parser) -> bool:
     return parser.stage is Stage.TEXT
-
-
-def _allowed_by(matcher: "LLMatcher") -> NDArray[np.bool_]:
-    allowed: NDArray[np.bool_] = np.frombuffer(matcher.compute_logit_bias(), np.uint8) != 0
-    if matcher.is_error():
-        raise _stuck(matcher.get_error().partition("\n")[0])
-    return allowed
-
-
-def _stuck(reason: str) -> InvalidRequestError:
-    return InvalidRequestError(f"The answer's grammar cannot go on: {reason}")

@@ -25,7 +25,7 @@ class Parts:
     def write(self, piece: Piece, parsed: Parsed, *, ending: bool, whole: bool = False) -> None:
         """An ending that is not `whole` cuts the answer off, and leaves out half a character."""
         if ending:
-            self._parser.finish(parsed)
+            self._parser.finish(parsed, whole=whole)
         piece.text = self._content.feed(parsed.content, last=whole)
         if ending:
             piece.text += self._content.release()

@@ -1,16 +1,23 @@
 """What all of a generation's choices are read by and held to. Built on a preparation thread."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 from stoker_engine.backend.vocabulary import Vocabulary
-from stoker_engine.dialect.families import HERMES, THINK, CallSyntax, ReasoningSyntax
+from stoker_engine.dialect.families import HERMES, THINK, ReasoningSyntax
 from stoker_engine.dialect.parser import Parser, Stage
 from stoker_engine.dialect.toolbox import Toolbox
 from stoker_engine.grammar.alphabet import Alphabet
 from stoker_engine.grammar.calls import arguments_schema, calls_source
-from stoker_engine.grammar.compiler import Grammar
-from stoker_engine.grammar.sources import format_source
+from stoker_engine.grammar.compiler import Grammar, compiles
+from stoker_engine.grammar.loosening import loosened, types_only
+from stoker_engine.grammar.sources import Source, format_source
 from stoker_engine.model import Model
+from stoker_engine.output.sampler import Bias
+from stoker_engine.prompt.habits import Habits
+from stoker_protocol.errors import InvalidRequestError
+from stoker_protocol.formats import Schema
 from stoker_protocol.requests import Body, ChatCompletionRequest
 
 
@@ -20,22 +27,34 @@ class Rules:
     alphabet: Alphabet
     parser: Parser
     """Each choice starts from a copy."""
+    bias: Bias
+    choices: int
     format: Grammar | None = None
     calls: Grammar | None = None
     must_call: bool = False
     max_reasoning_tokens: int | None = None
+    banned_texts: tuple[bytes, ...] = ()
 
     @property
     def strict(self) -> bool:
         """Whether the answer is held to a grammar from its first token."""
         return self.must_call or self.format is not None
 
+    @property
+    def need_a_guide(self) -> bool:
+        limited = self.max_reasoning_tokens is not None
+        return bool(self.format or self.calls or self.banned_texts or limited)
+
 
 def rules_for(body: Body, model: Model, prompt_ending: str) -> Rules:
+    vocabulary = model.vocabulary
+    banned = [*vocabulary.suppressed, *(vocabulary.ends if body.ignore_eos else ())]
+    bias = Bias(body.logit_bias or {}, banned)
     if isinstance(body, ChatCompletionRequest):
-        rules = _chat_rules(body, model, prompt_ending)
+        rules = _chat_rules(body, model, prompt_ending, bias)
     else:
-        rules = Rules(model.vocabulary, model.grammars.alphabet(), Parser(Stage.TEXT))
+        alphabet = model.grammars.alphabet()
+        rules = Rules(vocabulary, alphabet, Parser(Stage.TEXT), bias, body.choice_count)
     if body.response_format:
         rules.format = model.grammars.compile(format_source(body.response_format), rules.alphabet)
     if rules.strict and isinstance(body, ChatCompletionRequest):
@@ -45,31 +64,72 @@ def rules_for(body: Body, model: Model, prompt_ending: str) -> Rules:
     return rules
 
 
-def _chat_rules(body: ChatCompletionRequest, model: Model, prompt_ending: str) -> Rules:
+def _chat_rules(body: ChatCompletionRequest, model: Model, prompt_ending: str, bias: Bias) -> Rules:
     habits, formatted = model.prompter.habits, body.response_format is not None
     # Any model may think aloud, but only one that is known to may do so ahead of a grammar.
     reasoning = habits.reasoning or (None if formatted or body.must_call else THINK)
     markers = habits.reasoning.markers if habits.reasoning else []
-    tools = enumerate(body.tools)
-    places = {tool.function.name: f"tools[{at}].function.parameters" for at, tool in tools}
-    toolbox = _toolbox(body, habits.calls or HERMES, places) if body.callable_functions else None
-    markers += toolbox.syntax.markers if toolbox else []
+    markers += (habits.calls or HERMES).markers if body.callable_functions else []
+    alphabet = model.grammars.alphabet(*markers)
+    toolbox, calls = _calls(body, model, alphabet) if body.callable_functions else (None, None)
     stage = _first_stage(reasoning, prompt_ending)
     gap = habits.reasoning is not None and stage is not Stage.ANSWERING
-    parser = Parser(stage, reasoning, toolbox, gap=gap, verbatim=formatted)
-    alphabet = model.grammars.alphabet(*markers)
-    calls = model.grammars.compile(calls_source(toolbox, places), alphabet) if toolbox else None
     return Rules(
-        model.vocabulary, alphabet, parser, None, calls, body.must_call, body.max_reasoning_tokens
+        model.vocabulary,
+        alphabet,
+        Parser(stage, reasoning, toolbox, gap=gap, verbatim=formatted),
+        bias,
+        body.choice_count,
+        calls=calls,
+        must_call=body.must_call,
+        max_reasoning_tokens=body.max_reasoning_tokens,
+        banned_texts=_banned_texts(body, habits, model.vocabulary),
     )
 
 
-def _toolbox(body: ChatCompletionRequest, syntax: CallSyntax, places: dict[str, str]) -> Toolbox:
-    schemas = {
-        each.name: arguments_schema(each, places[each.name]) for each in body.callable_functions
-    }
+def _calls(
+    body: ChatCompletionRequest, model: Model, alphabet: Alphabet
+) -> tuple[Toolbox, Grammar]:
+    habits, tools = model.prompter.habits, enumerate(body.tools)
+    syntax = habits.calls or HERMES
+    places = {tool.function.name: f"tools[{at}].function.parameters" for at, tool in tools}
     several = body.parallel_tool_calls and isinstance(body.tool_choice, str)
-    return Toolbox(syntax, schemas, several=several)
+
+    def written(schemas: dict[str, Schema]) -> tuple[Toolbox, Source]:
+        toolbox = Toolbox(syntax, schemas, several=several, python_types=habits.python_types)
+        return toolbox, calls_source(toolbox, places, escapes_unicode=habits.escapes_unicode)
+
+    for schemas in _ever_looser(body, places, tagged=syntax.tags is not None):
+        with suppress(InvalidRequestError):
+            toolbox, source = written(schemas)
+            if grammar := model.grammars.try_compile(source, alphabet):
+                return toolbox, grammar
+    toolbox, source = written(schemas)  # One of these raises an error that names the fault.
+    return toolbox, model.grammars.compile(source, alphabet)
+
+
+def _ever_looser(
+    body: ChatCompletionRequest, places: dict[str, str], *, tagged: bool
+) -> Iterator[dict[str, Schema]]:
+    """The functions' schemas, in each form to try. Those of strict functions never change."""
+    functions = body.callable_functions
+    exact = {each.name: arguments_schema(each, places[each.name]) for each in functions}
+    yield exact
+    if lax := [each.name for each in functions if not each.strict]:
+        looser = {n: loosened(exact[n], places[n], compiles, tagged=tagged) for n in lax}
+        yield exact | looser
+        yield exact | {name: types_only(schema) for name, schema in looser.items()}
+
+
+def _banned_texts(
+    body: ChatCompletionRequest, habits: Habits, vocabulary: Vocabulary
+) -> tuple[bytes, ...]:
+    """A model that has neither learnt a call's marker nor been shown it may write it as text."""
+    if body.tool_choice != "none":
+        return ()
+    triggers = (habits.calls or HERMES).triggers
+    knows_calls = habits.calls or any(message.tool_calls for message in body.messages)
+    return tuple(each.encode() for each in triggers if knows_calls or each in vocabulary.specials)
 
 
 def _first_stage(reasoning: ReasoningSyntax | None, prompt_ending: str) -> Stage:

@@ -1,7 +1,6 @@
 """Picks each token. The draw depends on the seed, the choice and the position, and on no state."""
 
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,37 +12,74 @@ Floats = NDArray[np.float32]
 Tokens = NDArray[np.intp]
 
 _BLOCK = 256
+_MOST_SPARSE = 2048  # Adding a whole row costs less than indexing more tokens than this.
 _GREEDY_BELOW = 1e-5
 _HUGE = 1e30  # Larger factors overflow float32, and this one has the same effect.
 
 
+class Bias:
+    """What is added to the logits at each step. All of a generation's choices share it."""
+
+    def __init__(self, logit_bias: Mapping[int, float], banned: Iterable[int] = ()) -> None:
+        bias = {**logit_bias, **dict.fromkeys(banned, -np.inf)}
+        tokens, values = np.fromiter(bias, np.intp), np.fromiter(bias.values(), np.float32)
+        self._where: Tokens | slice = tokens
+        self._values = values
+        if len(bias) > _MOST_SPARSE:
+            self._values = np.zeros(tokens.max() + 1, np.float32)
+            self._values[tokens], self._where = values, slice(len(self._values))
+
+    def add_to(self, logits: Floats) -> None:
+        if len(self._values):
+            logits[self._where] += self._values
+
+
+class _Counts:
+    """How often each token has come, in arrays that a step can use as they are."""
+
+    def __init__(self) -> None:
+        self._places: dict[int, int] = {}
+        self._table = np.zeros((2, _BLOCK), np.intp)
+
+    def add(self, token: int) -> None:
+        at = self._places.setdefault(token, len(self._places))
+        if at == self._table.shape[1]:
+            self._table = np.hstack([self._table, np.zeros_like(self._table)])
+        self._table[0, at] = token
+        self._table[1, at] += 1
+
+    @property
+    def tokens_and_counts(self) -> Tokens:
+        return self._table[:, : len(self._places)]
+
+
 class Sampler:
     def __init__(
-        self, sampling: Sampling, seed: int, choice: int, prompt: list[int], banned: Iterable[int]
+        self, sampling: Sampling, seed: int, choice: int, prompt: list[int], bias: Bias
     ) -> None:
         self._sampling = sampling
         self._temperature = 1.0 if sampling.temperature is None else sampling.temperature
         self._bits = np.random.Philox(key=[seed, choice])
         self._start = self._bits.state
         self._random = np.random.Generator(self._bits)
-        bias = (sampling.logit_bias or {}) | dict.fromkeys(banned, -np.inf)
-        self._biased = np.fromiter(bias, np.intp)
-        self._biases = np.fromiter(bias.values(), np.float32)
+        self._bias = bias
         self._repetition = min(max(sampling.repetition_penalty or 1, 1 / _HUGE), _HUGE)
-        in_prompt = np.unique(prompt) if self._repetition != 1 else np.empty(0, np.intp)
+        in_prompt = np.fromiter(set(prompt) if self._repetition != 1 else (), np.intp)
         self._in_prompt = in_prompt[in_prompt >= 0]
-        self._counts: Counter[int] = Counter()
+        penalised = sampling.frequency_penalty or sampling.presence_penalty or self._repetition != 1
+        self._counts = _Counts() if penalised else None
         self._position = 0
 
     def accept(self, token: int) -> None:
-        self._counts[token] += 1
+        if self._counts:
+            self._counts.add(token)
         self._position += 1
 
     def sample(self, logits: Floats, attempt: int = 0) -> int:
         """Pick the next token, overwriting `logits`. Each attempt has a draw of its own."""
-        self._penalise(logits)
-        if len(self._biased):
-            logits[self._biased] += self._biases
+        if self._counts:
+            self._penalise(logits, *self._counts.tokens_and_counts)
+        self._bias.add_to(logits)
         best = int(logits.argmax())
         if not np.isfinite(logits[best]):
             raise InternalError("The model's output is not a number. Its file may be damaged.")
@@ -67,17 +103,14 @@ class Sampler:
         peaks.sort()
         return np.flatnonzero(logits >= peaks[-top_k])
 
-    def _penalise(self, logits: Floats) -> None:
+    def _penalise(self, logits: Floats, generated: Tokens, counts: Tokens) -> None:
         frequency = self._sampling.frequency_penalty or 0
         presence = self._sampling.presence_penalty or 0
-        if not frequency and not presence and self._repetition == 1:
-            return
-        generated = np.fromiter(self._counts, np.intp)
         if self._repetition != 1:
             seen = np.concatenate([self._in_prompt, generated])
             old = logits[seen]
             logits[seen] = np.where(old > 0, old / self._repetition, old * self._repetition)
-        logits[generated] -= np.fromiter(self._counts.values(), np.float32) * frequency + presence
+        logits[generated] -= counts.astype(np.float32) * frequency + presence
 
     def _cutoff(self, weights: Floats) -> float:
         """The least weight that passes top_k, then top_p, then min_p. The greatest weight is 1."""

@@ -3,53 +3,48 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
+from stoker_engine.grammar.schemas import check_json
 from stoker_engine.prompt.generic_tools import with_generic_tools
-from stoker_engine.prompt.habits import Habits, as_parts
+from stoker_engine.prompt.habits import Habits
 from stoker_engine.prompt.markers import IMAGE
-from stoker_engine.prompt.reshaping import (
-    one_call_each,
-    simplified,
-    with_instructions_placed,
-    with_results_answered,
-    with_system,
-)
-from stoker_engine.prompt.template import Turn
+from stoker_engine.prompt.repairs import shaped_for
+from stoker_engine.prompt.reshaping import with_instructions_placed
+from stoker_engine.prompt.template import TemplateRefusedError, Turn
+from stoker_engine.prompt.tools import described, presentations
+from stoker_protocol.codec import check_shape
 from stoker_protocol.completions import ToolCall
 from stoker_protocol.errors import InvalidRequestError
-from stoker_protocol.formats import Function
 from stoker_protocol.requests import ChatCompletionRequest, Message, TextPart
 
 Hide = Callable[[str, bool], str]
 """Hides the markers in a text, given whether the model wrote it."""
 
 _RESERVED = {"add_generation_prompt", "bos_token", "eos_token", "messages", "strftime_now", "tools"}
+_DEEPEST_ARGUMENTS = 64
 
 
 def render_chat(body: ChatCompletionRequest, created: int, habits: Habits, hide: Hide) -> str:
     turns = with_instructions_placed(list(_turns(body.messages, habits, hide)), habits)
-    offered = [] if body.tool_choice == "none" else body.tools
-    tools = [_hidden(_describe(tool.function), hide) for tool in offered]
+    tools = [] if body.tool_choice == "none" else _hidden(described(body.tools), hide)
     variables = _hidden(_variables(body), hide)
-    if tools or any("tool_calls" in turn for turn in turns):
-        if habits.calls is None:
-            turns = with_generic_tools(turns, tools)
-        else:
-            turns = turns if habits.takes_parallel_calls else list(one_call_each(turns))
-            variables |= {"tools": tools} if tools else {}
-    if turns[0]["role"] == "system" and not (
-        habits.takes_system_before_a_result if turns[-1]["role"] == "tool" else habits.takes_system
-    ):
-        turns = with_system(turns[1:], turns[0]["content"], role="user")
-    if habits.wants_parts:
-        turns = [*map(as_parts, turns)]
+    if habits.calls is None:
+        turns, tools = with_generic_tools(turns, tools), []
     try:
-        return habits.template.render(turns, created, **variables)
-    except InvalidRequestError:
-        if "tools" in variables:
-            variables["tools"] = simplified(tools)
-        return habits.template.render(with_results_answered(turns), created, **variables)
+        turns = shaped_for(habits, turns, created, variables, has_tools=bool(tools))
+        if not tools:
+            return habits.template.render(turns, created, **variables)
+        for shown in presentations(tools, habits):
+            try:
+                return habits.template.render(turns, created, **variables, tools=shown)
+            except TemplateRefusedError as cause:
+                refusal = cause
+        raise refusal
+    except TemplateRefusedError as cause:
+        message = f"The model's chat template refused these messages: {cause}"
+        raise InvalidRequestError(message, param="messages") from None
 
 
 def _turns(messages: list[Message], habits: Habits, hide: Hide) -> Iterator[Turn]:
@@ -60,20 +55,18 @@ def _turns(messages: list[Message], habits: Habits, hide: Hide) -> Iterator[Turn
         turn: Turn = {"role": role, "content": _text(message, hide)}
         if message.name:
             turn["name"] = hide(message.name, False)
-        if role == "assistant" and habits.needs_reasoning:
-            turn["reasoning_content"] = ""
         if message.reasoning_content:
             turn["reasoning_content"] = hide(message.reasoning_content, True)
             if not turn["content"]:  # gpt-oss has its own name, and refuses it beside content.
                 turn["thinking"] = turn["reasoning_content"]
         if message.tool_calls:
             called |= {call.id: call.function.name for call in message.tool_calls}
-            calls = enumerate(message.tool_calls)
-            shaped = [_call(each, f"messages[{at}].tool_calls[{i}]", habits) for i, each in calls]
-            turn["tool_calls"] = _hidden(shaped, hide)
+            turn["tool_calls"] = _hidden([_call(each, habits) for each in message.tool_calls], hide)
         if (answered := message.tool_call_id) is not None:
             if answered not in called:
-                reason = f"No earlier assistant message has a tool call with the id {answered!r}"
+                reason = (
+                    f"No earlier assistant message has a tool call with the id {answered!r:.80}"
+                )
                 raise InvalidRequestError(reason, param=f"messages[{at}].tool_call_id")
             turn |= _hidden({"tool_call_id": _id(answered, habits), "name": called[answered]}, hide)
         yield turn
@@ -85,16 +78,21 @@ def _text(message: Message, hide: Hide) -> str:
     return "\n".join(texts).replace(f"\n{IMAGE}", IMAGE).replace(f"{IMAGE}\n", IMAGE)
 
 
-def _call(call: ToolCall, place: str, habits: Habits) -> Turn:
-    try:
-        arguments = json.loads(call.function.arguments or "{}")
-    except (ValueError, RecursionError):
-        arguments = None
-    if not isinstance(arguments, dict):
-        param = f"{place}.function.arguments"
-        raise InvalidRequestError(f"`{param}` is not a JSON object", param=param)
-    function = {"name": call.function.name, "arguments": arguments}
+def _call(call: ToolCall, habits: Habits) -> Turn:
+    function = {"name": call.function.name, "arguments": _arguments(call.function.arguments)}
     return {"id": _id(call.id, habits), "type": "function", "function": function}
+
+
+def _arguments(text: str) -> dict[str, Any]:
+    """Templates need an object. Any other text, such as a call that was cut short, goes in one."""
+    with suppress(ValueError, RecursionError):
+        arguments = json.loads(text.strip() or "{}")
+        check_shape(arguments, _DEEPEST_ARGUMENTS)
+        if isinstance(arguments, dict) or arguments in (None, []):
+            # An escape can spell half a surrogate pair, which UTF-8 cannot encode.
+            data = json.dumps(arguments or {}, ensure_ascii=False).encode("utf-16", "surrogatepass")
+            return dict(json.loads(data.decode("utf-16", "replace")))
+    return {"invalid_arguments": text}
 
 
 def _id(given: str, habits: Habits) -> str:
@@ -104,21 +102,11 @@ def _id(given: str, habits: Habits) -> str:
     return given
 
 
-def _describe(function: Function) -> Turn:
-    """Templates take it for granted that these keys are there."""
-    parameters = function.parameters or {}
-    described = {
-        "name": function.name,
-        "description": function.description or "",
-        "parameters": {"type": "object", "properties": {}} | parameters,
-    }
-    return {"type": "function", "function": described}
-
-
 def _variables(body: ChatCompletionRequest) -> dict[str, Any]:
     if reserved := sorted(_RESERVED & body.chat_template_kwargs.keys()):
         message = f"`chat_template_kwargs` cannot set `{reserved[0]}`"
         raise InvalidRequestError(message, param="chat_template_kwargs")
+    check_json({"chat_template_kwargs": body.chat_template_kwargs}, "chat_template_kwargs")
     effort: dict[str, Any] = {"reasoning_effort": body.reasoning_effort}
     if body.reasoning_effort == "none":
         effort["enable_thinking"] = False

@@ -3,7 +3,7 @@
 import json
 from functools import partial
 
-from stoker_engine.prompt.reshaping import with_system
+from stoker_engine.prompt.reshaping import as_user_turn, with_system
 from stoker_engine.prompt.template import Turn
 
 _INSTRUCTIONS = """You can call these functions:
@@ -19,24 +19,22 @@ _dumps = partial(json.dumps, ensure_ascii=False)
 
 
 def with_generic_tools(turns: list[Turn], tools: list[Turn]) -> list[Turn]:
-    plain: list[Turn] = []
+    runs: list[list[Turn]] = []
     after_result = False
     for turn in turns:
         is_result = turn["role"] == "tool"
         if is_result:
-            turn = {
-                "role": "user",
-                "content": f"<tool_response>\n{turn['content']}\n</tool_response>",
-            }
+            turn = as_user_turn(turn)
         elif calls := turn.get("tool_calls"):
             written = [f"<tool_call>\n{_dumps(each['function'])}\n</tool_call>" for each in calls]
             turn = {key: value for key, value in turn.items() if key != "tool_calls"}
             turn["content"] = "\n".join(filter(None, [turn["content"], *written]))
         if after_result and turn["role"] == "user":  # Many templates insist that roles alternate.
-            plain[-1]["content"] += "\n" + turn["content"]
+            runs[-1].append(turn)
         else:
-            plain.append(turn)
+            runs.append([turn])
         after_result = is_result
+    plain = [run[0] | {"content": "\n".join(turn["content"] for turn in run)} for run in runs]
     if not tools:
         return plain
     text = _INSTRUCTIONS.format(functions="\n".join(_dumps(tool["function"]) for tool in tools))

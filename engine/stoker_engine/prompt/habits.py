@@ -11,8 +11,8 @@ from stoker_engine.dialect.families import (
     ReasoningSyntax,
 )
 from stoker_engine.dialect.notation import literal, pattern
-from stoker_engine.prompt.template import ChatTemplate, Turn
-from stoker_protocol.errors import InvalidRequestError
+from stoker_engine.prompt.template import ChatTemplate, TemplateRefusedError, Turn
+from stoker_protocol.formats import Schema
 
 _SYSTEM: Turn = {"role": "system", "content": "PROBE_SYSTEM"}
 _QUESTION: Turn = {"role": "user", "content": "PROBE_QUESTION"}
@@ -22,6 +22,7 @@ _PARAMETERS = {
     "required": ["probe_key"],
 }
 _FUNCTION = {"name": "probe_name", "description": "PROBE_PURPOSE", "parameters": _PARAMETERS}
+PROBE_TOOL: Turn = {"type": "function", "function": _FUNCTION}
 _SHORT_ID = "123456789"
 
 
@@ -42,10 +43,6 @@ class Habits:
     def takes_system(self) -> bool:
         chat = [_SYSTEM, _QUESTION]
         return "PROBE_SYSTEM" in self._try([*map(as_parts, chat)] if self.wants_parts else chat)
-
-    @cached_property
-    def takes_system_before_a_result(self) -> bool:
-        return "PROBE_SYSTEM" in self._round_trip([_SHORT_ID], _SYSTEM)
 
     @cached_property
     def takes_later_system(self) -> bool:
@@ -85,22 +82,52 @@ class Habits:
     def needs_short_ids(self) -> bool:
         return not self._round_trip([f"call_{_SHORT_ID}"])
 
-    def _round_trip(self, ids: list[str], *opening: Turn) -> str:
-        function = {"name": "probe_name", "arguments": {"probe_key": "PROBE_VALUE"}}
+    @cached_property
+    def python_types(self) -> frozenset[str]:
+        """The JSON types whose values it writes in a call as Python does, such as `True`."""
+        samples = {"boolean": True, "null": None, "array": ["a"], "object": {"a": 1}}
+        tags = self.calls.tags if self.calls else None
+        return frozenset(
+            kind
+            for kind, value in samples.items()
+            if tags and f"{value}{tags.pad}{tags.end}" in self._round_trip([_SHORT_ID], value)
+        )
+
+    @cached_property
+    def escapes_unicode(self) -> bool:
+        """Whether it writes a call's characters beyond ASCII as JSON's escapes."""
+        return "\\u00e9" in self._round_trip([_SHORT_ID], ["é"])
+
+    @cached_property
+    def shows_whole_schemas(self) -> bool:
+        """Others write each parameter as a type in some programming language, and lose the rest."""
+        nested = {"type": "array", "items": {"anyOf": [{"const": "PROBE_SHOWN"}]}}
+        defined = {"$defs": {"a": {"const": "PROBE_SHOWN"}}}
+        return self._shows({"properties": {"a": nested}}) and self._shows(_PARAMETERS | defined)
+
+    @cached_property
+    def shows_enums(self) -> bool:
+        return self._shows({"properties": {"a": {"type": "string", "enum": ["PROBE_SHOWN"]}}})
+
+    def _shows(self, schema: Schema) -> bool:
+        function = _FUNCTION | {"parameters": {"type": "object"} | schema}
+        return "PROBE_SHOWN" in self._try([_QUESTION], tools=[PROBE_TOOL | {"function": function}])
+
+    def _round_trip(self, ids: list[str], value: object = "PROBE_VALUE") -> str:
+        function = {"name": "probe_name", "arguments": {"probe_key": value}}
         calls = [{"id": each, "type": "function", "function": function} for each in ids]
         result = {"role": "tool", "name": "probe_name", "content": "PROBE_RESULT"}
         chat = [
-            *opening,
             _QUESTION,
             {"role": "assistant", "content": "", "reasoning_content": "", "tool_calls": calls},
             *(result | {"tool_call_id": each} for each in ids),
         ]
-        return self._try(chat, tools=[{"type": "function", "function": _FUNCTION}])
+        return self._try(chat, tools=[PROBE_TOOL])
 
     def _try(self, chat: list[Turn], **variables: object) -> str:
         try:
             return self.template.render(chat, 0, **variables)
-        except InvalidRequestError:
+        except TemplateRefusedError:
             return ""
 
 

@@ -6,9 +6,9 @@ the result is tokenised.
 """
 
 import re
-from collections.abc import Iterable
 from itertools import islice
 
+from stoker_engine.backend.spellings import any_spelling
 from stoker_engine.backend.vocabulary import Vocabulary
 
 # Unicode reserves these two for a program's internal use.
@@ -30,9 +30,9 @@ class Markers:
             for text, token in specials.items()
             if not token.control and len(text.strip()) > 1 and text in template
         }
-        self._control = _any_of(control)
-        self._hidden_in_answers = _any_of([_OPEN, *control])
-        self._hidden = _any_of([_OPEN, *control, *self._structural])
+        self._control = any_spelling(control)
+        self._hidden_in_answers = any_spelling([_OPEN, *control])
+        self._hidden = any_spelling([_OPEN, *control, *self._structural])
         self._restarts_after_marker = not control or (
             vocabulary.encode(control[0] + "a", markers=True)[1:]
             == vocabulary.encode("a", markers=False)
@@ -44,8 +44,8 @@ class Markers:
         return pattern.sub(lambda found: f"{_OPEN}{found[0].encode().hex()}{_CLOSE}", text)
 
     def count(self, text: str, up_to: int) -> int:
-        """How many markers of any kind it spells. llama.cpp's time grows with their square."""
-        return sum(1 for _ in islice(_any_of(self._vocabulary.specials).finditer(text), up_to))
+        """How many markers of any kind it spells."""
+        return sum(1 for _ in islice(self._vocabulary.any_special.finditer(text), up_to))
 
     def encode(self, rendered: str) -> list[int]:
         if _OPEN not in rendered:
@@ -76,8 +76,3 @@ class Markers:
         carry_on = self._vocabulary.encode_continuation
         tokens = self._vocabulary.encode(first, markers=False) if restart else carry_on(first)
         return tokens + [token for run in others for token in carry_on(run)]
-
-
-def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
-    longest_first = sorted(spellings, key=len, reverse=True)
-    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")

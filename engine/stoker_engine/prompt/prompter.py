@@ -11,7 +11,7 @@ from stoker_engine.prompt.markers import IMAGE, Markers
 from stoker_engine.prompt.template import ChatTemplate
 from stoker_engine.vision.eyes import Eyes, Picture, Tile
 from stoker_protocol.errors import ContextWindowSizeExceededError, InvalidRequestError
-from stoker_protocol.requests import Body, ChatCompletionRequest
+from stoker_protocol.requests import Body, ChatCompletionRequest, TextPart
 
 _QUICK_TO_TOKENISE = 100_000
 
@@ -31,7 +31,10 @@ class Prompter:
         self._eyes = eyes
         self._vocabulary = vocabulary
         self._source = template
-        self._markers = Markers(vocabulary, template or "")
+
+    @cached_property
+    def _markers(self) -> Markers:
+        return Markers(self._vocabulary, self._source or "")
 
     @cached_property
     def habits(self) -> Habits:
@@ -42,6 +45,7 @@ class Prompter:
 
     def build(self, body: Body, created: int, context_size: int, scope: str) -> Iterator[Prompt]:
         if isinstance(body, ChatCompletionRequest):
+            self._refuse_hopeless_chat(body, context_size)
             rendered = render_chat(body, created, self.habits, self._markers.hide)
             self._refuse_hopeless(rendered, context_size, "messages")
             pictures = (self._eyes.look_at(*each, scope) for each in body.images.items())
@@ -62,6 +66,14 @@ class Prompter:
             fewest = max(fewest, self._markers.count(text, up_to=context_size))
             if fewest >= context_size:
                 raise _too_long(fewest, context_size, param, "at least ")
+
+    def _refuse_hopeless_chat(self, body: ChatCompletionRequest, context_size: int) -> None:
+        """Rendering takes time too. An answer is left out, as its reasoning may be dropped."""
+        asked = (part for each in body.messages if each.role != "assistant" for part in each.parts)
+        texts = [part.text for part in asked if isinstance(part, TextPart) and part.text.strip()]
+        if len(texts) >= context_size:
+            raise _too_long(len(texts), context_size, "messages", "at least ")
+        self._refuse_hopeless("".join(map(str.strip, texts)), context_size, "messages")
 
     def _chat(self, rendered: str, pictures: Iterator[Picture], context_size: int) -> Prompt:
         first, *others = rendered.split(IMAGE)

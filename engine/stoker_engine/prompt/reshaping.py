@@ -1,14 +1,15 @@
 """Reshapes a chat that OpenAI's API allows, and that some template would refuse or cut."""
 
-import json
+from collections import defaultdict, deque
 from collections.abc import Iterator
-from itertools import takewhile
-from typing import Any
+from itertools import chain, groupby, takewhile
 
 from stoker_engine.prompt.habits import Habits
 from stoker_engine.prompt.template import Turn
 
-_INSTRUCTING = ("system", "developer")
+INSTRUCTING = ("system", "developer")
+# What a side says where the template insists that it speaks.
+_FILLERS = {"user": "Continue.", "assistant": "OK."}
 
 
 def with_system(turns: list[Turn], text: str, *, role: str) -> list[Turn]:
@@ -20,45 +21,116 @@ def with_system(turns: list[Turn], text: str, *, role: str) -> list[Turn]:
 
 def with_instructions_placed(turns: list[Turn], habits: Habits) -> list[Turn]:
     """Those at the start become one. A later one joins the next user turn if it must."""
-    leading = [*takewhile(lambda turn: turn["role"] in _INSTRUCTING, turns)]
+    leading = [*takewhile(lambda turn: turn["role"] in INSTRUCTING, turns)]
     rest = turns[len(leading) :]
-    for at in reversed(range(len(rest))):
-        if rest[at]["role"] in _INSTRUCTING and not habits.takes_later_system:
-            rest[at : at + 2] = with_system(rest[at + 1 : at + 2], rest[at]["content"], role="user")
+    if any(turn["role"] in INSTRUCTING for turn in rest) and not habits.takes_later_system:
+        rest = with_instructions_from_user(rest)
     joined = "\n\n".join(each["content"] for each in leading)
     return [leading[0] | {"content": joined}, *rest] if leading else rest
 
 
+def with_instructions_from_user(turns: list[Turn]) -> list[Turn]:
+    """Each run of instructions joins the user turn that follows it, or else becomes one."""
+    result: list[Turn] = []
+    texts: list[str] = []
+    for turn in turns:
+        if turn["role"] in INSTRUCTING:
+            texts.append(turn["content"])
+        else:
+            result += with_system([turn], "\n\n".join(texts), role="user") if texts else [turn]
+            texts = []
+    return result + with_system([], "\n\n".join(texts), role="user") if texts else result
+
+
 def one_call_each(turns: list[Turn]) -> Iterator[Turn]:
-    """Each further call of a turn gets its own, just before its result."""
-    waiting: dict[str, Turn] = {}
+    """Each call of a turn gets a turn of its own, followed by its result."""
+    for turn, results in _with_results(turns):
+        if len(calls := turn.get("tool_calls", [])) < 2:
+            yield from (turn, *results)
+            continue
+        by_id: dict[str, deque[Turn]] = defaultdict(deque)
+        for result in results:
+            by_id[result["tool_call_id"]].append(result)
+        for at, call in enumerate(calls):
+            yield (_emptied(turn) if at else turn) | {"tool_calls": [call]}
+            if waiting := by_id[call["id"]]:
+                yield waiting.popleft()
+        yield from chain.from_iterable(by_id.values())
+
+
+def with_texts_before_calls(turns: list[Turn]) -> list[Turn]:
+    """For a template that leaves out what the assistant says beside a call."""
+    result = []
     for turn in turns:
-        if call := waiting.pop(turn.get("tool_call_id", ""), None):
-            yield {"role": "assistant", "content": "", "tool_calls": [call]}
-        calls = turn.get("tool_calls", [])
-        waiting |= {call["id"]: call for call in calls[1:]}
-        yield turn | {"tool_calls": calls[:1]} if calls else turn
+        if turn.get("tool_calls") and turn["content"].strip():
+            result.append({key: value for key, value in turn.items() if key != "tool_calls"})
+            turn = _emptied(turn) | {"tool_calls": turn["tool_calls"]}
+        result.append(turn)
+    return result
 
 
-def with_results_answered(turns: list[Turn]) -> list[Turn]:
-    """Mistral's templates refuse a user's turn straight after a tool's."""
-    bridged: list[Turn] = []
+def alternating(turns: list[Turn]) -> list[Turn]:
+    """For a template that wants the user to begin, and then the two sides to take turns.
+
+    Calls and their results do not count as turns, as in Mistral's templates.
+    """
+    leading = [*takewhile(lambda turn: turn["role"] in INSTRUCTING, turns)]
+    rest = _joined([*_without_strays(with_instructions_from_user(turns[len(leading) :]))])
+    if not rest:
+        return with_instructions_from_user(leading) or [_filler("user")]
+    result, spoke_last = leading, None
+    for turn in rest:
+        role = turn["role"]
+        speaks = role != "tool" and not turn.get("tool_calls")
+        if (speaks and role == spoke_last) or (spoke_last is None and role != "user"):
+            spoke_last = "assistant" if role == "user" else "user"
+            result.append(_filler(spoke_last))
+        result.append(turn)
+        spoke_last = role if speaks else spoke_last
+    return result
+
+
+def as_user_turn(result: Turn) -> Turn:
+    return {"role": "user", "content": f"<tool_response>\n{result['content']}\n</tool_response>"}
+
+
+def _without_strays(turns: list[Turn]) -> Iterator[Turn]:
+    """Drop empty answers, and have the user give the results that do not follow a call."""
+    for turn, results in _with_results(turns):
+        if turn.get("tool_calls"):
+            yield from (turn, *results)
+            continue
+        if turn["role"] != "assistant" or turn["content"].strip():
+            yield turn
+        yield from map(as_user_turn, results)
+
+
+def _joined(turns: list[Turn]) -> list[Turn]:
+    """Consecutive texts of one side become one turn."""
+    result: list[Turn] = []
+    for (role, calls), group in groupby(turns, lambda turn: (turn["role"], "tool_calls" in turn)):
+        run = [*group]
+        if calls or role == "tool":
+            result += run
+        else:
+            result.append(run[-1] | {"content": "\n\n".join(turn["content"] for turn in run)})
+    return result
+
+
+def _with_results(turns: list[Turn]) -> list[tuple[Turn, list[Turn]]]:
+    """Each turn, with the tool results that come straight after it."""
+    groups: list[tuple[Turn, list[Turn]]] = []
     for turn in turns:
-        if turn["role"] == "user" and bridged and bridged[-1]["role"] == "tool":
-            bridged.append({"role": "assistant", "content": "OK."})
-        bridged.append(turn)
-    return bridged
+        if turn["role"] == "tool" and groups:
+            groups[-1][1].append(turn)
+        else:
+            groups.append((turn, []))
+    return groups
 
 
-def simplified(value: Any) -> Any:
-    """Tools for a template that trips on a list of types, or on a default that is no string."""
-    if isinstance(value, list):
-        return [*map(simplified, value)]
-    if not isinstance(value, dict):
-        return value
-    plain = {key: simplified(each) for key, each in value.items()}
-    if isinstance(kinds := value.get("type"), list):
-        plain["type"] = next((each for each in kinds if each != "null"), "string")
-    if not isinstance(value.get("default", ""), str | dict):
-        plain["default"] = json.dumps(value["default"])
-    return plain
+def _emptied(turn: Turn) -> Turn:
+    return {"role": "assistant"} | {k: "" for k in ("content", "reasoning_content") if k in turn}
+
+
+def _filler(role: str) -> Turn:
+    return {"role": role, "content": _FILLERS[role]}
