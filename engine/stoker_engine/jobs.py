@@ -106,7 +106,7 @@ class ThreadQuota:
             done.exception()  # Or asyncio logs an error that no one waits for.
 
         await self._acquire()
-        running = asyncio.ensure_future(on_new_thread(work))
+        running = on_new_thread(work)
         running.add_done_callback(on_done)
         return await asyncio.shield(running)
 
@@ -123,11 +123,12 @@ class ThreadQuota:
         self._free.release()
 
 
-async def on_new_thread(work: Callable[[], T]) -> T:
+def on_new_thread(work: Callable[[], T]) -> asyncio.Future[T]:
     """The thread ends with its work.
 
     A pooled one would keep the OpenMP threads that llama.cpp gave it, and OpenMP stops spinning
-    when it has more threads than cores, which slows every later decode step.
+    when it has more threads than cores, which slows every later decode step. The result is a
+    future and not a task, because a `SystemExit` that leaves a task stops the event loop.
     """
     outcome: Future[T] = Future()
     outcome.set_running_or_notify_cancel()  # A cancel must leave it able to take the result.
@@ -141,7 +142,7 @@ async def on_new_thread(work: Callable[[], T]) -> T:
             outcome.set_exception(error)
 
     threading.Thread(target=run, name="job", daemon=True).start()
-    return await asyncio.wrap_future(outcome)
+    return asyncio.wrap_future(outcome)
 
 
 async def attended(work: Callable[[Report], T], report: Report) -> T:
