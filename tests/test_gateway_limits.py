@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stoker.gateway.encoding import encode_in_blocks
-from stoker.gateway.quota import Quota
+from stoker.gateway.limits import Quota
 from stoker_protocol import completions as c
 from stoker_protocol.errors import OverloadedError
 from tests.http_kit import Served, error_of, events

@@ -21,10 +21,12 @@ from stoker.cluster.replica import Replica
 
 __all__ = ["build"]
 
-_STICKY = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
+_SESSION_ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 
 
 class _Arguments(Struct, forbid_unknown_fields=True):
+    """The arguments of `build`, from `serve run` or from Serve's YAML."""
+
     model: str | None = None
     config: str | dict[str, Any] | None = None
     gpus: Annotated[float, Meta(ge=0)] = 0
@@ -36,7 +38,7 @@ class _Arguments(Struct, forbid_unknown_fields=True):
 
 
 def build(arguments: Mapping[str, Any]) -> serve.Application:
-    """docs/cluster.md describes the arguments."""
+    """Build the Serve application. docs/cluster.md describes the arguments."""
     try:
         given = msgspec.convert(dict(arguments), _Arguments, strict=False)
     except msgspec.ValidationError as cause:
@@ -53,7 +55,7 @@ def build(arguments: Mapping[str, Any]) -> serve.Application:
         max_queued_requests=config.limits.max_queue,
         graceful_shutdown_timeout_s=max(config.drain_seconds, 1),
         health_check_period_s=2,
-        request_router_config=RequestRouterConfig(request_router_class=_STICKY),
+        request_router_config=RequestRouterConfig(request_router_class=_SESSION_ROUTER),
         autoscaling_config={
             "min_replicas": given.min_replicas,
             "max_replicas": max(given.min_replicas, given.max_replicas),
@@ -66,7 +68,7 @@ def build(arguments: Mapping[str, Any]) -> serve.Application:
         num_replicas=given.ingresses,
         max_replicas_per_node=1 if config.http.address else None,
         ray_actor_options={"num_cpus": 0},
-        # Its own limit comes first, and answers with a 429.
+        # Above `max_queue`, so that the gateway answers with a 429 before Ray queues a request.
         max_ongoing_requests=2 * config.limits.max_queue,
         graceful_shutdown_timeout_s=max(config.http.drain_seconds, 1),
     )

@@ -8,11 +8,11 @@ from typer import Option
 from stoker.cli import options
 from stoker.config import Config, read_config
 from stoker.core.connection import Connection
-from stoker.gateway.port import open_port
+from stoker.gateway.listener import open_listener
 from stoker.launch import find_addresses
 from stoker.logs import start_logging
 from stoker.places import dialled
-from stoker.serving.reloader import Reloader
+from stoker.serving.reloader import ConfigReloader
 from stoker_protocol.errors import AbortedError
 from stoker_protocol.service import Notifier
 
@@ -41,8 +41,8 @@ def gateway(
     log_format: options.Format = None,
 ) -> None:
     """Serve OpenAI's API from a running worker: its operator's models, or those named here."""
-    from stoker.gateway.one_worker import OneWorker
-    from stoker.gateway.server import Gateway
+    from stoker.gateway.server import GatewayServer
+    from stoker.gateway.upstream import WorkerUpstream
 
     def read() -> Config:
         chosen = read_config(config)
@@ -53,24 +53,24 @@ def gateway(
         options.apply_logging(chosen, log_level, log_format)
         return chosen
 
-    def tick() -> None:
-        reloader.tick()
+    def on_tick() -> None:
+        reloader.reload_if_requested()
         notifier.ready()
         notifier.healthy()
 
     chosen, notifier = read(), Notifier()
-    reloader = Reloader(read, chosen, _SETTINGS_USED)
+    reloader = ConfigReloader(read, chosen, _SETTINGS_USED)
     say = start_logging(chosen.log_level, chosen.log_format)
     given = os.environ.get("STOKER_ENDPOINT")
     addresses = find_addresses(
         connect or given or (chosen.bind and dialled(chosen.bind)), key, server_key
     )
-    port = open_port(chosen)
+    listener = open_listener(chosen)
     connection = Connection(addresses, chosen.http.worker_timeout_seconds)
     try:
-        upstream = OneWorker(connection, chosen.models)
-        server = Gateway(port, chosen, upstream, notifier, tick)
-        reloader.appliers += [server.adopt_keys, lambda new: upstream.propose(new.models)]
-        server.serve_all(say)
+        upstream = WorkerUpstream(connection, chosen.models)
+        server = GatewayServer(listener, chosen, upstream, notifier, on_tick)
+        reloader.subscribers += [server.reload_keys, lambda new: upstream.reload_models(new.models)]
+        server.serve_until_stopped(say)
     finally:
         connection.shut(AbortedError("The gateway has stopped"))

@@ -7,8 +7,7 @@ from typer import Option
 
 from stoker.cli import options, terminal
 from stoker.config import Config
-from stoker.serving.checks import check_fully
-from stoker.serving.service import Service
+from stoker.serving.service import Service, check_config
 
 
 def serve(
@@ -41,6 +40,6 @@ def serve(
         return chosen
 
     if check:
-        check_fully(read())
+        check_config(read())
         return terminal.say("The config is valid.")
     sys.exit(Service(read).run())

@@ -1,1 +1,1 @@
-"""The two deployments of `stoker.ray`. Ray routes each request, and ZeroMQ carries its tokens."""
+"""The Ray Serve deployments of `stoker.ray`. Ray routes each request; ZeroMQ carries its tokens."""

@@ -1,11 +1,11 @@
-"""One replica: a supervised worker that listens on its node's address, with keys of its own."""
+"""A replica: one supervised worker, which listens on its node's address with its own CURVE keys."""
 
 import asyncio
 import shutil
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import msgspec
 import ray
@@ -19,50 +19,71 @@ from stoker.supervision.supervisor import Supervisor
 from stoker_protocol.errors import StokerError
 from stoker_protocol.settings import ADDRESS_SCHEME, Address
 
-_LOOK_EVERY = 0.05
-_FORSAKEN_AFTER = 60.0
+T = TypeVar("T")
+
+# An ingress that dies cannot cancel its leases, so they expire when the worker has been idle.
+_LEASE_IDLE_SECONDS = 60.0
 
 
 class Lease(NamedTuple):
+    """What an ingress needs in order to use a replica's worker."""
+
     address: Address
-    embedders: list[str]
+    embedding_models: frozenset[str]
 
 
 class Replica:
+    """The Ray Serve deployment that runs a worker and leases it to the ingresses."""
+
     async def __init__(self, config: Config) -> None:  # type: ignore[misc]
-        """Ray sends it no requests until this returns, with the models loaded."""
+        """Ray sends no requests until this returns, which is when the models have loaded."""
         home = places.find_home()
         places.sweep_private_folders(home)
         self._folder = places.private_folder(home)
-        self._file = Address(f"{ADDRESS_SCHEME}{self._folder / 'worker.json'}")
-        settings = config.for_own_worker(self._file.endpoint, home)
+        self._address_file = Address(f"{ADDRESS_SCHEME}{self._folder / 'worker.json'}")
+        settings = config.for_own_worker(self._address_file.endpoint, home)
         settings = msgspec.structs.replace(settings, address_host=ray.util.get_node_ip_address())
-        self._supervisor = Supervisor(settings, config.supervisor, to_stderr)
-        while not self._supervisor.ready.is_set():
-            self._raise_if_given_up()
-            await asyncio.sleep(_LOOK_EVERY)
-        self._client, self._wanted_at = connect(self._file.endpoint), time.monotonic()
+        loop, changed = asyncio.get_running_loop(), asyncio.Event()
+
+        def on_change() -> None:
+            with suppress(RuntimeError):  # The event loop has closed.
+                loop.call_soon_threadsafe(changed.set)
+
+        self._changed = changed
+        self._supervisor = Supervisor(settings, config.supervisor, to_stderr, on_change=on_change)
+        await self._wait_for(self._supervisor.ready.is_set)
+        self._client, self._last_used = connect(self._address_file.endpoint), time.monotonic()
         models = (await self._client.aio.status()).models
-        self._embedders = [each.model_id for each in models if each.model_type == "embedding"]
+        self._embedding_models = frozenset(
+            each.model_id for each in models if each.model_type == "embedding"
+        )
 
     async def lease(self) -> AsyncIterator[Lease]:
-        """The ingress holds this open while it uses the worker, so that Ray sees the load."""
-        while not self._supervisor.healthy or (address := look_up(self._file)) is None:
-            self._raise_if_given_up()
-            await asyncio.sleep(_LOOK_EVERY)
-        self._wanted_at = time.monotonic()
-        yield Lease(address, self._embedders)
-        while time.monotonic() - self._wanted_at < _FORSAKEN_AFTER:  # noqa: ASYNC110
-            await asyncio.sleep(_FORSAKEN_AFTER / 4)  # An ingress that dies cancels nothing.
+        """The ingress keeps this call open while it uses the worker, so that Ray sees the load."""
+        address = await self._wait_for(self._healthy_address)
+        self._last_used = time.monotonic()
+        yield Lease(address, self._embedding_models)
+        while (left := self._last_used + _LEASE_IDLE_SECONDS - time.monotonic()) > 0:  # noqa: ASYNC110
+            await asyncio.sleep(left)
 
     async def check_health(self) -> None:
-        """The supervisor replaces a worker faster than Ray could, until it gives up."""
-        self._raise_if_given_up()
+        """Fail only if the supervisor has given up, since it restarts a worker faster than Ray."""
+        self._raise_if_failed()
         with suppress(StokerError):
             if (await self._client.aio.status(timeout=1)).streams:
-                self._wanted_at = time.monotonic()
+                self._last_used = time.monotonic()
 
-    def _raise_if_given_up(self) -> None:
+    def _healthy_address(self) -> Address | None:
+        return look_up(self._address_file) if self._supervisor.healthy else None
+
+    async def _wait_for(self, condition: Callable[[], T | None]) -> T:
+        while not (result := condition()):
+            self._raise_if_failed()
+            self._changed.clear()
+            await self._changed.wait()
+        return result
+
+    def _raise_if_failed(self) -> None:
         if failure := self._supervisor.failure:
             raise failure
 

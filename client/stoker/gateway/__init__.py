@@ -1,1 +1,1 @@
-"""OpenAI's HTTP API, served by a Stoker client, so that an open response outlives the worker."""
+"""The HTTP gateway. It is a Stoker client, so an open response survives a worker crash."""

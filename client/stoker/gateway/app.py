@@ -1,6 +1,6 @@
-"""The gateway's routes, behind its guards."""
+"""Assembles the gateway's ASGI app from its APIs, its monitoring routes and its middleware."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 
 import anyio
@@ -12,40 +12,43 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from stoker.config import Config
-from stoker.gateway.failures import Failure
-from stoker.gateway.generations import KINDS, Generations
-from stoker.gateway.guards import ApiKeys, KeyGuard, SiteGuard
-from stoker.gateway.metrics import Metrics
-from stoker.gateway.request_log import RequestLog
+from stoker.gateway import openai
+from stoker.gateway.access import AccessMiddleware, ApiKeys, SitePolicy
+from stoker.gateway.adapter import Api, HttpError
+from stoker.gateway.handler import RequestHandler
+from stoker.gateway.telemetry import Telemetry
 from stoker.gateway.upstream import Upstream
 from stoker_protocol.errors import StokerError
 
+APIS = (openai.build_api,)
 
-def build_app(upstream: Upstream, config: Config, keys: ApiKeys, *, exposed: bool) -> Starlette:
-    metrics = Metrics(one_worker=upstream.is_one_worker)
-    requests = RequestLog(metrics)
-    generations = Generations(upstream, config, keys, metrics, requests)
 
-    async def list_models(_: Request) -> Response:
-        return JSONResponse(
-            {"object": "list", "data": [*map(upstream.describe, await upstream.entries())]}
-        )
-
-    async def retrieve_model(request: Request) -> Response:
-        return JSONResponse(upstream.describe(await upstream.find(request.path_params["name"])))
+def build_app(
+    upstream: Upstream,
+    config: Config,
+    keys: ApiKeys,
+    *,
+    exposed: bool,
+    api_builders: Sequence[Callable[[Upstream], Api]] = APIS,
+) -> Starlette:
+    """`exposed` says whether other machines can reach the app."""
+    apis = [build(upstream) for build in api_builders]
+    telemetry = Telemetry(worker_gauges=upstream.is_single_worker)
+    handler = RequestHandler(upstream, config, keys, telemetry)
 
     async def health(_: Request) -> Response:
         return JSONResponse({"status": "alive"})
 
-    async def ready(_: Request) -> Response:
-        if why := await upstream.why_not_ready():
-            return Failure(503, why, "not_ready").response
+    async def ready(request: Request) -> Response:
+        if reason := await upstream.why_not_ready():
+            return _api_of(request).error_response(HttpError(503, reason, "not_ready"))
         return JSONResponse({"status": "ready"})
 
-    async def scrape(_: Request) -> Response:
-        text = metrics.render(await upstream.status(), upstream.restarts)
+    async def metrics(_: Request) -> Response:
+        text = telemetry.render_metrics(await upstream.status(), upstream.restarts)
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     @asynccontextmanager
@@ -57,15 +60,16 @@ def build_app(upstream: Upstream, config: Config, keys: ApiKeys, *, exposed: boo
 
     return Starlette(
         routes=[
-            *(Route(path, generations, methods=["POST"]) for path in KINDS),
-            Route("/v1/models", list_models),
-            Route("/v1/models/{name:path}", retrieve_model),
+            *(Route(path, handler, methods=["POST"]) for api in apis for path in api.adapters),
+            *(route for api in apis for route in api.routes),
             Route("/health", health),
             Route("/ready", ready),
-            Route("/metrics", scrape),
+            Route("/metrics", metrics),
         ],
         middleware=[
-            Middleware(SiteGuard, config.http, requests, exposed=exposed),
+            Middleware(ApiMiddleware, apis),
+            Middleware(AccessMiddleware, SitePolicy(config.http, exposed=exposed).check, telemetry),
+            # CORS comes before the key check, because a browser's preflight carries no key.
             Middleware(
                 CORSMiddleware,
                 allow_origins=config.http.cors_origins,
@@ -73,17 +77,37 @@ def build_app(upstream: Upstream, config: Config, keys: ApiKeys, *, exposed: boo
                 allow_headers=["*"],
                 expose_headers=["retry-after", "x-request-id", "x-should-retry"],
             ),
-            Middleware(KeyGuard, keys, requests),
+            Middleware(AccessMiddleware, keys.check, telemetry),
         ],
-        exception_handlers=dict.fromkeys([HTTPException, StokerError, Exception], _fail),
+        exception_handlers=dict.fromkeys([HTTPException, StokerError, Exception], _on_exception),
         lifespan=lifespan,
     )
 
 
-async def _fail(request: Request, error: Exception) -> Response:
+class ApiMiddleware:
+    """Sets `scope["api"]` to the API that a request's path belongs to."""
+
+    def __init__(self, app: ASGIApp, apis: list[Api]) -> None:
+        self._app = app
+        self._apis = sorted(apis, key=lambda api: len(api.prefix), reverse=True)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path = scope.get("path", "")
+        scope["api"] = next(api for api in self._apis if path.startswith(api.prefix))
+        await self._app(scope, receive, send)
+
+
+def _api_of(request: Request) -> Api:
+    api: Api = request.scope["api"]
+    return api
+
+
+async def _on_exception(request: Request, error: Exception) -> Response:
+    respond = _api_of(request).error_response
     if isinstance(error, StokerError):
-        return Failure.of(error).response
+        return respond(HttpError.of(error))
     if isinstance(error, HTTPException):
         message = f"{error.detail}: {request.method} {request.url.path}"
-        return Failure(error.status_code, message, headers=dict(error.headers or {})).response
-    return Failure(500, "The gateway failed. Its log has the traceback.", "internal_error").response
+        return respond(HttpError(error.status_code, message), error.headers)
+    message = "The gateway failed. Its log has the traceback."
+    return respond(HttpError(500, message, "internal_error"))

@@ -1,7 +1,8 @@
-"""Keeps a large answer from stalling the I/O thread and the event loop, which all callers share.
+"""Holds and encodes large results without stalling the threads that all callers share.
 
-A codec holds the GIL for a whole call, and so does the garbage collector for all live objects, so
-another thread would not help. Instead, an answer is held compactly, and encoded in small pieces.
+Another thread would not help: a JSON encoder holds the GIL for a whole call, and the garbage
+collector holds it while it visits every live object. So a result is held in few objects, and
+encoded in small pieces.
 """
 
 import base64
@@ -32,7 +33,8 @@ from stoker_protocol.options import ChatOptions
 
 _BLOCK_BYTES = 128 * 2**10
 _ITEMS_PER_PIECE = 64
-# The objects that hold an answer's long lists. None of them omits or renames a field.
+# The structs that can hold long lists. Encoding them field by field is correct only because none
+# of them omits or renames a field.
 _CONTAINERS = (
     Answer,
     ChatChoice,
@@ -45,7 +47,7 @@ _CONTAINERS = (
 
 
 class CompactGeneration(Generation):
-    """Keeps each token's logprobs as JSON text, in place of up to 43 objects."""
+    """A generation that keeps each token's logprobs as `Raw` JSON, instead of up to 43 objects."""
 
     def _take(self, chunks: list[Chunk]) -> None:
         for logprobs in (choice.logprobs for chunk in chunks for choice in chunk.choices):
@@ -57,7 +59,7 @@ class CompactGeneration(Generation):
 
 
 class CompactEmbedding(Task[CreateEmbeddingResponse]):
-    """Fetches each vector as one base64 string, even if the caller has asked for numbers."""
+    """An embedding call that keeps each vector as one base64 string, until it is encoded."""
 
     def __init__(self, line: Line, body: EmbeddingRequest, options: ChatOptions | None) -> None:
         request = copy.copy(body)
@@ -69,17 +71,17 @@ class CompactEmbedding(Task[CreateEmbeddingResponse]):
 
 
 class _PackedVector(str):
-    """Little-endian float32 in base64, which is written out as a list of numbers."""
+    """A base64 vector of little-endian float32, which is encoded as a JSON list of numbers."""
 
     def unpack(self) -> tuple[float, ...]:
         data = base64.b64decode(self)
         return struct.unpack(f"<{len(data) // 4}f", data)
 
 
-async def encode_in_blocks(answer: object) -> list[bytes]:
-    """Return the answer's JSON, and let other requests run after each block of it."""
+async def encode_in_blocks(value: object) -> list[bytes]:
+    """Return the value's JSON in blocks, and yield to the event loop after each block."""
     blocks, block = [], bytearray()
-    for piece in _pieces(answer):
+    for piece in _pieces(value):
         block += piece
         if len(block) >= _BLOCK_BYTES:
             blocks.append(bytes(block))
@@ -92,8 +94,8 @@ def _pieces(value: object) -> Iterator[bytes]:
     if isinstance(value, _CONTAINERS):
         yield from _pieces(msgspec.structs.asdict(value))
     elif isinstance(value, dict) and value:
-        for at, (name, each) in enumerate(value.items()):
-            yield (b"," if at else b"{") + encode(name) + b":"
+        for i, (name, each) in enumerate(value.items()):
+            yield (b"," if i else b"{") + encode(name) + b":"
             yield from _pieces(each)
         yield b"}"
     elif isinstance(value, list) and value:
@@ -103,13 +105,13 @@ def _pieces(value: object) -> Iterator[bytes]:
 
 
 def _list_pieces(items: list[object]) -> Iterator[bytes]:
-    if isinstance(items[0], _CONTAINERS):
-        for at, each in enumerate(items):
-            yield b"," if at else b"["
+    if isinstance(items[0], (*_CONTAINERS, dict, _PackedVector)):
+        for i, each in enumerate(items):
+            yield b"," if i else b"["
             yield from _pieces(each)
     else:
-        for at in range(0, len(items), _ITEMS_PER_PIECE):
-            yield (b"," if at else b"[") + encode(items[at : at + _ITEMS_PER_PIECE])[1:-1]
+        for i in range(0, len(items), _ITEMS_PER_PIECE):
+            yield (b"," if i else b"[") + encode(items[i : i + _ITEMS_PER_PIECE])[1:-1]
     yield b"]"
 
 
@@ -117,7 +119,7 @@ def _as_json(items: list[Any]) -> list[Any]:
     return [Raw(encode(each)) for each in items]
 
 
-def _with_packed_vectors(answer: CreateEmbeddingResponse) -> CreateEmbeddingResponse:
-    for each in answer.data:
+def _with_packed_vectors(result: CreateEmbeddingResponse) -> CreateEmbeddingResponse:
+    for each in result.data:
         each.embedding = _PackedVector(each.embedding)
-    return answer
+    return result

@@ -1,71 +1,212 @@
-"""What the gateway needs of whatever is behind it: one worker, or a cluster of them."""
+"""What is behind the gateway: the interface, and its implementation for a single worker.
 
-import time
+`stoker.cluster.ingress` has the implementation for a cluster.
+"""
+
+import asyncio
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
+from functools import partial
+
+import anyio
 
 from stoker.core.connection import Connection
 from stoker.core.desk import Desk
-from stoker_protocol.embeddings import EmbeddingRequest
-from stoker_protocol.errors import ModelNotFoundError, StokerError
-from stoker_protocol.messages import GetStatus
+from stoker.core.tasks import Load
+from stoker.gateway.adapter import StokerRequest
+from stoker.logs import log
+from stoker_protocol.errors import (
+    ModelNotFoundError,
+    StokerError,
+    WorkerCrashedError,
+    WorkerUnavailableError,
+)
+from stoker_protocol.messages import GetStatus, ReloadParams
 from stoker_protocol.options import CatalogueEntry
-from stoker_protocol.requests import Body
 from stoker_protocol.results import Status
 
-_SECONDS_FOR_STATUS = 1.0
+_STATUS_TIMEOUT = 1.0
+# The protocol has no message that announces a new catalogue or readiness, so the gateway asks.
+# It asks less often when it serves its own list of models and they are loaded.
+_STATUS_INTERVAL, _STATUS_INTERVAL_LOADED = 0.2, 1.0
+_FIRST_BACKOFF, _MAX_BACKOFF = 1.0, 10.0
+_MAX_BACKOFF_AFTER_CRASH = 300.0  # Each retry may crash a worker that other clients are using.
 
 Attempt = Callable[[Connection], Awaitable[None]]
-"""Serves a request on this connection, carrying on from any earlier attempt."""
+"""Runs a request on this connection, and resumes from where any earlier attempt stopped."""
 
 
-def by_id(entries: list[CatalogueEntry]) -> list[CatalogueEntry]:
-    """For a worker that has these entries itself, and must be asked for each by its id."""
-    return [CatalogueEntry(each.model_id, each.model_id) for each in entries]
+class Upstream(ABC):
+    """The worker or workers that run the gateway's requests."""
 
-
-async def status_of(connection: Connection) -> Status | None:
-    """Ask the worker now. None means that it has not answered within a second."""
-    try:
-        return await Desk(connection).ask(GetStatus, Status, _SECONDS_FOR_STATUS).wait_async()
-    except StokerError:
-        return None
-
-
-class Upstream:
+    is_single_worker = False
     restarts = 0
-    is_one_worker = False
+    _embedding_models: frozenset[str] = frozenset()
 
-    def __init__(self) -> None:
-        self._embedders: set[str] = set()
-        self._created = int(time.time())
+    @abstractmethod
+    async def run(self, body: StokerRequest, attempt: Attempt) -> None:
+        """Choose a connection for the request, and call `attempt` with it."""
 
-    async def serve(self, body: Body | EmbeddingRequest, attempt: Attempt) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    async def models(self) -> list[CatalogueEntry]:
+        """Return the models that HTTP callers may use."""
 
-    async def entries(self) -> list[CatalogueEntry]:
-        """The models that HTTP callers may use."""
-        raise NotImplementedError
-
+    @abstractmethod
     async def why_not_ready(self) -> str | None:
-        raise NotImplementedError
+        """Return None if requests can be served now, and otherwise the reason."""
 
     async def status(self) -> Status | None:
-        """That of its one worker, if that answers."""
+        """Return the worker's status, if there is a single worker and it answers."""
         return None
 
-    async def maintain(self) -> None:
-        """Runs for as long as the gateway does."""
+    async def maintain(self) -> None:  # noqa: B027
+        """Do any background work, for as long as the gateway runs."""
 
-    async def find(self, name: str | None, *, embeds: bool = False) -> CatalogueEntry:
-        """With no name, the first that is of the right type, as far as that is known."""
-        entries = await self.entries()
-        entries = sorted(entries, key=lambda each: (each.model_id in self._embedders) != embeds)
-        if found := next((each for each in entries if name in (None, each.model_id)), None):
+    async def find_model(self, name: str | None, *, embeds: bool = False) -> CatalogueEntry:
+        """With no name, prefer the first model of the right type: embedding or generation."""
+        models = await self.models()
+        models = sorted(models, key=lambda m: (m.model_id in self._embedding_models) != embeds)
+        if found := next((each for each in models if name in (None, each.model_id)), None):
             return found
-        offered = ", ".join(each.model_id for each in entries) or "none"
-        message = f"The model {name!r} is not served here. The models are: {offered}"
+        served = ", ".join(each.model_id for each in models) or "none"
+        message = f"The model {name!r} is not served here. The models are: {served}"
         raise ModelNotFoundError(message, param="model")
 
-    def describe(self, entry: CatalogueEntry) -> dict[str, object]:
-        known = {"id": entry.model_id, "object": "model", "created": self._created}
-        return known | {"owned_by": "stoker"}
+
+class WorkerUpstream(Upstream):
+    """One worker, through a connection that reconnects and resumes when the worker is replaced."""
+
+    is_single_worker = True
+
+    def __init__(self, connection: Connection, models: list[CatalogueEntry]) -> None:
+        self.connection = connection
+        self._worker_models: list[CatalogueEntry] | None = None
+        """The worker's own catalogue, as of its latest status."""
+        self._loaded: tuple[int, list[CatalogueEntry]] | None = None
+        """The restart count of the worker that last loaded models, and those models."""
+        self._changed = asyncio.Event()
+        self.set_models(models)
+
+    def set_models(self, models: list[CatalogueEntry]) -> None:
+        """Serve these models now. With an empty list, serve the worker's own catalogue."""
+        self._own_models = models
+        self._pending_models: list[CatalogueEntry] | None = None
+        self._retry_at, self._backoff = 0.0, _FIRST_BACKOFF
+        self._changed.set()
+
+    def reload_models(self, models: list[CatalogueEntry]) -> None:
+        """Like `set_models`, but if the current models work, keep them until these have loaded."""
+        if models and self._is_loaded and self.connection.online:
+            self._pending_models = models
+            self._changed.set()
+        else:
+            self.set_models(models)
+
+    async def run(self, body: StokerRequest, attempt: Attempt) -> None:
+        await attempt(self.connection)
+
+    async def models(self) -> list[CatalogueEntry]:
+        if self._served_models is None:
+            await self._refresh_catalogue()
+        return self._served_models or []
+
+    async def why_not_ready(self) -> str | None:
+        if not self.connection.responsive or (status := await self.status()) is None:
+            return "No worker answers"
+        if not status.ready:
+            return "The worker is loading its models, has stalled or is shutting down"
+        return None if self._is_loaded else "The models are not loaded"
+
+    async def status(self) -> Status | None:
+        self.restarts = self.connection.restarts
+        return await fetch_status(self.connection)
+
+    async def maintain(self) -> None:
+        """Follow the worker's catalogue, and load the served models on each new worker."""
+        wake = partial(asyncio.get_running_loop().call_soon_threadsafe, self._changed.set)
+        unsubscribe = self.connection.subscribe("back", wake)
+        try:
+            while True:
+                self._changed.clear()
+                await self._sync_models()
+                settled = self._own_models and self._is_loaded
+                with anyio.move_on_after(_STATUS_INTERVAL_LOADED if settled else _STATUS_INTERVAL):
+                    await self._changed.wait()
+        finally:
+            unsubscribe()
+
+    @property
+    def _served_models(self) -> list[CatalogueEntry] | None:
+        return self._own_models or self._worker_models
+
+    @property
+    def _is_loaded(self) -> bool:
+        return self._loaded == (self.connection.restarts, self._served_models)
+
+    async def _sync_models(self) -> None:
+        try:
+            if self._pending_models:
+                await self._load_pending(self._pending_models)
+            # A worker that is not ready is loading its own catalogue. Waiting for that keeps a
+            # crash in such a load from being counted against the gateway's request.
+            status = await self._refresh_catalogue()
+            if status.ready and not self._is_loaded and anyio.current_time() >= self._retry_at:
+                await self._load(self._served_models or [])
+        except WorkerUnavailableError as error:
+            if not self.connection.ended:  # At shutdown, the service reports the cause itself.
+                log.warning("The models are not loaded yet: %s", error)
+        except StokerError as error:
+            self._back_off(error)
+
+    async def _refresh_catalogue(self) -> Status:
+        status = await Desk(self.connection).ask(GetStatus, Status, None).wait_async()
+        removed = {each.model_id for each in self._worker_models or ()} - set(status.catalogue)
+        if any(each.on_the_wire[0] in removed for each in self._own_models):
+            # Wait before loading them again: `stoker serve` is about to call `set_models`.
+            self._loaded, self._retry_at = None, anyio.current_time() + _FIRST_BACKOFF
+        self._worker_models = [CatalogueEntry(name, name) for name in status.catalogue]
+        return status
+
+    async def _load_pending(self, models: list[CatalogueEntry]) -> None:
+        """A later reload may replace `_pending_models` meanwhile, and then that one counts."""
+        try:
+            await self._load(models)
+        except WorkerUnavailableError:
+            raise
+        except StokerError as error:
+            log.error("The models are not reloaded: %s", error)
+            if self._pending_models is models:
+                self._pending_models = None
+        else:
+            if self._pending_models is models:
+                self.set_models(models)
+
+    async def _load(self, models: list[CatalogueEntry]) -> None:
+        restarts, embedding_models = self.connection.restarts, set()
+        for entry in models:
+            load = Load(self.connection, ReloadParams(*entry.on_the_wire), None)
+            self.connection.submit(load)
+            if (await load.wait_async()).model_type == "embedding":
+                embedding_models.add(entry.model_id)
+        self._loaded, self._embedding_models = (restarts, models), frozenset(embedding_models)
+        self._backoff = _FIRST_BACKOFF
+
+    def _back_off(self, error: StokerError) -> None:
+        crashed = isinstance(error, WorkerCrashedError)
+        seconds = min(self._backoff, _MAX_BACKOFF_AFTER_CRASH if crashed else _MAX_BACKOFF)
+        self._retry_at, self._backoff = anyio.current_time() + seconds, 2 * seconds
+        if not self.connection.ended:
+            log.warning("The models are not loaded yet: %s. Trying again in %g s.", error, seconds)
+
+
+def ids_only(models: list[CatalogueEntry]) -> list[CatalogueEntry]:
+    """Drop the sources and options, for a worker whose own catalogue already has these models."""
+    return [CatalogueEntry(each.model_id, each.model_id) for each in models]
+
+
+async def fetch_status(connection: Connection) -> Status | None:
+    """Return the worker's status, or None if it does not answer within a second."""
+    try:
+        return await Desk(connection).ask(GetStatus, Status, _STATUS_TIMEOUT).wait_async()
+    except StokerError:
+        return None

@@ -1,10 +1,11 @@
-"""A supervised worker as a service, with its gateway if it has one."""
+"""Checks and runs a service: a supervised worker, and a gateway if it has an HTTP address."""
 
 import signal
 import socket
-import threading
+import subprocess
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from queue import Empty, SimpleQueue
 
 import msgspec
 import zmq
@@ -12,119 +13,157 @@ import zmq
 from stoker import places
 from stoker.config import Config
 from stoker.core.connection import Connection
-from stoker.gateway.port import open_port
-from stoker.gateway.upstream import by_id
+from stoker.gateway.listener import check_listener, open_listener
 from stoker.logs import log, start_logging, to_stderr
-from stoker.serving.checks import checked_settings
-from stoker.serving.reloader import Reloader
+from stoker.serving.reloader import ConfigReloader
 from stoker.supervision.ownership import owning
+from stoker.supervision.process import worker_command
 from stoker.supervision.supervisor import Supervisor
+from stoker_protocol.endpoints import check_endpoint
 from stoker_protocol.errors import AbortedError, ConfigError
 from stoker_protocol.service import Notifier
 from stoker_protocol.settings import CANNOT_START, Address, WorkerSettings
 
-_TICK = 0.05
-
 
 class Service:
-    def __init__(self, read: Callable[[], Config]) -> None:
-        self._config = read()
-        pair = zmq.curve_keypair() if self._config.key else ()
-        self._gateway_keys = [key.decode() for key in pair]
-        settings = checked_settings(self._config)
-        self._settings = self._allowing(settings, settings.allowed_clients)
-        self._say = start_logging(self._config.log_level, self._config.log_format)
+    """Runs `stoker serve` on the main thread: handles signals, reloads and notifies systemd."""
+
+    def __init__(self, read_config: Callable[[], Config]) -> None:
+        self._config = config = read_config()
+        # If the worker uses CURVE, the gateway needs a key pair like any other client.
+        self._gateway_keys = [key.decode() for key in zmq.curve_keypair()] if config.key else []
+        settings = _worker_settings(config)
+        self._settings = self._with_clients(settings, settings.allowed_clients)
+        self._announce = start_logging(config.log_level, config.log_format)
         self._notifier = Notifier()
-        self._reloader = Reloader(read, self._config)
-        self._reloader.appliers.append(self._reconfigure)
-        self._stopping, self._hurry = threading.Event(), threading.Event()
+        # Unlike `threading.Event`, a `SimpleQueue` is safe to use in a signal handler.
+        self._wakeups: SimpleQueue[None] = SimpleQueue()
+        self._reloader = ConfigReloader(read_config, config, on_signal=self._wake)
+        self._reloader.subscribers.append(self._reconfigure_worker)
+        self._stopping = self._skip_drain = False
 
     def run(self) -> int:
-        """Return the exit code."""
+        """Serve until SIGTERM or SIGINT, or until no worker can start. Return the exit code."""
         config, endpoint = self._config, self._settings.endpoint
         with ExitStack() as stack:
-            port = open_port(config) if config.http.address else None
+            listener = open_listener(config) if config.http.address else None
             if not stack.enter_context(owning(endpoint, seconds=1)):
                 raise ConfigError(f"Another worker is already running at {endpoint}")
-            self._obey_signals()
-            self._supervisor = Supervisor(self._settings, config.supervisor, to_stderr)
+            self._handle_stop_signals()
+            self._supervisor = Supervisor(
+                self._settings, config.supervisor, to_stderr, on_change=self._wake
+            )
             stack.callback(self._drain)
-            self._with_gateway(port) if port else self._alone()
+            if listener:
+                self._serve_with_gateway(listener)
+            else:
+                self._serve_without_gateway()
         if (failure := self._supervisor.failure) is None:
             return 0
-        if failure.details["exit_code"] != CANNOT_START:  # The worker's log has the rest.
-            self._say(f"error: {failure.message.splitlines()[0]}")
+        if failure.details["exit_code"] != CANNOT_START:  # Otherwise the worker has logged why.
+            self._announce(f"error: {failure.message.splitlines()[0]}")
         return 1
 
-    def _alone(self) -> None:
-        announced = False
-        while self._tick() and not self._stopping.wait(_TICK):
-            if self._supervisor.ready.is_set() and not announced:
-                announced = True
-                self._say(f"Serving {self._settings.endpoint}")
+    def _serve_without_gateway(self) -> None:
+        self._wait_until(lambda: self._stopping or self._supervisor.ready.is_set())
+        if self._supervisor.running and not self._stopping:
+            self._announce(f"Serving {self._settings.endpoint}")
+        self._wait_until(lambda: self._stopping)
 
-    def _with_gateway(self, port: socket.socket) -> None:
-        from stoker.gateway.one_worker import OneWorker
-        from stoker.gateway.server import Gateway  # This is slow, so the worker starts meanwhile.
+    def _serve_with_gateway(self, listener: socket.socket) -> None:
+        # These imports are slow, so they come after the worker has been started.
+        from stoker.gateway.server import GatewayServer
+        from stoker.gateway.upstream import WorkerUpstream, ids_only
 
         address = Address(places.dialled(self._settings.endpoint))
         if secret := self._settings.secret_key:
             server_key = zmq.curve_public(secret.encode()).decode()
             address = Address(address.endpoint, server_key, self._gateway_keys[1])
         connection = Connection([address], self._config.http.worker_timeout_seconds)
+        models = self._supervisor.models
+        upstream = WorkerUpstream(connection, ids_only(models))
 
-        offered = self._supervisor.models
-        upstream = OneWorker(connection, by_id(offered))
-
-        def tick() -> None:
-            nonlocal offered
-            if offered is not self._supervisor.models:
-                upstream.offer(by_id(offered := self._supervisor.models))
-            if not self._tick() and self._supervisor.failure:
+        def on_tick() -> None:
+            nonlocal models
+            if models is not self._supervisor.models:
+                upstream.set_models(ids_only(models := self._supervisor.models))
+            self._update()
+            if self._supervisor.failure:
                 connection.shut(self._supervisor.failure)
 
-        gateway = Gateway(port, self._config, upstream, self._notifier, tick)
-        self._reloader.appliers.append(gateway.adopt_keys)
+        server = GatewayServer(listener, self._config, upstream, self._notifier, on_tick)
+        self._reloader.subscribers.append(server.reload_keys)
         try:
-            if not self._stopping.is_set():
-                gateway.serve_all(self._say)
+            if not self._stopping:
+                server.serve_until_stopped(self._announce)
         finally:
             connection.shut(AbortedError("The gateway has stopped"))
-            self._stopping.set()
-            self._obey_signals()
-
-    def _tick(self) -> bool:
-        """Return whether there is still a worker to serve."""
-        self._reloader.tick()
-        if self._supervisor.ready.is_set():
-            self._notifier.ready()
-        if self._supervisor.healthy:
-            self._notifier.healthy()
-        return self._supervisor.running
+            self._stopping = True
+            self._handle_stop_signals()  # The server replaced the handlers.
 
     def _drain(self) -> None:
         self._notifier.stopping()
         self._supervisor.drain()
-        while self._tick() and not self._hurry.wait(_TICK):
-            pass
+        self._wait_until(lambda: self._skip_drain)
         self._supervisor.stop()
 
-    def _obey_signals(self) -> None:
+    def _wait_until(self, condition: Callable[[], bool]) -> None:
+        """Handle signals and supervisor events until the condition holds or the supervisor ends."""
+        while self._supervisor.running and not condition():
+            with suppress(Empty):  # On Windows, Ctrl-C cannot interrupt a wait with no timeout.
+                self._wakeups.get(timeout=1)
+            self._update()
+
+    def _wake(self) -> None:
+        if self._wakeups.empty():
+            self._wakeups.put(None)
+
+    def _update(self) -> None:
+        self._reloader.reload_if_requested()
+        if self._supervisor.ready.is_set():
+            self._notifier.ready()
+        if self._supervisor.healthy:
+            self._notifier.healthy()
+
+    def _handle_stop_signals(self) -> None:
         def stop(*_: object) -> None:
-            (self._hurry if self._stopping.is_set() else self._stopping).set()
+            """The first signal starts a drain, and the second ends it."""
+            self._stopping, self._skip_drain = True, self._stopping
+            self._wake()
 
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, stop)
 
-    def _allowing(self, settings: WorkerSettings, clients: list[str]) -> WorkerSettings:
-        """The gateway is a client like any other, and needs a key too."""
-        allowed = [*clients, *self._gateway_keys[:1]]
+    def _with_clients(self, settings: WorkerSettings, public_keys: list[str]) -> WorkerSettings:
+        allowed = [*public_keys, *self._gateway_keys[:1]]
         return msgspec.structs.replace(settings, allowed_clients=allowed)
 
-    def _reconfigure(self, config: Config) -> None:
-        """Settings that need a restart are not checked, so they cannot block a revocation."""
+    def _reconfigure_worker(self, config: Config) -> None:
+        """Only keys and models are checked, so that no other setting can block a revocation."""
         allowed = config.allowed_after_reload()
         if self._settings.secret_key and not allowed:
             log.warning("The allow-list is empty, so every ZeroMQ client is refused")
         settings = msgspec.structs.replace(self._settings, models=config.models)
-        self._supervisor.reconfigure(self._allowing(settings, allowed))
+        self._supervisor.reconfigure(self._with_clients(settings, allowed))
+
+
+def check_config(config: Config) -> None:
+    """Raise `ConfigError` for any fault that shows without binding a socket or loading a model."""
+    # Only the engine can check models and plugins, so a worker is started for that alone.
+    settings = msgspec.structs.replace(_worker_settings(config), check_only=True)
+    arguments, environment = worker_command(settings)
+    worker = subprocess.run(arguments, env=environment, capture_output=True)
+    if worker.returncode:
+        lines = worker.stderr.decode(errors="replace").splitlines()
+        raise ConfigError(lines[-1] if lines else f"The check ended with code {worker.returncode}")
+
+
+def _worker_settings(config: Config) -> WorkerSettings:
+    """Check the service's addresses, and return the settings for its worker."""
+    settings = config.for_worker(config.endpoint, places.find_home(), supervised=True)
+    check_endpoint(settings)
+    if config.endpoint.startswith("tcp://") and config.endpoint.endswith((":*", ":0")):
+        raise ConfigError(f"Cannot serve at {config.endpoint}: each new worker needs the same port")
+    if config.http.address:
+        check_listener(config)
+    return settings

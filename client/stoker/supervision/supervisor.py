@@ -46,14 +46,17 @@ class Supervisor:
         policy: Supervision,
         write_log: Callable[[str], object],
         on_give_up: Callable[[WorkerUnavailableError], object] = lambda _: None,
+        on_change: Callable[[], object] = lambda: None,
     ) -> None:
+        """The supervisor's thread calls `on_change` after each check of the worker, and last."""
         self._settings = settings
         self.models = settings.models
         """The last that a worker has taken, which are what the next one starts with."""
         self._reconfigured = False
         self._policy = policy
         self._write_log = write_log
-        self._on_give_up = on_give_up
+        self._on_give_up, self._on_change = on_give_up, on_change
+        self.running = True
         self._time_to_start = policy.hang_seconds
         self._news = threading.Event()
         self._stopping = threading.Event()
@@ -67,10 +70,6 @@ class Supervisor:
         # On Linux, a worker dies with the thread that started it.
         self._thread = threading.Thread(target=self._run, name="stoker-supervisor", daemon=True)
         self._thread.start()
-
-    @property
-    def running(self) -> bool:
-        return self._thread.is_alive()
 
     def reconfigure(self, settings: WorkerSettings) -> None:
         self._settings, self._reconfigured = settings, True
@@ -87,6 +86,13 @@ class Supervisor:
         self._thread.join(5)
 
     def _run(self) -> None:
+        try:
+            self._supervise()
+        finally:
+            self.running = False
+            self._on_change()
+
+    def _supervise(self) -> None:
         backoff, failed_starts = Backoff(self._policy), 0
         while True:
             settings = msgspec.structs.replace(self._settings, models=self.models)
@@ -121,6 +127,7 @@ class Supervisor:
             heard = worker.signs_of_life
             self.healthy = heard > 0 and silent < 1
             self.models = worker.models
+            self._on_change()
             if self._reconfigured:
                 self._reconfigured = False
                 worker.tell(msgspec.json.encode(self._settings))

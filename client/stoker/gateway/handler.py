@@ -1,0 +1,205 @@
+"""The path of every HTTP request that runs a model: admit, parse, run on a worker, reply."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import anyio.lowlevel
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import Receive, Scope, Send
+
+from stoker.config import Config
+from stoker.core.call import Call, new_id
+from stoker.core.connection import Connection
+from stoker.core.generation import Generation
+from stoker.core.wishes import Wishes
+from stoker.gateway.access import ApiKeys, Caller
+from stoker.gateway.adapter import Adapter, HttpError, StokerRequest
+from stoker.gateway.encoding import CompactEmbedding, CompactGeneration, encode_in_blocks
+from stoker.gateway.limits import Allocation, BodyReader, Quota
+from stoker.gateway.telemetry import Telemetry
+from stoker.gateway.upstream import Upstream
+from stoker_protocol.completions import Chunk, Usage
+from stoker_protocol.embeddings import EmbeddingRequest
+from stoker_protocol.errors import StokerError
+from stoker_protocol.options import ChatOptions
+
+# The worker sends a stream's chunks in batches, because on a CPU each message takes time from the
+# model. Ten batches a second still look like a smooth stream.
+_GATHER_SECONDS_ALONE, _GATHER_SECONDS_SHARED = 0.05, 0.1
+_KEEP_ALIVE_SECONDS = 1.0
+# Without `x-accel-buffering`, nginx would buffer the events.
+_STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
+
+
+class RequestHandler:
+    """The ASGI endpoint of every route that has an adapter."""
+
+    def __init__(
+        self, upstream: Upstream, config: Config, keys: ApiKeys, telemetry: Telemetry
+    ) -> None:
+        self._upstream, self._telemetry = upstream, telemetry
+        self._limits = limits = config.limits
+        self._reader = BodyReader(limits, config.http.read_timeout_seconds)
+        # The worker has these limits too, but requests also wait here before they reach a worker.
+        self._queue = Quota(limits.max_queue, "open requests and choices", "max_queue", keys)
+        self._memory = Quota(limits.max_queue_bytes, "buffered bytes", "max_queue_bytes", keys)
+        self._gateway_id = new_id()
+        self._open_requests = 0
+        telemetry.open_requests.set_function(lambda: self._open_requests)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request, started = Request(scope, receive), time.monotonic()
+        adapter, client = scope["api"].adapters[scope["path"]](new_id()), request.user.name
+        with Allocation(self._queue, client) as queue, Allocation(self._memory, client) as memory:
+            responder = Responder(request, adapter, send, memory)
+            self._open_requests += 1
+            try:
+                await self._handle(request, responder, queue, memory)
+            finally:
+                self._open_requests -= 1
+                seconds, outcome = time.monotonic() - started, responder.outcome
+                self._telemetry.record_request(scope, adapter.request_id, client, outcome, seconds)
+
+    async def _handle(
+        self, request: Request, responder: "Responder", queue: Allocation, memory: Allocation
+    ) -> None:
+        async with anyio.create_task_group() as tasks:
+            try:
+                queue.take(1)
+                body = await self._reader.read(request, responder.adapter, memory)
+                queue.take(self._extra_choices(body))
+                tasks.start_soon(_cancel_on_disconnect, request.receive, tasks.cancel_scope)
+                tasks.start_soon(responder.keep_alive)
+                await self._run(body, request.user, responder)
+            except StokerError as error:
+                await responder.send_error(HttpError.of(error))
+            except ClientDisconnect:
+                pass
+            tasks.cancel_scope.cancel()
+
+    def _extra_choices(self, body: StokerRequest) -> int:
+        """Choices past `max_n` do not count, so that the worker's 400 is not hidden by a 429."""
+        choices = 1 if isinstance(body, EmbeddingRequest) else body.choice_count
+        return choices - 1 if choices <= self._limits.max_n else 0
+
+    async def _run(self, body: StokerRequest, caller: Caller, responder: "Responder") -> None:
+        embeds = isinstance(body, EmbeddingRequest)
+        entry = await self._upstream.find_model(body.model, embeds=embeds)
+        body.model, options = entry.on_the_wire
+        responder.adapter.model = entry.model_id
+        make_call = partial(self._make_call, body, options, caller)
+        try:
+            await self._upstream.run(body, partial(responder.attempt, make_call))
+            responder.outcome = "ok"
+        finally:
+            self._telemetry.record_usage(caller.name, entry.model_id, responder.usage)
+
+    def _make_call(
+        self,
+        body: StokerRequest,
+        options: ChatOptions | None,
+        caller: Caller,
+        connection: Connection,
+    ) -> Call[Any]:
+        call: Call[Any]
+        if isinstance(body, EmbeddingRequest):
+            call = CompactEmbedding(connection, body, options)
+        else:
+            body.priority = body.priority or caller.priority
+            wishes = Wishes(options={body.model or "": options})
+            gather = _GATHER_SECONDS_ALONE if self._open_requests == 1 else _GATHER_SECONDS_SHARED
+            call = CompactGeneration(connection, body, wishes=wishes, gather_seconds=gather)
+        # The worker schedules each API key as a separate client.
+        call.client_id = f"{self._gateway_id}/{caller.name}"
+        return call
+
+
+class Responder:
+    """Runs one request's call, and sends the result, stream or error in its adapter's format."""
+
+    def __init__(self, request: Request, adapter: Adapter, send: Send, memory: Allocation) -> None:
+        self.adapter = adapter
+        self.outcome = "hung_up"
+        self._request, self._send, self._memory = request, send, memory
+        self._call: Call[Any] | None = None
+        self._embedded_tokens = 0
+        self._stream_started = False
+        self._silent = True
+
+    @property
+    def usage(self) -> Usage:
+        call = self._call
+        return call.usage if isinstance(call, Generation) else Usage.of(self._embedded_tokens, 0)
+
+    async def attempt(
+        self, make_call: Callable[[Connection], Call[Any]], connection: Connection
+    ) -> None:
+        """Run the call on this connection. If an earlier attempt was cut off, resume it."""
+        call = make_call(connection)
+        call.uuid = self.adapter.request_id
+        if self._call:
+            call.succeed(self._call)
+        connection.submit(call)
+        self._call = call
+        try:
+            if isinstance(call, Generation) and call.streamed:
+                return await self._send_stream(call)
+            result = await call.wait_async()
+            self._embedded_tokens = result.usage.prompt_tokens
+            await self._send_json(self.adapter.response(result))
+        finally:
+            call.cancel()
+
+    async def keep_alive(self) -> None:
+        """Send nothing before a worker has the request, so that a refusal can set the status."""
+        while True:
+            await anyio.sleep(_KEEP_ALIVE_SECONDS)
+            call = self._call
+            streaming = isinstance(call, Generation) and call.streamed and call.under_way
+            if streaming and self._silent and (event := self.adapter.keep_alive()):
+                await self._send_events(event)
+            self._silent = True
+
+    async def send_error(self, error: HttpError) -> None:
+        self.outcome, scope = error.outcome, self._request.scope
+        if self._stream_started:
+            return await self._send_events(self.adapter.error_event(error), last=True)
+        response = scope["api"].error_response(error, self.adapter.headers)
+        await response(scope, self._request.receive, self._send)
+
+    async def _send_json(self, value: object) -> None:
+        *blocks, last = await encode_in_blocks(value)
+        self._memory.add(size := sum(map(len, blocks)) + len(last))
+        await self._send_headers({"content-type": "application/json", "content-length": str(size)})
+        for block in blocks:
+            await self._send({"type": "http.response.body", "body": block, "more_body": True})
+            await anyio.lowlevel.checkpoint()
+        await self._send({"type": "http.response.body", "body": last})
+
+    async def _send_stream(self, generation: Generation) -> None:
+        last = False
+        while not last:
+            chunks: list[Chunk] = await generation.mailbox.aget_all()
+            last = chunks[-1].usage is not None
+            await self._send_events(b"".join(map(self.adapter.events, chunks)), last=last)
+
+    async def _send_events(self, events: bytes, *, last: bool = False) -> None:
+        if events:  # An adapter may hold chunks back, as for a tool call that it sends whole.
+            self._silent = False
+        if not self._stream_started:
+            self._stream_started = True
+            await self._send_headers({"content-type": self.adapter.stream_type} | _STREAM_HEADERS)
+        await self._send({"type": "http.response.body", "body": events, "more_body": not last})
+
+    async def _send_headers(self, headers: dict[str, str]) -> None:
+        raw = Headers(headers | self.adapter.headers).raw
+        await self._send({"type": "http.response.start", "status": 200, "headers": raw})
+
+
+async def _cancel_on_disconnect(receive: Receive, scope: anyio.CancelScope) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    scope.cancel()
