@@ -14,7 +14,7 @@ import psutil
 
 from bench import kit
 from tests import tiny_models
-from tests.http_kit import Site
+from tests.http_kit import GatewayClient
 from tests.kit import eventually, say
 from tests.ray_kit import cluster
 
@@ -28,7 +28,7 @@ def find(title: str) -> psutil.Process:
     return next(each for each in family if title in " ".join(each.cmdline()))
 
 
-def read(site: Site, client: int, counts: list[int], stop: threading.Event) -> None:
+def read(site: GatewayClient, client: int, counts: list[int], stop: threading.Event) -> None:
     body = {"messages": say(str(client)), "stream": True, "ignore_eos": True}
     with closing(site.open("/v1/chat/completions", body)) as connection:
         connection.sock.settimeout(600)
@@ -42,7 +42,7 @@ def cpu(process: psutil.Process) -> float:
     return sum(process.cpu_times()[:2])
 
 
-def measure_rate(site: Site, parts: dict[str, psutil.Process]) -> None:
+def measure_rate(site: GatewayClient, parts: dict[str, psutil.Process]) -> None:
     counts, stop, rates = [0] * PACED, threading.Event(), {name: [] for name in parts}
     with ThreadPoolExecutor(PACED) as pool:
         for client in range(PACED):
@@ -60,7 +60,7 @@ def measure_rate(site: Site, parts: dict[str, psutil.Process]) -> None:
         print(f"{name}, tokens/s per core: {kit.spread(each)}")
 
 
-def measure_memory(site: Site, parts: dict[str, psutil.Process]) -> None:
+def measure_memory(site: GatewayClient, parts: dict[str, psutil.Process]) -> None:
     before = {name: each.memory_info().rss for name, each in parts.items()}
     body = {"messages": say("a" * 4000), "stream": True, "ignore_eos": True}
     connections = [site.open("/v1/chat/completions", body) for _ in range(HELD)]

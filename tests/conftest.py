@@ -12,7 +12,7 @@ from hypothesis import settings
 
 import stoker
 from tests import tiny_models
-from tests.http_kit import Served
+from tests.http_kit import GatewayProcess
 from tests.kit import STOKER, Wire
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -143,6 +143,6 @@ def serve(cleanup, models, tmp_path):
     def start(*flags, toml="", model="dense"):
         entry = f'[[models]]\nmodel_id = "tiny"\nmodel = "{models[model]}"'
         (config := tmp_path / "stoker.toml").write_text(f"{toml}\n{entry}")
-        return cleanup.enter_context(closing(Served("serve", "--config", config, *flags)))
+        return cleanup.enter_context(closing(GatewayProcess("serve", "--config", config, *flags)))
 
     return start

@@ -12,7 +12,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.kit import HELLO, STOKER, eventually
 
 
-class Site:
+class GatewayClient:
+    """Sends requests to a gateway, in plain HTTP or through OpenAI's SDK."""
+
     def __init__(self, url):
         self.url = url
 
@@ -51,7 +53,9 @@ class Site:
         return self
 
 
-class Served(Site):
+class GatewayProcess(GatewayClient):
+    """Runs a `stoker` command with its gateway on a free port, and is a client of it."""
+
     def __init__(self, *arguments, **options):
         command = [*STOKER, *map(str, arguments), "--http", "127.0.0.1:0"]
         self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options)

@@ -11,13 +11,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from unittest.mock import patch
 
-from tests.http_kit import Site
+from tests.http_kit import GatewayClient
 from tests.kit import eventually
 
 
 @contextmanager
 def cluster(arguments, deployments=(), **variables):
-    """Yield Ray's proxy, with the ingress's own port as `direct`. All stays on loopback."""
+    """Yield a client of Ray's proxy on loopback. Its `direct` uses the ingress's own port."""
     with tempfile.TemporaryDirectory(prefix="ray") as folder:
         home, (port, own_port) = Path(folder), _free_ports(2)
         http = {"http": {"address": f"127.0.0.1:{own_port}"}}
@@ -31,9 +31,9 @@ def cluster(arguments, deployments=(), **variables):
             "args": arguments,
             "deployments": [*deployments],
         }
-        served = {"proxy_location": "HeadOnly", "http_options": {"host": "127.0.0.1", "port": port}}
+        proxy = {"proxy_location": "HeadOnly", "http_options": {"host": "127.0.0.1", "port": port}}
         (config := home / "serve.yaml").write_text(
-            json.dumps(served | {"applications": [application]})
+            json.dumps(proxy | {"applications": [application]})
         )
         with patch.dict(os.environ, variables):
             import ray
@@ -46,17 +46,17 @@ def cluster(arguments, deployments=(), **variables):
                 ray.init(nodes.address, log_to_driver=False)
                 command = [Path(sys.executable).with_name("serve"), "run", config, "--non-blocking"]
                 subprocess.run([*command, "--address", nodes.address], check=True)
-                site = Site(f"http://127.0.0.1:{port}/v1")
-                site.direct = Site(f"http://127.0.0.1:{own_port}/v1")
-                eventually(lambda: _is_ready(site), 180)
-                yield site
+                ingress = GatewayClient(f"http://127.0.0.1:{port}/v1")
+                ingress.direct = GatewayClient(f"http://127.0.0.1:{own_port}/v1")
+                eventually(lambda: _is_ready(ingress), 180)
+                yield ingress
             finally:
                 ray.shutdown()
                 nodes.shutdown()
 
 
 def _free_ports(count):
-    """Below the range that the system hands out, as Ray opens many before it takes these."""
+    """Pick ports below the ephemeral range, where Ray could take them before they are bound."""
     free = []
     while len(free) < count:
         port = random.randrange(20_000, 30_000)
@@ -65,9 +65,9 @@ def _free_ports(count):
     return free
 
 
-def _is_ready(site):
+def _is_ready(ingress):
     with suppress(ConnectionError):
-        return site.fetch("/ready").status == 200
+        return ingress.fetch("/ready").status == 200
 
 
 def replica_states():

@@ -1,3 +1,5 @@
+"""OpenAI's API, through its SDK and in plain HTTP."""
+
 import asyncio
 import json
 from contextlib import closing
@@ -7,7 +9,7 @@ import pydantic
 import pytest
 
 from tests.dialects import TOOLS
-from tests.http_kit import Served, error_of, events, has_code
+from tests.http_kit import GatewayProcess, error_of, events, has_code
 from tests.kit import HELLO, chat, fold, say
 from tests.tiny_models import END
 
@@ -15,23 +17,23 @@ FIXED = {"seed": 1, "max_tokens": 30, "logit_bias": {str(END): -100}}
 
 
 @pytest.fixture(scope="module")
-def served(endpoint, models):
-    """The gateway alone, in front of the shared worker."""
-    with closing(Served("gateway", models["dense"], "--connect", endpoint)) as gateway:
-        gateway.model = models["dense"]
-        yield gateway.wait_until_ready()
+def gateway(endpoint, models):
+    """A standalone gateway in front of the shared worker."""
+    with closing(GatewayProcess("gateway", models["dense"], "--connect", endpoint)) as process:
+        process.model = models["dense"]
+        yield process.wait_until_ready()
 
 
-def test_the_sdk_gets_what_a_native_client_does(served, client):
-    expected, sdk = fold(chat(client, n=2, **FIXED)), served.sdk()
-    request = {"model": served.model, "messages": HELLO, "n": 2, "logprobs": True, **FIXED}
+def test_the_sdk_gets_the_same_chat_as_a_native_client(gateway, client):
+    expected, sdk = fold(chat(client, n=2, **FIXED)), gateway.sdk()
+    request = {"model": gateway.model, "messages": HELLO, "n": 2, "logprobs": True, **FIXED}
     whole = sdk.chat.completions.create(top_logprobs=2, **request)
     assert {each.index: each.message.content for each in whole.choices} == expected.texts
     assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == expected.usage
     assert len(whole.choices[1].logprobs.content[0].top_logprobs) == 2
 
     async def stream():
-        async with served.sdk(openai.AsyncOpenAI) as aio:
+        async with gateway.sdk(openai.AsyncOpenAI) as aio:
             usage = {"include_usage": True}
             return [
                 c
@@ -48,18 +50,18 @@ def test_the_sdk_gets_what_a_native_client_does(served, client):
     assert (texts, last.choices, last.usage.completion_tokens) == (expected.texts, [], 60)
 
 
-def test_text_completions(served, client):
-    request = {"model": served.model, "prompt": ["a", "b"], "logprobs": 1, **FIXED}
+def test_the_sdk_gets_the_same_text_completion_as_a_native_client(gateway, client):
+    request = {"model": gateway.model, "prompt": ["a", "b"], "logprobs": 1, **FIXED}
     expected = [each.text for each in client.completions.create(**request).choices]
-    assert [each.text for each in served.sdk().completions.create(**request).choices] == expected
+    assert [each.text for each in gateway.sdk().completions.create(**request).choices] == expected
     # The SDK's type for these chunks forbids the null `finish_reason` that OpenAI sends too.
-    lenient = served.sdk(_strict_response_validation=False)
+    lenient = gateway.sdk(_strict_response_validation=False)
     choices = [chunk.choices[0] for chunk in lenient.completions.create(stream=True, **request)]
     assert ["".join(each.text for each in choices if each.index == i) for i in (0, 1)] == expected
 
 
-def test_events_are_as_openai_sends_them(served):
-    response = served.chat(stream=True, n=2, **FIXED)
+def test_stream_events_have_openais_shape(gateway):
+    response = gateway.chat(stream=True, n=2, **FIXED)
     assert response.headers["content-type"].startswith("text/event-stream")
     chunks = events(response)
     assert len({(each["id"], each["created"], each["model"]) for each in chunks}) == 1
@@ -73,7 +75,7 @@ def test_events_are_as_openai_sends_them(served):
         assert [each["finish_reason"] for each in own] == [None] * 29 + ["length"]
 
 
-def test_requests_as_real_clients_send_them(served):
+def test_null_and_inert_fields_of_real_clients_are_accepted(gateway):
     unset = dict.fromkeys(["temperature", "n", "tools", "stream", "logprobs", "response_format"])
     inert = {"user": "u", "store": False, "metadata": {"a": "b"}, "tool_choice": "none"}
     messages = [
@@ -82,7 +84,7 @@ def test_requests_as_real_clients_send_them(served):
         {"role": "user", "content": "Hi", "name": "ada"},
     ]
     own = {"top_k": 1, "priority": "interactive", "ignore_eos": True}
-    response = served.chat(
+    response = gateway.chat(
         messages=messages, stop="aaa", logit_bias={"97": 100}, **unset, **inert, **own
     )
     answer = json.loads(response.text)
@@ -92,10 +94,10 @@ def test_requests_as_real_clients_send_them(served):
     )
 
 
-def test_only_named_models_are_listed_and_served(served, models):
-    sdk = served.sdk()
-    assert [each.id for each in sdk.models.list()] == [served.model]
-    assert sdk.models.retrieve(served.model).id == served.model
+def test_only_configured_models_are_listed_and_served(gateway, models):
+    sdk = gateway.sdk()
+    assert [each.id for each in sdk.models.list()] == [gateway.model]
+    assert sdk.models.retrieve(gateway.model).id == gateway.model
     for other in (models["hybrid"], "gpt-4o"):
         with pytest.raises(openai.NotFoundError, check=has_code("model_not_found")):
             sdk.models.retrieve(other)
@@ -115,8 +117,8 @@ def test_only_named_models_are_listed_and_served(served, models):
         ({"n": 129}, "n", None),
     ],
 )
-def test_a_bad_request_gets_a_400_that_names_the_field(served, stream, body, param, code):
-    response = served.chat(stream=stream, **body)
+def test_a_bad_request_gets_a_400_that_names_the_field(gateway, stream, body, param, code):
+    response = gateway.chat(stream=stream, **body)
     error = error_of(response)
     assert (response.status, error["type"]) == (400, "invalid_request_error")
     assert (error["param"], error["code"]) == (param, code)
@@ -127,25 +129,25 @@ def test_a_bad_request_gets_a_400_that_names_the_field(served, stream, body, par
     [b"", b"{", b"[]", b"\xff", b"[" * 10**5, b'{"messages": NaN}'],
     ids=lambda body: repr(body[:9]),
 )
-def test_a_body_that_is_no_request_gets_a_400(served, body):
-    response = served.fetch("/v1/chat/completions", body)
+def test_a_malformed_body_gets_a_400(gateway, body):
+    response = gateway.fetch("/v1/chat/completions", body)
     assert (response.status, error_of(response)["type"]) == (400, "invalid_request_error")
 
 
-def test_other_failures_have_openais_shape(served):
+def test_routing_and_size_errors_have_openais_shape(gateway):
     for response, status in (
-        (served.fetch("/v1/assistants"), 404),
-        (served.fetch("/v1/completions"), 405),
-        (served.fetch("/v1/completions", b"", content_length=str(2**30)), 413),
+        (gateway.fetch("/v1/assistants"), 404),
+        (gateway.fetch("/v1/completions"), 405),
+        (gateway.fetch("/v1/completions", b"", content_length=str(2**30)), 413),
     ):
         assert (response.status, error_of(response)["type"]) == (status, "invalid_request_error")
 
 
-def test_the_sdk_calls_tools_and_parses(served):
+def test_the_sdks_tool_calls_and_structured_output_work(gateway):
     class Verdict(pydantic.BaseModel):
         guilty: bool
 
-    chats, request = served.sdk().chat.completions, {"model": served.model, "seed": 1}
+    chats, request = gateway.sdk().chat.completions, {"model": gateway.model, "seed": 1}
     parsed = chats.parse(messages=HELLO, response_format=Verdict, **request)
     assert isinstance(parsed.choices[0].message.parsed, Verdict)
     request |= {

@@ -17,7 +17,7 @@ from stoker.gateway.encoding import encode_in_blocks
 from stoker.gateway.limits import Quota
 from stoker_protocol import completions as c
 from stoker_protocol.errors import OverloadedError
-from tests.http_kit import Served, error_of, events
+from tests.http_kit import GatewayProcess, error_of, events
 from tests.kit import HELLO, eventually
 
 KEYS = 'http.keys = [{name = "ada", key = "ada"}, {name = "bob", key = "bob"}]\n'
@@ -27,18 +27,20 @@ HALF_SENT = HEAD + b"content-length: 100000\r\n\r\n{"
 
 
 @pytest.fixture
-def gateway(cleanup, tmp_path):
+def start_gateway(cleanup, tmp_path):
     def start(toml, **options):
         (config := tmp_path / "gateway.toml").write_text(KEYS + toml)
-        return cleanup.enter_context(closing(Served("gateway", "--config", config, **options)))
+        return cleanup.enter_context(
+            closing(GatewayProcess("gateway", "--config", config, **options))
+        )
 
     return start
 
 
 @pytest.fixture
 def send(cleanup):
-    def start(served, data):
-        url = urlsplit(served.url)
+    def start(gateway, data):
+        url = urlsplit(gateway.url)
         connection = cleanup.enter_context(socket.create_connection((url.hostname, url.port), 20))
         connection.sendall(data)
         return connection
@@ -62,15 +64,15 @@ def is_closed(connection):
     ("limit", "padding", "admitted"), [("max_queue = 8", 0, 6), ("max_queue_bytes = 8000", 1999, 3)]
 )
 def test_half_sent_requests_use_only_their_own_keys_share(serve, send, limit, padding, admitted):
-    served = serve(toml=f"{KEYS}limits.{limit}").wait_until_ready()
+    gateway = serve(toml=f"{KEYS}limits.{limit}").wait_until_ready()
     held = []
     for count in range(1, admitted + 1):
-        held.append(send(served, HALF_SENT + b" " * padding))
-        eventually(lambda count=count: served.metrics(**BOB)["stoker_open_requests",] == count)
-    assert response_on(send(served, HALF_SENT)) == (429, "rate_limit_exceeded")
-    assert served.chat(BOB, max_tokens=1, n=2).status == 200
+        held.append(send(gateway, HALF_SENT + b" " * padding))
+        eventually(lambda count=count: gateway.metrics(**BOB)["stoker_open_requests",] == count)
+    assert response_on(send(gateway, HALF_SENT)) == (429, "rate_limit_exceeded")
+    assert gateway.chat(BOB, max_tokens=1, n=2).status == 200
     held.pop().close()
-    eventually(lambda: served.chat(ADA, max_tokens=1).status == 200)
+    eventually(lambda: gateway.chat(ADA, max_tokens=1).status == 200)
 
 
 @given(st.lists(st.tuples(st.sampled_from("abc"), st.integers(1, 40))))
@@ -86,50 +88,52 @@ def test_a_quota_keeps_its_limit_and_every_keys_reserve(requests):
         quota.check(caller, 10 - used[caller])
 
 
-def test_headers_and_bodies_have_a_deadline_that_trickling_does_not_extend(gateway, send):
-    served = gateway("http.read_timeout_seconds = 0.5")
-    silent, refused = send(served, b""), send(served, HALF_SENT.replace(b"ada", b"eve"))
+def test_headers_and_bodies_have_a_deadline_that_trickling_does_not_extend(start_gateway, send):
+    gateway = start_gateway("http.read_timeout_seconds = 0.5")
+    silent, refused = send(gateway, b""), send(gateway, HALF_SENT.replace(b"ada", b"eve"))
     assert response_on(refused) == (401, "invalid_api_key")
     refused.sendall(b" ")
-    stalled = [send(served, HEAD), send(served, HALF_SENT)]
+    stalled = [send(gateway, HEAD), send(gateway, HALF_SENT)]
     for start in (HEAD + b"x: ", HALF_SENT):
-        stalled.append(trickling := send(served, start))
+        stalled.append(trickling := send(gateway, start))
         while not select.select([trickling], [], [], 0.15)[0]:
             trickling.sendall(b" ")
     assert [*map(response_on, stalled)] == [(408, "request_timeout")] * 4
     assert all(map(is_closed, [silent, refused, *stalled]))
-    assert served.metrics(**BOB)["stoker_requests_total", "ada", "request_timeout"] == 2
+    assert gateway.metrics(**BOB)["stoker_requests_total", "ada", "request_timeout"] == 2
 
 
 def test_a_steady_upload_and_a_long_answer_may_outlast_the_deadline(serve, send, faults):
     faults(seconds_per_step=0.02)
-    served = serve(toml="http.read_timeout_seconds = 1").wait_until_ready()
+    gateway = serve(toml="http.read_timeout_seconds = 1").wait_until_ready()
     blocks = [b" " * 2**14] * 8 + [b'{"prompt": "a", "max_tokens": 70, "ignore_eos": true}']
-    connection = send(served, HEAD + b"content-length: %d\r\n\r\n" % sum(map(len, blocks)))
+    connection = send(gateway, HEAD + b"content-length: %d\r\n\r\n" % sum(map(len, blocks)))
     for block in blocks:
         assert not select.select([connection], [], [], 0.2)[0]
         connection.sendall(block)
     assert connection.recv(12) == b"HTTP/1.1 200"
 
 
-def test_headers_pipelines_and_quoted_input_are_bounded(gateway, send):
-    served = gateway("")
-    assert served.fetch("/health", cookie="a" * 50_000).status == 200
-    assert response_on(send(served, HEAD + b"x: " + b"a" * 66_000)) == (431, "headers_too_large")
-    pipelined = send(served, b"GET /health HTTP/1.1\r\nhost: localhost\r\n\r\n" * 1000)
+def test_headers_pipelines_and_quoted_input_are_bounded(start_gateway, send):
+    gateway = start_gateway("")
+    assert gateway.fetch("/health", cookie="a" * 50_000).status == 200
+    assert response_on(send(gateway, HEAD + b"x: " + b"a" * 66_000)) == (431, "headers_too_large")
+    pipelined = send(gateway, b"GET /health HTTP/1.1\r\nhost: localhost\r\n\r\n" * 1000)
     assert is_closed(pipelined)
-    refused = served.chat(BOB, **{"a" * 2**20: 1})
+    refused = gateway.chat(BOB, **{"a" * 2**20: 1})
     assert (refused.status, len(refused.text) < 20_000) == (400, True)
     assert "does not support" in error_of(refused)["message"]
 
 
-def test_idle_connections_cannot_use_up_the_file_descriptors(gateway, send):
+def test_idle_connections_cannot_use_up_the_file_descriptors(start_gateway, send):
     resource = pytest.importorskip("resource")
-    served = gateway("", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128)))
+    gateway = start_gateway(
+        "", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+    )
     idle = []
     for _ in range(150):
-        idle.append(send(served, HEAD))
-        assert served.fetch("/health").status == 200
+        idle.append(send(gateway, HEAD))
+        assert gateway.fetch("/health").status == 200
     assert is_closed(idle[0])
 
 
@@ -144,8 +148,8 @@ def test_a_large_answer_is_encoded_in_small_blocks():
 
 
 @pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/completions"])
-def test_logprobs_reach_http_as_the_worker_made_them(serve, connect, path):
-    served, native, chat = serve().wait_until_ready(), connect(), "chat" in path
+def test_logprobs_over_http_equal_the_native_ones(serve, connect, path):
+    gateway, native, chat = serve().wait_until_ready(), connect(), "chat" in path
     ask = {"seed": 1, "max_tokens": 150, "ignore_eos": True, "logprobs": True, "top_logprobs": 20}
     ask |= {"messages": HELLO} if chat else {"prompt": "a"}
 
@@ -160,13 +164,13 @@ def test_logprobs_reach_http_as_the_worker_made_them(serve, connect, path):
 
     made = (native.chat.completions if chat else native.completions).create(**ask).model_dump()
     expected = pytest.approx([*alternatives([made])], abs=1e-3)
-    assert [*alternatives([json.loads(served.fetch(path, ask).text)])] == expected
-    assert [*alternatives(events(served.fetch(path, ask | {"stream": True})))] == expected
+    assert [*alternatives([json.loads(gateway.fetch(path, ask).text)])] == expected
+    assert [*alternatives(events(gateway.fetch(path, ask | {"stream": True})))] == expected
 
 
-def test_the_most_embeddings_reach_http_as_the_worker_made_them(serve, connect):
-    served, texts = serve(model="embedder").wait_until_ready(), [f"text {i}" for i in range(2048)]
+def test_the_largest_batch_of_embeddings_over_http_equals_the_native_one(serve, connect):
+    gateway, texts = serve(model="embedder").wait_until_ready(), [f"text {i}" for i in range(2048)]
     for encoding in ("float", "base64"):
         ask = {"input": texts, "encoding_format": encoding, "model": "tiny"}
         expected = json.loads(connect().embeddings.create(**ask).model_dump_json())
-        assert json.loads(served.fetch("/v1/embeddings", ask).text) == expected
+        assert json.loads(gateway.fetch("/v1/embeddings", ask).text) == expected

@@ -144,7 +144,9 @@ except stoker.WorkerUnavailableError as error:
     assert said.startswith("llama-cpp-python is not installed")
 
     monkeypatch.setattr(http_kit, "STOKER", [commands / "stoker"])
-    with closing(http_kit.Served("gateway", models["dense"], "--connect", endpoint)) as gateway:
+    with closing(
+        http_kit.GatewayProcess("gateway", models["dense"], "--connect", endpoint)
+    ) as gateway:
         answer = gateway.chat(model=models["dense"], max_tokens=3, ignore_eos=True)
         assert json.loads(answer.text)["usage"]["completion_tokens"] == 3
 

@@ -10,7 +10,7 @@ import pytest
 
 import stoker
 from stoker import keys
-from tests.http_kit import Served
+from tests.http_kit import GatewayProcess
 from tests.kit import eventually
 
 KEY = 'http.keys = [{name = "a", key = "old"}]\n'
@@ -30,32 +30,32 @@ def config(tmp_path):
 def start(cleanup, config):
     def run(kind, text, *flags):
         config.write_text(text)
-        return cleanup.enter_context(closing(Served(kind, "--config", config, *flags)))
+        return cleanup.enter_context(closing(GatewayProcess(kind, "--config", config, *flags)))
 
     return run
 
 
-def not_ready(served):
-    return served.fetch("/ready").status == 503
+def not_ready(gateway):
+    return gateway.fetch("/ready").status == 503
 
 
 @pytest.mark.parametrize("kind", ["serve", "gateway"])
-def test_a_reload_never_opens_the_gateway_or_drops_every_model(start, config, models, kind):
+def test_a_reload_never_disables_authentication_or_drops_every_model(start, config, models, kind):
     tiny = entry("tiny", models["dense"])
-    served = start(kind, KEY + tiny)
+    gateway = start(kind, KEY + tiny)
     for unfinished in ("", "[http]\n"):
-        served.reload(config, unfinished)
-        assert "names no model" in served.logged("not reloaded")
-        assert (served.model_ids(**OLD), served.fetch("/v1/models").status) == (["tiny"], 401)
+        gateway.reload(config, unfinished)
+        assert "names no model" in gateway.logged("not reloaded")
+        assert (gateway.model_ids(**OLD), gateway.fetch("/v1/models").status) == (["tiny"], 401)
 
-    served.reload(config, "limits.max_n = 2\nthreads = 1\nhttp.tls_cert = 'absent'\n" + tiny)
-    served.logged("No API key is left")
-    assert [served.fetch("/v1/models", **each).status for each in (OLD, {})] == [401, 401]
+    gateway.reload(config, "limits.max_n = 2\nthreads = 1\nhttp.tls_cert = 'absent'\n" + tiny)
+    gateway.logged("No API key is left")
+    assert [gateway.fetch("/v1/models", **each).status for each in (OLD, {})] == [401, 401]
     changed = ["threads"] * (kind == "serve") + ["limits.max_n", "http.tls_cert"]
-    assert served.logged("need a restart").strip().endswith(f"restart: {', '.join(changed)}")
+    assert gateway.logged("need a restart").strip().endswith(f"restart: {', '.join(changed)}")
 
-    served.reload(config, KEY + tiny)
-    eventually(lambda: served.fetch("/v1/models", **OLD).status == 200)
+    gateway.reload(config, KEY + tiny)
+    eventually(lambda: gateway.fetch("/v1/models", **OLD).status == 200)
 
 
 @pytest.mark.parametrize("kind", ["worker", "serve"])
@@ -86,7 +86,7 @@ def test_the_last_client_key_can_be_revoked_in_each_way(command, connect, config
         eventually(is_allowed)
 
 
-def test_a_gateway_alone_follows_its_workers_models(start, command, models, home):
+def test_a_standalone_gateway_follows_its_workers_models(start, command, models, home):
     (workers := home / "worker.toml").write_text(entry("first", models["dense"]))
     worker = command("worker", "--config", workers, "--offline")
     follower = start("gateway", "").wait_until_ready()
@@ -99,32 +99,32 @@ def test_a_gateway_alone_follows_its_workers_models(start, command, models, home
     eventually(lambda: not_ready(named))
 
 
-def test_a_gateway_alone_changes_its_models_only_for_ones_that_load(start, command, config, models):
+def test_a_standalone_gateway_keeps_its_models_until_new_ones_load(start, command, config, models):
     command("worker")
-    served = start("gateway", entry("first", models["dense"])).wait_until_ready()
-    served.reload(config, entry("absent", "./absent.gguf"))
-    served.logged("not reloaded")
-    assert (served.model_ids(), served.fetch("/ready").status) == (["first"], 200)
-    served.reload(config, entry("second", models["hybrid"]))
-    eventually(lambda: served.model_ids() == ["second"])
-    assert (served.fetch("/ready").status, served.chat(max_tokens=1).status) == (200, 200)
+    gateway = start("gateway", entry("first", models["dense"])).wait_until_ready()
+    gateway.reload(config, entry("absent", "./absent.gguf"))
+    gateway.logged("not reloaded")
+    assert (gateway.model_ids(), gateway.fetch("/ready").status) == (["first"], 200)
+    gateway.reload(config, entry("second", models["hybrid"]))
+    eventually(lambda: gateway.model_ids() == ["second"])
+    assert (gateway.fetch("/ready").status, gateway.chat(max_tokens=1).status) == (200, 200)
 
 
 def test_ready_returns_after_a_load_has_crashed_three_workers(start, command, models, request):
-    served, sound = start("gateway", entry("tiny", models["crashes"])), dict(os.environ)
+    gateway, without_faults = start("gateway", entry("tiny", models["crashes"])), dict(os.environ)
     request.getfixturevalue("faults")
     for _ in range(3):
         assert command("worker").wait(30) == -signal.SIGABRT
-    assert not_ready(served)
-    command("worker", env=sound)
-    served.logged("died 3 times")
-    assert served.wait_until_ready().chat(max_tokens=1).status == 200
+    assert not_ready(gateway)
+    command("worker", env=without_faults)
+    gateway.logged("died 3 times")
+    assert gateway.wait_until_ready().chat(max_tokens=1).status == 200
 
 
-def test_a_worker_that_is_stopped_is_not_ready(serve, connect):
-    served, native = serve(toml="supervisor.hang_seconds = 100").wait_until_ready(), connect()
+def test_a_suspended_worker_is_not_ready(serve, connect):
+    gateway, native = serve(toml="supervisor.hang_seconds = 100").wait_until_ready(), connect()
     worker = psutil.Process(native.status().pid)
     worker.suspend()
-    assert not_ready(served)
+    assert not_ready(gateway)
     worker.resume()
-    served.wait_until_ready()
+    gateway.wait_until_ready()

@@ -1,3 +1,5 @@
+"""`stoker serve` and `stoker worker` under a service manager: notifications, drains and reloads."""
+
 import json
 import os
 import shutil
@@ -20,8 +22,8 @@ LONG = {"seed": 3, "max_tokens": 600, "ignore_eos": True}
 
 
 @pytest.fixture
-def manager(home, monkeypatch):
-    """Stands where systemd listens."""
+def systemd(home, monkeypatch):
+    """A socket that receives notifications as systemd would."""
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as listener:
         listener.bind(path := str(home / "notify"))
         listener.settimeout(30)
@@ -30,30 +32,30 @@ def manager(home, monkeypatch):
         yield listener
 
 
-def hear(manager, state):
-    while manager.recv(64) != state:
+def wait_for_notification(systemd, state):
+    while systemd.recv(64) != state:
         pass
 
 
-def is_quiet(manager):
-    manager.settimeout(1.5)
+def sends_nothing(systemd):
+    systemd.settimeout(1.5)
     try:
-        return not manager.recv(64)
+        return not systemd.recv(64)
     except TimeoutError:
         return True
 
 
 @pytest.mark.parametrize("kind", [["worker"], ["serve"], ["serve", "--http", "127.0.0.1:0"]])
-def test_it_is_ready_when_loaded_and_drains_on_sigterm(manager, command, connect, models, kind):
+def test_it_is_ready_when_loaded_and_drains_on_sigterm(systemd, command, connect, models, kind):
     flags = ["--log-format", "json", "--log-level", "INFO"]
     service, client = command(*kind, models["dense"], *flags, stderr=subprocess.PIPE), connect()
-    hear(manager, b"READY=1")
+    wait_for_notification(systemd, b"READY=1")
     assert client.status().ready
-    hear(manager, b"WATCHDOG=1")
+    wait_for_notification(systemd, b"WATCHDOG=1")
     stream = chat(client, **LONG)
     chunks = take(stream, 5)
     service.terminate()
-    hear(manager, b"STOPPING=1")
+    wait_for_notification(systemd, b"STOPPING=1")
     assert fold([*chunks, *stream]).finishes == {0: "length"}
     lines = [*map(json.loads, service.communicate()[1].splitlines())]
     assert service.returncode == 0
@@ -61,16 +63,18 @@ def test_it_is_ready_when_loaded_and_drains_on_sigterm(manager, command, connect
 
 
 def test_a_hung_decode_loop_stops_feeding_the_watchdog(
-    manager, command, connect, faults, models, home
+    systemd, command, connect, faults, models, home
 ):
     (config := home / "stoker.toml").write_text("[supervisor]\nhang_seconds = 1")
     command("worker", models["dense"], "--config", config)
-    hear(manager, b"WATCHDOG=1")
+    wait_for_notification(systemd, b"WATCHDOG=1")
     with connect().completions.create(prompt=[2], stream=True):
-        eventually(lambda: is_quiet(manager))
+        eventually(lambda: sends_nothing(systemd))
 
 
-def test_what_a_drain_leaves_or_refuses_goes_to_the_next_worker(command, connect, models, home):
+def test_requests_that_a_drain_cuts_off_or_refuses_resume_on_the_next_worker(
+    command, connect, models, home
+):
     (config := home / "stoker.toml").write_text("drain_seconds = 1")
     first, client = command("worker", models["dense"], "--config", config), connect()
     expected, stream = fold(chat(client, **LONG)), chat(client, **LONG)
@@ -84,11 +88,11 @@ def test_what_a_drain_leaves_or_refuses_goes_to_the_next_worker(command, connect
 
 
 def test_replacing_the_worker_under_load_drops_no_request(serve, connect):
-    served, done = serve(toml="drain_seconds = 0.2").wait_until_ready(), []
+    gateway, done = serve(toml="drain_seconds = 0.2").wait_until_ready(), []
     request = {"seed": 3, "max_tokens": 200, "ignore_eos": True, "stream": True}
 
     def text():
-        return "".join(e["choices"][0]["delta"]["content"] for e in events(served.chat(**request)))
+        return "".join(e["choices"][0]["delta"]["content"] for e in events(gateway.chat(**request)))
 
     def keep_asking(_):
         return {text() for _ in iter(lambda: bool(done), True)}
@@ -106,39 +110,41 @@ def test_replacing_the_worker_under_load_drops_no_request(serve, connect):
 
 
 def test_sighup_reloads_api_keys_and_models_and_survives_a_bad_config(serve, models, tmp_path):
-    served = serve(toml='[http]\nkeys = [{name = "a", key = "old"}]').wait_until_ready()
+    gateway = serve(toml='[http]\nkeys = [{name = "a", key = "old"}]').wait_until_ready()
     config, old, new = (
         tmp_path / "stoker.toml",
         *({"Authorization": f"Bearer {k}"} for k in ("old", "new")),
     )
     text = config.read_text()
     config.write_text("nonsense")
-    served.process.send_signal(signal.SIGHUP)
-    assert "not reloaded" in served.process.stderr.readline()
-    assert served.chat(old, max_tokens=1).status == 200
+    gateway.process.send_signal(signal.SIGHUP)
+    assert "not reloaded" in gateway.process.stderr.readline()
+    assert gateway.chat(old, max_tokens=1).status == 200
     config.write_text(text.replace('"old"', '"new"').replace('"tiny"', '"other"'))
-    served.process.send_signal(signal.SIGHUP)
-    eventually(lambda: served.chat(new, model="other", max_tokens=1).status == 200)
-    assert (served.chat(old).status, served.chat(new, model="tiny").status) == (401, 404)
+    gateway.process.send_signal(signal.SIGHUP)
+    eventually(lambda: gateway.chat(new, model="other", max_tokens=1).status == 200)
+    assert (gateway.chat(old).status, gateway.chat(new, model="tiny").status) == (401, 404)
 
 
-@pytest.mark.parametrize("room", ["", "pool.max_models = 1"])
-def test_models_that_do_not_load_change_nothing(serve, connect, models, tmp_path, room):
-    served, client = serve(toml=room).wait_until_ready(), connect()
+@pytest.mark.parametrize("pool_setting", ["", "pool.max_models = 1"])
+def test_a_reload_keeps_the_old_models_if_the_new_ones_fail_to_load(
+    serve, connect, models, tmp_path, pool_setting
+):
+    gateway, client = serve(toml=pool_setting).wait_until_ready(), connect()
     config, broken = tmp_path / "stoker.toml", tmp_path / "broken.gguf"
     broken.write_bytes(Path(models["dense"]).read_bytes()[:-999])
     config.write_text(
         config.read_text().replace(models["dense"], str(broken)).replace('"tiny"', '"z"')
     )
-    served.process.send_signal(signal.SIGHUP)
-    assert "truncated" in served.process.stderr.readline()
+    gateway.process.send_signal(signal.SIGHUP)
+    assert "truncated" in gateway.process.stderr.readline()
     assert loaded(client) == ["tiny"]
     kill(client, signal.SIGTERM)
-    eventually(lambda: served.metrics()["stoker_worker_restarts_total",])
-    assert [each.id for each in served.wait_until_ready().sdk().models.list()] == ["tiny"]
+    eventually(lambda: gateway.metrics()["stoker_worker_restarts_total",])
+    assert [each.id for each in gateway.wait_until_ready().sdk().models.list()] == ["tiny"]
     config.write_text(config.read_text().replace(str(broken), models["hybrid"]))
-    served.process.send_signal(signal.SIGHUP)
-    eventually(lambda: served.chat(model="z", max_tokens=1).status == 200)
+    gateway.process.send_signal(signal.SIGHUP)
+    eventually(lambda: gateway.chat(model="z", max_tokens=1).status == 200)
     kill(client)
     eventually(lambda: loaded(client) == ["z"])
 

@@ -3,7 +3,7 @@
 import json
 from contextlib import closing
 
-from tests.http_kit import Served
+from tests.http_kit import GatewayProcess
 from tests.kit import Wire
 
 PLUGIN = """
@@ -21,7 +21,7 @@ def describe_replies(requests, folder, models):
     (config := folder / "exchanges.toml").write_text("\n".join(entries))
     endpoint = f"ipc://{folder}/exchanges.sock"
     flags = ("--config", config, "--bind", endpoint, "--plugin", folder / "echo.py", "--offline")
-    with closing(Served("serve", *flags)) as site, closing(Wire(endpoint)) as wire:
+    with closing(GatewayProcess("serve", *flags)) as site, closing(Wire(endpoint)) as wire:
         site.wait_until_ready()
         found = {}
         for name, (path, body) in requests["http"].items():

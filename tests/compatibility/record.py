@@ -23,7 +23,7 @@ from tests.cli_kit import output
 from tests.compatibility import RELEASES, interface
 from tests.compatibility.exchanges import describe_replies
 from tests.fake_hub import FakeHub
-from tests.http_kit import Served
+from tests.http_kit import GatewayProcess
 from tests.kit import HELLO
 from tests.test_importer import write_checkpoint
 
@@ -135,7 +135,7 @@ def record_files(files, scratch):
     (files / "stoker.toml").write_text(CONFIG)
     for name in ("worker", "client"):
         output("keygen", files / "keys" / name)
-    with closing(Served("serve", "--bind", f"file://{scratch}/address.json")) as site:
+    with closing(GatewayProcess("serve", "--bind", f"file://{scratch}/address.json")) as site:
         site.wait_until_ready()
         shutil.copyfile(scratch / "address.json", files / "address.json")
 

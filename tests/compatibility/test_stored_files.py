@@ -9,7 +9,7 @@ import zmq
 
 import stoker
 from tests.compatibility.record import read_model
-from tests.http_kit import Served
+from tests.http_kit import GatewayProcess
 from tests.kit import HELLO, eventually
 
 
@@ -35,7 +35,7 @@ def test_a_generation_resumes_under_its_released_digest(files, recorded, spawn, 
 
 
 def test_the_config_and_its_keys_start_a_server(files, connect):
-    with closing(Served("serve", "--config", files / "stoker.toml")) as site:
+    with closing(GatewayProcess("serve", "--config", files / "stoker.toml")) as site:
         keys = {"key": files / "keys/client.key_secret", "server_key": files / "keys/worker.key"}
         client = connect(f"ipc://{files}/worker.sock", **keys)
         assert client.chat.completions.create(messages=HELLO).usage.completion_tokens == 3
