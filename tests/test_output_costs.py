@@ -64,6 +64,25 @@ def test_choices_share_the_limit_on_a_run_that_each_must_find(client):
         ask("[xy]a{30000}", 64)
 
 
+def array_of(items):
+    return {"type": "json_object", "schema": {"type": "array", "items": items, "minItems": 9000}}
+
+
+@pytest.mark.parametrize(
+    ("wanted", "text"),
+    [
+        ({"type": "grammar", "grammar": "start: /x/ run\nrun: /a{40000}/ run"}, "xaaa"),
+        (array_of({"const": "a" * 40000}), '["aa'),
+        (array_of({"const": {"description": "a" * 40000}}), '[{"d'),
+        (array_of({"type": "string", "pattern": "^a{40000}$"}), '["aa'),
+    ],
+    ids=["grammar", "const", "nested const", "pattern"],
+)
+def test_a_format_that_forces_a_gigabyte_is_followed_a_token_at_a_time(client, wanted, text):
+    answer = client.chat.completions.create(messages=HELLO, response_format=wanted, max_tokens=4)
+    assert answer.choices[0].message.content == text
+
+
 @pytest.mark.parametrize("name", ["tiny", "llama-spm", "phi-3", "gpt-neox", "bert-bge"])
 def test_a_text_with_many_markers_is_tokenised_in_sections_as_it_would_be_whole(
     vocabulary_of, tmp_path, name

@@ -28,16 +28,20 @@ _sizing_stacks = threading.Lock()
 
 
 class Grammar:
-    def __init__(self, start: "LLMatcher", tokenizer: "LLTokenizer") -> None:
-        self._start, self._tokenizer = start, tokenizer
+    """A compiled grammar, from which each choice gets its own matcher."""
+
+    def __init__(self, start: "LLMatcher", tokenizer: "LLTokenizer", forces: bool) -> None:
+        self._start, self._tokenizer, self._forces = start, tokenizer, forces
 
     def after(self, text: bytes, choices: int = 1) -> Matcher | None:
         """A matcher of its own that has read this text, or None if the grammar forbids it."""
-        matcher = Matcher(self._start.deep_copy(), self._tokenizer, choices)
+        matcher = Matcher(self._start.deep_copy(), self._tokenizer, choices, self._forces)
         return matcher if matcher.read(text) else None
 
 
 class Grammars:
+    """One model's grammar compiler and its cache."""
+
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._building = threading.Lock()
@@ -57,11 +61,11 @@ class Grammars:
 
     def try_compile(self, source: Source, alphabet: Alphabet) -> Grammar | None:
         """Spends no time on finding where a fault is."""
-        grammar = self._compiled(source.text, alphabet)
+        grammar = self._compiled(source.text, source.forces, alphabet)
         return grammar if isinstance(grammar, Grammar) else None
 
     def compile(self, source: Source, alphabet: Alphabet) -> Grammar:
-        grammar = self._compiled(source.text, alphabet)
+        grammar = self._compiled(source.text, source.forces, alphabet)
         if isinstance(grammar, Grammar):
             return grammar
         tokenizer = self._tokenizer(alphabet)
@@ -72,10 +76,10 @@ class Grammars:
         place, reason = _on_a_deep_stack(lambda: source.locate(grammar, complaint))
         raise InvalidRequestError(f"`{place}` cannot be enforced: {reason}", param=place)
 
-    def _compile(self, text: bytes, alphabet: Alphabet) -> Grammar | str:
+    def _compile(self, text: bytes, forces: bool, alphabet: Alphabet) -> Grammar | str:
         tokenizer = self._tokenizer(alphabet)
         matcher = _on_a_deep_stack(lambda: _matcher(tokenizer, text))
-        return _complaint(matcher) or Grammar(matcher, tokenizer)
+        return _complaint(matcher) or Grammar(matcher, tokenizer, forces)
 
     def _tokenizer(self, alphabet: Alphabet) -> "LLTokenizer":
         with self._building:
@@ -113,6 +117,7 @@ def _build_tokenizer(vocabulary: Vocabulary, alphabet: Alphabet) -> "LLTokenizer
         special_token_ids = sorted((controls | vocabulary.ends) - alphabet.spelled.keys())
         __call__ = staticmethod(alphabet.encode)
 
+    # This holds the GIL, as each of llguidance's ways to make a tokenizer does.
     return LLTokenizer(TokenizerWrapper(Described()), eos_token=sorted(vocabulary.ends))
 
 

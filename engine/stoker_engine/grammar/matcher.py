@@ -24,9 +24,12 @@ _SPECIAL_TOKEN = re.compile(rb"\xff\[(\d+)\]")
 class Matcher:
     """Wraps llguidance's matcher."""
 
-    def __init__(self, matcher: "LLMatcher", tokenizer: "LLTokenizer", choices: int) -> None:
+    def __init__(
+        self, matcher: "LLMatcher", tokenizer: "LLTokenizer", choices: int, forces: bool
+    ) -> None:
         self._matcher, self._tokenizer, self._choices = matcher, tokenizer, choices
-        self._known = len(matcher.compute_ff_bytes())
+        self._forces = forces
+        self._known = len(self._forced_bytes())
         """How many forced bytes were found last."""
 
     @property
@@ -57,8 +60,12 @@ class Matcher:
             raise stuck(self._matcher.get_error().partition("\n")[0])
         return allowed
 
+    def _forced_bytes(self) -> bytes:
+        """llguidance would look for these even in a grammar that has turned forcing off."""
+        return self._matcher.compute_ff_bytes() if self._forces else b""
+
     def _start_of_long_run(self) -> list[int]:
-        run = self._matcher.compute_ff_bytes()
+        run = self._forced_bytes()
         found, self._known = len(run) - self._known, len(run)
         if len(run) <= _WINDOW:
             return []

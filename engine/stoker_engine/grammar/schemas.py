@@ -24,6 +24,7 @@ _CONSTRAINING = re.compile(
 )
 _REFERENCE = re.compile(rb'(?<!\\)"\$ref":("#(?:[^"\\]|\\.)*+")')
 _LONGEST_CHAIN = 32
+_LONGEST_LITERAL = 128
 _LARGEST = 2**53
 _HINTS = ("binary", "double", "file-path", "float", "int32", "int64", "password", "path")
 _LEAP_YEAR = r"(\d\d(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00)"
@@ -85,6 +86,28 @@ def _with_empty_containers(schema: Any) -> Any:
 def constraints(schema: Any) -> Schema:
     given = schema if isinstance(schema, dict) else {}
     return {key: value for key, value in given.items() if _CONSTRAINING.fullmatch(key)}
+
+
+def has_long_lexeme(value: Any) -> bool:
+    """Whether one key or string of a schema could force a long text, as a pattern can."""
+    if isinstance(value, list):
+        return any(map(has_long_lexeme, value))
+    if not isinstance(value, dict):
+        return isinstance(value, str) and len(value) > _LONGEST_LITERAL
+    if "patternProperties" in value:
+        return True
+    if "const" in value or "enum" in value:  # These hold data, in which no key is an annotation.
+        listed = value.get("enum")
+        data = [value.get("const"), *(listed if isinstance(listed, list) else [listed])]
+        if any(len(msgspec.json.encode(each)) > _LONGEST_LITERAL for each in data):
+            return True
+    if isinstance(pattern := value.get("pattern"), str) and pattern not in _PATTERNS.values():
+        return True
+    return any(
+        has_long_lexeme([key, each])
+        for key, each in value.items()
+        if not (key in ("description", "pattern") and isinstance(each, str))
+    )
 
 
 def enforceable(schema: Any, root: Schema | None = None) -> Any:

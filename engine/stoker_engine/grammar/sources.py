@@ -14,6 +14,7 @@ from stoker_engine.grammar.schemas import (
     NAMED_CHILDREN,
     check_json,
     enforceable,
+    has_long_lexeme,
     normalised,
     standing_alone,
 )
@@ -36,6 +37,13 @@ _RULE = re.compile(r"(?m)^[ \t]*[?!]?[\w.-]+[ \t]*[:\[]")
 _SECONDS_TO_LOCATE = 0.5
 # With `\u`, a listed key could be spelt another way, and pass for one that is not listed.
 _NO_UNICODE_ESCAPES: Schema = {"json_allowed_escapes": 'nrbtf\\"'}
+# llguidance finds a forced run in one call that holds the GIL, and limits only the number of its
+# lexemes. A grammar that repeats a long lexeme could stop the worker for minutes. This option is
+# global, so it works from a grammar that nothing refers to.
+_NO_FORCING: Schema = {
+    "name": "options",
+    "lark_grammar": '%llguidance {"no_forcing": true}\nstart: ""',
+}
 
 
 @dataclass(frozen=True)
@@ -44,15 +52,22 @@ class Source:
     place: str
     schemas: dict[str, Schema] = field(default_factory=dict)
     """Those that it was made from, by their places in the request."""
+    forces: bool = True
+    """Whether it is safe to look for forced text. If not, each token is sampled under a mask."""
 
     @classmethod
-    def of(cls, grammars: list[Schema], place: str, schemas: dict[str, Schema]) -> "Source":
+    def of(
+        cls, grammars: list[Schema], place: str, schemas: dict[str, Schema], *, forces: bool = True
+    ) -> "Source":
         text = msgspec.json.encode({"grammars": grammars})
         check_size(len(text), place, MAX_BYTES * (1 + (len(grammars) > 1)))
         if any(len(_KEY_END.findall(msgspec.json.encode(each))) > MAX_KEYS for each in grammars):
             message = f"`{place}` has a schema with more than the limit of {MAX_KEYS} keys"
             raise InvalidRequestError(message, param=place, limit=MAX_KEYS)
-        return cls(text, place, schemas)
+        if forces and not has_long_lexeme([*schemas.values()]):
+            return cls(text, place, schemas)
+        text = msgspec.json.encode({"grammars": [*grammars, _NO_FORCING]})
+        return cls(text, place, schemas, forces=False)
 
     def locate(self, reason: str, complaint: Complaint) -> tuple[str, str]:
         """llguidance names no place, so look for the deepest schema that fails by itself."""
@@ -96,7 +111,8 @@ def format_source(wanted: formats.ResponseFormat) -> Source:
             is_gbnf = syntax == "gbnf" or (
                 syntax is None and re.search(r"(?m)^\s*root\s*::=", text)
             )
-            return _lark_source(_gbnf_as_lark(text, place) if is_gbnf else text, place)
+            lark = _gbnf_as_lark(text, place) if is_gbnf else text
+            return _lark_source(lark, place, forces=False)
         case _:
             assert_never(wanted)
 
@@ -133,12 +149,12 @@ def _schema_source(schema: Schema, place: str) -> Source:
     return Source.of([json_grammar(schema)], place, {place: schema})
 
 
-def _lark_source(text: str, place: str) -> Source:
+def _lark_source(text: str, place: str, *, forces: bool = True) -> Source:
     check_size(len(text), place)
     if len(_RULE.findall(text)) > MAX_RULES:
         message = f"`{place}` has more than the limit of {MAX_RULES} rules"
         raise InvalidRequestError(message, param=place, limit=MAX_RULES)
-    return Source.of([{"lark_grammar": text}], place, {})
+    return Source.of([{"lark_grammar": text}], place, {}, forces=forces)
 
 
 def _decoded(schema: Schema | str | None, place: str) -> Schema | None:
