@@ -3,6 +3,7 @@ import time
 import pytest
 
 import stoker
+from stoker_engine.server.call import as_stoker_error
 from tests import tiny_models
 from tests.kit import HELLO, chat, fold, say
 from tests.tiny_models import END, START
@@ -69,3 +70,11 @@ def test_a_template_that_fails_says_why(client, load, template, cause):
     with pytest.raises(stoker.InvalidRequestError, match=cause):
         fold(chat(client))
     assert client.completions.create(prompt="a", max_tokens=1).usage.total_tokens == 2
+
+
+def test_an_unexpected_error_does_not_echo_the_prompt():
+    with pytest.raises(UnicodeError) as caught:
+        "A secret \ud83d".encode()
+    message = as_stoker_error(caught.value).message
+    assert "UnicodeEncodeError" in message
+    assert "secret" not in message

@@ -32,7 +32,8 @@ def as_stoker_error(cause: Exception) -> StokerError:
     if isinstance(cause, StokerError):
         return cause
     log.error("A request failed", exc_info=cause)
-    return InternalError(f"The worker failed on this request: {cause!r}")
+    # The `repr` of a UnicodeError holds the whole text, which may be the prompt.
+    return InternalError(f"The worker failed on this request: {type(cause).__name__}: {cause}")
 
 
 class Call:
