@@ -3,6 +3,7 @@ import time
 import pytest
 
 import stoker
+from stoker_engine.server.call import as_stoker_error
 from tests import tiny_models
 from tests.kit import HELLO, chat, fold, say
 from tests.tiny_models import END, START
@@ -44,7 +45,7 @@ def test_templates_have_the_extensions_that_real_ones_use(client, load):
         "{{ strftime_now('%Y') }}{{ eos_token }}"
     )
     text = '{"role": "user", "content": "<é>"}' + time.strftime("%Y")
-    assert_prompt(client, say("<é>") * 2, [*text.encode(), END])
+    assert_prompt(client, say("<é>"), [*text.encode(), END])
 
 
 def test_parts_are_joined_and_developer_is_system(client):
@@ -59,6 +60,8 @@ def test_parts_are_joined_and_developer_is_system(client):
         ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
         ("{% if %}", "template is broken"),
         ("{{ ''.__class__.__mro__ }}", "unsafe"),
+        ("Nothing", "leaves out a message from the user"),
+        ("{{ raise_exception(messages[0].content) }}", "refused these messages: (?!.*Hello)"),
         (None, "no chat template"),
     ],
 )
@@ -67,3 +70,11 @@ def test_a_template_that_fails_says_why(client, load, template, cause):
     with pytest.raises(stoker.InvalidRequestError, match=cause):
         fold(chat(client))
     assert client.completions.create(prompt="a", max_tokens=1).usage.total_tokens == 2
+
+
+def test_an_unexpected_error_does_not_echo_the_prompt():
+    with pytest.raises(UnicodeError) as caught:
+        "A secret \ud83d".encode()
+    message = as_stoker_error(caught.value).message
+    assert "UnicodeEncodeError" in message
+    assert "secret" not in message

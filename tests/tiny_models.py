@@ -33,7 +33,7 @@ def byte_tokens() -> list[str]:
     return [chr(b if b in printable else next(spare)) for b in range(256)]
 
 
-def layer_shapes(arch: str, layer: int) -> dict[str, tuple[int, ...]]:
+def layer_shapes(arch: str, layer: int, ffn: int = FFN) -> dict[str, tuple[int, ...]]:
     if arch == "mamba":
         inner, state, rank = 2 * WIDTH, 16, 4
         return {
@@ -49,7 +49,7 @@ def layer_shapes(arch: str, layer: int) -> dict[str, tuple[int, ...]]:
             "ssm_out.weight": (WIDTH, inner),
         }
     shapes = {"attn_norm": (WIDTH,), "ffn_norm": (WIDTH,)}
-    shapes |= {"ffn_gate": (FFN, WIDTH), "ffn_up": (FFN, WIDTH), "ffn_down": (WIDTH, FFN)}
+    shapes |= {"ffn_gate": (ffn, WIDTH), "ffn_up": (ffn, WIDTH), "ffn_down": (WIDTH, ffn)}
     if arch == "lfm2" and layer == 0:
         shapes |= {"shortconv.conv": (WIDTH, 3), "shortconv.in_proj": (3 * WIDTH, WIDTH)}
         shapes |= {"shortconv.out_proj": (WIDTH, WIDTH)}
@@ -72,6 +72,7 @@ def write(
     seed=0,
     split=0,
     context=8192,
+    ffn=FFN,
     markers=(),
     words=(),
 ):
@@ -84,7 +85,7 @@ def write(
     out.add_embedding_length(WIDTH)
     out.add_block_count(LAYERS)
     out.add_layer_norm_rms_eps(1e-5)
-    out.add_feed_forward_length(0 if arch == "mamba" else FFN)
+    out.add_feed_forward_length(0 if arch == "mamba" else ffn)
     out.add_head_count(0 if arch == "mamba" else HEADS)
     if arch == "gemma3":
         out.add_sliding_window(32)
@@ -116,15 +117,16 @@ def write(
     shapes[f"{final_norm}.weight"] = (WIDTH,)
     for layer in range(LAYERS):
         shapes |= {
-            f"blk.{layer}.{name}": shape for name, shape in layer_shapes(arch, layer).items()
+            f"blk.{layer}.{name}": shape for name, shape in layer_shapes(arch, layer, ffn).items()
         }
     return _finish(out, path, shapes, seed)
 
 
-def write_embedder(path, *, pooling="mean", context=512, seed=0):
+def write_embedder(path, *, pooling="mean", context=512, seed=0, labels=(), heads=()):
     """A BERT that takes one token for each ASCII character but spaces, between CLS and SEP.
 
     `pooling` is "mean", "cls", "last" or "none". With None, the file does not say.
+    A reranker has `labels`, and the `heads` "cls" and "cls.output".
     """
     control = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
     inner = string.ascii_lowercase + string.digits
@@ -139,6 +141,8 @@ def write_embedder(path, *, pooling="mean", context=512, seed=0):
     out.add_causal_attention(False)
     if pooling:
         out.add_pooling_type(gguf.PoolingType[pooling.upper()])
+    if labels:
+        out.add_classifier_output_labels(labels)
     out.add_tokenizer_model("bert")
     out.add_token_list(tokens)
     out.add_token_types(
@@ -157,6 +161,8 @@ def write_embedder(path, *, pooling="mean", context=512, seed=0):
     for layer in range(LAYERS):
         parts = _encoder_layer("attn_output", "attn_output_norm", "layer_output_norm")
         shapes |= {f"blk.{layer}.{name}": shape for name, shape in parts.items()}
+    widths = {"cls": WIDTH, "cls.output": len(labels) or 1}
+    shapes |= with_biases({name: (widths[name], WIDTH) for name in heads})
     # Were the tokens no louder than the positions and biases, all texts would be near neighbours.
     return _finish(out, path, shapes, seed, loud="token_embd.weight")
 

@@ -2,24 +2,40 @@
 
 import json
 from contextlib import closing
+from unittest.mock import ANY
 
 import pytest
 import zmq
 
 import stoker
 from tests.compatibility.record import read_model
-from tests.http_kit import Served
+from tests.http_kit import GatewayProcess
 from tests.kit import HELLO, eventually
 
 
 def test_the_store_lists_and_runs_its_models_offline(files, recorded, spawn):
     client = spawn(None, offline=True)
     found = {each.id: read_model(client, each.id) for each in client.models.list()}
-    assert found == recorded("contents")["models"]
+    for name, expected in recorded("contents")["models"].items():
+        assert found.pop(name) == expected | {"digest": ANY}
+    assert not found
+
+
+def test_a_generation_resumes_under_its_released_digest(files, recorded, spawn, open_wire):
+    """Version 0.1.0's digest covered only samples of a model, so the digest itself has changed."""
+    wire = open_wire(spawn(None, offline=True).endpoint)
+    digests = {name: each["digest"] for name, each in recorded("contents")["models"].items()}
+    for name, own in digests.items():
+        for digest in set(digests.values()):
+            params = {"modelId": name, "request": {"prompt": "a"}, "resume": {"digest": digest}}
+            if digest == own:
+                assert wire.call("completionStreamInit", params)["modelId"] == name
+            else:
+                assert wire.error("completionStreamInit", params)["name"] == "ModelChangedError"
 
 
 def test_the_config_and_its_keys_start_a_server(files, connect):
-    with closing(Served("serve", "--config", files / "stoker.toml")) as site:
+    with closing(GatewayProcess("serve", "--config", files / "stoker.toml")) as site:
         keys = {"key": files / "keys/client.key_secret", "server_key": files / "keys/worker.key"}
         client = connect(f"ipc://{files}/worker.sock", **keys)
         assert client.chat.completions.create(messages=HELLO).usage.completion_tokens == 3

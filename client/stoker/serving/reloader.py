@@ -1,4 +1,4 @@
-"""What SIGHUP does."""
+"""Reloads the config file on SIGHUP, for `stoker serve` and `stoker gateway`."""
 
 import signal
 from collections.abc import Callable, Collection
@@ -11,26 +11,33 @@ from stoker_protocol.settings import NO_MODEL_LEFT, changed_settings
 _RELOADABLE = ("models", "allow", "http.keys")
 
 
-class Reloader:
-    """Reads the config again after SIGHUP. One that is at fault changes nothing."""
+class ConfigReloader:
+    """Passes the new config to its subscribers after SIGHUP. An invalid config changes nothing."""
 
     def __init__(
         self,
         read: Callable[[], Config],
         running: Config,
         used: Collection[str] = Config.__struct_fields__,
+        on_signal: Callable[[], object] = lambda: None,
     ) -> None:
-        """`used` are the top-level settings and tables that this process obeys."""
+        """`used` names the top-level settings and tables that this process obeys."""
         self._read, self._running, self._used = read, running, used
         self._has_models = bool(running.models)
-        self._asked = False
-        self.appliers: list[Callable[[Config], None]] = []
-        if hasattr(signal, "SIGHUP"):
-            signal.signal(signal.SIGHUP, lambda *_: setattr(self, "_asked", True))
+        self._requested = False
+        self.subscribers: list[Callable[[Config], None]] = []
 
-    def tick(self) -> None:
-        if self._asked:
-            self._asked = False
+        def request(*_: object) -> None:
+            self._requested = True
+            on_signal()
+
+        if hasattr(signal, "SIGHUP"):
+            signal.signal(signal.SIGHUP, request)
+
+    def reload_if_requested(self) -> None:
+        """The main loop calls this, because a signal handler can interrupt any other code."""
+        if self._requested:
+            self._requested = False
             try:
                 self._apply(self._read())
             except (StokerError, OSError) as error:
@@ -39,8 +46,8 @@ class Reloader:
     def _apply(self, config: Config) -> None:
         if self._has_models and not config.models:
             raise ConfigError(NO_MODEL_LEFT)
-        for apply in self.appliers:
-            apply(config)
+        for subscriber in self.subscribers:
+            subscriber(config)
         self._has_models = bool(config.models)
         log.info("The config is reloaded")
         changed = (n for n in changed_settings(self._running, config) if n not in _RELOADABLE)

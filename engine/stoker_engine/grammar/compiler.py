@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, TypeVar
 
 from stoker_engine.backend.vocabulary import Vocabulary
 from stoker_engine.grammar.alphabet import Alphabet
-from stoker_engine.grammar.sources import Source
+from stoker_engine.grammar.matcher import Matcher
+from stoker_engine.grammar.sources import Source, json_grammar
 from stoker_protocol.errors import InvalidRequestError
+from stoker_protocol.formats import Schema
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _CACHED = 64
+_CACHED_VERDICTS = 1024
 # llguidance follows each reference by recursion, and a chain of a few thousand overflows an
 # ordinary stack. This holds the longest chain that fits in a grammar of the largest size.
 _STACK_BYTES = 250 * 2**20
@@ -25,16 +28,20 @@ _sizing_stacks = threading.Lock()
 
 
 class Grammar:
-    def __init__(self, start: "LLMatcher", tokenizer: "LLTokenizer") -> None:
-        self._start, self._tokenizer = start, tokenizer
+    """A compiled grammar, from which each choice gets its own matcher."""
 
-    def after(self, text: bytes) -> "LLMatcher | None":
+    def __init__(self, start: "LLMatcher", tokenizer: "LLTokenizer", forces: bool) -> None:
+        self._start, self._tokenizer, self._forces = start, tokenizer, forces
+
+    def after(self, text: bytes, choices: int = 1) -> Matcher | None:
         """A matcher of its own that has read this text, or None if the grammar forbids it."""
-        matcher = self._start.deep_copy()
-        return matcher if matcher.consume_tokens(self._tokenizer.tokenize_bytes(text)) else None
+        matcher = Matcher(self._start.deep_copy(), self._tokenizer, choices, self._forces)
+        return matcher if matcher.read(text) else None
 
 
 class Grammars:
+    """One model's grammar compiler and its cache."""
+
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._building = threading.Lock()
@@ -52,8 +59,13 @@ class Grammars:
         )
         return self._alphabets.setdefault(controls, Alphabet(vocabulary, controls))
 
+    def try_compile(self, source: Source, alphabet: Alphabet) -> Grammar | None:
+        """Spends no time on finding where a fault is."""
+        grammar = self._compiled(source.text, source.forces, alphabet)
+        return grammar if isinstance(grammar, Grammar) else None
+
     def compile(self, source: Source, alphabet: Alphabet) -> Grammar:
-        grammar = self._compiled(source.text, alphabet)
+        grammar = self._compiled(source.text, source.forces, alphabet)
         if isinstance(grammar, Grammar):
             return grammar
         tokenizer = self._tokenizer(alphabet)
@@ -64,16 +76,31 @@ class Grammars:
         place, reason = _on_a_deep_stack(lambda: source.locate(grammar, complaint))
         raise InvalidRequestError(f"`{place}` cannot be enforced: {reason}", param=place)
 
-    def _compile(self, text: bytes, alphabet: Alphabet) -> Grammar | str:
+    def _compile(self, text: bytes, forces: bool, alphabet: Alphabet) -> Grammar | str:
         tokenizer = self._tokenizer(alphabet)
         matcher = _on_a_deep_stack(lambda: _matcher(tokenizer, text))
-        return _complaint(matcher) or Grammar(matcher, tokenizer)
+        return _complaint(matcher) or Grammar(matcher, tokenizer, forces)
 
     def _tokenizer(self, alphabet: Alphabet) -> "LLTokenizer":
         with self._building:
             if alphabet not in self._tokenizers:
                 self._tokenizers[alphabet] = _build_tokenizer(self._vocabulary, alphabet)
             return self._tokenizers[alphabet]
+
+
+def compiles(schema: Schema) -> bool:
+    """Whether llguidance can enforce all of a schema, whatever the model."""
+    try:
+        return _compiles(Source.of([json_grammar(schema)], "", {}).text)
+    except InvalidRequestError:  # It is too large.
+        return False
+
+
+@lru_cache(_CACHED_VERDICTS)
+def _compiles(text: bytes) -> bool:
+    from llguidance import LLTokenizer
+
+    return not _on_a_deep_stack(lambda: _complaint(_matcher(LLTokenizer("byte"), text)))
 
 
 def _build_tokenizer(vocabulary: Vocabulary, alphabet: Alphabet) -> "LLTokenizer":
@@ -90,6 +117,7 @@ def _build_tokenizer(vocabulary: Vocabulary, alphabet: Alphabet) -> "LLTokenizer
         special_token_ids = sorted((controls | vocabulary.ends) - alphabet.spelled.keys())
         __call__ = staticmethod(alphabet.encode)
 
+    # This holds the GIL, as each of llguidance's ways to make a tokenizer does.
     return LLTokenizer(TokenizerWrapper(Described()), eos_token=sorted(vocabulary.ends))
 
 

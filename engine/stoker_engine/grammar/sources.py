@@ -9,7 +9,15 @@ from typing import Any, assert_never
 import msgspec
 
 from stoker_engine.dialect.notation import any_of
-from stoker_engine.grammar.schemas import CHILDREN, NAMED_CHILDREN, enforceable, standing_alone
+from stoker_engine.grammar.schemas import (
+    CHILDREN,
+    NAMED_CHILDREN,
+    check_json,
+    enforceable,
+    has_long_lexeme,
+    normalised,
+    standing_alone,
+)
 from stoker_protocol import formats
 from stoker_protocol.codec import check_shape
 from stoker_protocol.errors import InvalidRequestError
@@ -27,6 +35,15 @@ Complaint = Callable[[bytes], str]
 _KEY_END = re.compile(rb'"(?:\s|\\[nrt])*:')  # Also in a schema that a Lark grammar holds.
 _RULE = re.compile(r"(?m)^[ \t]*[?!]?[\w.-]+[ \t]*[:\[]")
 _SECONDS_TO_LOCATE = 0.5
+# With `\u`, a listed key could be spelt another way, and pass for one that is not listed.
+_NO_UNICODE_ESCAPES: Schema = {"json_allowed_escapes": 'nrbtf\\"'}
+# llguidance finds a forced run in one call that holds the GIL, and limits only the number of its
+# lexemes. A grammar that repeats a long lexeme could stop the worker for minutes. This option is
+# global, so it works from a grammar that nothing refers to.
+_NO_FORCING: Schema = {
+    "name": "options",
+    "lark_grammar": '%llguidance {"no_forcing": true}\nstart: ""',
+}
 
 
 @dataclass(frozen=True)
@@ -35,15 +52,22 @@ class Source:
     place: str
     schemas: dict[str, Schema] = field(default_factory=dict)
     """Those that it was made from, by their places in the request."""
+    forces: bool = True
+    """Whether it is safe to look for forced text. If not, each token is sampled under a mask."""
 
     @classmethod
-    def of(cls, grammars: list[Schema], place: str, schemas: dict[str, Schema]) -> "Source":
+    def of(
+        cls, grammars: list[Schema], place: str, schemas: dict[str, Schema], *, forces: bool = True
+    ) -> "Source":
         text = msgspec.json.encode({"grammars": grammars})
         check_size(len(text), place, MAX_BYTES * (1 + (len(grammars) > 1)))
         if any(len(_KEY_END.findall(msgspec.json.encode(each))) > MAX_KEYS for each in grammars):
             message = f"`{place}` has a schema with more than the limit of {MAX_KEYS} keys"
             raise InvalidRequestError(message, param=place, limit=MAX_KEYS)
-        return cls(text, place, schemas)
+        if forces and not has_long_lexeme([*schemas.values()]):
+            return cls(text, place, schemas)
+        text = msgspec.json.encode({"grammars": [*grammars, _NO_FORCING]})
+        return cls(text, place, schemas, forces=False)
 
     def locate(self, reason: str, complaint: Complaint) -> tuple[str, str]:
         """llguidance names no place, so look for the deepest schema that fails by itself."""
@@ -76,8 +100,10 @@ def format_source(wanted: formats.ResponseFormat) -> Source:
             place = "response_format.schema"
             return _schema_source(_decoded(schema, place) or {"type": "object"}, place)
         case formats.RegexFormat(regex=expression):
+            check_size(len(expression), "response_format.regex")
             return _lark_source(_regex_as_lark(expression), "response_format.regex")
         case formats.ChoiceFormat(choices=choices):
+            check_size(len(choices) + sum(map(len, choices)), "response_format.choices")
             return _lark_source(f"start: /{any_of(choices)}/", "response_format.choices")
         case formats.GrammarFormat(grammar=text, syntax=syntax):
             place = "response_format.grammar"
@@ -85,33 +111,50 @@ def format_source(wanted: formats.ResponseFormat) -> Source:
             is_gbnf = syntax == "gbnf" or (
                 syntax is None and re.search(r"(?m)^\s*root\s*::=", text)
             )
-            return _lark_source(_gbnf_as_lark(text, place) if is_gbnf else text, place)
+            lark = _gbnf_as_lark(text, place) if is_gbnf else text
+            return _lark_source(lark, place, forces=False)
         case _:
             assert_never(wanted)
 
 
-def json_grammar(schema: Schema, *, space: str = " ") -> Schema:
+def json_grammar(schema: Schema, **options: object) -> Schema:
     """Fixed whitespace cannot run on, and is forced with the keys around it.
 
     These options replace the schema's own, which could ask for constraints to be dropped.
     """
-    separators = {"item_separator": f",{space}", "key_separator": f":{space}"}
-    # With `\\u`, a listed key could be spelt another way, and pass for one that is not.
-    options = separators | {"whitespace_flexible": False, "json_allowed_escapes": 'nrbtf\\"'}
-    return {"json_schema": schema | {"x-guidance": options}}
+    fixed = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
+    return {"json_schema": schema | {"x-guidance": fixed | _NO_UNICODE_ESCAPES | options}}
+
+
+def arguments_grammar(schema: Schema, *, escapes_unicode: bool) -> Schema:
+    """JSON as templates write it in a call, where a control character is a `\\u` escape."""
+    options: Schema = {"item_separator": ", ?", "key_separator": ": ?"}
+    if not _has_listed_and_free_keys(schema):
+        options["json_allowed_escapes"] = 'nrbtfu\\"'
+        options |= {"json_allow_general_unicode_escapes": True} if escapes_unicode else {}
+    return json_grammar(schema, **options)
+
+
+def _has_listed_and_free_keys(value: object) -> bool:
+    if isinstance(value, dict):
+        if value.get("properties") and value.get("additionalProperties") is not False:
+            return True
+        value = list(value.values())
+    return isinstance(value, list) and any(map(_has_listed_and_free_keys, value))
 
 
 def _schema_source(schema: Schema, place: str) -> Source:
-    schema = enforceable(schema)
+    check_json({place: schema}, place)
+    schema = enforceable(normalised(schema))
     return Source.of([json_grammar(schema)], place, {place: schema})
 
 
-def _lark_source(text: str, place: str) -> Source:
+def _lark_source(text: str, place: str, *, forces: bool = True) -> Source:
     check_size(len(text), place)
     if len(_RULE.findall(text)) > MAX_RULES:
         message = f"`{place}` has more than the limit of {MAX_RULES} rules"
         raise InvalidRequestError(message, param=place, limit=MAX_RULES)
-    return Source.of([{"lark_grammar": text}], place, {})
+    return Source.of([{"lark_grammar": text}], place, {}, forces=forces)
 
 
 def _decoded(schema: Schema | str | None, place: str) -> Schema | None:
