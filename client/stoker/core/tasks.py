@@ -119,8 +119,8 @@ class Forward(ModelTask[int]):
         self.params.position, self.params.input_ids = 0, self._whole
         self._end_if_reset()
 
-    def on_back(self, *, new_worker: bool) -> None:
-        super().on_back(new_worker=new_worker)
+    def on_back(self, *, new_worker: bool, stopped: bool) -> None:
+        super().on_back(new_worker=new_worker, stopped=stopped)
         self._end_if_reset()
 
     def _end_if_reset(self) -> None:
