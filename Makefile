@@ -32,11 +32,11 @@ test-gpu: install
 
 test-packaging: install
 	@$(SYNC) --group packaging --no-install-package llama-cpp-python
-	UV=$(UV) $(BIN)/pytest -m packaging --numprocesses 2 --dist loadgroup tests/test_packaging.py
+	UV=$(UV) $(BIN)/pytest -m packaging --numprocesses 2 --dist loadgroup tests/client/bundling/test_packaging.py
 
 test-ray: install
 	@$(SYNC) --group ray --no-install-package llama-cpp-python
-	$(BIN)/pytest -m ray tests/test_ray.py
+	$(BIN)/pytest -m ray tests/client/cluster/test_ray.py
 
 lint: install
 	$(BIN)/ruff check .

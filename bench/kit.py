@@ -12,11 +12,11 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import stoker
-from stoker.places import find_home
+from stoker.config.paths import find_home
 from stoker_engine.backend.native_log import start_backend
 from stoker_engine.backend.vocabulary import Vocabulary
 from stoker_engine.backend.weights import Weights
-from stoker_engine.host import usable_cores
+from stoker_engine.runtime.host import usable_cores
 from stoker_engine.store.store import Store
 from stoker_protocol.options import ChatOptions
 

@@ -16,7 +16,7 @@ import psutil
 
 from bench import kit
 from bench.llama_server import find_llama_server
-from stoker_engine.host import usable_cores
+from stoker_engine.runtime.host import usable_cores
 
 # llama-server's defaults, sent to every server so that all do the same work.
 SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}

@@ -7,7 +7,7 @@ from random import Random
 
 import stoker
 from bench import kit, scenarios
-from stoker_engine.host import usable_cores
+from stoker_engine.runtime.host import usable_cores
 
 BACKGROUND, BACKGROUND_TOKENS, FLOOD, IDLE_PREFIXES = 16, 96, 64, 4
 

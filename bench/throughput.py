@@ -10,7 +10,7 @@ from functools import cache
 import stoker
 from bench import kit
 from stoker_engine.backend.native_log import start_backend
-from stoker_engine.host import usable_cores
+from stoker_engine.runtime.host import usable_cores
 
 TOKENS = 128
 PROMPT_TOKENS = 40

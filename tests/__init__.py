@@ -1,3 +1,8 @@
+from pathlib import Path
+
 import pytest
 
 pytest.register_assert_rewrite("tests.kit", "tests.http_kit", "tests.chaos")
+
+ROOT = Path(__file__).parents[1]
+FAULTS = ROOT / "tests" / "faults"

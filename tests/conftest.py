@@ -11,7 +11,7 @@ import pytest
 from hypothesis import settings
 
 import stoker
-from tests import tiny_models
+from tests import FAULTS, tiny_models
 from tests.http_kit import GatewayProcess
 from tests.kit import STOKER, Wire
 
@@ -94,7 +94,7 @@ def open_wire(cleanup):
 @pytest.fixture
 def faults(monkeypatch):
     """Later workers get the faults of faults/sitecustomize.py. Call this to set its variables."""
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent / "faults"), prepend=os.pathsep)
+    monkeypatch.setenv("PYTHONPATH", str(FAULTS), prepend=os.pathsep)
 
     def configure(**variables):
         for name, value in variables.items():

@@ -5,13 +5,13 @@ The names in `__all__` are the public ones. The modules that they come from can 
 
 TYPE_CHECKING = False  # Type checkers take it as true. Importing `typing` would delay the command.
 if TYPE_CHECKING:
-    from stoker.acting import Outcome
-    from stoker.aio import AsyncClient
-    from stoker.client import Client
+    from stoker.api.async_client import AsyncClient
+    from stoker.api.client import Client
+    from stoker.api.launch import connect, shared, spawn
+    from stoker.api.streams import AsyncStream, Stream
+    from stoker.api.tool_loop import Outcome
     from stoker.conversation.faces import AsyncConversation, Conversation
     from stoker.core.generation import Token
-    from stoker.launch import connect, shared, spawn
-    from stoker.streams import AsyncStream, Stream
     from stoker_protocol.completions import (
         ChatCompletion,
         ChatCompletionChunk,
@@ -42,8 +42,7 @@ if TYPE_CHECKING:
         WorkerCrashedError,
         WorkerUnavailableError,
     )
-    from stoker_protocol.inventory import StoredModel
-    from stoker_protocol.results import GenerateProgress, ModelInfo, Progress, Status
+    from stoker_protocol.results import GenerateProgress, ModelInfo, Progress, Status, StoredModel
 
 __all__ = [
     "AbortedError",
@@ -91,17 +90,16 @@ __all__ = [
 ]
 
 _MODULES = (
-    "stoker.acting",
-    "stoker.aio",
-    "stoker.client",
+    "stoker.api.tool_loop",
+    "stoker.api.async_client",
+    "stoker.api.client",
     "stoker.conversation.faces",
     "stoker.core.generation",
-    "stoker.launch",
-    "stoker.streams",
+    "stoker.api.launch",
+    "stoker.api.streams",
     "stoker_protocol.completions",
     "stoker_protocol.embeddings",
     "stoker_protocol.errors",
-    "stoker_protocol.inventory",
     "stoker_protocol.results",
 )
 

@@ -8,7 +8,7 @@ except ModuleNotFoundError as cause:
     message = "stoker.qt needs PySide6. Install it with: pip install PySide6-Essentials"
     raise ModuleNotFoundError(message, name=cause.name) from None
 
-from stoker.client import Client
+from stoker.api.client import Client
 from stoker.gui.batcher import Event
 from stoker.gui.faces import BridgeFace, JobFace, emit
 from stoker.gui.relay import Relay

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from stoker.config import read_config
+from stoker.config.file import read_config
 from stoker_protocol.errors import ConfigError
 from stoker_protocol.options import Positive
 

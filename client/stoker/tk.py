@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Generic, TypeVarTuple
 
-from stoker.client import Client
+from stoker.api.client import Client
 from stoker.core.generation import Token
 from stoker.gui.faces import BridgeFace, JobFace, emit
 from stoker.gui.relay import Relay

@@ -5,8 +5,8 @@ import sys
 
 import msgspec
 
-from stoker_engine.lifeline import Lifeline
-from stoker_engine.logs import start_logging
+from stoker_engine.process.supervisor_pipe import SupervisorPipe
+from stoker_engine.runtime.logs import start_logging
 from stoker_protocol.settings import SETTINGS_VARIABLE, WorkerSettings
 
 
@@ -15,10 +15,10 @@ def main() -> None:
         sys.exit("Start the worker with `stoker worker`.")
     settings = msgspec.json.decode(os.environ.pop(SETTINGS_VARIABLE), type=WorkerSettings)
     if settings.check_only:
-        from stoker_engine.check import find_fault
+        from stoker_engine.process.check import find_fault
 
         sys.exit(find_fault(settings))
-    lifeline = Lifeline() if settings.supervised else None
+    supervisor_pipe = SupervisorPipe() if settings.supervised else None
     start_logging(settings.log_level, settings.log_format)
     # numpy's BLAS is never used, and its idle threads would compete with llama.cpp's.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -30,10 +30,12 @@ def main() -> None:
 
     import anyio
 
-    from stoker_engine.worker import run
+    from stoker_engine.process.worker import run
 
     # Windows' default loop cannot watch a ZeroMQ socket.
-    anyio.run(run, settings, lifeline, backend_options={"loop_factory": asyncio.SelectorEventLoop})
+    anyio.run(
+        run, settings, supervisor_pipe, backend_options={"loop_factory": asyncio.SelectorEventLoop}
+    )
 
 
 if __name__ == "__main__":

@@ -28,11 +28,12 @@ from stoker_protocol.completions import (
     ToolCallDelta,
     Usage,
 )
+from stoker_protocol.messages import ResumedChoice
 from stoker_protocol.requests import Body, ChatCompletionRequest
 
 
 @dataclass(slots=True)
-class CallPiece:
+class CallDelta:
     index: int
     name: str | None = None
     """Given where the call begins."""
@@ -48,7 +49,7 @@ class Echo:
 
 
 @dataclass(slots=True)
-class Piece:
+class ChoiceDelta:
     """One token's whole effect on one choice, or the choice's end without a token."""
 
     index: int
@@ -59,7 +60,7 @@ class Piece:
     logprob: TokenLogprob | None = None
     offset: int = 0
     reasoning: str = ""
-    calls: Sequence[CallPiece] = ()
+    calls: Sequence[CallDelta] = ()
     echo: Echo | None = None
 
 
@@ -69,7 +70,7 @@ class ChunkWriter:
         self._include_usage = body.include_usage
         self._head = (f"{'chatcmpl' if self._chat else 'cmpl'}-{stream_id}", created, model)
 
-    def write(self, piece: Piece) -> Chunk:
+    def write(self, piece: ChoiceDelta) -> Chunk:
         tokens = [piece.token] if piece.token else []
         if self._chat:
             is_content = piece.text or not piece.token or piece.token.part == "content"
@@ -88,7 +89,7 @@ class ChunkWriter:
             text.logprobs = _extended(_extended(None, echo.logprobs), text.logprobs)
         return CompletionChunk(*self._head, [text])
 
-    def write_last(self, pieces: Iterable[Piece], usage: Usage) -> list[Chunk]:
+    def write_last(self, pieces: Iterable[ChoiceDelta], usage: Usage) -> list[Chunk]:
         """The usage rides on the last chunk, unless the request asked for a chunk of its own."""
         chunks = [self.write(piece) for piece in pieces]
         if self._include_usage or not chunks:
@@ -96,7 +97,16 @@ class ChunkWriter:
         chunks[-1].usage = usage
         return chunks
 
-    def _call(self, choice: int, call: CallPiece) -> ToolCallDelta:
+    def write_aborted(self, choices: Sequence[ResumedChoice], usage: Usage) -> list[Chunk]:
+        """End an answer that is not running in a decode loop, given what each choice has so far."""
+        deltas = [
+            ChoiceDelta(index, first=not choice.tokens, finish_reason="abort")
+            for index, choice in enumerate(choices)
+            if not choice.finished
+        ]
+        return self.write_last(deltas, usage)
+
+    def _call(self, choice: int, call: CallDelta) -> ToolCallDelta:
         function = FunctionDelta(call.arguments, call.name)
         if call.name is None:
             return ToolCallDelta(call.index, function)
@@ -104,7 +114,7 @@ class ChunkWriter:
         return ToolCallDelta(call.index, function, f"call_{digest.hexdigest()[:24]}", "function")
 
 
-def _legacy(piece: Piece) -> TextLogprobs | None:
+def _legacy(piece: ChoiceDelta) -> TextLogprobs | None:
     if (chosen := piece.logprob) is None:
         return None
     top = {each.token: each.logprob for each in chosen.top_logprobs}
@@ -120,7 +130,7 @@ def _extended(whole: TextLogprobs | None, more: TextLogprobs | None) -> TextLogp
 
 
 @dataclass
-class _FoldedChoice:
+class _AccumulatedChoice:
     texts: list[str] = field(default_factory=list)
     thoughts: list[str] = field(default_factory=list)
     calls: list[ToolCall] = field(default_factory=list)
@@ -156,9 +166,9 @@ class _FoldedChoice:
         return ChatMessage("assistant", content, thought or None, self.calls or None)
 
 
-class Fold:
+class ChunkAccumulator:
     def __init__(self) -> None:
-        self._choices: defaultdict[int, _FoldedChoice] = defaultdict(_FoldedChoice)
+        self._choices: defaultdict[int, _AccumulatedChoice] = defaultdict(_AccumulatedChoice)
 
     def add(self, chunk: Chunk) -> ChatCompletion | Completion | None:
         """Take the next chunk. The last one, which has the usage, returns the whole."""

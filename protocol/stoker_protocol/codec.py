@@ -8,13 +8,13 @@ from typing import Any, TypeVar, get_args
 
 import msgspec
 
-from stoker_protocol.counting import MAX_VALUES, refuse_too_many, too_many
 from stoker_protocol.errors import InvalidRequestError, RequestTooLargeError, StokerError
 from stoker_protocol.messages import Request, Throw, WorkerRequest, WorkerResponse
 from stoker_protocol.options import KvCacheType, LogLevel, ModelType, Priority
 from stoker_protocol.requests import Role, without_noise
-from stoker_protocol.results import Thrown
+from stoker_protocol.results import ErrorInfo
 from stoker_protocol.settings import Limits
+from stoker_protocol.value_limits import MAX_VALUES, refuse_too_many, too_many
 
 T = TypeVar("T")
 
@@ -78,7 +78,7 @@ class BadFrameError(Exception):
 def throw(uuid: str, error: StokerError) -> Throw:
     # A file name that is not UTF-8 must not cost the caller its reply.
     message = error.message.encode(errors="replace").decode()
-    return Throw(uuid, Thrown(type(error).__name__, message, error.details))
+    return Throw(uuid, ErrorInfo(type(error).__name__, message, error.details))
 
 
 def read_header(frame: bytes, limits: Limits) -> Header:

@@ -9,7 +9,7 @@ FinishReason = Literal["stop", "length", "tool_calls", "abort"]
 Part = Literal["content", "reasoning", "tool_call"]
 
 
-class Response(Struct):
+class ResponseStruct(Struct):
     """Gives every response object the conversions that the OpenAI SDK's have."""
 
     def model_dump(self) -> dict[str, Any]:
@@ -20,14 +20,14 @@ class Response(Struct):
         return msgspec.json.encode(self).decode()
 
 
-class ChunkToken(Response):
+class ChunkToken(ResponseStruct):
     id: int
     text: str
     """What it adds to the content, which can be nothing yet. In other parts, its own text."""
     part: Part = "content"
 
 
-class TopLogprob(Response):
+class TopLogprob(ResponseStruct):
     token: str
     logprob: float
     bytes: list[int]
@@ -37,12 +37,12 @@ class TokenLogprob(TopLogprob):
     top_logprobs: list[TopLogprob]
 
 
-class ChatLogprobs(Response):
+class ChatLogprobs(ResponseStruct):
     content: list[TokenLogprob]
     refusal: None = None
 
 
-class TextLogprobs(Response):
+class TextLogprobs(ResponseStruct):
     tokens: list[str]
     token_logprobs: list[float | None]
     """None for the first token of a prompt that is echoed."""
@@ -50,15 +50,15 @@ class TextLogprobs(Response):
     text_offset: list[int]
 
 
-class PromptTokensDetails(Response):
+class PromptTokensDetails(ResponseStruct):
     cached_tokens: int = 0
 
 
-class CompletionTokensDetails(Response):
+class CompletionTokensDetails(ResponseStruct):
     reasoning_tokens: int = 0
 
 
-class Timings(Response):
+class Timings(ResponseStruct):
     e2e_latency_s: float = 0.0
     time_to_first_token_s: float = 0.0
     time_per_output_token_s: float = 0.0
@@ -66,7 +66,7 @@ class Timings(Response):
     decode_tokens_per_s: float = 0.0
 
 
-class Usage(Response):
+class Usage(ResponseStruct):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
@@ -87,24 +87,24 @@ class Usage(Response):
         return cls(prompt, completion, prompt + completion, *details, timings or Timings())
 
 
-class FunctionCall(Response):
+class FunctionCall(ResponseStruct):
     name: str
     arguments: str
     """A JSON object, as text."""
 
 
-class ToolCall(Response):
+class ToolCall(ResponseStruct):
     id: str
     function: FunctionCall
     type: Literal["function"] = "function"
 
 
-class FunctionDelta(Response, omit_defaults=True):
+class FunctionDelta(ResponseStruct, omit_defaults=True):
     arguments: str
     name: str | None = None
 
 
-class ToolCallDelta(Response, omit_defaults=True):
+class ToolCallDelta(ResponseStruct, omit_defaults=True):
     """A call's first has its `id`, `type` and name."""
 
     index: int
@@ -113,7 +113,7 @@ class ToolCallDelta(Response, omit_defaults=True):
     type: Literal["function"] | None = None
 
 
-class Delta(Response, omit_defaults=True):
+class Delta(ResponseStruct, omit_defaults=True):
     role: Literal["assistant"] | None = None
     content: str | None = None
     reasoning_content: str | None = None
@@ -121,7 +121,7 @@ class Delta(Response, omit_defaults=True):
     refusal: None = None
 
 
-class ChatMessage(Response, omit_defaults=True):
+class ChatMessage(ResponseStruct, omit_defaults=True):
     role: Literal["assistant"]
     content: str | None
     reasoning_content: str | None = None
@@ -129,7 +129,7 @@ class ChatMessage(Response, omit_defaults=True):
     refusal: None = None
 
 
-class ChatChunkChoice(Response):
+class ChatChunkChoice(ResponseStruct):
     index: int
     delta: Delta
     finish_reason: FinishReason | None
@@ -137,14 +137,14 @@ class ChatChunkChoice(Response):
     tokens: list[ChunkToken]
 
 
-class ChatChoice(Response):
+class ChatChoice(ResponseStruct):
     index: int
     message: ChatMessage
     finish_reason: FinishReason
     logprobs: ChatLogprobs | None
 
 
-class TextChunkChoice(Response):
+class TextChunkChoice(ResponseStruct):
     index: int
     text: str
     finish_reason: FinishReason | None
@@ -152,41 +152,41 @@ class TextChunkChoice(Response):
     tokens: list[ChunkToken]
 
 
-class TextChoice(Response):
+class TextChoice(ResponseStruct):
     index: int
     text: str
     finish_reason: FinishReason
     logprobs: TextLogprobs | None
 
 
-class Answer(Response):
+class CompletionBase(ResponseStruct):
     id: str
     created: int
     model: str
 
 
-class ChatCompletionChunk(Answer):
+class ChatCompletionChunk(CompletionBase):
     choices: list[ChatChunkChoice]
     usage: Usage | None = None
     object: Literal["chat.completion.chunk"] = "chat.completion.chunk"
     system_fingerprint: str | None = None
 
 
-class ChatCompletion(Answer):
+class ChatCompletion(CompletionBase):
     choices: list[ChatChoice]
     usage: Usage
     object: Literal["chat.completion"] = "chat.completion"
     system_fingerprint: str | None = None
 
 
-class CompletionChunk(Answer):
+class CompletionChunk(CompletionBase):
     choices: list[TextChunkChoice]
     usage: Usage | None = None
     object: Literal["text_completion"] = "text_completion"
     system_fingerprint: str | None = None
 
 
-class Completion(Answer):
+class Completion(CompletionBase):
     choices: list[TextChoice]
     usage: Usage
     object: Literal["text_completion"] = "text_completion"

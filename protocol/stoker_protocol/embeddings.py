@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from stoker_protocol.completions import Response
+from stoker_protocol.completions import ResponseStruct
 from stoker_protocol.options import Name, Positive
 from stoker_protocol.requests import Texts, split_texts
 
@@ -27,19 +27,19 @@ class EmbeddingRequest(Struct, omit_defaults=True, forbid_unknown_fields=True):
         return split_texts(self.input, "input")
 
 
-class Embedding(Response):
+class Embedding(ResponseStruct):
     index: int
     embedding: list[float] | str
     """With `base64`, little-endian float32."""
     object: Literal["embedding"] = "embedding"
 
 
-class EmbeddingUsage(Response):
+class EmbeddingUsage(ResponseStruct):
     prompt_tokens: int
     total_tokens: int
 
 
-class CreateEmbeddingResponse(Response):
+class CreateEmbeddingResponse(ResponseStruct):
     model: str
     data: list[Embedding]
     usage: EmbeddingUsage

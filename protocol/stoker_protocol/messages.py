@@ -7,7 +7,13 @@ from msgspec import Meta
 from stoker_protocol.embeddings import EmbeddingRequest
 from stoker_protocol.options import AppConfig, ChatOptions, LogLevel, Name
 from stoker_protocol.requests import ChatCompletionRequest, CompletionRequest
-from stoker_protocol.results import Camel, GenerateProgress, Progress, Pulse, Thrown
+from stoker_protocol.results import (
+    CamelStruct,
+    ErrorInfo,
+    GenerateProgress,
+    HeartbeatInfo,
+    Progress,
+)
 
 SEED_LIMIT = 2**53
 """Seeds stay below this, so that a client whose numbers are doubles can send one back."""
@@ -18,12 +24,12 @@ Id = Annotated[str, Meta(min_length=1, max_length=256)]
 Count = Annotated[int, Meta(ge=0)]
 
 
-class ResumedChoice(Camel):
+class ResumedChoice(CamelStruct):
     tokens: list[int]
     finished: bool = False
 
 
-class Resume(Camel, omit_defaults=True):
+class Resume(CamelStruct, omit_defaults=True):
     """All that a new worker needs to carry on. Before Init is answered, that is `crashes`."""
 
     seed: Annotated[int, Meta(ge=0, lt=SEED_LIMIT)] | None = None
@@ -35,7 +41,7 @@ class Resume(Camel, omit_defaults=True):
     crashes: Count = 0
 
 
-class ReloadParams(Camel, omit_defaults=True):
+class ReloadParams(CamelStruct, omit_defaults=True):
     model_id: Name | Annotated[list[Name], Meta(min_length=1, max_length=64)]
     chat_opts: ChatOptions | list[ChatOptions | None] | None = None
     crashes: Count = 0
@@ -55,7 +61,7 @@ class ReloadParams(Camel, omit_defaults=True):
         return [(n, each or ChatOptions()) for n, each in zip(self.names, options, strict=True)]
 
 
-class ModelParams(Camel, omit_defaults=True):
+class ModelParams(CamelStruct, omit_defaults=True):
     model_id: Name | None = None
 
 
@@ -110,33 +116,33 @@ class ForwardParams(WorkParams, kw_only=True):
     position: Count | None = None
 
 
-class ResetParams(Camel):
+class ResetParams(CamelStruct):
     keep_stats: bool = False
 
 
-class CustomParams(Camel):
+class CustomParams(CamelStruct):
     request_name: Name
     request_message: Any = None
 
 
-class StoreParams(Camel, omit_defaults=True):
+class StoreParams(CamelStruct, omit_defaults=True):
     model_id: Name
 
 
-class CancelParams(Camel):
+class CancelParams(CamelStruct):
     request_id: Name
 
 
-class KeepAliveParams(Camel):
+class KeepAliveParams(CamelStruct):
     last_worker_id: str | None = None
     """The worker that the client has lost, if it wants to know whether that one crashed."""
 
 
-class StreamParams(Camel):
+class StreamParams(CamelStruct):
     stream_id: Id
 
 
-class OptionalStreamParams(Camel):
+class OptionalStreamParams(CamelStruct):
     stream_id: Id | None = None
 
 
@@ -145,7 +151,7 @@ class PullParams(StreamParams, omit_defaults=True):
     gather_seconds: Annotated[float, Meta(ge=0, le=1)] = 0.0
 
 
-class Request(Camel, tag_field="kind", kw_only=True, omit_defaults=True):
+class Request(CamelStruct, tag_field="kind", kw_only=True, omit_defaults=True):
     uuid: Id
     client_id: Id | None = None
 
@@ -324,7 +330,7 @@ WorkerRequest = (
 )
 
 
-class Response(Camel, tag_field="kind"):
+class Response(CamelStruct, tag_field="kind"):
     uuid: str
 
 
@@ -333,7 +339,7 @@ class Return(Response, tag="return"):
 
 
 class Throw(Response, tag="throw"):
-    content: Thrown
+    content: ErrorInfo
 
 
 class InitProgressCallback(Response, tag="initProgressCallback"):
@@ -345,7 +351,7 @@ class GenerateProgressCallback(Response, tag="generateProgressCallback"):
 
 
 class Heartbeat(Response, tag="heartbeat"):
-    content: Pulse
+    content: HeartbeatInfo
 
 
 WorkerResponse = Return | Throw | InitProgressCallback | GenerateProgressCallback | Heartbeat

@@ -129,9 +129,9 @@ class AppConfig(Struct, forbid_unknown_fields=True):
 S = TypeVar("S", bound=Sampling)
 
 
-def with_defaults(chosen: S, defaults: Sampling | None) -> S:
-    """Fill what `chosen` leaves unset from the fields that `defaults` shares with it."""
-    if defaults is None:
+def with_defaults(chosen: S, reloads: Sampling | None) -> S:
+    """Fill what `chosen` leaves unset from the fields that `reloads` shares with it."""
+    if reloads is None:
         return chosen
-    unset = (name for name in defaults.__struct_fields__ if getattr(chosen, name, ...) is None)
-    return msgspec.structs.replace(chosen, **{name: getattr(defaults, name) for name in unset})
+    unset = (name for name in reloads.__struct_fields__ if getattr(chosen, name, ...) is None)
+    return msgspec.structs.replace(chosen, **{name: getattr(reloads, name) for name in unset})

@@ -1,12 +1,10 @@
 """OpenAI's request bodies, with Stoker's own fields."""
 
-from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from stoker_protocol.completions import ChatCompletion, ToolCall
-from stoker_protocol.errors import InvalidRequestError
+from stoker_protocol.completions import ToolCall
 from stoker_protocol.formats import Function, NamedToolChoice, ResponseFormat, Tool, ToolChoice
 from stoker_protocol.options import Name, Positive, Priority, Sampling
 
@@ -177,23 +175,6 @@ class CompletionRequest(GenerationRequest, kw_only=True):
 
 
 Body = ChatCompletionRequest | CompletionRequest
-
-
-def generate_request(chat: list[Any], given: object, config: Mapping[str, Any]) -> dict[str, Any]:
-    """What `generate` asks. A string continues the chat, and messages or a request replace it."""
-    if isinstance(given, str):
-        given = [*chat, {"role": "user", "content": given}]
-    request = {**(given if isinstance(given, dict) else {"messages": given}), **config}
-    if request.get("n") not in (None, 1):
-        raise InvalidRequestError("`generate` returns one text, so `n` must be 1", param="n")
-    return request
-
-
-def with_answer(request: dict[str, Any], answer: ChatCompletion) -> list[Any]:
-    return [
-        *request["messages"],
-        {"role": "assistant", "content": answer.choices[0].message.content or ""},
-    ]
 
 
 # OpenAI's fields that never change the output.

@@ -1,4 +1,9 @@
-"""What the worker's replies hold, other than OpenAI's objects."""
+"""What the worker's replies hold, other than OpenAI's objects.
+
+What the model store tells of a model.
+
+What a worker's owner is told of its clients' work.
+"""
 
 from typing import Any, Generic, Literal, TypeVar
 
@@ -12,17 +17,17 @@ Stage = Literal["download", "import", "load", "queue", "prefill"]
 C = TypeVar("C")
 
 
-class Camel(Struct, rename="camel"):
+class CamelStruct(Struct, rename="camel"):
     """Its keys are camelCase on the wire. Unknown ones are skipped, so the protocol can grow."""
 
 
-class Thrown(Camel):
+class ErrorInfo(CamelStruct):
     name: str
     message: str
     details: dict[str, Any]
 
 
-class Progress(Camel, omit_defaults=True):
+class Progress(CamelStruct, omit_defaults=True):
     progress: float
     """From 0 to 1 within the stage."""
     time_elapsed: float
@@ -33,12 +38,12 @@ class Progress(Camel, omit_defaults=True):
     total: int | None = None
 
 
-class GenerateProgress(Camel):
+class GenerateProgress(CamelStruct):
     step: int
     current_message: str
 
 
-class Pulse(Camel, omit_defaults=True):
+class HeartbeatInfo(CamelStruct, omit_defaults=True):
     """Only `protocol` is sure to be in every version's."""
 
     protocol: int
@@ -50,7 +55,7 @@ class Pulse(Camel, omit_defaults=True):
     """Whether the worker that the client asked about was stopped from outside."""
 
 
-class ModelInfo(Camel):
+class ModelInfo(CamelStruct):
     model_id: str
     digest: str
     context_size: int
@@ -66,7 +71,7 @@ class ModelInfo(Camel):
     """In the reply to a `reload`, the canonical names that mean the same as `model_id`."""
 
 
-class Accepted(Camel):
+class StreamInfo(CamelStruct):
     seed: int
     created: int
     digest: str
@@ -75,12 +80,12 @@ class Accepted(Camel):
     model_id: str
 
 
-class Pulled(Camel, Generic[C]):
+class ChunkBatch(CamelStruct, Generic[C]):
     chunks: list[C]
     done: bool
 
 
-class QueueStatus(Camel):
+class QueueStatus(CamelStruct):
     """Choices, by what they are doing."""
 
     running: int
@@ -88,7 +93,7 @@ class QueueStatus(Camel):
     paused: int
 
 
-class Counters(Camel):
+class Counters(CamelStruct):
     """Totals since this worker process started."""
 
     requests: int = 0
@@ -106,7 +111,7 @@ class Counters(Camel):
     """The part of `step_seconds` that llama.cpp took."""
 
 
-class Status(Camel):
+class Status(CamelStruct):
     pid: int
     worker_id: str
     device: str
@@ -123,3 +128,39 @@ class Status(Camel):
     """Generations that have not ended."""
     queue: QueueStatus
     counters: Counters
+
+
+class StoredModel(CamelStruct):
+    id: str
+    """A name by which the model can be loaded, described and deleted."""
+    size: int
+    """Bytes that get loaded, the projector included. An estimate until a checkpoint is imported.
+
+    In a list, an unfinished download has the bytes that it takes on disk.
+    """
+    stored: bool
+    download_size: int
+    """Bytes still to fetch."""
+    path: str | None = None
+    modified: int | None = None
+    """In Unix seconds."""
+    vision: bool = False
+    fits: bool | None = None
+    loaded: ModelInfo | None = None
+    """Its newest copy in the worker's memory, by whatever name that was loaded."""
+
+
+class OpenRequest(CamelStruct):
+    id: str
+    """The request's `uuid`, which is unique only within its client."""
+    client: str
+    """A label, and not the `clientId`, with which anyone could act as that client."""
+    kind: str
+    model_id: str | None
+    age_seconds: float
+    tokens: int
+    """Generated so far, over all of its choices."""
+
+    @property
+    def full_id(self) -> str:
+        return f"{self.id}@{self.client}"

@@ -1,5 +1,9 @@
-"""What a worker process is started with, and what it tells whoever started it."""
+"""What a worker process is started with, and what it tells whoever started it.
 
+Which endpoints a worker may bind.
+"""
+
+import ipaddress
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -49,20 +53,20 @@ class Limits(Struct, frozen=True, forbid_unknown_fields=True):
     lease_seconds: Annotated[float, Meta(ge=1, le=86_400)] = 30.0
 
 
-class Caching(Struct, frozen=True, forbid_unknown_fields=True):
+class CacheSettings(Struct, frozen=True, forbid_unknown_fields=True):
     shared: bool = True
     """Whether one client's prompt can use the prefix that another's left."""
     disk: bool = True
     max_disk_bytes: Annotated[int, Meta(ge=0)] = 4 * 2**30
 
 
-class Pooling(Struct, frozen=True, forbid_unknown_fields=True):
+class PoolSettings(Struct, frozen=True, forbid_unknown_fields=True):
     max_bytes: Annotated[int, Meta(ge=1)] | None = None
     max_models: Positive | None = None
     ttl_seconds: Annotated[float, Meta(ge=0)] = 1800.0
 
 
-class Plugin(Struct, frozen=True):
+class PluginSpec(Struct, frozen=True):
     module: str
     folder: str | None = None
     """Where it is, if the worker would not find it."""
@@ -74,10 +78,10 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
     offline: bool = False
     models: list[CatalogueEntry] = []
     limits: Limits = field(default_factory=Limits)
-    cache: Caching = field(default_factory=Caching)
+    cache: CacheSettings = field(default_factory=CacheSettings)
     cache_folder: str
-    pool: Pooling = field(default_factory=Pooling)
-    plugins: list[Plugin] = []
+    pool: PoolSettings = field(default_factory=PoolSettings)
+    plugins: list[PluginSpec] = []
     speculation: bool = True
     log_level: LogLevel = "WARN"
     threads: Positive | None = None
@@ -136,3 +140,26 @@ class Address(Struct, frozen=True):
     server_key: str | None = None
     secret_key: str | None = None
     version: int = 1
+
+
+def check_endpoint(settings: WorkerSettings) -> bool:
+    """Refuse one that is malformed or unprotected. Return whether other machines can reach it."""
+    endpoint = settings.endpoint
+    scheme, _, place = endpoint.partition("://")
+    if place and (scheme == "ipc" or (scheme == "file" and not settings.secret_key)):
+        return False
+    if scheme != "tcp":
+        raise ConfigError(f"Cannot bind {endpoint}: use ipc://PATH or tcp://HOST:PORT")
+    host, _, port = place.rpartition(":")
+    if not host or not (port == "*" or (port.isdecimal() and int(port) < 2**16)):
+        raise ConfigError(f"Cannot bind {endpoint}: use tcp://HOST:PORT, with a port to 65535")
+    try:
+        exposed = not ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        exposed = host != "localhost"
+    if exposed and not settings.secret_key and not settings.insecure:
+        raise ConfigError(
+            f"{endpoint} can be reached from other machines. Make keys with `stoker keygen`"
+            " and pass --key and --allow, or pass --insecure."
+        )
+    return exposed

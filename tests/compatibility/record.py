@@ -22,10 +22,10 @@ from tests import tiny_models
 from tests.cli_kit import output
 from tests.compatibility import RELEASES, interface
 from tests.compatibility.exchanges import describe_replies
+from tests.engine.store.test_importer import write_checkpoint
 from tests.fake_hub import FakeHub
 from tests.http_kit import GatewayProcess
 from tests.kit import HELLO
-from tests.test_importer import write_checkpoint
 
 SHORT = {"max_tokens": 2, "seed": 1, "logit_bias": {"97": 100}, "user": "ignored"}
 CHAT = {"model": "chat", "messages": HELLO, "logprobs": True, "top_logprobs": 1, **SHORT}

@@ -10,7 +10,7 @@ from typing import TextIO
 from stoker import ChatCompletion, ChatCompletionChunk, Stream, Usage
 from stoker.cli import terminal
 from stoker.cli.progress import ProgressDisplay
-from stoker_protocol.chunks import Fold
+from stoker_protocol.chunks import ChunkAccumulator
 from stoker_protocol.completions import Delta, FinishReason
 
 Ask = Callable[..., Stream[ChatCompletionChunk]]
@@ -31,7 +31,7 @@ class Presenter:
     max_tokens: int | None
 
     def present(self, ask: Ask) -> Ending:
-        fold, whole = Fold(), None
+        fold, whole = ChunkAccumulator(), None
         with _Page() as page, _CtrlC() as ctrl_c:
             with ProgressDisplay() as display:
                 stream = ask(on_progress=display.show)

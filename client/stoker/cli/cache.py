@@ -4,8 +4,8 @@ from contextlib import suppress
 
 import typer
 
-from stoker import places
 from stoker.cli import terminal
+from stoker.config import paths
 
 app = typer.Typer()
 
@@ -20,7 +20,7 @@ def cache(context: typer.Context) -> None:
 @app.command()
 def clear() -> None:
     """Delete the KV states on disk. This is safe while workers run."""
-    home = places.find_home()
+    home = paths.find_home()
     count = size = 0
     # Only files are deleted, so a worker can go on writing. It treats a missing one as a miss.
     for folder in (home / "cache", *home.glob("run/*/cache")):

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import stoker
-from stoker import places
 from stoker.cli import exits, terminal
 from stoker.cli.answer import Ask, Presenter
+from stoker.config import paths
 
 _KEYS = '''\
 Ctrl-C stops an answer, and Ctrl-D leaves. For several lines, paste them,
@@ -23,7 +23,7 @@ _ALIASES = {"/exit": "/bye", "/quit": "/bye", "/?": "/help"}
 
 def image_at(path: str | Path) -> Path:
     """A slip in its name should not cost a model's load, or a typed message."""
-    if not (found := places.absolute(path)).is_file():
+    if not (found := paths.absolute(path)).is_file():
         raise stoker.ConfigError(f"There is no image {found}")
     return found
 
@@ -126,7 +126,7 @@ class Chat:
 
     def _save(self, path: str) -> None:
         self._conversation.save(path)
-        terminal.note(f"Saved {places.absolute(path)}")
+        terminal.note(f"Saved {paths.absolute(path)}")
 
     def _load(self, path: str) -> None:
         messages = self._conversation.load(path).messages

@@ -10,8 +10,8 @@ import msgspec
 from typer import Exit
 
 import stoker
-from stoker import places
 from stoker.cli import exits, hardware, reach, terminal
+from stoker.config import paths
 
 
 class Finding(msgspec.Struct):
@@ -46,7 +46,7 @@ def doctor(as_json: terminal.Json = False) -> None:
 
 def examine() -> Report:
     """It asks a new worker, as a running one may be older than the build, or on another machine."""
-    home, gpus = places.find_home(), hardware.find_gpus()
+    home, gpus = paths.find_home(), hardware.find_gpus()
     report = Report(_versions(), str(home), _free_disk(home), [each.name for each in gpus])
     binding = report.versions[hardware.BINDING]
     try:

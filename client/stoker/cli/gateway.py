@@ -5,13 +5,13 @@ from typing import Annotated
 
 from typer import Option
 
+from stoker.api.launch import find_addresses
 from stoker.cli import options
-from stoker.config import Config, read_config
+from stoker.config.file import Config, read_config
+from stoker.config.paths import dialled
 from stoker.core.connection import Connection
+from stoker.core.logs import start_logging
 from stoker.gateway.listener import open_listener
-from stoker.launch import find_addresses
-from stoker.logs import start_logging
-from stoker.places import dialled
 from stoker.serving.reloader import ConfigReloader
 from stoker_protocol.errors import AbortedError
 from stoker_protocol.service import Notifier

@@ -4,8 +4,8 @@ from typing import Annotated
 
 from typer import Argument
 
-from stoker import keys, places
 from stoker.cli import terminal
+from stoker.config import keys, paths
 
 
 def keygen(
@@ -14,5 +14,5 @@ def keygen(
     ] = "stoker",
 ) -> None:
     """Make a key pair for a worker or a client on another machine."""
-    public, secret = keys.generate(places.absolute(name))
+    public, secret = keys.generate(paths.absolute(name))
     terminal.say(f"Public key: {public}\nSecret key: {secret}")

@@ -8,7 +8,7 @@ from typer import Option
 import stoker
 from stoker.cli import terminal
 from stoker.cli.progress import ProgressDisplay
-from stoker.spelling import suggestion
+from stoker.config.normalize import suggestion
 from stoker_protocol.options import ChatOptions
 
 Context = Annotated[int | None, Option(metavar="TOKENS", min=1, help="The context's size.")]

@@ -5,10 +5,9 @@ from typing import Annotated, get_args
 
 from typer import Argument, Option
 
-from stoker import places
-from stoker.config import ApiKey, Config, read_config
-from stoker.sites import canonical_host, canonical_origin
-from stoker.spelling import choice_for
+from stoker.config import paths
+from stoker.config.file import ApiKey, Config, read_config
+from stoker.config.normalize import canonical_host, canonical_origin, choice_for
 from stoker_protocol.errors import ConfigError
 from stoker_protocol.options import LOG_LEVELS
 from stoker_protocol.service import LogFormat
@@ -73,7 +72,7 @@ def worker_config(
     config.allow = allow or config.allow
     config.insecure |= insecure
     config.offline |= offline
-    config.bind = places.locate_endpoint(bind) if bind else config.bind
+    config.bind = paths.locate_endpoint(bind) if bind else config.bind
     return config
 
 

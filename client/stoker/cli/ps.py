@@ -10,11 +10,11 @@ import msgspec
 from typer import Argument, Option
 
 import stoker
-from stoker import places
 from stoker.cli import reach, terminal
+from stoker.config import paths
 from stoker_protocol import messages as m
-from stoker_protocol.names import canonical_name
-from stoker_protocol.oversight import OpenRequest
+from stoker_protocol.model_names import canonical_name
+from stoker_protocol.results import OpenRequest
 
 _FIRST_INTERVAL, _INTERVAL = 0.5, 1.0
 _SHORT_ID = 8
@@ -59,7 +59,7 @@ def unload(models: reach.Models) -> None:
     with reach.required() as client:
         listed = {each.model_id for each in client.status().models}
         for name in models:
-            which = m.StoreParams(name if name in listed else places.locate_model(name))
+            which = m.StoreParams(name if name in listed else paths.locate_model(name))
             if users := reach.ask(client, partial(m.EvictModel, which), int):
                 requests = terminal.counted(users, "open request")
                 terminal.say(f"{name} will be unloaded after {requests}")

@@ -7,8 +7,8 @@ import threading
 from concurrent.futures import Future, wait
 from typing import Self
 
-from stoker import textfile
 from stoker.cli import terminal
+from stoker.config import textfile
 from stoker_protocol.errors import ConfigError
 
 _REMINDER = "Reading standard input to its end. If you pipe nothing in, add </dev/null."

@@ -11,9 +11,9 @@ from urllib.parse import urlsplit
 from typer import Argument
 
 import stoker
+from stoker.api.launch import find_addresses
 from stoker.cli import exits, terminal
 from stoker.core.link import look_up
-from stoker.launch import find_addresses
 from stoker_protocol.messages import Request
 from stoker_protocol.settings import Address
 

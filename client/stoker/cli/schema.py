@@ -4,8 +4,8 @@ import difflib
 import json
 from typing import Any
 
-from stoker import places, textfile
-from stoker.spelling import suggestion
+from stoker.config import paths, textfile
+from stoker.config.normalize import suggestion
 from stoker_protocol.errors import ConfigError
 
 _WRAPPERS = ("json_schema", "schema")
@@ -33,7 +33,7 @@ def read_format(source: str) -> dict[str, Any]:
         except (ValueError, RecursionError) as cause:
             raise ConfigError(f"--schema is not valid JSON: {cause}") from None
     else:
-        origin = str(path := places.absolute(source))
+        origin = str(path := paths.absolute(source))
         schema = textfile.parse(path, "JSON", json.loads)
     # Read as a schema, what OpenAI's API wraps one in would allow any answer.
     for wrapper in _WRAPPERS:

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from stoker.cli import options, terminal
-from stoker.config import Config
+from stoker.config.file import Config
 from stoker.serving.service import Service, check_config
 
 

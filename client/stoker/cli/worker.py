@@ -9,8 +9,8 @@ from typing import Annotated
 import msgspec
 from typer import Option
 
-from stoker import places
 from stoker.cli import options
+from stoker.config import paths
 from stoker.supervision.process import module_command, worker_command
 
 
@@ -33,7 +33,7 @@ def worker(
     )
     options.apply_logging(chosen, log_level, log_format)
     settings = chosen.for_worker(
-        chosen.endpoint, places.find_home(), supervised=False, reloading=print_settings
+        chosen.endpoint, paths.find_home(), supervised=False, reloading=print_settings
     )
     if print_settings:
         sys.stdout.buffer.write(msgspec.json.encode(settings))

@@ -15,7 +15,7 @@ from ray.serve.exceptions import BackPressureError, RayServeException
 from starlette.applications import Starlette
 
 from stoker.cluster.replica import Lease
-from stoker.config import Config
+from stoker.config.file import Config
 from stoker.core.connection import Connection
 from stoker.gateway.access import ApiKeys
 from stoker.gateway.adapter import StokerRequest

@@ -10,11 +10,11 @@ from typing import NamedTuple, TypeVar
 import msgspec
 import ray
 
-from stoker import places
-from stoker.config import Config
+from stoker.api.launch import connect
+from stoker.config import paths
+from stoker.config.file import Config
 from stoker.core.link import look_up
-from stoker.launch import connect
-from stoker.logs import to_stderr
+from stoker.core.logs import to_stderr
 from stoker.supervision.supervisor import Supervisor
 from stoker_protocol.errors import StokerError
 from stoker_protocol.settings import ADDRESS_SCHEME, Address
@@ -37,9 +37,9 @@ class Replica:
 
     async def __init__(self, config: Config) -> None:  # type: ignore[misc]
         """Ray sends no requests until this returns, which is when the models have loaded."""
-        home = places.find_home()
-        places.sweep_private_folders(home)
-        self._folder = places.private_folder(home)
+        home = paths.find_home()
+        paths.sweep_private_folders(home)
+        self._folder = paths.private_folder(home)
         self._address_file = Address(f"{ADDRESS_SCHEME}{self._folder / 'worker.json'}")
         settings = config.for_own_worker(self._address_file.endpoint, home)
         settings = msgspec.structs.replace(settings, address_host=ray.util.get_node_ip_address())

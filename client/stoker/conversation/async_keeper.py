@@ -7,13 +7,13 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from stoker.api.async_support import on_thread
+from stoker.api.keywords import Messages
 from stoker.conversation.history import History
 from stoker.conversation.keeper import Keeper
-from stoker.core.generation import Generation
+from stoker.core.generation import GenerationCall
 from stoker.core.images import encode_images, find_images
 from stoker.core.interrupts import InterruptWatch
-from stoker.keywords import Messages
-from stoker.offload import on_thread
 from stoker_protocol.errors import InvalidRequestError
 
 
@@ -49,7 +49,7 @@ class AsyncKeeper:
         tool_results: Mapping[str, object] | None,
         stream: bool,
         keywords: Mapping[str, Any],
-    ) -> Generation:
+    ) -> GenerationCall:
         with InterruptWatch(self.connection) as watch:
             messages, has_images = find_images([{"content": content}])
             if has_images:
@@ -57,7 +57,7 @@ class AsyncKeeper:
             send = partial((await self.ready()).send, messages[0]["content"], tool_results)
             return watch.start(partial(send, stream, keywords))
 
-    async def regenerate(self, stream: bool, keywords: Mapping[str, Any]) -> Generation:
+    async def regenerate(self, stream: bool, keywords: Mapping[str, Any]) -> GenerationCall:
         with InterruptWatch(self.connection) as watch:
             return watch.start(partial((await self.ready()).regenerate, stream, keywords))
 

@@ -4,11 +4,11 @@ import copy
 from collections.abc import Awaitable, Iterable, Mapping
 from typing import Any, Generic, Literal, Self, TypeVar, Unpack, overload
 
+from stoker.api.keywords import ConversationKeywords as Keywords
+from stoker.api.streams import AsyncStream, Stream
+from stoker.config.paths import StrPath
 from stoker.conversation.async_keeper import AsyncKeeper
 from stoker.conversation.keeper import Keeper
-from stoker.keywords import ConversationKeywords as Keywords
-from stoker.places import StrPath
-from stoker.streams import AsyncStream, Stream
 from stoker_protocol.completions import ChatCompletion, ChatCompletionChunk
 
 Content = str | Iterable[Any]

@@ -1,19 +1,15 @@
 """A history as a versioned JSON file."""
 
 import json
-import os
-import shutil
-import tempfile
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from stoker import textfile
+from stoker.config import textfile
+from stoker.config.paths import StrPath, absolute
 from stoker.conversation.history import History, checked
-from stoker.places import StrPath, absolute
 from stoker_protocol.errors import ConfigError
+from stoker_protocol.files import write_private
 
 VERSION = 1
 
@@ -34,17 +30,8 @@ def write(history: History, path: StrPath) -> None:
     text = json.dumps(document, ensure_ascii=False, indent=2) + "\n"
     target = absolute(path).resolve()  # A link stays a link.
     target.parent.mkdir(parents=True, exist_ok=True)
-    descriptor, draft = tempfile.mkstemp(".tmp", ".stoker-", target.parent)
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(text.encode(errors="backslashreplace"))  # JSON's escape for a surrogate.
-            file.flush()
-            os.fsync(descriptor)
-        with suppress(OSError):  # The file is new, or its disk has no modes.
-            shutil.copymode(target, draft)
-        os.replace(draft, target)
-    finally:
-        Path(draft).unlink(missing_ok=True)
+    data = text.encode(errors="backslashreplace")  # This gives JSON's escape for a surrogate.
+    write_private(target, [data], user_data=True)
 
 
 def read(path: StrPath) -> History:

@@ -6,14 +6,14 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, Literal, TypeVar, get_args
 
+from stoker.config.paths import StrPath
 from stoker.conversation import file
 from stoker.conversation.history import History, without_own_keys
 from stoker.conversation.turn import OnDropped, Turn
 from stoker.core.arguments import plain
 from stoker.core.call import Lookup
-from stoker.core.desk import Desk
-from stoker.core.generation import Generation
-from stoker.places import StrPath
+from stoker.core.call_factory import CallFactory
+from stoker.core.generation import GenerationCall
 from stoker_protocol.errors import InvalidRequestError, StokerError
 from stoker_protocol.requests import ChatCompletionRequest
 
@@ -27,7 +27,7 @@ _HOOKS = ("on_token", "on_progress")
 class Keeper:
     def __init__(
         self,
-        desk: Desk,
+        desk: CallFactory,
         history: History,
         overflow: Overflow,
         on_dropped: OnDropped | None,
@@ -64,11 +64,11 @@ class Keeper:
         tool_results: Mapping[str, object] | None,
         stream: bool,
         keywords: Mapping[str, Any],
-    ) -> Generation:
+    ) -> GenerationCall:
         with self._between_turns() as history:
             return self._start(history, history.asking(content, tool_results), stream, keywords)
 
-    def regenerate(self, stream: bool, keywords: Mapping[str, Any]) -> Generation:
+    def regenerate(self, stream: bool, keywords: Mapping[str, Any]) -> GenerationCall:
         with self._between_turns() as history:
             return self._start(history, history.unanswered(), stream, keywords)
 
@@ -89,7 +89,7 @@ class Keeper:
 
     def _start(
         self, before: History, asked: History, stream: bool, keywords: Mapping[str, Any]
-    ) -> Generation:
+    ) -> GenerationCall:
         _refuse_misfits(keywords)
         request = {**self._defaults, **keywords}
         request |= {name: self._bridge(request.get(name)) for name in _HOOKS}

@@ -13,18 +13,18 @@ import msgspec
 from stoker.conversation.history import History, PlainMessage
 from stoker.conversation.window import slid
 from stoker.core.call import Line
-from stoker.core.courier import Courier
-from stoker.core.generation import Generation
-from stoker_protocol.chunks import Fold
+from stoker.core.courier import CallbackThread
+from stoker.core.generation import GenerationCall
+from stoker_protocol.chunks import ChunkAccumulator
 from stoker_protocol.completions import ChatCompletion, ChatCompletionChunk, Chunk, ToolCall
 from stoker_protocol.errors import ContextWindowSizeExceededError, StokerError
 from stoker_protocol.requests import ChatCompletionRequest
-from stoker_protocol.results import Accepted
+from stoker_protocol.results import StreamInfo
 
 OnDropped = Callable[[list[PlainMessage]], object]
 
 
-class Turn(Generation):
+class Turn(GenerationCall):
     def __init__(
         self,
         line: Line,
@@ -45,10 +45,10 @@ class Turn(Generation):
         self._asked = self._fitted = asked
         self._may_slide = slides
         self._on_dropped = on_dropped
-        self._received = Fold()
+        self._received = ChunkAccumulator()
         self._has_token = False
         if slides and on_dropped and not self._courier:
-            self._courier = Courier(self._nudge)
+            self._courier = CallbackThread(self._nudge)
 
     def so_far(self) -> History:
         if self.outcome:
@@ -68,7 +68,7 @@ class Turn(Generation):
 
     def on_return(self, content: object) -> None:
         if self._may_slide and not self._interrupted:
-            accepted = msgspec.convert(content, Accepted)
+            accepted = msgspec.convert(content, StreamInfo)
             if self._slide(accepted.prompt_tokens, accepted.context_size):
                 return
         self._may_slide = False  # A replay needs the prompt that the answer began with.

@@ -12,7 +12,7 @@ from typing import Any, Generic, Protocol, Self, TypeVar
 import msgspec
 
 from stoker.core.cancellation import join_scope, raise_if_cancelled
-from stoker.core.courier import Courier
+from stoker.core.courier import CallbackThread
 from stoker.core.mailbox import Mailbox
 from stoker_protocol.errors import AbortedError, StokerError, WorkerCrashedError
 from stoker_protocol.messages import CRASHES_TO_FAIL, CRASHES_TO_RUN_ALONE, Request
@@ -77,7 +77,7 @@ class Call(Generic[T]):
         """Seconds since it last made progress, and how many of those had no worker."""
         self._line = line
         self._on_progress = on_progress
-        self._courier = Courier(self._nudge) if on_progress or calls_back else None
+        self._courier = CallbackThread(self._nudge) if on_progress or calls_back else None
 
     def wait(self) -> T:
         join_scope(self)

@@ -9,15 +9,15 @@ from types import NoneType
 from typing import Any, Literal
 
 from stoker.core.call import Call, Question
-from stoker.core.contact import Contact
-from stoker.core.courier import Courier
+from stoker.core.client_state import ClientState
+from stoker.core.courier import CallbackThread
 from stoker.core.descriptors import fill_standard_streams
 from stoker.core.inbox import Command, Inbox
+from stoker.core.logs import log
 from stoker.core.tasks import Load
-from stoker.core.wishes import Wishes
-from stoker.logs import log
+from stoker.core.transport import Transport
 from stoker_protocol import messages as m
-from stoker_protocol.defaults import DefaultModel
+from stoker_protocol.client_state import DefaultModel
 from stoker_protocol.errors import (
     AbortedError,
     InternalError,
@@ -25,7 +25,7 @@ from stoker_protocol.errors import (
     StokerError,
     error_named,
 )
-from stoker_protocol.results import Thrown
+from stoker_protocol.results import ErrorInfo
 from stoker_protocol.settings import Address
 
 Event = Literal["lost", "back"]
@@ -46,7 +46,7 @@ class Connection:
         """`timeout` is how long a call that has none of its own waits for an absent worker."""
         fill_standard_streams()
         self._summon, self._unsummoned = summon, 0.0
-        self.wishes = Wishes()
+        self.wishes = ClientState()
         self.restarts = 0
         self._timeout = timeout
         self._calls: dict[Call[Any], None] = {}
@@ -55,12 +55,12 @@ class Connection:
         """Calls that name no model, and wait for a `reload` that was made before them."""
         self._restoring: Load | None = None
         self._subscribers: list[tuple[Event, Callable[[], object]]] = []
-        self._announcer: Courier | None = None
+        self._announcer: CallbackThread | None = None
         self._was_online = False
         self._end: StokerError | None = None
         self._ending = threading.Lock()
         self._pid = os.getpid()
-        self._contact = Contact(addresses, self)
+        self._contact = Transport(addresses, self)
         self._inbox = Inbox()
         self._thread = threading.Thread(target=self._run, name="stoker-io", daemon=True)
         self._thread.start()
@@ -118,7 +118,7 @@ class Connection:
             self._calls[call] = None
             call.on_start()
             if default:
-                self._held[call] = self.wishes.defaults.model(embeds=default == "embedding")
+                self._held[call] = self.wishes.reloads.model(embeds=default == "embedding")
                 self._release(call)
             else:
                 self.advance(call)
@@ -182,7 +182,7 @@ class Connection:
                 for held in self._held if isinstance(call, Load) else ():
                     held.waited = held.waited_offline = 0.0
                     held.on_progress(progress)
-            case m.Throw(content=Thrown(name="WorkerUnavailableError")):
+            case m.Throw(content=ErrorInfo(name="WorkerUnavailableError")):
                 self.withdraw(call)
                 call.on_turned_away()
             case m.Throw(content=thrown):
@@ -235,7 +235,7 @@ class Connection:
         log.info("The worker is %s", event)
         for subscribed, callback in self._subscribers:
             if subscribed == event:
-                self._announcer = self._announcer or Courier()
+                self._announcer = self._announcer or CallbackThread()
                 self._announcer.send(callback)
 
     def _run(self) -> None:

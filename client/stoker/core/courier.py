@@ -7,13 +7,13 @@ from functools import partial
 from typing import ParamSpec
 
 from stoker.core.cancellation import scope_context
+from stoker.core.logs import log
 from stoker.core.mailbox import ClosedError, Mailbox
-from stoker.logs import log
 
 P = ParamSpec("P")
 
 
-class Courier:
+class CallbackThread:
     def __init__(self, on_room: Callable[[], object] = lambda: None) -> None:
         self.errands: Mailbox[Callable[[], object]] = Mailbox(on_room)
         # A callback's own client calls belong to the cancel scope of the call that it serves.

@@ -9,14 +9,14 @@ from typing import Any, Self
 import msgspec
 
 from stoker.core.call import Line, OnProgress, Question, Work, new_id
+from stoker.core.client_state import ClientState
 from stoker.core.transcript import Transcript
-from stoker.core.wishes import Wishes
 from stoker_protocol import messages as m
-from stoker_protocol.chunks import Fold
+from stoker_protocol.chunks import ChunkAccumulator
 from stoker_protocol.completions import ChatCompletionChunk, Chunk, CompletionChunk, Part, Usage
 from stoker_protocol.errors import StokerError, StreamNotFoundError
 from stoker_protocol.requests import Body, ChatCompletionRequest
-from stoker_protocol.results import Accepted, Progress, Pulled
+from stoker_protocol.results import ChunkBatch, Progress, StreamInfo
 
 _SECONDS_TO_INTERRUPT = 1.0
 _GATHER_UNWATCHED = 0.25  # Seconds between pulls, when no one sees the tokens as they come.
@@ -41,7 +41,7 @@ def tokens_in(chunk: Chunk) -> Iterator[Token]:
 OnToken = Callable[[Token], object]
 
 
-class Generation(Work[Any]):
+class GenerationCall(Work[Any]):
     """Its mailbox gets each chunk if it is streamed, and the whole answer if not."""
 
     def __init__(
@@ -49,7 +49,7 @@ class Generation(Work[Any]):
         line: Line,
         body: Body,
         *,
-        wishes: Wishes,
+        wishes: ClientState,
         timeout: float | None = None,
         on_progress: OnProgress | None = None,
         on_token: OnToken | None = None,
@@ -65,10 +65,10 @@ class Generation(Work[Any]):
         self._gather_seconds = _GATHER_UNWATCHED if unwatched else gather_seconds
         self._wishes = wishes
         self._transcript = Transcript(body)
-        self._fold = None if body.stream else Fold()
+        self._fold = None if body.stream else ChunkAccumulator()
         chat = isinstance(body, ChatCompletionRequest)
-        self._pulled: type[Pulled[Any]] = (
-            Pulled[ChatCompletionChunk] if chat else Pulled[CompletionChunk]
+        self._pulled: type[ChunkBatch[Any]] = (
+            ChunkBatch[ChatCompletionChunk] if chat else ChunkBatch[CompletionChunk]
         )
         self._held = False
         """Whether a worker may hold a stream for it."""
@@ -85,7 +85,7 @@ class Generation(Work[Any]):
     def on_start(self) -> None:
         """The model is settled now, so that a later `reload` cannot change it in mid-answer."""
         self._pin = self._wishes.pin(self._body.model)
-        self._recap = self._wishes.recap.follow(self._pin()[0])
+        self._last_answers = self._wishes.last_answers.follow(self._pin()[0])
 
     @property
     def usage(self) -> Usage:
@@ -120,7 +120,7 @@ class Generation(Work[Any]):
             self.clear_crashes()
             self._take(msgspec.convert(content, self._pulled).chunks)
         else:
-            self._transcript.accept(msgspec.convert(content, Accepted))
+            self._transcript.accept(msgspec.convert(content, StreamInfo))
             self._attached = self._had_turn = self.under_way = True
 
     def on_progress(self, progress: Progress) -> None:
@@ -172,7 +172,7 @@ class Generation(Work[Any]):
     def _take(self, chunks: list[Chunk]) -> None:
         for chunk in chunks:
             self._transcript.add(chunk)
-            self._recap(chunk)
+            self._last_answers(chunk)
             if self.on_token:
                 for token in tokens_in(chunk):
                     self._deliver(self.on_token, token)

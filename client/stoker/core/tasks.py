@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 import msgspec
 
 from stoker.core.call import Line, OnProgress, Question, Work
-from stoker.core.wishes import Wishes
+from stoker.core.client_state import ClientState
 from stoker_protocol import messages as m
-from stoker_protocol.defaults import Attempt
+from stoker_protocol.client_state import ReloadAttempt
 from stoker_protocol.errors import AbortedError, StateLostError, StokerError, WorkerUnavailableError
 from stoker_protocol.results import ModelInfo
 
@@ -60,7 +60,7 @@ class Task(Work[T]):
 class ModelTask(Task[T]):
     """Its model is settled when it starts, from what the client has reloaded by then."""
 
-    def __init__(self, line: Line, wishes: Wishes, *arguments: Any) -> None:
+    def __init__(self, line: Line, wishes: ClientState, *arguments: Any) -> None:
         super().__init__(line, *arguments)
         self._wishes = wishes
 
@@ -77,7 +77,7 @@ class Load(Task[Any]):
         self,
         line: Line,
         params: m.ReloadParams,
-        wishes: Wishes | None,
+        wishes: ClientState | None,
         timeout: float | None = None,
         on_progress: OnProgress | None = None,
     ) -> None:
@@ -85,15 +85,15 @@ class Load(Task[Any]):
         returns = list[ModelInfo] if isinstance(params.model_id, list) else ModelInfo
         super().__init__(line, m.Reload, params, returns, timeout, on_progress)
         self._wishes = wishes
-        self._attempt: Attempt | None = None
+        self._attempt: ReloadAttempt | None = None
 
     def on_start(self) -> None:
         if self._wishes:
-            self._attempt = self._wishes.defaults.begin(self.params.names)
+            self._attempt = self._wishes.reloads.begin(self.params.names)
 
     def end(self, error: StokerError | None = None) -> None:
         if self._wishes and self._attempt:
-            self._wishes.defaults.fail(self._attempt, error or AbortedError("It was cancelled"))
+            self._wishes.reloads.fail(self._attempt, error or AbortedError("It was cancelled"))
         super().end(error)
 
     def _note(self, answer: Any) -> None:
@@ -101,7 +101,7 @@ class Load(Task[Any]):
             infos = answer if isinstance(answer, list) else [answer]
             for (_, options), info in zip(self.params.models, infos, strict=True):
                 self._wishes.note_loaded(options, info)
-            self._wishes.defaults.succeed(self._attempt, infos)
+            self._wishes.reloads.succeed(self._attempt, infos)
 
 
 class Forward(ModelTask[int]):
@@ -109,9 +109,9 @@ class Forward(ModelTask[int]):
 
     def on_start(self) -> None:
         super().on_start()
-        self._memory = self._wishes.memory
-        self.params.position = len(self._memory.tokens)
-        self._whole = [*self._memory.tokens, *self.params.input_ids]
+        self._conversation = self._wishes.conversation
+        self.params.position = len(self._conversation.tokens)
+        self._whole = [*self._conversation.tokens, *self.params.input_ids]
 
     def on_throw(self, error: StokerError) -> None:
         if not isinstance(error, StateLostError):
@@ -125,11 +125,11 @@ class Forward(ModelTask[int]):
 
     def _end_if_reset(self) -> None:
         """Sent again, it would put the old sequence back in the worker."""
-        if self._memory is not self._wishes.memory:
+        if self._conversation is not self._wishes.conversation:
             self.end(AbortedError("`reset_chat` has cleared this call's sequence"))
 
     def _note(self, answer: int) -> None:
-        self._memory.tokens = self._whole
+        self._conversation.tokens = self._whole
 
 
 class Once(Task[T]):

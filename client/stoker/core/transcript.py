@@ -2,18 +2,18 @@
 
 import time
 
-from stoker_protocol.chunks import ChunkWriter, Piece
+from stoker_protocol.chunks import ChunkWriter
 from stoker_protocol.completions import Chunk, Timings, Usage
 from stoker_protocol.messages import Resume, ResumedChoice
 from stoker_protocol.requests import Body
-from stoker_protocol.results import Accepted
+from stoker_protocol.results import StreamInfo
 
 
 class Transcript:
     def __init__(self, body: Body) -> None:
         self.count = 0
         self._body = body
-        self._accepted: Accepted | None = None
+        self._accepted: StreamInfo | None = None
         self._choices: list[ResumedChoice] = []
         self._reasoning_tokens = 0
         self._final: Usage | None = None
@@ -30,7 +30,7 @@ class Transcript:
         completion = sum(len(each.tokens) for each in self._choices)
         return self._final or Usage.of(prompt, completion, self._reasoning_tokens)
 
-    def accept(self, accepted: Accepted) -> None:
+    def accept(self, accepted: StreamInfo) -> None:
         if self._accepted is None:
             self._accepted = accepted
             self._choices = [ResumedChoice([]) for _ in range(self._body.choice_count)]
@@ -61,15 +61,10 @@ class Transcript:
 
     def abort(self, stream_id: str, model: str | None) -> list[Chunk]:
         """Write the ending that the worker would have, had it been there to be interrupted."""
-        self.accept(Accepted(0, int(time.time()), "", 0, 0, model or ""))
+        self.accept(StreamInfo(0, int(time.time()), "", 0, 0, model or ""))
         assert self._accepted
-        pieces = [
-            Piece(index, first=not choice.tokens, finish_reason="abort")
-            for index, choice in enumerate(self._choices)
-            if not choice.finished
-        ]
         writer = ChunkWriter(stream_id, self._body, self._accepted.model_id, self._accepted.created)
-        return writer.write_last(pieces, self.usage)
+        return writer.write_aborted(self._choices, self.usage)
 
     def _time(self, timings: Timings) -> None:
         timings.e2e_latency_s = time.monotonic() - self._began

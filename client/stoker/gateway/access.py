@@ -10,11 +10,11 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from stoker.config import ApiKey, Http
+from stoker.config.file import ApiKey, HttpConfig
 from stoker.core.call import new_id
+from stoker.core.logs import log
 from stoker.gateway.adapter import HttpError
 from stoker.gateway.telemetry import Telemetry
-from stoker.logs import log
 from stoker_protocol.options import Priority
 
 _PUBLIC_PATHS = ("/health", "/ready")
@@ -78,7 +78,7 @@ class ApiKeys:
 class SitePolicy:
     """Blocks foreign web pages by their Origin header, and DNS rebinding by the Host header."""
 
-    def __init__(self, http: Http, *, exposed: bool) -> None:
+    def __init__(self, http: HttpConfig, *, exposed: bool) -> None:
         self._exposed = exposed
         self._origins = http.cors_origins
         own = [_host_of(http.address or ""), *([socket.gethostname()] if exposed else [])]

@@ -14,7 +14,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from stoker.config import Config
+from stoker.config.file import Config
 from stoker.gateway import openai
 from stoker.gateway.access import AccessMiddleware, ApiKeys, SitePolicy
 from stoker.gateway.adapter import Api, HttpError

@@ -17,13 +17,13 @@ from msgspec import Raw
 from msgspec.json import encode
 
 from stoker.core.call import Line
-from stoker.core.generation import Generation
+from stoker.core.generation import GenerationCall
 from stoker.core.tasks import Task
 from stoker_protocol.completions import (
-    Answer,
     ChatChoice,
     ChatLogprobs,
     Chunk,
+    CompletionBase,
     TextChoice,
     TextLogprobs,
 )
@@ -36,7 +36,7 @@ _ITEMS_PER_PIECE = 64
 # The structs that can hold long lists. Encoding them field by field is correct only because none
 # of them omits or renames a field.
 _CONTAINERS = (
-    Answer,
+    CompletionBase,
     ChatChoice,
     ChatLogprobs,
     TextChoice,
@@ -46,7 +46,7 @@ _CONTAINERS = (
 )
 
 
-class CompactGeneration(Generation):
+class CompactGeneration(GenerationCall):
     """A generation that keeps each token's logprobs as `Raw` JSON, instead of up to 43 objects."""
 
     def _take(self, chunks: list[Chunk]) -> None:

@@ -10,11 +10,11 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
-from stoker.config import Config
+from stoker.config.file import Config
 from stoker.core.call import Call, new_id
+from stoker.core.client_state import ClientState
 from stoker.core.connection import Connection
-from stoker.core.generation import Generation
-from stoker.core.wishes import Wishes
+from stoker.core.generation import GenerationCall
 from stoker.gateway.access import ApiKeys, Caller
 from stoker.gateway.adapter import Adapter, HttpError, StokerRequest
 from stoker.gateway.encoding import CompactEmbedding, CompactGeneration, encode_in_blocks
@@ -109,7 +109,7 @@ class RequestHandler:
             call = CompactEmbedding(connection, body, options)
         else:
             body.priority = body.priority or caller.priority
-            wishes = Wishes(options={body.model or "": options})
+            wishes = ClientState(options={body.model or "": options})
             gather = _GATHER_SECONDS_ALONE if self._open_requests == 1 else _GATHER_SECONDS_SHARED
             call = CompactGeneration(connection, body, wishes=wishes, gather_seconds=gather)
         # The worker schedules each API key as a separate client.
@@ -132,7 +132,9 @@ class Responder:
     @property
     def usage(self) -> Usage:
         call = self._call
-        return call.usage if isinstance(call, Generation) else Usage.of(self._embedded_tokens, 0)
+        return (
+            call.usage if isinstance(call, GenerationCall) else Usage.of(self._embedded_tokens, 0)
+        )
 
     async def attempt(
         self, make_call: Callable[[Connection], Call[Any]], connection: Connection
@@ -145,7 +147,7 @@ class Responder:
         connection.submit(call)
         self._call = call
         try:
-            if isinstance(call, Generation) and call.streamed:
+            if isinstance(call, GenerationCall) and call.streamed:
                 return await self._send_stream(call)
             result = await call.wait_async()
             self._embedded_tokens = result.usage.prompt_tokens
@@ -158,7 +160,7 @@ class Responder:
         while True:
             await anyio.sleep(_KEEP_ALIVE_SECONDS)
             call = self._call
-            streaming = isinstance(call, Generation) and call.streamed and call.under_way
+            streaming = isinstance(call, GenerationCall) and call.streamed and call.under_way
             if streaming and self._silent and (event := self.adapter.keep_alive()):
                 await self._send_events(event)
             self._silent = True
@@ -179,7 +181,7 @@ class Responder:
             await anyio.lowlevel.checkpoint()
         await self._send({"type": "http.response.body", "body": last})
 
-    async def _send_stream(self, generation: Generation) -> None:
+    async def _send_stream(self, generation: GenerationCall) -> None:
         last = False
         while not last:
             chunks: list[Chunk] = await generation.mailbox.aget_all()

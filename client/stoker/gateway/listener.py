@@ -8,7 +8,7 @@ import ipaddress
 import os
 import socket
 
-from stoker.config import Config
+from stoker.config.file import Config
 from stoker_protocol.errors import ConfigError
 
 BACKLOG = 2048

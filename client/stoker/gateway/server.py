@@ -14,14 +14,14 @@ import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from stoker.config import Config, Http
+from stoker.config.file import Config, HttpConfig
+from stoker.core.logs import log
 from stoker.gateway import openai
 from stoker.gateway.access import ApiKeys
 from stoker.gateway.adapter import HttpError
 from stoker.gateway.app import build_app
 from stoker.gateway.listener import BACKLOG, is_exposed
 from stoker.gateway.upstream import WorkerUpstream
-from stoker.logs import log
 from stoker_protocol.errors import WorkerUnavailableError
 from stoker_protocol.service import Notifier
 
@@ -195,7 +195,7 @@ class LimitedHttpProtocol(HttpToolsProtocol):
         self.transport.close()
 
 
-def uvicorn_config(app: ASGIApp, http: Http) -> uvicorn.Config:
+def uvicorn_config(app: ASGIApp, http: HttpConfig) -> uvicorn.Config:
     class ConfiguredProtocol(LimitedHttpProtocol):
         """Holds this server's limits, because uvicorn takes a protocol as a class."""
 

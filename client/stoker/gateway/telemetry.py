@@ -8,8 +8,8 @@ from collections import deque
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 from starlette.types import Scope
 
+from stoker.core.logs import log
 from stoker.gateway.adapter import HttpError
-from stoker.logs import log
 from stoker_protocol.completions import Usage
 from stoker_protocol.results import Status
 

@@ -10,11 +10,11 @@ from functools import partial
 
 import anyio
 
+from stoker.core.call_factory import CallFactory
 from stoker.core.connection import Connection
-from stoker.core.desk import Desk
+from stoker.core.logs import log
 from stoker.core.tasks import Load
 from stoker.gateway.adapter import StokerRequest
-from stoker.logs import log
 from stoker_protocol.errors import (
     ModelNotFoundError,
     StokerError,
@@ -159,7 +159,7 @@ class WorkerUpstream(Upstream):
             self._back_off(error)
 
     async def _refresh_catalogue(self) -> Status:
-        status = await Desk(self.connection).ask(GetStatus, Status, None).wait_async()
+        status = await CallFactory(self.connection).ask(GetStatus, Status, None).wait_async()
         removed = {each.model_id for each in self._worker_models or ()} - set(status.catalogue)
         if any(each.on_the_wire[0] in removed for each in self._own_models):
             # Wait before loading them again: `stoker serve` is about to call `set_models`.
@@ -207,6 +207,6 @@ def ids_only(models: list[CatalogueEntry]) -> list[CatalogueEntry]:
 async def fetch_status(connection: Connection) -> Status | None:
     """Return the worker's status, or None if it does not answer within a second."""
     try:
-        return await Desk(connection).ask(GetStatus, Status, _STATUS_TIMEOUT).wait_async()
+        return await CallFactory(connection).ask(GetStatus, Status, _STATUS_TIMEOUT).wait_async()
     except StokerError:
         return None

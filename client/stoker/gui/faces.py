@@ -4,13 +4,13 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Generic, TypeVar, Unpack
 
+from stoker.api.keywords import ConversationKeywords, Messages, ModelName, ReloadKeywords
 from stoker.conversation.faces import Content, Conversation
+from stoker.core.logs import log
 from stoker.gui import work
+from stoker.gui.background_task import ENDINGS, BackgroundTask
 from stoker.gui.batcher import Event
-from stoker.gui.chore import ENDINGS, Chore
 from stoker.gui.relay import Relay
-from stoker.keywords import ConversationKeywords, Messages, ModelName, ReloadKeywords
-from stoker.logs import log
 from stoker_protocol.errors import AbortedError
 
 Hooks = Mapping[str, Callable[..., object]]
@@ -25,7 +25,7 @@ class ChatKeywords(ConversationKeywords, total=False):
 
 
 class JobFace:
-    _chore: Chore
+    _chore: BackgroundTask
 
     def stop(self) -> None:
         """An answer that has begun finishes with "abort". Other work fails with `AbortedError`."""
@@ -90,9 +90,9 @@ class BridgeFace(Generic[J]):
         task = partial(work.run, function, arguments, rest, [*hooks])
         return self._start(task, hooks, in_line=False)
 
-    def _start(self, task: Callable[[Chore], object], hooks: Hooks, *, in_line: bool) -> J:
+    def _start(self, task: Callable[[BackgroundTask], object], hooks: Hooks, *, in_line: bool) -> J:
         job = self._new_job()
-        job._chore = Chore(task)
+        job._chore = BackgroundTask(task)
         self._relay.start(job._chore, partial(job._hear, hooks), in_line=in_line)
         return job
 

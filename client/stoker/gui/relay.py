@@ -8,9 +8,9 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 
-from stoker.client import Client
+from stoker.api.client import Client
+from stoker.gui.background_task import ENDINGS, BackgroundTask
 from stoker.gui.batcher import Event
-from stoker.gui.chore import ENDINGS, Chore
 
 _BUSY_MILLISECONDS = 8
 _IDLE_MILLISECONDS = 100
@@ -25,10 +25,10 @@ class Relay:
         self.client = client
         self._announce = announce
         self._wake_in = wake_in
-        self._listeners: dict[Chore, Listener] = {}
-        self._line: deque[Chore] = deque()
+        self._listeners: dict[BackgroundTask, Listener] = {}
+        self._line: deque[BackgroundTask] = deque()
         self._notices: deque[Event] = deque()
-        self._in_slots: set[Chore] = set()
+        self._in_slots: set[BackgroundTask] = set()
         self.closed = False
         self._subscriptions = [
             client.on_worker_lost(partial(self._notices.append, Event("worker_lost"))),
@@ -36,7 +36,7 @@ class Relay:
         ]
         wake_in(_IDLE_MILLISECONDS)
 
-    def start(self, chore: Chore, listener: Listener, *, in_line: bool) -> None:
+    def start(self, chore: BackgroundTask, listener: Listener, *, in_line: bool) -> None:
         if self.closed:
             return
         if not self._listeners:
@@ -74,7 +74,7 @@ class Relay:
         if self._line and not self._line[0].launched:
             self._line[0].launch()
 
-    def _deliver_one(self, chore: Chore) -> bool:
+    def _deliver_one(self, chore: BackgroundTask) -> bool:
         listener = self._listeners.get(chore)
         # A slot that runs the event loop must not be overtaken by its own job's next event.
         if listener is None or chore in self._in_slots:

@@ -4,19 +4,21 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from stoker.client import Client
+from stoker.api.client import Client
+from stoker.api.keywords import Messages, ModelName
+from stoker.api.streams import Stream
 from stoker.conversation.faces import Content, Conversation
 from stoker.core.cancellation import CancelScope
+from stoker.gui.background_task import BackgroundTask
 from stoker.gui.batcher import Batcher
-from stoker.gui.chore import Chore
-from stoker.keywords import Messages, ModelName
-from stoker.streams import Stream
-from stoker_protocol.chunks import Fold
+from stoker_protocol.chunks import ChunkAccumulator
 from stoker_protocol.completions import ChatCompletionChunk
 from stoker_protocol.errors import InvalidRequestError
 
 
-def load(client: Client, model: ModelName, options: dict[str, Any], chore: Chore) -> object:
+def load(
+    client: Client, model: ModelName, options: dict[str, Any], chore: BackgroundTask
+) -> object:
     _refuse_reserved(options)
     timeout = options.pop("timeout", None)
     # `client.reload` gives no way to stop one load alone.
@@ -31,12 +33,12 @@ def chat(
     history: Messages | Conversation,
     content: Content | None,
     keywords: dict[str, Any],
-    chore: Chore,
+    chore: BackgroundTask,
 ) -> object:
     _refuse_reserved(keywords)
     chore.batcher = Batcher(keywords.pop("batch_tokens"), keywords.pop("batch_seconds"))
     keywords["on_progress"] = partial(chore.post, "progress")
-    fold, answer = Fold(), None
+    fold, answer = ChunkAccumulator(), None
     with _open_stream(client, history, content, keywords) as stream:
         chore.stops_with(stream.interrupt)
         chore.makes_way = True
@@ -51,7 +53,7 @@ def run(
     arguments: tuple[object, ...],
     keywords: dict[str, Any],
     hooks: list[str],
-    chore: Chore,
+    chore: BackgroundTask,
 ) -> object:
     scope = CancelScope()
 

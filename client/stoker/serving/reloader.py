@@ -3,8 +3,8 @@
 import signal
 from collections.abc import Callable, Collection
 
-from stoker.config import Config
-from stoker.logs import log
+from stoker.config.file import Config
+from stoker.core.logs import log
 from stoker_protocol.errors import ConfigError, StokerError
 from stoker_protocol.settings import NO_MODEL_LEFT, changed_settings
 

@@ -10,19 +10,18 @@ from queue import Empty, SimpleQueue
 import msgspec
 import zmq
 
-from stoker import places
-from stoker.config import Config
+from stoker.config import paths
+from stoker.config.file import Config
 from stoker.core.connection import Connection
+from stoker.core.logs import log, start_logging, to_stderr
 from stoker.gateway.listener import check_listener, open_listener
-from stoker.logs import log, start_logging, to_stderr
 from stoker.serving.reloader import ConfigReloader
 from stoker.supervision.ownership import owning
 from stoker.supervision.process import worker_command
 from stoker.supervision.supervisor import Supervisor
-from stoker_protocol.endpoints import check_endpoint
 from stoker_protocol.errors import AbortedError, ConfigError
 from stoker_protocol.service import Notifier
-from stoker_protocol.settings import CANNOT_START, Address, WorkerSettings
+from stoker_protocol.settings import CANNOT_START, Address, WorkerSettings, check_endpoint
 
 
 class Service:
@@ -75,7 +74,7 @@ class Service:
         from stoker.gateway.server import GatewayServer
         from stoker.gateway.upstream import WorkerUpstream, ids_only
 
-        address = Address(places.dialled(self._settings.endpoint))
+        address = Address(paths.dialled(self._settings.endpoint))
         if secret := self._settings.secret_key:
             server_key = zmq.curve_public(secret.encode()).decode()
             address = Address(address.endpoint, server_key, self._gateway_keys[1])
@@ -160,7 +159,7 @@ def check_config(config: Config) -> None:
 
 def _worker_settings(config: Config) -> WorkerSettings:
     """Check the service's addresses, and return the settings for its worker."""
-    settings = config.for_worker(config.endpoint, places.find_home(), supervised=True)
+    settings = config.for_worker(config.endpoint, paths.find_home(), supervised=True)
     check_endpoint(settings)
     if config.endpoint.startswith("tcp://") and config.endpoint.endswith((":*", ":0")):
         raise ConfigError(f"Cannot serve at {config.endpoint}: each new worker needs the same port")

@@ -7,8 +7,8 @@ import threading
 
 import msgspec
 
-from stoker.config import Supervision
-from stoker.logs import to_stderr
+from stoker.config.file import SupervisorConfig
+from stoker.core.logs import to_stderr
 from stoker.supervision.ownership import owning
 from stoker.supervision.supervisor import Supervisor
 from stoker_protocol.settings import WorkerSettings
@@ -17,7 +17,7 @@ from stoker_protocol.settings import WorkerSettings
 def main() -> int:
     """Its orders come on standard input. It writes a line once it has tried for the endpoint."""
     orders = sys.stdin.buffer.read()
-    settings, policy = msgspec.json.decode(orders, type=tuple[WorkerSettings, Supervision])
+    settings, policy = msgspec.json.decode(orders, type=tuple[WorkerSettings, SupervisorConfig])
     stopping = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stopping.set())
     with owning(settings.endpoint) as owned:

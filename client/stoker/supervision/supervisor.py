@@ -11,7 +11,7 @@ from contextlib import suppress
 
 import msgspec
 
-from stoker.config import Supervision
+from stoker.config.file import SupervisorConfig
 from stoker.supervision.process import WorkerProcess
 from stoker_protocol.errors import WorkerUnavailableError
 from stoker_protocol.service import LogFormatter
@@ -27,7 +27,7 @@ _STOPPED_FROM_OUTSIDE = (0, *_KILLS)
 
 
 class Backoff:
-    def __init__(self, policy: Supervision) -> None:
+    def __init__(self, policy: SupervisorConfig) -> None:
         self._policy = policy
         self._restarts: deque[float] = deque()
 
@@ -45,7 +45,7 @@ class Supervisor:
     def __init__(
         self,
         settings: WorkerSettings,
-        policy: Supervision,
+        policy: SupervisorConfig,
         write_log: Callable[[str], object],
         on_give_up: Callable[[WorkerUnavailableError], object] = lambda _: None,
         on_change: Callable[[], object] = lambda: None,
@@ -149,7 +149,7 @@ class Supervisor:
             self._time_to_start = self._policy.hang_seconds
 
     def _note_crash(self, reason: str) -> None:
-        """Tell the next worker, which tells the clients. See `stoker_engine.exit_log`."""
+        """Tell the next worker, which tells the clients. See `stoker_engine.server.exit_log`."""
         with suppress(OSError), self._settings.exit_log.open("r+b") as file:
             file.seek(0, os.SEEK_END)
             file.write(reason.encode())

@@ -85,8 +85,8 @@ class Context:
         self.max_batch = native.llama_n_batch(handle)
         # A purely recurrent model keeps nothing per token, so it never runs out of cells.
         self.cells = native.llama_n_ctx(handle) if self.cell_bytes else 2**62
-        self.rewinds = not weights.recurrent and not weights.window
-        self.undoes_a_step = not weights.recurrent
+        self.can_truncate = not weights.recurrent and not weights.window
+        self.can_roll_back = not weights.recurrent
         self.version = f"{llama_cpp.__version__} {native.llama_version().decode()}"
 
     def decode(

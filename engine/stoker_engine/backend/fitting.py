@@ -6,7 +6,7 @@ from contextlib import closing
 from stoker_engine.backend.context import Context
 from stoker_engine.backend.devices import find_gpus
 from stoker_engine.backend.weights import Weights
-from stoker_engine.host import available_memory
+from stoker_engine.runtime.host import available_memory
 from stoker_protocol.errors import ModelLoadError
 
 DEFAULT_CONTEXT = 32_768

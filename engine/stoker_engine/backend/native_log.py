@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from llama_cpp import llama_cpp as native
 
-from stoker_engine.logs import TRACE, log
+from stoker_engine.runtime.logs import TRACE, log
 
 _GGML_ERROR = 4
 # llama.cpp warns of much that is routine, and its errors reach the caller as typed ones.

@@ -19,8 +19,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker_engine.logs import log
-from stoker_engine.private_file import write_private
+from stoker_engine.runtime.logs import log
+from stoker_protocol.files import write_private
 
 State = NDArray[np.uint8]
 
@@ -36,7 +36,7 @@ _BURST_BYTES, _BYTES_PER_SECOND = 8 * 2**30, 8 * 2**20
 
 
 @dataclass(frozen=True, eq=False)
-class Entry:
+class DiskEntry:
     path: Path
     key: bytes
     tokens: NDArray[np.int32]
@@ -63,12 +63,12 @@ class DiskCache:
         self._folder = folder
         self._max_bytes = max_bytes
         self._thread = ThreadPoolExecutor(1, "disk")
-        self._unwritten: dict[Entry, int] = {}
+        self._unwritten: dict[DiskEntry, int] = {}
         self._allowance, self._allowed_at = float(_BURST_BYTES), time.monotonic()
         self._entries = {path: entry for path in folder.glob("*.state") if (entry := _peek(path))}
         self._thread.submit(self._trim, 0)
 
-    def find(self, key: bytes, tokens: list[int]) -> tuple[int, Entry | None]:
+    def find(self, key: bytes, tokens: list[int]) -> tuple[int, DiskEntry | None]:
         """The entry that holds the longest prefix of these tokens, with that prefix's length."""
         wanted = np.array(tokens, np.int32)
         found = [(each.usable_for(key, wanted), each) for each in list(self._entries.values())]
@@ -84,12 +84,12 @@ class DiskCache:
     def write(self, key: bytes, tokens: list[int], shortest: int, state: State) -> None:
         array = np.array(tokens, np.int32)
         name = hashlib.sha256(key + array.tobytes()).hexdigest()[:32]
-        entry = Entry(self._folder / f"{name}.state", key, array, shortest)
+        entry = DiskEntry(self._folder / f"{name}.state", key, array, shortest)
         self._allowance -= len(state)
         self._entries[entry.path], self._unwritten[entry] = entry, len(state)
         self._thread.submit(self._write, entry, state)
 
-    def read(self, entry: Entry, then: Callable[[State | None], object]) -> None:
+    def read(self, entry: DiskEntry, then: Callable[[State | None], object]) -> None:
         self._thread.submit(self._read, entry).add_done_callback(
             lambda done: then(None if done.exception() else done.result())
         )
@@ -99,7 +99,7 @@ class DiskCache:
 
     # The rest runs on the disk thread.
 
-    def _write(self, entry: Entry, state: State) -> None:
+    def _write(self, entry: DiskEntry, state: State) -> None:
         head = entry.head
         size = len(head) + len(state) + _CHECKSUM.size
         try:
@@ -120,7 +120,7 @@ class DiskCache:
         finally:
             del self._unwritten[entry]
 
-    def _read(self, entry: Entry) -> State | None:
+    def _read(self, entry: DiskEntry) -> State | None:
         head, end = entry.head, -_CHECKSUM.size
         with suppress(OSError):
             data = np.fromfile(entry.path, np.uint8)
@@ -149,9 +149,9 @@ class DiskCache:
             path.unlink()
 
 
-def _peek(path: Path) -> Entry | None:
+def _peek(path: Path) -> DiskEntry | None:
     with suppress(OSError, struct.error, ValueError), path.open("rb") as file:
         magic, key, count, shortest = _HEADER.unpack(file.read(_HEADER.size))
         if magic == _MAGIC and 4 * count < path.stat().st_size:
-            return Entry(path, key, np.frombuffer(file.read(4 * count), np.int32), shortest)
+            return DiskEntry(path, key, np.frombuffer(file.read(4 * count), np.int32), shortest)
     return None

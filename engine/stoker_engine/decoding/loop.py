@@ -13,16 +13,16 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, Protocol
 
-from stoker_engine.baton import Baton
-from stoker_engine.decoding.archivist import Archivist, DiskHit
 from stoker_engine.decoding.disk_cache import DiskCache
+from stoker_engine.decoding.kv_offloader import DiskHit, KVOffloader
 from stoker_engine.decoding.step import Step
-from stoker_engine.logs import log
-from stoker_engine.model import Loaded, Model
+from stoker_engine.models.model import GenerativeModel, LoadedModel
 from stoker_engine.output.generation import Generation
 from stoker_engine.output.sampler import Floats
+from stoker_engine.runtime.compute_lock import ComputeLock
+from stoker_engine.runtime.logs import log
 from stoker_engine.scheduling.sequence import Sequence, Slice
-from stoker_protocol.chunks import Piece
+from stoker_protocol.chunks import ChoiceDelta
 from stoker_protocol.completions import Chunk
 from stoker_protocol.errors import InternalError, StokerError
 from stoker_protocol.results import Counters, QueueStatus, Stage
@@ -91,7 +91,7 @@ class _Job:
     in_prefill: bool = True
 
 
-_Sampled = dict[_Job, list[Piece] | StokerError]
+_Sampled = dict[_Job, list[ChoiceDelta] | StokerError]
 
 
 class DecodeLoop:
@@ -101,15 +101,15 @@ class DecodeLoop:
         """`post` runs a function on the event loop."""
         self._post = post
         self._commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
-        self._archivist = disk and Archivist(disk, self._commands.put)
+        self._offloader = disk and KVOffloader(disk, self._commands.put)
         self._no_yield_until = 0.0
         self._jobs: dict[Listener, _Job] = {}
         self._job_of: dict[Sequence, _Job] = {}
-        self._models: list[Model] = []
+        self._models: list[GenerativeModel] = []
         self._isolated: object | None = None
         self._outputs: deque[StepOutput] = deque()
         self._thread = threading.Thread(target=self._run, name="decode", daemon=True)
-        self.baton = Baton(self._abort_long_step)
+        self.compute_lock = ComputeLock(self._abort_long_step)
         self.counters = Counters()
         self.step: Step | None = None
         """The step that is running now."""
@@ -120,7 +120,7 @@ class DecodeLoop:
     def prepare(self, generation: Generation) -> Prepared:
         """Search the disk cache on the caller's thread, as that takes time for each token."""
         sequences = generation.distinct_sequences
-        hits = self._archivist.search(generation.model, sequences) if self._archivist else []
+        hits = self._offloader.search(generation.model, sequences) if self._offloader else []
         return Prepared(generation, hits)
 
     def submit(self, prepared: Prepared, listener: Listener, credit: float) -> None:
@@ -144,7 +144,7 @@ class DecodeLoop:
         """Pause every generation but this listener's. None lets them all run again."""
         self._commands.put(partial(self._isolate, listener))
 
-    def retire(self, model: Loaded, then: Command) -> None:
+    def retire(self, model: LoadedModel, then: Command) -> None:
         """Free a model, and then call `then` on the event loop."""
         self._commands.put(partial(self._retire, model, then))
 
@@ -180,22 +180,22 @@ class DecodeLoop:
         while True:
             self._commands.get()()
             if self._next_model():
-                with self.baton:
+                with self.compute_lock:
                     was_idle = True
                     while model := self._next_model():
-                        model.share_cores(rested=was_idle)
+                        model.share_cores(was_idle=was_idle)
                         self._step(model)
                         self.step, was_idle = None, False
                         self._models.remove(model)  # Models take turns.
                         self._models.append(model)
-                        self.baton.offer()
+                        self.compute_lock.offer()
 
-    def _next_model(self) -> Model | None:
+    def _next_model(self) -> GenerativeModel | None:
         while not self._commands.empty():
             self._commands.get()()
         return next((each for each in self._models if each.scheduler.busy), None)
 
-    def _step(self, model: Model) -> None:
+    def _step(self, model: GenerativeModel) -> None:
         if (step := self._schedule(model)) is None:
             return
         step.propose_drafts()
@@ -208,20 +208,20 @@ class DecodeLoop:
         self.counters.model_seconds += step.model_seconds
         self.counters.step_seconds += time.monotonic() - step.began
 
-    def _schedule(self, model: Model) -> Step | None:
+    def _schedule(self, model: GenerativeModel) -> Step | None:
         preemptions = model.scheduler.preemptions
         others_busy = any(each.scheduler.busy for each in self._models if each is not model)
         self.step = step = Step(
             model,
-            others_wait=self.baton.wanted or others_busy,
+            others_wait=self.compute_lock.wanted or others_busy,
             may_yield=time.monotonic() >= self._no_yield_until,
-            on_progress=self.baton.note_progress,
+            on_progress=self.compute_lock.note_progress,
         )
         self.counters.steps += 1
         self.counters.preemptions += model.scheduler.preemptions - preemptions
         # Work that arrived during scheduling could not see this step, and so could not abort it.
         # Schedule again, so that it does not wait behind a long step.
-        missed_work = self.baton.wanted or not self._commands.empty()
+        missed_work = self.compute_lock.wanted or not self._commands.empty()
         return None if step.is_long and missed_work else step
 
     def _decode(self, step: Step) -> list[list[Floats]] | None:
@@ -250,7 +250,9 @@ class DecodeLoop:
                     sampled[job] = InternalError(f"The generation failed: {type(cause).__name__}")
         return sampled
 
-    def _sample_slice(self, generation: Generation, part: Slice, rows: list[Floats]) -> list[Piece]:
+    def _sample_slice(
+        self, generation: Generation, part: Slice, rows: list[Floats]
+    ) -> list[ChoiceDelta]:
         sequence = part.sequence
         if part.scored:
             generation.score_prompt(part, rows[: part.scored])
@@ -303,7 +305,7 @@ class DecodeLoop:
                 self._post(self.deliver)
 
     def _save_prefixes(self, step: Step) -> None:
-        if not self._archivist:
+        if not self._offloader:
             return
         for part in step.slices:
             sequence, slot = part.sequence, part.slot
@@ -313,7 +315,7 @@ class DecodeLoop:
             )
             branch_point = ended_or_began or len(slot.tokens) in sequence.checkpoints
             if branch_point or part.samples:
-                self._archivist.keep(step.model, sequence, slot, landmark=branch_point)
+                self._offloader.keep(step.model, sequence, slot, landmark=branch_point)
 
     def _spend_credit(self, job: _Job, chunks: list[Chunk]) -> list[Chunk]:
         job.credit -= len(chunks)
@@ -354,10 +356,10 @@ class DecodeLoop:
             self._models.append(generation.model)
         if generation.done:  # It was resumed with nothing left to send but its usage.
             return self._abort(job.listener)
-        if self._archivist:
+        if self._offloader:
             on_read = partial(self._on_disk_read, job.listener)
             for hit in disk_hits:
-                job.disk_reads += self._archivist.recall(generation.model, hit, on_read)
+                job.disk_reads += self._offloader.recall(generation.model, hit, on_read)
         self._pause_or_run(job)
 
     def _on_disk_read(self, listener: Listener) -> None:
@@ -380,10 +382,10 @@ class DecodeLoop:
         for job in self._jobs.values():
             self._pause_or_run(job)
 
-    def _retire(self, model: Loaded, then: Command) -> None:
+    def _retire(self, model: LoadedModel, then: Command) -> None:
         self._models = [each for each in self._models if each is not model]
-        if self._archivist:
-            self._archivist.forget(model)
+        if self._offloader:
+            self._offloader.forget(model)
 
         def close() -> None:
             model.close()

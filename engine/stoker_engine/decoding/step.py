@@ -6,8 +6,8 @@ from collections.abc import Callable, Container
 from stoker_engine.backend.abort import AbortSignal
 from stoker_engine.backend.context import Feed, Logits
 from stoker_engine.backend.patches import Patches
-from stoker_engine.model import Model
-from stoker_engine.scheduling.pace import whole_tiles
+from stoker_engine.models.model import GenerativeModel
+from stoker_engine.scheduling.cost_model import round_down_to_tiles
 from stoker_engine.scheduling.sequence import BACKGROUND, Sequence, Slice
 
 # How many seconds a step that holds prompt tokens may take.
@@ -24,7 +24,7 @@ class Step:
 
     def __init__(
         self,
-        model: Model,
+        model: GenerativeModel,
         *,
         others_wait: bool,
         may_yield: bool,
@@ -37,11 +37,11 @@ class Step:
         self._others_wait = others_wait
         self._may_yield = may_yield and context.interruptible
         self._has_long_budget = False
-        self.slices = slices = model.scheduler.plan(self._budget, model.pace.seats)
+        self.slices = slices = model.scheduler.plan(self._budget, model.cost_model.seats)
         self._tokens = sum(each.size for each in slices)
         self._depth = sum(each.size * len(each.slot.tokens) for each in slices) // self._tokens
         self._rank = min(each.sequence.rank for each in slices)
-        expected = model.pace.expected_seconds(self._tokens, self._depth)
+        expected = model.cost_model.expected_seconds(self._tokens, self._depth)
 
         # An image's tokens can share one position, so a part of an image cannot be rolled back.
         has_image = any(each.tokens[0] < 0 for each in slices)
@@ -74,7 +74,7 @@ class Step:
         logits = self.model.context.decode(feeds, self._signal)
         self.model_seconds = time.perf_counter() - began
         if logits is not None and not any(each.draft for each in self.slices):
-            self.model.pace.record(self._tokens, self._depth, self.model_seconds)
+            self.model.cost_model.record(self._tokens, self._depth, self.model_seconds)
         return logits
 
     def yield_to(self, rank: int) -> None:
@@ -94,17 +94,19 @@ class Step:
             self._signal.set()
 
     def _budget(self, depth: int, streams: int) -> int:
-        context, pace = self.model.context, self.model.pace
+        context, cost_model = self.model.context, self.model.cost_model
         if streams or self._others_wait:
-            tokens = pace.tokens_in(_SECONDS_BESIDE_STREAMS, depth)
+            tokens = cost_model.tokens_in(_SECONDS_BESIDE_STREAMS, depth)
         elif self._may_yield:
             # Large slices are more efficient, so a prompt that is alone gets them.
             self._has_long_budget = True
-            tokens = pace.tokens_in(_SECONDS_IF_ABORTABLE, depth, stretch=_STRETCH_ALONE)
+            tokens = cost_model.tokens_in(_SECONDS_IF_ABORTABLE, depth, stretch=_STRETCH_ALONE)
             # Deep in a prompt, most of the work is attention, which a CPU computes in tiles. Each
             # thread pays in full for a tile that it shares, and a small slice shares most tiles.
-            deep = whole_tiles(depth // _DEPTH_PER_TOKEN)
-            tokens = max(tokens, min(deep, pace.tokens_in(_SECONDS_IF_ABORTABLE_AND_DEEP, depth)))
+            deep = round_down_to_tiles(depth // _DEPTH_PER_TOKEN)
+            tokens = max(
+                tokens, min(deep, cost_model.tokens_in(_SECONDS_IF_ABORTABLE_AND_DEEP, depth))
+            )
         else:
-            tokens = pace.tokens_in(_SECONDS_ALONE, depth, stretch=_STRETCH_ALONE)
+            tokens = cost_model.tokens_in(_SECONDS_ALONE, depth, stretch=_STRETCH_ALONE)
         return min(tokens, context.max_batch - streams)

@@ -5,13 +5,13 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from stoker_engine.dialect.families import Tags
-from stoker_engine.dialect.notation import any_of, literal, pattern
-from stoker_engine.dialect.toolbox import KEY, Toolbox
-from stoker_engine.dialect.values import TaggedValue
 from stoker_engine.grammar.schemas import constraints, enforceable, normalised, standing_alone
 from stoker_engine.grammar.sources import MAX_BYTES, Source, arguments_grammar, check_size
 from stoker_engine.grammar.strings import string_patterns
+from stoker_engine.parsing.families import Tags
+from stoker_engine.parsing.notation import any_of, literal, pattern
+from stoker_engine.parsing.toolbox import KEY, Toolbox
+from stoker_engine.parsing.values import TaggedValue
 from stoker_protocol.errors import InvalidRequestError
 from stoker_protocol.formats import Function, Schema
 

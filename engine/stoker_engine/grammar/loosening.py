@@ -9,7 +9,6 @@ from typing import Any
 
 import msgspec
 
-from stoker_engine.dialect.values import options_of
 from stoker_engine.grammar.calls import MOST_TRACKED, entangled
 from stoker_engine.grammar.schemas import (
     CHILDREN,
@@ -21,6 +20,7 @@ from stoker_engine.grammar.schemas import (
     target_of,
 )
 from stoker_engine.grammar.sources import MAX_BYTES
+from stoker_engine.parsing.values import options_of
 from stoker_protocol.errors import InvalidRequestError
 from stoker_protocol.formats import Schema
 

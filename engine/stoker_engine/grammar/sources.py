@@ -8,7 +8,6 @@ from typing import Any, assert_never
 
 import msgspec
 
-from stoker_engine.dialect.notation import any_of
 from stoker_engine.grammar.schemas import (
     CHILDREN,
     NAMED_CHILDREN,
@@ -18,6 +17,7 @@ from stoker_engine.grammar.schemas import (
     normalised,
     standing_alone,
 )
+from stoker_engine.parsing.notation import any_of
 from stoker_protocol import formats
 from stoker_protocol.codec import check_shape
 from stoker_protocol.errors import InvalidRequestError

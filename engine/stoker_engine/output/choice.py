@@ -3,14 +3,14 @@
 import copy
 import io
 
-from stoker_engine.dialect.parser import Stage
-from stoker_engine.dialect.scanner import Parsed
 from stoker_engine.output.guide import Guide
 from stoker_engine.output.logprobs import log_softmax, report
 from stoker_engine.output.parts import Parts
 from stoker_engine.output.rules import Rules
 from stoker_engine.output.sampler import Floats, Sampler
-from stoker_protocol.chunks import Piece
+from stoker_engine.parsing.parser import Stage
+from stoker_engine.parsing.scanner import Parsed
+from stoker_protocol.chunks import ChoiceDelta
 from stoker_protocol.completions import FinishReason, Part
 from stoker_protocol.plugins import LogitProcessor
 from stoker_protocol.requests import Body
@@ -46,7 +46,7 @@ class Choice:
         self.reasoning_tokens = 0
         self.finish_reason: FinishReason | None = None
 
-    def advance(self, logits: Floats) -> Piece:
+    def advance(self, logits: Floats) -> ChoiceDelta:
         if self._alternatives is None:
             return self.accept(self._pick(logits))
         logprobs = log_softmax(logits)
@@ -54,9 +54,9 @@ class Choice:
         piece.logprob = report(logprobs, token, self._alternatives, self._rules.vocabulary)
         return piece
 
-    def fast_forward(self) -> list[Piece]:
+    def fast_forward(self) -> list[ChoiceDelta]:
         """Take the tokens that are forced, unless their logprobs are wanted."""
-        pieces: list[Piece] = []
+        pieces: list[ChoiceDelta] = []
         forced: list[int] = []
         while self._guide and self._alternatives is None and not self.finish_reason:
             if len(pieces) == self._most_forced:
@@ -66,7 +66,7 @@ class Choice:
             pieces.append(self.accept(forced.pop(0)))
         return pieces
 
-    def accept(self, token: int) -> Piece:
+    def accept(self, token: int) -> ChoiceDelta:
         """Take a token, whether it was just sampled, is forced or is being replayed."""
         self._sampler.accept(token)
         for processor in self._processors:
@@ -76,7 +76,7 @@ class Choice:
         parsed = self._parser.feed(data)
         if self._guide and not ends:
             self._guide.accept(token, parsed)
-        piece = Piece(self.index, self.generated == 1, offset=self._content.tell())
+        piece = ChoiceDelta(self.index, self.generated == 1, offset=self._content.tell())
         ending = ends or self.generated >= self.limit
         self._parts.write(piece, parsed, ending=ending, whole=ends)
         self._content.write(piece.text)
@@ -86,9 +86,9 @@ class Choice:
             piece.finish_reason = self.finish_reason = self._why_it_ended(ends)
         return piece
 
-    def abort(self) -> Piece:
+    def abort(self) -> ChoiceDelta:
         self.finish_reason = "abort"
-        piece = Piece(self.index, self.generated == 0, finish_reason="abort")
+        piece = ChoiceDelta(self.index, self.generated == 0, finish_reason="abort")
         self._parts.write(piece, Parsed(), ending=True)
         return piece
 

@@ -8,15 +8,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from stoker_engine.backend.patches import Patches
-from stoker_engine.model import Model
+from stoker_engine.models.model import GenerativeModel
 from stoker_engine.output.choice import Choice
 from stoker_engine.output.echo import PromptEcho, check_size
 from stoker_engine.output.rules import Rules, rules_for
 from stoker_engine.output.sampler import Floats
-from stoker_engine.prompt.prompter import Prompt
-from stoker_engine.scheduling.lookup import Lookup
+from stoker_engine.prompt.builder import Prompt
+from stoker_engine.scheduling.ngram_proposer import NgramProposer
 from stoker_engine.scheduling.sequence import RANKS, Sequence, Slice
-from stoker_protocol.chunks import ChunkWriter, Piece
+from stoker_protocol.chunks import ChoiceDelta, ChunkWriter
 from stoker_protocol.completions import Chunk, Timings, Usage
 from stoker_protocol.errors import InvalidRequestError
 from stoker_protocol.messages import ResumedChoice
@@ -25,7 +25,7 @@ from stoker_protocol.requests import Body, CompletionRequest
 
 
 @dataclass(frozen=True, kw_only=True)
-class Order:
+class GenerationSpec:
     """What is settled about a generation before its model is at hand."""
 
     body: Body
@@ -42,10 +42,12 @@ class Order:
 
 
 class Generation:
-    def __init__(self, order: Order, model: Model, context_size: int) -> None:
+    def __init__(self, order: GenerationSpec, model: GenerativeModel, context_size: int) -> None:
         body = order.body
         model.vocabulary.check(body.logit_bias or (), "logit_bias")
-        prompts = list(model.prompter.build(body, order.created, context_size, order.cache_scope))
+        prompts = list(
+            model.prompt_builder.build(body, order.created, context_size, order.cache_scope)
+        )
         rules = rules_for(body, model, prompts[0].ending)
         self.model = model
         self.tiles = prompts[0].tiles
@@ -95,10 +97,12 @@ class Generation:
             list(prompt.tokens),
             order.client,
             self.rank,
-            () if self.model.context.rewinds else checkpoints,
+            () if self.model.context.can_truncate else checkpoints,
             order.cache_scope,
             max_length=len(prompt.tokens) + choice.limit,
-            lookup=Lookup() if order.speculate and self.model.context.undoes_a_step else None,
+            proposer=NgramProposer()
+            if order.speculate and self.model.context.can_roll_back
+            else None,
             tiles={span: tile.causal for span, tile in prompt.tiles.items()},
         )
         self.choices[sequence] = choice
@@ -149,7 +153,9 @@ class Generation:
     def score_prompt(self, part: Slice, rows: list[Floats]) -> None:
         self._echoes[part.sequence].score(part.end - len(part.tokens), rows)
 
-    def advance(self, sequence: Sequence, rows: list[Floats], draft: list[int]) -> list[Piece]:
+    def advance(
+        self, sequence: Sequence, rows: list[Floats], draft: list[int]
+    ) -> list[ChoiceDelta]:
         """Sample a token, and one more for each guess in `draft` that turns out right.
 
         Then take those that a grammar forces, which the next step reads all at once.
@@ -157,7 +163,9 @@ class Generation:
         choice, pieces = self.choices[sequence], []
         if self._order.body.only_echoes:
             choice.finish_reason = "length"
-            return self._with_echo(sequence, [Piece(choice.index, True, finish_reason="length")])
+            return self._with_echo(
+                sequence, [ChoiceDelta(choice.index, True, finish_reason="length")]
+            )
         for logits, guess in zip(rows, [*draft, None], strict=True):
             pieces.append(piece := choice.advance(logits))
             if piece.finish_reason or (piece.token and piece.token.id) != guess:
@@ -169,7 +177,7 @@ class Generation:
         self._sampled += len(pieces)
         return self._with_echo(sequence, pieces) if self._echoes else pieces
 
-    def _with_echo(self, sequence: Sequence, pieces: list[Piece]) -> list[Piece]:
+    def _with_echo(self, sequence: Sequence, pieces: list[ChoiceDelta]) -> list[ChoiceDelta]:
         echo = self._echoes[sequence].echo
         for piece in pieces:
             piece.offset += len(echo.text)
@@ -179,7 +187,7 @@ class Generation:
     def abort(self) -> list[Chunk]:
         return self.write([self.choices[sequence].abort() for sequence in self.unfinished])
 
-    def write(self, pieces: list[Piece]) -> list[Chunk]:
+    def write(self, pieces: list[ChoiceDelta]) -> list[Chunk]:
         if self.done:
             return self._order.writer.write_last(pieces, self.usage())
         return [self._order.writer.write(piece) for piece in pieces]

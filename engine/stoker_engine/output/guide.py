@@ -11,12 +11,12 @@ from itertools import count
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker_engine.dialect.parser import Parser, Stage
-from stoker_engine.dialect.scanner import Parsed
 from stoker_engine.grammar.compiler import Grammar
 from stoker_engine.grammar.matcher import Matcher, stuck
 from stoker_engine.output.rules import Rules
 from stoker_engine.output.sampler import Floats
+from stoker_engine.parsing.parser import Parser, Stage
+from stoker_engine.parsing.scanner import Parsed
 
 
 class Guide:

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from stoker_engine.dialect.parser import Parser
-from stoker_engine.dialect.scanner import Parsed
 from stoker_engine.output.text import TextStream
-from stoker_protocol.chunks import CallPiece, Piece
+from stoker_engine.parsing.parser import Parser
+from stoker_engine.parsing.scanner import Parsed
+from stoker_protocol.chunks import CallDelta, ChoiceDelta
 from stoker_protocol.completions import ChunkToken, Part
 
 
@@ -22,7 +22,9 @@ class Parts:
         """Whether the content has come to a stop string."""
         return self._content.stopped
 
-    def write(self, piece: Piece, parsed: Parsed, *, ending: bool, whole: bool = False) -> None:
+    def write(
+        self, piece: ChoiceDelta, parsed: Parsed, *, ending: bool, whole: bool = False
+    ) -> None:
         """An ending that is not `whole` cuts the answer off, and leaves out half a character."""
         if ending:
             self._parser.finish(parsed, whole=whole)
@@ -42,6 +44,6 @@ class Parts:
         data, self._withheld = self._withheld.lstrip() + data, b""
         return ChunkToken(token, self._own.feed(data), part)
 
-    def _call(self, name: str | None, arguments: bytes) -> CallPiece:
+    def _call(self, name: str | None, arguments: bytes) -> CallDelta:
         self.calls += name is not None
-        return CallPiece(self.calls - 1, name, self._arguments.feed(arguments))
+        return CallDelta(self.calls - 1, name, self._arguments.feed(arguments))

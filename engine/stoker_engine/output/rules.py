@@ -5,17 +5,17 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from stoker_engine.backend.vocabulary import Vocabulary
-from stoker_engine.dialect.families import HERMES, THINK, ReasoningSyntax
-from stoker_engine.dialect.parser import Parser, Stage
-from stoker_engine.dialect.toolbox import Toolbox
 from stoker_engine.grammar.alphabet import Alphabet
 from stoker_engine.grammar.calls import arguments_schema, calls_source
 from stoker_engine.grammar.compiler import Grammar, compiles
 from stoker_engine.grammar.loosening import loosened, types_only
 from stoker_engine.grammar.sources import Source, format_source
-from stoker_engine.model import Model
+from stoker_engine.models.model import GenerativeModel
 from stoker_engine.output.sampler import Bias
-from stoker_engine.prompt.habits import Habits
+from stoker_engine.parsing.families import HERMES, THINK, ReasoningSyntax
+from stoker_engine.parsing.parser import Parser, Stage
+from stoker_engine.parsing.toolbox import Toolbox
+from stoker_engine.prompt.capabilities import TemplateCapabilities
 from stoker_protocol.errors import InvalidRequestError
 from stoker_protocol.formats import Schema
 from stoker_protocol.requests import Body, ChatCompletionRequest
@@ -46,7 +46,7 @@ class Rules:
         return bool(self.format or self.calls or self.banned_texts or limited)
 
 
-def rules_for(body: Body, model: Model, prompt_ending: str) -> Rules:
+def rules_for(body: Body, model: GenerativeModel, prompt_ending: str) -> Rules:
     vocabulary = model.vocabulary
     banned = [*vocabulary.suppressed, *(vocabulary.ends if body.ignore_eos else ())]
     bias = Bias(body.logit_bias or {}, banned)
@@ -64,16 +64,18 @@ def rules_for(body: Body, model: Model, prompt_ending: str) -> Rules:
     return rules
 
 
-def _chat_rules(body: ChatCompletionRequest, model: Model, prompt_ending: str, bias: Bias) -> Rules:
-    habits, formatted = model.prompter.habits, body.response_format is not None
+def _chat_rules(
+    body: ChatCompletionRequest, model: GenerativeModel, prompt_ending: str, bias: Bias
+) -> Rules:
+    capabilities, formatted = model.prompt_builder.capabilities, body.response_format is not None
     # Any model may think aloud, but only one that is known to may do so ahead of a grammar.
-    reasoning = habits.reasoning or (None if formatted or body.must_call else THINK)
-    markers = habits.reasoning.markers if habits.reasoning else []
-    markers += (habits.calls or HERMES).markers if body.callable_functions else []
+    reasoning = capabilities.reasoning or (None if formatted or body.must_call else THINK)
+    markers = capabilities.reasoning.markers if capabilities.reasoning else []
+    markers += (capabilities.calls or HERMES).markers if body.callable_functions else []
     alphabet = model.grammars.alphabet(*markers)
     toolbox, calls = _calls(body, model, alphabet) if body.callable_functions else (None, None)
     stage = _first_stage(reasoning, prompt_ending)
-    gap = habits.reasoning is not None and stage is not Stage.ANSWERING
+    gap = capabilities.reasoning is not None and stage is not Stage.ANSWERING
     return Rules(
         model.vocabulary,
         alphabet,
@@ -83,21 +85,21 @@ def _chat_rules(body: ChatCompletionRequest, model: Model, prompt_ending: str, b
         calls=calls,
         must_call=body.must_call,
         max_reasoning_tokens=body.max_reasoning_tokens,
-        banned_texts=_banned_texts(body, habits, model.vocabulary),
+        banned_texts=_banned_texts(body, capabilities, model.vocabulary),
     )
 
 
 def _calls(
-    body: ChatCompletionRequest, model: Model, alphabet: Alphabet
+    body: ChatCompletionRequest, model: GenerativeModel, alphabet: Alphabet
 ) -> tuple[Toolbox, Grammar]:
-    habits, tools = model.prompter.habits, enumerate(body.tools)
-    syntax = habits.calls or HERMES
+    capabilities, tools = model.prompt_builder.capabilities, enumerate(body.tools)
+    syntax = capabilities.calls or HERMES
     places = {tool.function.name: f"tools[{at}].function.parameters" for at, tool in tools}
     several = body.parallel_tool_calls and isinstance(body.tool_choice, str)
 
     def written(schemas: dict[str, Schema]) -> tuple[Toolbox, Source]:
-        toolbox = Toolbox(syntax, schemas, several=several, python_types=habits.python_types)
-        return toolbox, calls_source(toolbox, places, escapes_unicode=habits.escapes_unicode)
+        toolbox = Toolbox(syntax, schemas, several=several, python_types=capabilities.python_types)
+        return toolbox, calls_source(toolbox, places, escapes_unicode=capabilities.escapes_unicode)
 
     for schemas in _ever_looser(body, places, tagged=syntax.tags is not None):
         with suppress(InvalidRequestError):
@@ -122,13 +124,13 @@ def _ever_looser(
 
 
 def _banned_texts(
-    body: ChatCompletionRequest, habits: Habits, vocabulary: Vocabulary
+    body: ChatCompletionRequest, capabilities: TemplateCapabilities, vocabulary: Vocabulary
 ) -> tuple[bytes, ...]:
     """A model that has neither learnt a call's marker nor been shown it may write it as text."""
     if body.tool_choice != "none":
         return ()
-    triggers = (habits.calls or HERMES).triggers
-    knows_calls = habits.calls or any(message.tool_calls for message in body.messages)
+    triggers = (capabilities.calls or HERMES).triggers
+    knows_calls = capabilities.calls or any(message.tool_calls for message in body.messages)
     return tuple(each.encode() for each in triggers if knows_calls or each in vocabulary.specials)
 
 

@@ -11,21 +11,21 @@ from typing import Any
 
 import numpy as np
 
-from stoker_engine.jobs import ThreadQuota
-from stoker_engine.logs import log
 from stoker_engine.output.sampler import Floats
 from stoker_engine.plugins import captions
+from stoker_engine.runtime.jobs import ThreadQuota
+from stoker_engine.runtime.logs import log
 from stoker_protocol.errors import ConfigError, InvalidRequestError, PluginError, StokerError
-from stoker_protocol.names import canonical_name
+from stoker_protocol.model_names import canonical_name
 from stoker_protocol.plugins import Engine, LogitProcessor
-from stoker_protocol.settings import Plugin
+from stoker_protocol.settings import PluginSpec
 
 Factory = Callable[[], LogitProcessor]
 
 
 class Plugins:
     def __init__(
-        self, plugins: list[Plugin], aliases_of: Callable[[str], Container[str]] = lambda _: ()
+        self, plugins: list[PluginSpec], aliases_of: Callable[[str], Container[str]] = lambda _: ()
     ) -> None:
         self._aliases_of = aliases_of
         self._handlers: dict[str, Callable[[Any], object]] = {}
@@ -64,7 +64,7 @@ class Plugins:
             if model is None or model in names or canonical_name(model) in aliases
         ]
 
-    def _load(self, plugin: Plugin) -> None:
+    def _load(self, plugin: PluginSpec) -> None:
         if plugin.folder and plugin.folder not in sys.path:
             sys.path.append(plugin.folder)
         try:

@@ -5,13 +5,13 @@ from typing import NamedTuple
 from stoker_engine.backend.devices import find_gpus
 from stoker_engine.backend.fitting import cells_for, natural_size, whole_pages
 from stoker_engine.backend.weights import shape_of
-from stoker_engine.host import available_memory
-from stoker_engine.model import projector_bytes
-from stoker_engine.pool.entry import Entry
+from stoker_engine.models.model import projector_bytes
+from stoker_engine.pool.entry import PoolEntry
+from stoker_engine.runtime.host import available_memory
 from stoker_engine.store.files import ModelFiles
 from stoker_protocol.errors import ModelLoadError
 from stoker_protocol.options import ChatOptions
-from stoker_protocol.settings import Pooling
+from stoker_protocol.settings import PoolSettings
 
 _SHARE = 0.9  # The rest is for compute buffers.
 _ROUNDING = 2**16  # llama.cpp gives a buffer's size in hundredths of a MiB.
@@ -32,7 +32,7 @@ class Need(NamedTuple):
 
 
 class Budget:
-    def __init__(self, settings: Pooling) -> None:
+    def __init__(self, settings: PoolSettings) -> None:
         on_gpus, on_host = sum(gpu.free_bytes for gpu in find_gpus()), available_memory()
         self._most_models = settings.max_models or 2**31
         self.bytes = settings.max_bytes or int(_SHARE * (on_gpus or on_host))
@@ -43,14 +43,14 @@ class Budget:
         """Whether a model that is alone can do without being measured, which slows a restart."""
         return sum(path.stat().st_size for path in files.paths) + 2**30 < self.bytes // 2
 
-    def plan(self, name: str, need: Need, entries: list[Entry]) -> tuple[list[Entry], int]:
+    def plan(self, name: str, need: Need, entries: list[PoolEntry]) -> tuple[list[PoolEntry], int]:
         """The models that must leave for a new one, and the bytes that it then may take."""
         allowance = self._allowance(name, need, entries)
         victims = self._victims(min(need.most, allowance), entries)
         staying = (each for each in entries if not each.pinned and each not in victims)
         return victims, allowance - sum(each.model.memory_bytes for each in staying)
 
-    def _allowance(self, name: str, need: Need, entries: list[Entry]) -> int:
+    def _allowance(self, name: str, need: Need, entries: list[PoolEntry]) -> int:
         """The bytes that a model gets, once all that can leave for it have."""
         pinned = [each for each in entries if each.pinned]
         taken = sum(each.model.memory_bytes for each in pinned)
@@ -67,7 +67,7 @@ class Budget:
             )
         return limit - taken
 
-    def _victims(self, size: int, entries: list[Entry]) -> list[Entry]:
+    def _victims(self, size: int, entries: list[PoolEntry]) -> list[PoolEntry]:
         """Those that must leave for a model of this size: the idle first, the oldest first."""
         staying, leaving = [*entries], []
         for entry in sorted(entries, key=lambda each: (each.users > 0, each.used_at)):

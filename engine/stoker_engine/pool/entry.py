@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from stoker_engine.jobs import ThreadQuota
-from stoker_engine.model import Loaded
+from stoker_engine.models.model import LoadedModel
+from stoker_engine.runtime.jobs import ThreadQuota
 from stoker_engine.store.files import ModelFiles
-from stoker_protocol.names import canonical_name
+from stoker_protocol.model_names import canonical_name
 from stoker_protocol.options import ChatOptions, ModelType
 from stoker_protocol.results import ModelInfo
 
@@ -16,7 +16,7 @@ _MOST_SOURCES = 256
 
 
 @dataclass(frozen=True)
-class Composition:
+class EngineSpec:
     """The engine that rewrites a request before its model answers."""
 
     engine: str
@@ -25,7 +25,7 @@ class Composition:
 
 
 @dataclass(frozen=True)
-class Wanted:
+class ModelSpec:
     """A model as a client asked for it, with any catalogue entry applied."""
 
     name: str
@@ -35,7 +35,7 @@ class Wanted:
     """For a remote client these are the operator's: it must not cause a second, larger copy."""
     type: ModelType | None = None
     integrity: str | None = None
-    composition: Composition | None = None
+    engine_spec: EngineSpec | None = None
     aliases: tuple[str, ...] = ()
     """The catalogue ids that led from `name` to `source`."""
     remote: bool = False
@@ -49,9 +49,9 @@ class Wanted:
 
 
 @dataclass(eq=False)
-class Entry:
-    model: Loaded
-    wanted: Wanted
+class PoolEntry:
+    model: LoadedModel
+    spec: ModelSpec
     """The request that it is listed under."""
     files: ModelFiles
     """The model's files as they were last looked up, with their present names and times."""
@@ -75,11 +75,11 @@ class Entry:
 
     @property
     def name(self) -> str:
-        return self.wanted.name
+        return self.spec.name
 
     def describe(self) -> ModelInfo:
         info = self.model.describe(self.name)
-        info.stored_id = None if self.wanted.remote else self.files.id
+        info.stored_id = None if self.spec.remote else self.files.id
         return info
 
     def is_called(self, source: str) -> bool:

@@ -13,15 +13,14 @@ import msgspec
 
 from stoker_engine.backend.weights import Weights
 from stoker_engine.decoding.loop import DecodeLoop
-from stoker_engine.embedder import Embedder
-from stoker_engine.jobs import Job, Jobs, on_new_thread
-from stoker_engine.logs import log
-from stoker_engine.model import LOAD_OPTIONS, Loaded, Model
+from stoker_engine.models.embedding import EmbeddingModel
+from stoker_engine.models.model import LOAD_OPTIONS, GenerativeModel, LoadedModel
 from stoker_engine.pool.budget import Budget, Need
-from stoker_engine.pool.entry import Entry, Wanted
+from stoker_engine.pool.entry import ModelSpec, PoolEntry
 from stoker_engine.pool.turns import Claim
+from stoker_engine.runtime.jobs import ProgressCallback, SharedJob, SharedJobs, run_on_new_thread
+from stoker_engine.runtime.logs import log
 from stoker_engine.store.files import ModelFiles
-from stoker_engine.store.report import Report
 from stoker_engine.store.store import Store
 from stoker_protocol.errors import (
     AbortedError,
@@ -44,9 +43,9 @@ class ModelPool:
         self.budget = Budget(settings.pool)
         self._decode_loop = decode_loop
         self._settings = settings
-        self._entries: list[Entry] = []
-        self._fetches: Jobs[ModelFiles] = Jobs()
-        self._loads: Jobs[None] = Jobs()
+        self._entries: list[PoolEntry] = []
+        self._fetches: SharedJobs[ModelFiles] = SharedJobs()
+        self._loads: SharedJobs[None] = SharedJobs()
         self._freeing: set[asyncio.Event] = set()
         # Each load sizes its context to the memory that the last one left.
         self._loading = anyio.Lock()
@@ -64,15 +63,15 @@ class ModelPool:
         found = (each.files.aliases for each in list(self._entries) if each.is_called(source))
         return next(found, frozenset())
 
-    def relabel(self, retired: set[str], offered: list[Wanted]) -> None:
+    def relabel(self, retired: set[str], offered: list[ModelSpec]) -> None:
         """List each model under the operator's present id for it, and none under a retired id."""
         for entry in self._entries:
             own = [each for each in offered if self._find(entry.files, each) is entry]
             own = [each for each in own if each.source in entry.sources]
             if own and entry.name not in (each.name for each in own):
-                entry.wanted = own[0]
-            elif not own and entry.name in retired and not entry.wanted.remote:
-                entry.wanted = replace(entry.wanted, name=entry.files.id)
+                entry.spec = own[0]
+            elif not own and entry.name in retired and not entry.spec.remote:
+                entry.spec = replace(entry.spec, name=entry.files.id)
 
     def could_hold(self, need: Need) -> bool:
         """Whether a model would fit, once those that are not pinned had left."""
@@ -82,61 +81,63 @@ class ModelPool:
             return False
         return True
 
-    async def fetch(self, wanted: Wanted, report: Report, *, look_again: bool) -> ModelFiles:
+    async def fetch(
+        self, spec: ModelSpec, report: ProgressCallback, *, look_again: bool
+    ) -> ModelFiles:
         """Find, download or import the files. `look_again` notices that a loaded file changed."""
-        known = [entry for entry in self._entries if wanted.source in entry.sources]
-        if known and not look_again and not wanted.integrity:
+        known = [entry for entry in self._entries if spec.source in entry.sources]
+        if known and not look_again and not spec.integrity:
             files = known[-1].files
             # Another copy would be read from the files as they are now.
-            if self._find(files, wanted) and not files.were_edited_in_place():
+            if self._find(files, spec) and not files.were_edited_in_place():
                 return files
 
-        async def work(job: Job[ModelFiles]) -> ModelFiles:
-            fetch = partial(self.store.fetch, wanted.source, job.report, wanted.integrity)
-            return await on_new_thread(fetch)
+        async def work(job: SharedJob[ModelFiles]) -> ModelFiles:
+            fetch = partial(self.store.fetch, spec.source, job.report, spec.integrity)
+            return await run_on_new_thread(fetch)
 
-        key = (wanted.source, wanted.integrity)
-        quota = None if self._fetches.find(key) else wanted.threads
+        key = (spec.source, spec.integrity)
+        quota = None if self._fetches.find(key) else spec.threads
         async with quota.slot() if quota else nullcontext():
             return await self._fetches.share(key, work, report)
 
     @asynccontextmanager
     async def use(
         self,
-        wanted: Wanted,
+        spec: ModelSpec,
         files: ModelFiles,
         owner: object,
-        report: Report,
+        report: ProgressCallback,
         *,
         reloading: bool = False,
         let_go: Callable[[], object] = lambda: None,
-    ) -> AsyncIterator[Loaded]:
+    ) -> AsyncIterator[LoadedModel]:
         """Hold a model that satisfies the options, loading one if there is none.
 
         When `reloading`, one that is there already is reported as if it had been loaded.
         """
-        options, announce = wanted.load_options, reloading
-        key = (files, wanted.type, repr([getattr(options, name) for name in LOAD_OPTIONS]))
-        while (entry := self._find(files, wanted)) is None or entry.closed_by:
+        options, announce = spec.load_options, reloading
+        key = (files, spec.type, repr([getattr(options, name) for name in LOAD_OPTIONS]))
+        while (entry := self._find(files, spec)) is None or entry.closed_by:
             if entry:
                 report("queue", 0, 1)
                 await anyio.sleep(_LOOK_EVERY / 2)
             else:
-                await self._loads.share(key, partial(self._load, wanted, files, owner), report)
+                await self._loads.share(key, partial(self._load, spec, files, owner), report)
                 announce = True
-        _check(entry.model, wanted)
+        _check(entry.model, spec)
         if announce:
             entry.dismissed = False
             report("load", _LOAD_STEPS, _LOAD_STEPS)
-            for warning in entry.model.describe(wanted.name, wanted.options).warnings:
-                log.warning("%s: %s", wanted.name, warning)
+            for warning in entry.model.describe(spec.name, spec.options).warnings:
+                log.warning("%s: %s", spec.name, warning)
         for other in self._entries:
-            if other.files != files and wanted.source in other.sources:
-                other.sources.remove(wanted.source)
+            if other.files != files and spec.source in other.sources:
+                other.sources.remove(spec.source)
                 if announce and not other.sources:  # As when a link points to a new model.
                     entry.owners = other.owners | entry.owners
                     other.owners, other.unwanted = {}, True
-        entry.note_source(wanted.source, files)
+        entry.note_source(spec.source, files)
         # Only a reload takes back a pin or a time to live.
         entry.owners[owner] = with_defaults(options, None if reloading else entry.owners.get(owner))
         entry.yielders.add(let_go)
@@ -197,15 +198,17 @@ class ModelPool:
             if time.monotonic() - entry.used_at > lifetime:
                 self._retire(entry)
 
-    def _find(self, files: ModelFiles, wanted: Wanted) -> Entry | None:
+    def _find(self, files: ModelFiles, spec: ModelSpec) -> PoolEntry | None:
         for entry in reversed(self._entries):
             model = entry.model
-            in_role = model.only_embeds or (model.type == "embedding") == wanted.embeds
-            if model.files == files and in_role and model.satisfies(wanted.load_options):
+            in_role = model.only_embeds or (model.type == "embedding") == spec.embeds
+            if model.files == files and in_role and model.satisfies(spec.load_options):
                 return entry
         return None
 
-    async def _load(self, wanted: Wanted, files: ModelFiles, owner: object, job: Job[None]) -> None:
+    async def _load(
+        self, spec: ModelSpec, files: ModelFiles, owner: object, job: SharedJob[None]
+    ) -> None:
         """The wait for room is outside the lock, so that it holds up no model that fits."""
         need: Need | None = None
         with closing(Claim(owner)) as claim:
@@ -213,32 +216,36 @@ class ModelPool:
                 if self._loading.locked():
                     job.report("queue", 0, 1)
                 async with self._loading:
-                    if self._find(files, wanted):
+                    if self._find(files, spec):
                         return
                     if self._entries or not self.budget.is_ample_for(files):
-                        need = need or await on_new_thread(
-                            partial(Need.of, files, wanted.load_options)
+                        need = need or await run_on_new_thread(
+                            partial(Need.of, files, spec.load_options)
                         )
-                    victims, room = self.budget.plan(wanted.name, need or Need(0, 0), self._entries)
+                    victims, room = self.budget.plan(spec.name, need or Need(0, 0), self._entries)
                     if claim.press(victims):
                         job.report("load", 0, _LOAD_STEPS)
                         await self._remove(victims)
-                        return await self._add(wanted, files, room, job)
+                        return await self._add(spec, files, room, job)
                 job.report("queue", 0, 1)
                 await anyio.sleep(_LOOK_EVERY)
 
-    async def _add(self, wanted: Wanted, files: ModelFiles, room: int, job: Job[None]) -> None:
+    async def _add(
+        self, spec: ModelSpec, files: ModelFiles, room: int, job: SharedJob[None]
+    ) -> None:
         began = time.monotonic()
-        model = await on_new_thread(partial(self._open, wanted, files, room, job))
+        model = await run_on_new_thread(partial(self._open, spec, files, room, job))
         if job.abandoned:
-            return await on_new_thread(model.close)
-        self._entries.append(Entry(model, wanted, files, time.monotonic() - began, {wanted.source}))
+            return await run_on_new_thread(model.close)
+        self._entries.append(PoolEntry(model, spec, files, time.monotonic() - began, {spec.source}))
         self._decode_loop.counters.loads += 1
         self._collect()
-        info = model.describe(wanted.name)
-        log.info("Loaded %s on %s, context %d", wanted.name, info.device, info.context_size)
+        info = model.describe(spec.name)
+        log.info("Loaded %s on %s, context %d", spec.name, info.device, info.context_size)
 
-    def _open(self, wanted: Wanted, files: ModelFiles, room: int, job: Job[None]) -> Loaded:
+    def _open(
+        self, spec: ModelSpec, files: ModelFiles, room: int, job: SharedJob[None]
+    ) -> LoadedModel:
         def keep_going(done: float) -> bool:
             try:
                 job.report("load", int(done * (_LOAD_STEPS - 1)), _LOAD_STEPS)
@@ -249,28 +256,28 @@ class ModelPool:
         threads = self._settings.threads
         with ExitStack() as on_failure:
             weights = on_failure.enter_context(
-                closing(Weights(files.paths, wanted.load_options, keep_going))
+                closing(Weights(files.paths, spec.load_options, keep_going))
             )
-            fetch_again = partial(self.store.fetch, wanted.source, job.report, wanted.integrity)
+            fetch_again = partial(self.store.fetch, spec.source, job.report, spec.integrity)
             if not files.are_unchanged() and fetch_again() != files:
-                raise ModelLoadError(f"{wanted.name} changed while it was being loaded. Try again.")
-            embeds = weights.embeds or wanted.embeds
+                raise ModelLoadError(f"{spec.name} changed while it was being loaded. Try again.")
+            embeds = weights.embeds or spec.embeds
             model = (
-                Embedder(files, weights, threads)
+                EmbeddingModel(files, weights, threads)
                 if embeds
-                else Model(files, weights, threads, room)
+                else GenerativeModel(files, weights, threads, room)
             )
             on_failure.pop_all()
         return model
 
-    async def _remove(self, entries: list[Entry]) -> None:
+    async def _remove(self, entries: list[PoolEntry]) -> None:
         """Return once their memory is free, and that of any that left before."""
         for entry in entries:
             self._retire(entry)
         for freed in list(self._freeing):
             await freed.wait()
 
-    def _retire(self, entry: Entry) -> None:
+    def _retire(self, entry: PoolEntry) -> None:
         def on_freed() -> None:
             self._freeing.remove(freed)
             freed.set()
@@ -290,7 +297,7 @@ class ModelPool:
                     heir.sources |= entry.sources
                 self._retire(entry)
 
-    def _heir(self, entry: Entry) -> Entry | None:
+    def _heir(self, entry: PoolEntry) -> PoolEntry | None:
         """A later load of the same path that makes this one needless."""
         old = entry.model
         for later in self._entries[self._entries.index(entry) + 1 :]:
@@ -301,11 +308,11 @@ class ModelPool:
         return None
 
 
-def _check(model: Loaded, wanted: Wanted) -> None:
-    if not model.satisfies(wanted.options):
+def _check(model: LoadedModel, spec: ModelSpec) -> None:
+    if not model.satisfies(spec.options):
         raise AccessDeniedError(
-            f"Only the operator may change how {wanted.name} is loaded. Its context is"
+            f"Only the operator may change how {spec.name} is loaded. Its context is"
             f" {model.context_size} tokens."
         )
-    if wanted.type not in (None, model.type) and (wanted.type, model.type) != ("LLM", "VLM"):
-        raise ModelLoadError(f"{wanted.name} has the `model_type` {model.type}, not {wanted.type}")
+    if spec.type not in (None, model.type) and (spec.type, model.type) != ("LLM", "VLM"):
+        raise ModelLoadError(f"{spec.name} has the `model_type` {model.type}, not {spec.type}")

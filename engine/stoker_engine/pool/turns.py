@@ -2,7 +2,7 @@
 
 import time
 
-from stoker_engine.pool.entry import Entry
+from stoker_engine.pool.entry import PoolEntry
 
 _SHORTEST_TURN = 2.0
 _LOADS_IN_A_TURN = 5
@@ -15,11 +15,11 @@ class Claim:
 
     def __init__(self, owner: object) -> None:
         self._owner = owner
-        self._closed: list[Entry] = []
+        self._closed: list[PoolEntry] = []
         self._patience = _FIRST_PATIENCE
         self._pressed_at = time.monotonic()
 
-    def press(self, victims: list[Entry]) -> bool:
+    def press(self, victims: list[PoolEntry]) -> bool:
         """Whether they can all leave now. Those whose turn is over take no new requests."""
         now = time.monotonic()
         self.close()
@@ -38,10 +38,10 @@ class Claim:
         for entry in self._closed:
             entry.closed_by.discard(self)
 
-    def _is_done(self, entry: Entry, now: float) -> bool:
+    def _is_done(self, entry: PoolEntry, now: float) -> bool:
         resting = now - entry.used_at > _LINGER
         return resting or entry in self._closed or entry.last_user is self._owner
 
 
-def _had_its_turn(entry: Entry, now: float) -> bool:
+def _had_its_turn(entry: PoolEntry, now: float) -> bool:
     return now - entry.loaded_at > max(_SHORTEST_TURN, _LOADS_IN_A_TURN * entry.load_seconds)

@@ -7,8 +7,8 @@ from contextlib import suppress
 from typing import Any
 
 from stoker_engine.grammar.schemas import check_json
+from stoker_engine.prompt.capabilities import TemplateCapabilities
 from stoker_engine.prompt.generic_tools import with_generic_tools
-from stoker_engine.prompt.habits import Habits
 from stoker_engine.prompt.markers import IMAGE
 from stoker_engine.prompt.repairs import shaped_for
 from stoker_engine.prompt.reshaping import with_instructions_placed
@@ -26,19 +26,21 @@ _RESERVED = {"add_generation_prompt", "bos_token", "eos_token", "messages", "str
 _DEEPEST_ARGUMENTS = 64
 
 
-def render_chat(body: ChatCompletionRequest, created: int, habits: Habits, hide: Hide) -> str:
-    turns = with_instructions_placed(list(_turns(body.messages, habits, hide)), habits)
+def render_chat(
+    body: ChatCompletionRequest, created: int, capabilities: TemplateCapabilities, hide: Hide
+) -> str:
+    turns = with_instructions_placed(list(_turns(body.messages, capabilities, hide)), capabilities)
     tools = [] if body.tool_choice == "none" else _hidden(described(body.tools), hide)
     variables = _hidden(_variables(body), hide)
-    if habits.calls is None:
+    if capabilities.calls is None:
         turns, tools = with_generic_tools(turns, tools), []
     try:
-        turns = shaped_for(habits, turns, created, variables, has_tools=bool(tools))
+        turns = shaped_for(capabilities, turns, created, variables, has_tools=bool(tools))
         if not tools:
-            return habits.template.render(turns, created, **variables)
-        for shown in presentations(tools, habits):
+            return capabilities.template.render(turns, created, **variables)
+        for shown in presentations(tools, capabilities):
             try:
-                return habits.template.render(turns, created, **variables, tools=shown)
+                return capabilities.template.render(turns, created, **variables, tools=shown)
             except TemplateRefusedError as cause:
                 refusal = cause
         raise refusal
@@ -47,11 +49,13 @@ def render_chat(body: ChatCompletionRequest, created: int, habits: Habits, hide:
         raise InvalidRequestError(message, param="messages") from None
 
 
-def _turns(messages: list[Message], habits: Habits, hide: Hide) -> Iterator[Turn]:
+def _turns(
+    messages: list[Message], capabilities: TemplateCapabilities, hide: Hide
+) -> Iterator[Turn]:
     called: dict[str, str] = {}
     for at, message in enumerate(messages):
         role = message.role
-        role = "system" if role == "developer" and not habits.knows_developer else role
+        role = "system" if role == "developer" and not capabilities.knows_developer else role
         turn: Turn = {"role": role, "content": _text(message, hide)}
         if message.name:
             turn["name"] = hide(message.name, False)
@@ -61,14 +65,18 @@ def _turns(messages: list[Message], habits: Habits, hide: Hide) -> Iterator[Turn
                 turn["thinking"] = turn["reasoning_content"]
         if message.tool_calls:
             called |= {call.id: call.function.name for call in message.tool_calls}
-            turn["tool_calls"] = _hidden([_call(each, habits) for each in message.tool_calls], hide)
+            turn["tool_calls"] = _hidden(
+                [_call(each, capabilities) for each in message.tool_calls], hide
+            )
         if (answered := message.tool_call_id) is not None:
             if answered not in called:
                 reason = (
                     f"No earlier assistant message has a tool call with the id {answered!r:.80}"
                 )
                 raise InvalidRequestError(reason, param=f"messages[{at}].tool_call_id")
-            turn |= _hidden({"tool_call_id": _id(answered, habits), "name": called[answered]}, hide)
+            turn |= _hidden(
+                {"tool_call_id": _id(answered, capabilities), "name": called[answered]}, hide
+            )
         yield turn
 
 
@@ -78,9 +86,9 @@ def _text(message: Message, hide: Hide) -> str:
     return "\n".join(texts).replace(f"\n{IMAGE}", IMAGE).replace(f"{IMAGE}\n", IMAGE)
 
 
-def _call(call: ToolCall, habits: Habits) -> Turn:
+def _call(call: ToolCall, capabilities: TemplateCapabilities) -> Turn:
     function = {"name": call.function.name, "arguments": _arguments(call.function.arguments)}
-    return {"id": _id(call.id, habits), "type": "function", "function": function}
+    return {"id": _id(call.id, capabilities), "type": "function", "function": function}
 
 
 def _arguments(text: str) -> dict[str, Any]:
@@ -95,9 +103,13 @@ def _arguments(text: str) -> dict[str, Any]:
     return {"invalid_arguments": text}
 
 
-def _id(given: str, habits: Habits) -> str:
+def _id(given: str, capabilities: TemplateCapabilities) -> str:
     """Mistral's templates refuse an id that is not nine letters and digits."""
-    if habits.calls and habits.needs_short_ids and not (len(given) == 9 and given.isalnum()):
+    if (
+        capabilities.calls
+        and capabilities.needs_short_ids
+        and not (len(given) == 9 and given.isalnum())
+    ):
         return hashlib.sha256(given.encode()).hexdigest()[:9]
     return given
 

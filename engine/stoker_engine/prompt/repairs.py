@@ -8,8 +8,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from stoker_engine.prompt.capabilities import PROBE_TOOL, TemplateCapabilities, as_parts
 from stoker_engine.prompt.generic_tools import with_generic_tools
-from stoker_engine.prompt.habits import PROBE_TOOL, Habits, as_parts
 from stoker_engine.prompt.reshaping import (
     INSTRUCTING,
     alternating,
@@ -41,27 +41,34 @@ _FIRST_FOR: dict[str, list[Repair]] = {
 
 
 def shaped_for(
-    habits: Habits, turns: list[Turn], created: int, variables: dict[str, Any], *, has_tools: bool
+    capabilities: TemplateCapabilities,
+    turns: list[Turn],
+    created: int,
+    variables: dict[str, Any],
+    *,
+    has_tools: bool,
 ) -> list[Turn]:
     """Raises what the template said of the chat as it was given, if no repair helps."""
     variables = variables | {"tools": [PROBE_TOOL]} if has_tools else variables
     chosen: set[Repair] = set()
     faults: list[Exception] = []
     while True:
-        shaped = _repaired(turns, chosen, habits)
+        shaped = _repaired(turns, chosen, capabilities)
         outline, labels = _outline(shaped)
         try:
-            rendered = habits.template.render(_finished(outline, habits), created, **variables)
+            rendered = capabilities.template.render(
+                _finished(outline, capabilities), created, **variables
+            )
         except TemplateRefusedError as refusal:
             faults.append(refusal)
-            remedies = [] if habits.takes_system else _FIRST_FOR[_SYSTEM]
+            remedies = [] if capabilities.takes_system else _FIRST_FOR[_SYSTEM]
         else:
             found = set(_LABEL.findall(rendered))
             missing = [what for label, what in labels.items() if label not in found]
             if has_tools and PROBE_TOOL["function"]["name"] not in rendered:
                 missing.append("the tools")
             if not missing:
-                return _finished(shaped, habits)
+                return _finished(shaped, capabilities)
             message = f"The model's chat template leaves out {missing[0]}"
             faults.append(InvalidRequestError(message, param="messages"))
             remedies = _FIRST_FOR.get(missing[0], [])
@@ -70,20 +77,22 @@ def shaped_for(
         chosen.add(untried[0])
 
 
-def _repaired(turns: list[Turn], chosen: set[Repair], habits: Habits) -> list[Turn]:
+def _repaired(
+    turns: list[Turn], chosen: set[Repair], capabilities: TemplateCapabilities
+) -> list[Turn]:
     for repair in _REPAIRS:
         turns = repair(turns) if repair in chosen else turns
     has_parallel_calls = any(len(turn.get("tool_calls", ())) > 1 for turn in turns)
-    if has_parallel_calls and not habits.takes_parallel_calls:
+    if has_parallel_calls and not capabilities.takes_parallel_calls:
         return [*one_call_each(turns)]
     return turns
 
 
-def _finished(turns: list[Turn], habits: Habits) -> list[Turn]:
-    if any(turn["role"] == "assistant" for turn in turns) and habits.needs_reasoning:
+def _finished(turns: list[Turn], capabilities: TemplateCapabilities) -> list[Turn]:
+    if any(turn["role"] == "assistant" for turn in turns) and capabilities.needs_reasoning:
         blank = {"reasoning_content": ""}
         turns = [blank | turn if turn["role"] == "assistant" else turn for turn in turns]
-    return [*map(as_parts, turns)] if habits.wants_parts else turns
+    return [*map(as_parts, turns)] if capabilities.wants_parts else turns
 
 
 def _outline(turns: list[Turn]) -> tuple[list[Turn], dict[str, str]]:

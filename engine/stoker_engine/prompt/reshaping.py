@@ -4,7 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from itertools import chain, groupby, takewhile
 
-from stoker_engine.prompt.habits import Habits
+from stoker_engine.prompt.capabilities import TemplateCapabilities
 from stoker_engine.prompt.template import Turn
 
 INSTRUCTING = ("system", "developer")
@@ -19,11 +19,11 @@ def with_system(turns: list[Turn], text: str, *, role: str) -> list[Turn]:
     return [{"role": role, "content": text}, *turns]
 
 
-def with_instructions_placed(turns: list[Turn], habits: Habits) -> list[Turn]:
+def with_instructions_placed(turns: list[Turn], capabilities: TemplateCapabilities) -> list[Turn]:
     """Those at the start become one. A later one joins the next user turn if it must."""
     leading = [*takewhile(lambda turn: turn["role"] in INSTRUCTING, turns)]
     rest = turns[len(leading) :]
-    if any(turn["role"] in INSTRUCTING for turn in rest) and not habits.takes_later_system:
+    if any(turn["role"] in INSTRUCTING for turn in rest) and not capabilities.takes_later_system:
         rest = with_instructions_from_user(rest)
     joined = "\n\n".join(each["content"] for each in leading)
     return [leading[0] | {"content": joined}, *rest] if leading else rest

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from stoker_engine.grammar.schemas import DEFINITIONS, check_json, constraints, normalised, resolved
-from stoker_engine.prompt.habits import Habits
+from stoker_engine.prompt.capabilities import TemplateCapabilities
 from stoker_engine.prompt.template import Turn
 from stoker_protocol.formats import Schema, Tool
 
@@ -24,14 +24,14 @@ def described(tools: list[Tool]) -> list[Turn]:
     ]
 
 
-def presentations(tools: list[Turn], habits: Habits) -> Iterator[list[Turn]]:
+def presentations(tools: list[Turn], capabilities: TemplateCapabilities) -> Iterator[list[Turn]]:
     """The tools in ever plainer forms, to try until the template takes one."""
     functions = [tool["function"] for tool in tools]
     shown = [
         # Some templates show nothing of a schema that lists no properties.
         tool
-        if f["parameters"]["properties"] and habits.shows_whole_schemas
-        else _spelled_out(f, habits)
+        if f["parameters"]["properties"] and capabilities.shows_whole_schemas
+        else _spelled_out(f, capabilities)
         for tool, f in zip(tools, functions, strict=True)
     ]
     yield shown
@@ -45,7 +45,7 @@ def _tool(name: str, description: str, parameters: Schema) -> Turn:
     return {"type": "function", "function": function}
 
 
-def _spelled_out(function: Turn, habits: Habits) -> Turn:
+def _spelled_out(function: Turn, capabilities: TemplateCapabilities) -> Turn:
     """Put into the descriptions what the template would leave out of a schema."""
     root = function["parameters"]
     whole = resolved({k: v for k, v in root.items() if (k, v) != ("properties", {})}, root)
@@ -56,7 +56,7 @@ def _spelled_out(function: Turn, habits: Habits) -> Turn:
     for key, schema in given.items():
         if room > 0 and (target := resolved(schema, root)) is not schema:
             schema, room = target, room - len(json.dumps(target))
-        if not _is_plain(rules := constraints(schema), habits):
+        if not _is_plain(rules := constraints(schema), capabilities):
             schema = schema | {"description": _noted(schema.get("description", ""), rules)}
         properties[key] = schema
     shown = {"type", "properties", "required"}
@@ -67,8 +67,8 @@ def _spelled_out(function: Turn, habits: Habits) -> Turn:
     return _tool(function["name"], description, whole | {"properties": properties})
 
 
-def _is_plain(rules: Schema, habits: Habits) -> bool:
-    if rules.get("type") == "string" and habits.shows_enums:
+def _is_plain(rules: Schema, capabilities: TemplateCapabilities) -> bool:
+    if rules.get("type") == "string" and capabilities.shows_enums:
         return rules.keys() <= {"type", "enum"}
     return rules.keys() <= {"type"}
 

@@ -2,16 +2,16 @@
 
 from collections import Counter
 
-from stoker_engine.scheduling.batcher import Batcher, Budget, with_drafts
-from stoker_engine.scheduling.cache import (
-    Match,
-    Memory,
+from stoker_engine.scheduling.batch_builder import BatchBuilder, TokenBudget, with_drafts
+from stoker_engine.scheduling.prefix_cache import (
+    KVCache,
     PrefixCache,
+    PrefixMatch,
     agree_at,
-    cells_of,
+    cells_used,
     common_prefix,
 )
-from stoker_engine.scheduling.sequence import Sequence, Slice, places
+from stoker_engine.scheduling.sequence import Sequence, Slice, client_queue_positions
 
 _HEADROOM = 32  # Cells kept for each running sequence to grow into, or admission would thrash.
 _WORTH_WAITING = 8  # Tokens that another's prefill must save a sequence, for it to wait.
@@ -22,11 +22,11 @@ _PROMOTED_AFTER = 512  # Steps of waiting behind a higher priority.
 
 
 class Scheduler:
-    def __init__(self, memory: Memory) -> None:
+    def __init__(self, memory: KVCache) -> None:
         self._memory = memory
-        self._batcher = Batcher()
+        self._batcher = BatchBuilder()
         # The other slots are for the cache, which needs more where it must keep checkpoints.
-        self._max_running = memory.slots * 2 // 3 if memory.rewinds else memory.slots // 2
+        self._max_running = memory.slots * 2 // 3 if memory.can_truncate else memory.slots // 2
         self._steps = 0
         self._changed = False
         self.cache = PrefixCache(memory)
@@ -53,7 +53,7 @@ class Scheduler:
         sequence.waits_for = None
         self._changed = True
 
-    def plan(self, budget: Budget, seats: int) -> list[Slice]:
+    def plan(self, budget: TokenBudget, seats: int) -> list[Slice]:
         """A token for each stream that has a seat, and a budget's worth of prompts."""
         self._steps += 1
         if self._steps % _PROMOTED_AFTER == 0:
@@ -83,7 +83,7 @@ class Scheduler:
             sequence, slot = part.sequence, part.slot
             sequence.served_at = self._steps
             self.cache.extend(slot, part.tokens)
-            if not self._memory.rewinds and not part.draft and part.end in sequence.stops:
+            if not self._memory.can_truncate and not part.draft and part.end in sequence.stops:
                 self.cache.checkpoint(slot)
             if len(part.tokens) > 1 or not part.samples:
                 self._changed = True  # Another sequence may be waiting for this prefix.
@@ -104,7 +104,9 @@ class Scheduler:
     def _admit(self) -> None:
         passed: list[Sequence] = []
         allowance = _TOKENS_ADMITTED_PER_STEP
-        place = places(sorted(self.waiting, key=lambda each: each.arrival), self.running)
+        place = client_queue_positions(
+            sorted(self.waiting, key=lambda each: each.arrival), self.running
+        )
         for sequence in sorted(place, key=lambda each: (each.rank, place[each])):
             if _still_waits(sequence):
                 continue
@@ -133,7 +135,7 @@ class Scheduler:
             if sequence.reused is None:
                 sequence.reused = sequence.computed
 
-    def _waits_for_prefix(self, sequence: Sequence, match: Match) -> bool:
+    def _waits_for_prefix(self, sequence: Sequence, match: PrefixMatch) -> bool:
         """Whether a running sequence is about to compute much more of this one's prefix."""
         tokens = sequence.tokens
         for other in self.running:
@@ -151,10 +153,10 @@ class Scheduler:
                     return True
         return False
 
-    def _fits(self, sequence: Sequence, match: Match) -> bool:
+    def _fits(self, sequence: Sequence, match: PrefixMatch) -> bool:
         shared = match.length if match.slot in self.cache.active else 0
         promised = sum(each.pending + _HEADROOM for each in self.running)
-        needed = cells_of(self.cache.active) + promised + len(sequence.tokens) - shared
+        needed = cells_used(self.cache.active) + promised + len(sequence.tokens) - shared
         return needed <= self._memory.cells
 
     def _displace_for(self, sequence: Sequence) -> bool:

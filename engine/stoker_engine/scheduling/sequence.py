@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple, Protocol, get_args
 
-from stoker_engine.scheduling.cache import Slot
-from stoker_engine.scheduling.lookup import Lookup
+from stoker_engine.scheduling.ngram_proposer import NgramProposer
+from stoker_engine.scheduling.prefix_cache import Slot
 from stoker_protocol.options import Priority
 
 RANKS: dict[Priority, int] = {priority: rank for rank, priority in enumerate(get_args(Priority))}
@@ -33,7 +33,7 @@ class Sequence:
     scope: str = ""
     """It shares cached prefixes only with sequences of the same scope."""
     max_length: int = 2**62
-    lookup: Lookup | None = None
+    proposer: NgramProposer | None = None
     tiles: Mapping[range, bool] = field(default_factory=dict)
     """Where its images' tokens are, and whether each run can be read a part at a time."""
     scorer: PromptScorer | None = None
@@ -110,7 +110,9 @@ class Slice(NamedTuple):
         return self.scored + self.samples + len(self.draft)
 
 
-def places(sequences: Iterable[Sequence], ahead: Iterable[Sequence] = ()) -> dict[Sequence, int]:
+def client_queue_positions(
+    sequences: Iterable[Sequence], ahead: Iterable[Sequence] = ()
+) -> dict[Sequence, int]:
     """How many of its own client's come before each. Sorting by this gives clients turns."""
     taken = Counter(each.client for each in ahead)
     found = {}

@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from stoker_engine.logs import about, log
+from stoker_engine.runtime.jobs import ProgressCallback
+from stoker_engine.runtime.logs import about, log
 from stoker_engine.server.router import Peer, Router
-from stoker_engine.store.report import Report
 from stoker_protocol.codec import Encoding, throw
 from stoker_protocol.errors import InternalError, StokerError
 from stoker_protocol.messages import InitProgressCallback, Response, Return
@@ -65,7 +65,7 @@ class Call:
     def report(self, progress: Progress) -> None:
         self.tell(InitProgressCallback(self.uuid, progress), droppable=0 < progress.progress < 1)
 
-    def reporter(self, model: str) -> Report:
+    def reporter(self, model: str) -> ProgressCallback:
         return lambda *step: self.report(progress_of(model, self.received, *step))
 
     def tell(self, news: Response, *, droppable: bool) -> None:

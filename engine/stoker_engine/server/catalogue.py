@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from stoker_engine.pool.entry import Composition, Wanted
+from stoker_engine.pool.entry import EngineSpec, ModelSpec
 from stoker_engine.server.session import Session
-from stoker_protocol.defaults import DefaultModel
+from stoker_protocol.client_state import DefaultModel
 from stoker_protocol.errors import AccessDeniedError, InvalidRequestError, ModelNotFoundError
-from stoker_protocol.names import canonical_name
+from stoker_protocol.model_names import canonical_name
 from stoker_protocol.options import CatalogueEntry, ChatOptions, with_defaults
 
 _LONGEST_CHAIN = 32
@@ -31,45 +31,43 @@ class Catalogue:
         name: str | None,
         options: ChatOptions | None,
         default: DefaultModel | None = None,
-    ) -> Wanted:
+    ) -> ModelSpec:
         """A client's own catalogue is read first, and may point into the operator's."""
-        name = name or self._default(session, default or session.defaults.model(embeds=False))
+        name = name or self._default(session, default or session.reloads.model(embeds=False))
         options = options or self._expected(session, name)
-        wanted = Wanted(name, name, options, options, threads=session.store_threads)
-        wanted = _follow(wanted, session.catalogue, operator=False)
+        spec = ModelSpec(name, name, options, options, threads=session.store_threads)
+        spec = _follow(spec, session.catalogue, operator=False)
         if not self.remote:
-            return self._named_by_operator(wanted)
-        if (entry := self._entry_for(wanted.source)) is None:
+            return self._named_by_operator(spec)
+        if (entry := self._entry_for(spec.source)) is None:
             offered = ", ".join(self.entries) or "none"
             message = f"Remote clients may use only the operator's models, which are: {offered}"
             raise AccessDeniedError(message, available=list(self.entries))
         fixed = self.as_given(entry.model_id)
-        if (own := wanted.composition) and (fixed.composition or own.engine != "caption"):
+        if (own := spec.engine_spec) and (fixed.engine_spec or own.engine != "caption"):
             raise AccessDeniedError(f"Only the operator may choose the engine of {entry.model_id}")
-        chosen = self._named_by_operator(wanted)
+        chosen = self._named_by_operator(spec)
         return replace(chosen, load_options=fixed.options, type=fixed.type)
 
-    def offered(self) -> list[Wanted]:
+    def offered(self) -> list[ModelSpec]:
         return [self.as_given(name) for name in self.entries]
 
-    def for_engine(self, session: Session, composition: Composition, name: str) -> Wanted:
+    def for_engine(self, session: Session, engine_spec: EngineSpec, name: str) -> ModelSpec:
         """An engine may use the models that whoever composed it may."""
-        wanted = (
-            self.as_given(name) if composition.by_operator else self.resolve(session, name, None)
-        )
-        if wanted.composition:
+        spec = self.as_given(name) if engine_spec.by_operator else self.resolve(session, name, None)
+        if spec.engine_spec:
             raise InvalidRequestError(f"An engine cannot call {name}, which has an engine too")
-        return wanted
+        return spec
 
-    def as_given(self, name: str) -> Wanted:
+    def as_given(self, name: str) -> ModelSpec:
         """What a name means to the operator."""
-        return self._named_by_operator(Wanted(name, name, ChatOptions(), ChatOptions()))
+        return self._named_by_operator(ModelSpec(name, name, ChatOptions(), ChatOptions()))
 
-    def _named_by_operator(self, wanted: Wanted) -> Wanted:
-        entry = self._entry_for(wanted.source)
-        source = entry.model_id if entry else wanted.source
-        wanted = replace(wanted, source=source, remote=self.remote)
-        return _follow(wanted, self.entries, operator=True)
+    def _named_by_operator(self, spec: ModelSpec) -> ModelSpec:
+        entry = self._entry_for(spec.source)
+        source = entry.model_id if entry else spec.source
+        spec = replace(spec, source=source, remote=self.remote)
+        return _follow(spec, self.entries, operator=True)
 
     def is_id(self, session: Session, name: str) -> bool:
         """An id has options of its own, so it is no mere spelling of its model's name."""
@@ -80,14 +78,14 @@ class Catalogue:
 
     def _expected(self, session: Session, name: str) -> ChatOptions:
         """The options of the client's last reload of this model, by any spelling."""
-        reloaded_as = name if self.is_id(session, name) else session.spellings.resolve(name)
+        reloaded_as = name if self.is_id(session, name) else session.model_aliases.resolve(name)
         return session.expected.get(reloaded_as) or ChatOptions()
 
     def _default(self, session: Session, default: DefaultModel) -> str:
         if error := default.error:
             raise error
         offered = (name for name in self.entries if (name in self.embedders) == default.embeds)
-        other = session.defaults.model(embeds=not default.embeds).name
+        other = session.reloads.model(embeds=not default.embeds).name
         if name := default.name or next(offered, other):
             return name
         kind = "embedding model" if default.embeds else "model"
@@ -100,30 +98,30 @@ class Catalogue:
         return self.aliases.get(canonical_name(name, follow_paths=not self.remote))
 
 
-def _follow(wanted: Wanted, entries: dict[str, CatalogueEntry], *, operator: bool) -> Wanted:
+def _follow(spec: ModelSpec, entries: dict[str, CatalogueEntry], *, operator: bool) -> ModelSpec:
     """An entry's model may be another entry's id. The nearer entry wins where both speak."""
     followed: set[str] = set()
-    while wanted.source not in followed and (entry := entries.get(wanted.source)):
+    while spec.source not in followed and (entry := entries.get(spec.source)):
         if len(followed) == _LONGEST_CHAIN:
-            message = f"{wanted.name} leads through more than {_LONGEST_CHAIN} catalogue entries"
+            message = f"{spec.name} leads through more than {_LONGEST_CHAIN} catalogue entries"
             raise InvalidRequestError(message, param="model", limit=_LONGEST_CHAIN)
         followed.add(entry.model_id)
-        options = with_defaults(wanted.options, entry.overrides)
-        wanted = replace(
-            wanted,
+        options = with_defaults(spec.options, entry.overrides)
+        spec = replace(
+            spec,
             source=entry.source,
             options=options,
             load_options=options,
-            type=wanted.type or entry.model_type,
-            integrity=wanted.integrity or entry.integrity,
-            composition=wanted.composition or _composition(entry, operator),
-            aliases=(*wanted.aliases, entry.model_id),
+            type=spec.type or entry.model_type,
+            integrity=spec.integrity or entry.integrity,
+            engine_spec=spec.engine_spec or _engine_spec(entry, operator),
+            aliases=(*spec.aliases, entry.model_id),
         )
-    return wanted
+    return spec
 
 
-def _composition(entry: CatalogueEntry, operator: bool) -> Composition | None:
+def _engine_spec(entry: CatalogueEntry, operator: bool) -> EngineSpec | None:
     if entry.image_to_text_model:
         settings = entry.settings | {"image_to_text_model": entry.image_to_text_model}
-        return Composition("caption", settings, operator)
-    return Composition(entry.engine, entry.settings, operator) if entry.engine else None
+        return EngineSpec("caption", settings, operator)
+    return EngineSpec(entry.engine, entry.settings, operator) if entry.engine else None

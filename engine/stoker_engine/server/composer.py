@@ -10,12 +10,12 @@ import anyio
 import msgspec
 
 from stoker_engine.plugins.registry import blamed_on
-from stoker_engine.pool.entry import Wanted
+from stoker_engine.pool.entry import ModelSpec
+from stoker_engine.runtime.jobs import ProgressCallback
 from stoker_engine.server.call import Relay
 from stoker_engine.server.errands import Errands
 from stoker_engine.server.session import Session
 from stoker_engine.server.stream import Stream
-from stoker_engine.store.report import Report
 from stoker_protocol.codec import validate
 from stoker_protocol.completions import ChatCompletion
 from stoker_protocol.embeddings import CreateEmbeddingResponse, EmbeddingRequest
@@ -32,18 +32,18 @@ class Composer:
         generate: Callable[..., Stream],
         errands: Errands,
         session: Session,
-        wanted: Wanted,
+        spec: ModelSpec,
         crashes: int,
-        report: Report,
+        report: ProgressCallback,
     ) -> None:
-        assert wanted.composition
+        assert spec.engine_spec
         self._generate, self._errands, self._session = generate, errands, session
-        self._composition, self._crashes, self._report = wanted.composition, crashes, report
-        self.settings: Mapping[str, Any] = wanted.composition.settings
-        self.state = session.engine_states.setdefault(wanted.composition.engine, {})
+        self._engine_spec, self._crashes, self._report = spec.engine_spec, crashes, report
+        self.settings: Mapping[str, Any] = spec.engine_spec.settings
+        self.state = session.engine_states.setdefault(spec.engine_spec.engine, {})
 
     async def rewrite(self, engine: Engine, body: ChatCompletionRequest) -> ChatCompletionRequest:
-        with blamed_on(f"The engine {self._composition.engine}"):
+        with blamed_on(f"The engine {self._engine_spec.engine}"):
             written = await engine(msgspec.to_builtins(body), self)
             rewritten = validate(without_noise(dict(written)), ChatCompletionRequest)
             if (rewritten.n, rewritten.model) != (body.n, body.model):
@@ -60,7 +60,7 @@ class Composer:
             self._session,
             relay,
             body,
-            self._errands.catalogue.for_engine(self._session, self._composition, model),
+            self._errands.catalogue.for_engine(self._session, self._engine_spec, model),
             resume,
         )
         try:
@@ -76,8 +76,8 @@ class Composer:
 
     async def embed(self, *, model: str, **request: Any) -> CreateEmbeddingResponse:
         body = validate(without_noise(request), EmbeddingRequest)
-        wanted = self._errands.catalogue.for_engine(self._session, self._composition, model)
-        return await self._errands.embed(self._session, wanted, body, self._crashes, self._report)
+        spec = self._errands.catalogue.for_engine(self._session, self._engine_spec, model)
+        return await self._errands.embed(self._session, spec, body, self._crashes, self._report)
 
     def _pass_on(self, progress: Progress) -> None:
         counted = (progress.completed or 0, progress.total) if progress.total else None

@@ -5,7 +5,7 @@ from functools import partial
 from io import StringIO
 
 from stoker_engine.plugins.registry import Plugins
-from stoker_engine.pool.entry import Wanted
+from stoker_engine.pool.entry import ModelSpec
 from stoker_engine.server.pipeline import Pipeline
 from stoker_engine.server.repeats import Exchange
 from stoker_engine.server.session import Memory, Session
@@ -22,8 +22,6 @@ from stoker_protocol.plugins import LogitProcessor
 from stoker_protocol.requests import (
     ChatCompletionRequest,
     CompletionRequest,
-    generate_request,
-    with_answer,
     without_noise,
 )
 from stoker_protocol.results import GenerateProgress
@@ -44,19 +42,18 @@ class Dialogue:
         memory: Memory,
         call: Exchange,
         params: GenerateParams,
-        wanted: Wanted,
+        spec: ModelSpec,
     ) -> None:
-        asked = generate_request(memory.chat, params.input, params.gen_config or {})
+        asked = memory.build_request(params.input, params.gen_config or {})
         body = validate(without_noise(asked), ChatCompletionRequest)
 
         def finish(answer: ChatCompletion) -> None:
-            memory.chat = with_answer(asked, answer)
-            call.reply(answer.choices[0].message.content or "")
+            call.reply(memory.record_answer(asked, answer))
 
         resume = Resume(crashes=params.crashes)
-        stream = self._pipeline.generate(session, call.relay(finish), body, wanted, resume)
+        stream = self._pipeline.generate(session, call.relay(finish), body, spec, resume)
         if memory is session.memory:
-            stream.observers.append(session.recap.follow(wanted.name))
+            stream.observers.append(session.last_answers.follow(spec.name))
         if params.stream_interval:
             stream.observers.append(ProgressText(call.uuid, params.stream_interval, call.tell).add)
 
@@ -66,14 +63,14 @@ class Dialogue:
         memory: Memory,
         call: Exchange,
         params: ForwardParams,
-        wanted: Wanted,
+        spec: ModelSpec,
     ) -> None:
         """The prefix cache holds the sequence's state, so this is a completion of one token."""
         if params.position not in (None, 0, held := len(memory.tokens)):
             message = f"`position` is {params.position}, and this worker has {held} tokens"
             raise StateLostError(message, position=held)
         tokens = [*([] if params.position == 0 else memory.tokens), *params.input_ids]
-        name, sampled = session.spellings.identify(wanted.name), list[int]()
+        name, sampled = session.model_aliases.identify(spec.name), list[int]()
         memory.forwards = number = memory.forwards + 1
 
         def finish(_: Completion) -> None:
@@ -83,25 +80,25 @@ class Dialogue:
                 memory.tokens, memory.latest_forward = tokens, number
             call.reply(sampled[0])
 
-        seed = wanted.options.seed
+        seed = spec.options.seed
         body = CompletionRequest(prompt=[tokens], max_tokens=1, stop=[])
         body.seed = None if seed is None else seed // 2 + len(tokens)  # A new draw for each token.
         stream = self._pipeline.generate(
             session,
             call.relay(finish),
             body,
-            wanted,
+            spec,
             Resume(crashes=params.crashes),
-            processors=partial(self._processors, memory, name, wanted),
+            processors=partial(self._processors, memory, name, spec),
         )
         stream.observers.append(
             lambda chunk: sampled.extend(t.id for choice in chunk.choices for t in choice.tokens)
         )
 
-    def _processors(self, memory: Memory, name: str, wanted: Wanted) -> list[LogitProcessor]:
+    def _processors(self, memory: Memory, name: str, spec: ModelSpec) -> list[LogitProcessor]:
         """This runs on a preparation thread, once the model is loaded."""
         if (known := memory.processors.get(name)) is None:
-            known = self._plugins.processors(*wanted.aliases, wanted.source)
+            known = self._plugins.processors(*spec.aliases, spec.source)
             kept = list(memory.processors.items())[-_MOST_MODELS_WITH_PROCESSORS:]
             memory.processors = dict(kept) | {name: known}
         return known

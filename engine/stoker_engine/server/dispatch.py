@@ -9,10 +9,10 @@ import msgspec
 from anyio.abc import TaskGroup
 
 from stoker_engine.decoding.loop import DecodeLoop
-from stoker_engine.jobs import ThreadQuota
 from stoker_engine.plugins.registry import Plugins
-from stoker_engine.pool.entry import Wanted
+from stoker_engine.pool.entry import ModelSpec
 from stoker_engine.pool.pool import ModelPool
+from stoker_engine.runtime.jobs import ThreadQuota
 from stoker_engine.server.admission import Admission
 from stoker_engine.server.call import Call, as_stoker_error
 from stoker_engine.server.catalogue import Catalogue
@@ -25,10 +25,10 @@ from stoker_engine.server.quarantine import Quarantine
 from stoker_engine.server.repeats import Exchange
 from stoker_engine.server.session import Held, Memory, Session, Task
 from stoker_protocol import messages as m
+from stoker_protocol.client_state import DefaultModel
 from stoker_protocol.codec import validate
-from stoker_protocol.defaults import DefaultModel
 from stoker_protocol.errors import InvalidRequestError, PluginError
-from stoker_protocol.names import canonical_name
+from stoker_protocol.model_names import canonical_name
 from stoker_protocol.requests import Body, ChatCompletionRequest, CompletionRequest, without_noise
 from stoker_protocol.results import ModelInfo
 from stoker_protocol.settings import WorkerSettings
@@ -65,7 +65,7 @@ class Dispatcher:
         self._tasks, self._catalogue = tasks, catalogue
         self._plugins = plugins = Plugins(settings.plugins, pool.aliases_of)
         self._admission = admission = Admission(settings.limits)
-        self._errands = Errands(pool, catalogue, quarantine, decode_loop.baton)
+        self._errands = Errands(pool, catalogue, quarantine, decode_loop.compute_lock)
         self._pipeline = Pipeline(self._errands, plugins, admission, decode_loop, settings, tasks)
         self._dialogue = Dialogue(self._pipeline, plugins)
         self._inventory = Inventory(pool, catalogue)
@@ -73,7 +73,7 @@ class Dispatcher:
 
     def start(self, session: Session, call: Call, request: Work) -> None:
         """A request that names no model waits for any `reload` that was sent before it."""
-        default = session.defaults.model(embeds=isinstance(request, m.Embed))
+        default = session.reloads.model(embeds=isinstance(request, m.Embed))
         begin = partial(self._begin, session, session.memory, call, request, default)
         if call.uuid in session.streams or not (default.pending and _names_no_model(request)):
             return begin()
@@ -108,24 +108,24 @@ class Dispatcher:
             case m.Generate() | m.ForwardTokensAndSample() if call.uuid in session.streams:
                 raise InvalidRequestError("Another open request has this uuid", param="uuid")
             case m.Generate(content=turn):
-                wanted = resolve(turn.model_id, turn.chat_opts)
-                self._dialogue.generate(session, memory, call, turn, wanted)
+                spec = resolve(turn.model_id, turn.chat_opts)
+                self._dialogue.generate(session, memory, call, turn, spec)
             case m.ForwardTokensAndSample(content=raw):
-                wanted = resolve(raw.model_id, raw.chat_opts)
-                self._dialogue.forward(session, memory, call, raw, wanted)
+                spec = resolve(raw.model_id, raw.chat_opts)
+                self._dialogue.forward(session, memory, call, raw, spec)
             case m.Reload(content=load):
                 self._start_reload(session, call, load)
             case m.Embed(content=m.EmbeddingParams(request=texts) as given):
-                wanted = resolve(given.model_id or texts.model, given.chat_opts)
-                how = (given.crashes, call.reporter(wanted.name), call.encoding)
-                run(partial(errands.embed, session, wanted, texts, *how))
+                spec = resolve(given.model_id or texts.model, given.chat_opts)
+                how = (given.crashes, call.reporter(spec.name), call.encoding)
+                run(partial(errands.embed, session, spec, texts, *how))
             case m.Tokenize(content=text):
-                wanted = resolve(text.model_id, text.chat_opts)
-                run(partial(self._tokenize, session, call, text, wanted))
+                spec = resolve(text.model_id, text.chat_opts)
+                run(partial(self._tokenize, session, call, text, spec))
             case m.Detokenize(content=ids):
-                wanted = resolve(ids.model_id, ids.chat_opts)
-                report = call.reporter(wanted.name)
-                run(partial(errands.detokenize, session, wanted, ids.tokens, ids.crashes, report))
+                spec = resolve(ids.model_id, ids.chat_opts)
+                report = call.reporter(spec.name)
+                run(partial(errands.detokenize, session, spec, ids.tokens, ids.crashes, report))
             case m.CustomRequest(content=custom):
                 run(partial(self._handle, custom, session.handler_threads))
             case m.ListModels():
@@ -135,8 +135,8 @@ class Dispatcher:
             case m.PullModel(content=named) | m.DeleteModel(content=named):
                 pulls = isinstance(request, m.PullModel)
                 change = self._inventory.pull if pulls else self._inventory.delete
-                wanted = resolve(named.model_id, None)
-                run(partial(change, wanted, threads, call.reporter(named.model_id)))
+                spec = resolve(named.model_id, None)
+                run(partial(change, spec, threads, call.reporter(named.model_id)))
             case _:
                 assert_never(request)
 
@@ -167,19 +167,19 @@ class Dispatcher:
             params = request.content
             body, resume = params.request, params.resume or m.Resume()
             name = params.model_id or body.model
-            wanted = self._catalogue.resolve(session, name, params.chat_opts, default)
-            stream = self._pipeline.generate(session, call, body, wanted, resume, streamed=streamed)
+            spec = self._catalogue.resolve(session, name, params.chat_opts, default)
+            stream = self._pipeline.generate(session, call, body, spec, resume, streamed=streamed)
             if memory is session.memory:
-                stream.observers.append(session.recap.follow(wanted.name))
+                stream.observers.append(session.last_answers.follow(spec.name))
         if streamed:
             session.latest_stream = call.uuid
 
     def _start_reload(self, session: Session, call: Exchange, params: m.ReloadParams) -> None:
-        attempt = session.defaults.begin(params.names)
+        attempt = session.reloads.begin(params.names)
 
         def on_end(ended: Exchange) -> None:
             if ended.error:
-                session.defaults.fail(attempt, ended.error)
+                session.reloads.fail(attempt, ended.error)
             session.release(lambda held: not held.model.pending)
 
         async def reload() -> ModelInfo | list[ModelInfo]:
@@ -190,7 +190,7 @@ class Dispatcher:
                 if self._catalogue.is_id(session, name):
                     info.aliases = []
                 session.expect(options, info)
-            session.defaults.succeed(attempt, loaded)
+            session.reloads.succeed(attempt, loaded)
             return loaded if isinstance(params.model_id, list) else loaded[0]
 
         call.on_end.append(on_end)
@@ -204,30 +204,30 @@ class Dispatcher:
         self,
         catalogue: Catalogue,
         session: Session,
-        wanted: Wanted,
+        spec: ModelSpec,
         crashes: int = 0,
         task: Task | None = None,
     ) -> ModelInfo:
-        self._admission.check(wanted.options)
-        report = task.call.reporter(wanted.name) if task else lambda *_: None
-        if composed := wanted.composition:
+        self._admission.check(spec.options)
+        report = task.call.reporter(spec.name) if task else lambda *_: None
+        if composed := spec.engine_spec:
             self._plugins.engine(composed.engine)
             if isinstance(name := composed.settings.get("image_to_text_model"), str):
                 captioner = catalogue.for_engine(session, composed, name)
                 await self._errands.pool.fetch(captioner, report, look_again=True)
         loading = task.loading if task else set()
-        return await self._errands.load(session, wanted, crashes, report, loading.update)
+        return await self._errands.load(session, spec, crashes, report, loading.update)
 
     async def _tokenize(
-        self, session: Session, call: Exchange, params: m.TokenizeParams, wanted: Wanted
+        self, session: Session, call: Exchange, params: m.TokenizeParams, spec: ModelSpec
     ) -> list[int]:
         body: Body = CompletionRequest(prompt=params.text or "")
-        how = (params.crashes, call.reporter(wanted.name))
+        how = (params.crashes, call.reporter(spec.name))
         if params.text is None:
             chat = without_noise({"messages": params.messages, "tools": params.tools})
             body = params.request or validate(chat, ChatCompletionRequest)
-            body = await self._pipeline.compose(session, wanted, body, *how)
-        return await self._errands.tokenize(session, wanted, body, *how)
+            body = await self._pipeline.compose(session, spec, body, *how)
+        return await self._errands.tokenize(session, spec, body, *how)
 
     async def _handle(self, custom: m.CustomParams, threads: ThreadQuota) -> object:
         result = await self._plugins.handle(custom.request_name, custom.request_message, threads)

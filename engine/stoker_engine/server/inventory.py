@@ -4,15 +4,14 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from stoker_engine.jobs import ThreadQuota, attended
 from stoker_engine.pool.budget import Need
-from stoker_engine.pool.entry import Wanted
+from stoker_engine.pool.entry import ModelSpec
 from stoker_engine.pool.pool import ModelPool
+from stoker_engine.runtime.jobs import ProgressCallback, ThreadQuota, run_cancellable
 from stoker_engine.server.catalogue import Catalogue
 from stoker_engine.store.files import open_gguf
-from stoker_engine.store.report import Report
 from stoker_protocol.errors import AccessDeniedError, StokerError
-from stoker_protocol.inventory import StoredModel
+from stoker_protocol.results import StoredModel
 
 _CONTEXT_ALLOWANCE = 1.1  # Until a model's header can be read, its context is a guess.
 
@@ -32,35 +31,37 @@ class Inventory:
             model.loaded = self._pool.describe_copy(path) if path else None
         return models
 
-    async def describe(self, wanted: Wanted, threads: ThreadQuota) -> StoredModel:
-        def look(report: Report) -> tuple[StoredModel, Need, Path | None]:
-            model = self._pool.store.describe(wanted.source, report)
+    async def describe(self, spec: ModelSpec, threads: ThreadQuota) -> StoredModel:
+        def look(report: ProgressCallback) -> tuple[StoredModel, Need, Path | None]:
+            model = self._pool.store.describe(spec.source, report)
             need = _guess(model.size)
             if model.stored and model.path:
                 with suppress(StokerError):  # What is wrong with the file, a load will say.
-                    need = Need.of(open_gguf(Path(model.path)), wanted.load_options)
+                    need = Need.of(open_gguf(Path(model.path)), spec.load_options)
             return model, need, _real_path(model)
 
         async with threads.slot():
-            model, need, path = await attended(look, lambda *_: None)
+            model, need, path = await run_cancellable(look, lambda *_: None)
         model.fits = self._pool.could_hold(need)
         model.loaded = self._pool.describe_copy(path) if path else None
         if self._catalogue.remote:
-            model.id, model.path = wanted.name, None
+            model.id, model.path = spec.name, None
         return model
 
-    async def pull(self, wanted: Wanted, threads: ThreadQuota, report: Report) -> StoredModel:
+    async def pull(
+        self, spec: ModelSpec, threads: ThreadQuota, report: ProgressCallback
+    ) -> StoredModel:
         self._refuse_remote("pull")
-        await self._pool.fetch(wanted, report, look_again=True)
-        return await self.describe(wanted, threads)
+        await self._pool.fetch(spec, report, look_again=True)
+        return await self.describe(spec, threads)
 
-    async def delete(self, wanted: Wanted, threads: ThreadQuota, report: Report) -> None:
+    async def delete(self, spec: ModelSpec, threads: ThreadQuota, report: ProgressCallback) -> None:
         self._refuse_remote("delete")
         store = self._pool.store
-        if stored := await threads.run(partial(store.stored_copy, wanted.source)):
+        if stored := await threads.run(partial(store.stored_copy, spec.source)):
             await self._pool.evict(stored)
         async with threads.slot():
-            await attended(partial(store.delete, wanted.source), report)
+            await run_cancellable(partial(store.delete, spec.source), report)
 
     def _refuse_remote(self, verb: str) -> None:
         if self._catalogue.remote:

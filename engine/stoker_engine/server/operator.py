@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import anyio
 
-from stoker_engine.pool.entry import Wanted
+from stoker_engine.pool.entry import ModelSpec
 from stoker_engine.pool.pool import ModelPool
 from stoker_engine.server.catalogue import Catalogue
 from stoker_engine.server.session import Session
@@ -14,7 +14,7 @@ from stoker_protocol.errors import StokerError
 from stoker_protocol.options import CatalogueEntry, ChatOptions, with_defaults
 from stoker_protocol.results import ModelInfo
 
-Load = Callable[[Catalogue, Session, Wanted], Awaitable[ModelInfo]]
+Load = Callable[[Catalogue, Session, ModelSpec], Awaitable[ModelInfo]]
 
 
 class Operator:
@@ -47,11 +47,11 @@ class Operator:
 
     async def _pin(self, catalogue: Catalogue, holder: Session) -> None:
         """One that has an engine is not pinned, as it may have to make way for that one's."""
-        for wanted in catalogue.offered():
-            options = with_defaults(wanted.options, ChatOptions(pinned=not wanted.composition))
-            info = await self._load(catalogue, holder, replace(wanted, load_options=options))
+        for spec in catalogue.offered():
+            options = with_defaults(spec.options, ChatOptions(pinned=not spec.engine_spec))
+            info = await self._load(catalogue, holder, replace(spec, load_options=options))
             if info.model_type == "embedding":
-                catalogue.embedders.add(wanted.name)
-            if not wanted.composition:
-                entry = catalogue.entries[wanted.name]
+                catalogue.embedders.add(spec.name)
+            if not spec.engine_spec:
+                entry = catalogue.entries[spec.name]
                 catalogue.aliases = dict.fromkeys(info.aliases, entry) | catalogue.aliases

@@ -11,8 +11,8 @@ from weakref import WeakKeyDictionary
 
 from anyio.abc import TaskGroup
 
-from stoker_engine.logs import log
 from stoker_engine.pool.pool import ModelPool
+from stoker_engine.runtime.logs import log
 from stoker_engine.server.call import Call
 from stoker_engine.server.catalogue import Catalogue
 from stoker_engine.server.dispatch import Work
@@ -22,7 +22,7 @@ from stoker_engine.server.stream import Stream
 from stoker_protocol import messages as m
 from stoker_protocol.completions import Chunk
 from stoker_protocol.errors import AccessDeniedError, InvalidRequestError, StreamNotFoundError
-from stoker_protocol.oversight import OpenRequest
+from stoker_protocol.results import OpenRequest
 
 _REMEMBERED_CANCELS = 1024
 

@@ -11,26 +11,25 @@ import anyio
 from anyio.abc import TaskGroup
 
 from stoker_engine.decoding.loop import DecodeLoop
-from stoker_engine.jobs import attended
-from stoker_engine.logs import about, log
-from stoker_engine.model import Loaded, Model
-from stoker_engine.output.generation import Generation, Order
+from stoker_engine.models.model import GenerativeModel, LoadedModel
+from stoker_engine.output.generation import Generation, GenerationSpec
 from stoker_engine.plugins.registry import Plugins
-from stoker_engine.pool.entry import Wanted
+from stoker_engine.pool.entry import ModelSpec
+from stoker_engine.runtime.jobs import ProgressCallback, run_cancellable
+from stoker_engine.runtime.logs import about, log
 from stoker_engine.server.admission import Admission
 from stoker_engine.server.call import Asker, as_stoker_error
 from stoker_engine.server.composer import Composer
 from stoker_engine.server.errands import Errands
 from stoker_engine.server.session import Session
 from stoker_engine.server.stream import Stream
-from stoker_engine.store.report import Report
 from stoker_protocol.chunks import ChunkWriter
 from stoker_protocol.errors import InvalidRequestError, ModelChangedError
 from stoker_protocol.messages import SEED_LIMIT, Resume
 from stoker_protocol.options import with_defaults
 from stoker_protocol.plugins import LogitProcessor
 from stoker_protocol.requests import Body, ChatCompletionRequest
-from stoker_protocol.results import Accepted
+from stoker_protocol.results import StreamInfo
 from stoker_protocol.settings import WorkerSettings
 
 
@@ -56,17 +55,17 @@ class Pipeline:
         session: Session,
         call: Asker,
         body: Body,
-        wanted: Wanted,
+        spec: ModelSpec,
         resume: Resume,
         *,
         streamed: bool = False,
         processors: Callable[[], list[LogitProcessor]] | None = None,
     ) -> Stream:
-        body = with_defaults(body, wanted.options)
+        body = with_defaults(body, spec.options)
         leave_queue = self._admission.admit(session, body, call.size)
         seeds = (resume.seed, body.seed, secrets.randbelow(SEED_LIMIT))
         created = int(time.time()) if resume.created is None else resume.created
-        order = Order(
+        order = GenerationSpec(
             body=body,
             client=session,
             cache_scope=session.cache_scope,
@@ -75,13 +74,12 @@ class Pipeline:
             created=created,
             received=call.received,
             replay=resume.choices,
-            writer=ChunkWriter(call.uuid, body, wanted.name, created),
-            processors=processors
-            or partial(self._plugins.processors, *wanted.aliases, wanted.source),
+            writer=ChunkWriter(call.uuid, body, spec.name, created),
+            processors=processors or partial(self._plugins.processors, *spec.aliases, spec.source),
         )
-        stream = Stream(order, wanted.name, resume.after, self._decode_loop, streamed=streamed)
+        stream = Stream(order, spec.name, resume.after, self._decode_loop, streamed=streamed)
         session.streams[call.uuid] = stream
-        session.open_streams[stream] = wanted
+        session.open_streams[stream] = spec
 
         def on_end() -> None:
             leave_queue()
@@ -93,34 +91,44 @@ class Pipeline:
 
         stream.on_end = on_end
         stream.open(call)
-        self._tasks.start_soon(self._run, session, stream, order, wanted, resume)
+        self._tasks.start_soon(self._run, session, stream, order, spec, resume)
         return stream
 
     async def compose(
-        self, session: Session, wanted: Wanted, body: Body, crashes: int, report: Report
+        self,
+        session: Session,
+        spec: ModelSpec,
+        body: Body,
+        crashes: int,
+        report: ProgressCallback,
     ) -> Body:
         """The request as its model gets it, after any engine."""
-        if wanted.composition is None:
+        if spec.engine_spec is None:
             return body
         if not isinstance(body, ChatCompletionRequest):
             raise InvalidRequestError(
-                f"{wanted.name} has an engine, so it takes only chats", param="model"
+                f"{spec.name} has an engine, so it takes only chats", param="model"
             )
-        composer = Composer(self.generate, self._errands, session, wanted, crashes, report)
-        return await composer.rewrite(self._plugins.engine(wanted.composition.engine), body)
+        composer = Composer(self.generate, self._errands, session, spec, crashes, report)
+        return await composer.rewrite(self._plugins.engine(spec.engine_spec.engine), body)
 
     async def _run(
-        self, session: Session, stream: Stream, order: Order, wanted: Wanted, resume: Resume
+        self,
+        session: Session,
+        stream: Stream,
+        order: GenerationSpec,
+        spec: ModelSpec,
+        resume: Resume,
     ) -> None:
         try:
             with stream.scope:
                 await anyio.lowlevel.checkpoint_if_cancelled()
                 body = await self.compose(
-                    session, wanted, order.body, resume.crashes, stream.on_progress
+                    session, spec, order.body, resume.crashes, stream.on_progress
                 )
                 order = replace(order, body=body)
                 async with AsyncExitStack() as held:
-                    await self._start(session, stream, order, wanted, resume, held)
+                    await self._start(session, stream, order, spec, resume, held)
                     await anyio.sleep_forever()
         except Exception as cause:
             stream.on_error(as_stoker_error(cause))
@@ -129,21 +137,21 @@ class Pipeline:
         self,
         session: Session,
         stream: Stream,
-        order: Order,
-        wanted: Wanted,
+        order: GenerationSpec,
+        spec: ModelSpec,
         resume: Resume,
         held: AsyncExitStack,
     ) -> None:
         pool = self._errands.pool
-        files = await pool.fetch(wanted, stream.on_progress, look_again=False)
+        files = await pool.fetch(spec, stream.on_progress, look_again=False)
         if resume.digest and not files.has_digest(resume.digest):
-            raise ModelChangedError(f"{wanted.name} has changed since this generation began")
+            raise ModelChangedError(f"{spec.name} has changed since this generation began")
         turn = self._errands.quarantine.admit(stream, resume.crashes, stream.on_progress)
         async with turn as (alone, report, under_way):
             let_go = partial(session.drop_if_neglected, stream)
-            use = pool.use(wanted, files, session, report, let_go=let_go)
-            model = _generating(await held.enter_async_context(use), wanted)
-            size = model.size_for(wanted.options)
+            use = pool.use(spec, files, session, report, let_go=let_go)
+            model = _generating(await held.enter_async_context(use), spec)
+            size = model.size_for(spec.options)
             size = min(size, resume.context_size or size)
             prepared = await anyio.to_thread.run_sync(
                 lambda: self._decode_loop.prepare(Generation(order, model, size)),
@@ -152,25 +160,25 @@ class Pipeline:
             generation = prepared.generation
             under_way()
             if any(tile.raw for tile in generation.tiles.values()):
-                await attended(partial(self._encode_images, generation), report)
+                await run_cancellable(partial(self._encode_images, generation), report)
             if stream.ended:
                 return
-            accepted = Accepted(
-                order.seed, order.created, files.digest, size, generation.prompt_tokens, wanted.name
+            accepted = StreamInfo(
+                order.seed, order.created, files.digest, size, generation.prompt_tokens, spec.name
             )
             stream.start(prepared, accepted, cautiously=alone)
             if alone:
                 await stream.advanced()
 
-    def _encode_images(self, generation: Generation, report: Report) -> None:
+    def _encode_images(self, generation: Generation, report: ProgressCallback) -> None:
         alive = partial(report, "prefill", 0, generation.prompt_tokens)
         tiles, loop = generation.tiles.values(), self._decode_loop
-        encoded = generation.model.eyes.encode(tiles, loop.baton, alive)
+        encoded = generation.model.image_encoder.encode(tiles, loop.compute_lock, alive)
         loop.counters.tiles_encoded += encoded
 
 
-def _generating(model: Loaded, wanted: Wanted) -> Model:
-    if isinstance(model, Model):
+def _generating(model: LoadedModel, spec: ModelSpec) -> GenerativeModel:
+    if isinstance(model, GenerativeModel):
         return model
-    message = f"{wanted.name} is an embedding model, which cannot generate text"
+    message = f"{spec.name} is an embedding model, which cannot generate text"
     raise InvalidRequestError(message, param="model")

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import anyio
 
 from stoker_engine.decoding.loop import DecodeLoop
-from stoker_engine.store.report import Report
+from stoker_engine.runtime.jobs import ProgressCallback
 from stoker_protocol.errors import WorkerCrashedError
 from stoker_protocol.messages import CRASHES_TO_FAIL, CRASHES_TO_RUN_ALONE
 from stoker_protocol.results import Stage
@@ -27,7 +27,7 @@ class Ticket(NamedTuple):
     """A request's permission to load its model and run."""
 
     suspect: bool
-    report: Report
+    report: ProgressCallback
     """Takes the progress of its load."""
     on_loaded: Callable[[], object]
     """Call this once the model is loaded, so that no suspect waits for the rest of the work."""
@@ -49,7 +49,9 @@ class Quarantine:
         self._changed = anyio.Event()
 
     @asynccontextmanager
-    async def admit(self, request: object, crashes: int, report: Report) -> AsyncIterator[Ticket]:
+    async def admit(
+        self, request: object, crashes: int, report: ProgressCallback
+    ) -> AsyncIterator[Ticket]:
         """Wait until the request may load its model and run."""
         if crashes >= CRASHES_TO_FAIL:
             raise WorkerCrashedError(f"The worker died {crashes} times on this request")
@@ -84,7 +86,7 @@ class Quarantine:
         return time.monotonic() < self._isolation_ends
 
     @asynccontextmanager
-    async def _take_turn(self, report: Report) -> AsyncIterator[None]:
+    async def _take_turn(self, report: ProgressCallback) -> AsyncIterator[None]:
         if self._suspects_turn.locked():
             report("queue", 0, 1)
         async with self._suspects_turn:
@@ -96,7 +98,7 @@ class Quarantine:
             finally:
                 self._set_isolated(None, False)
 
-    async def _wait_while(self, condition: Callable[[], bool], report: Report) -> None:
+    async def _wait_while(self, condition: Callable[[], bool], report: ProgressCallback) -> None:
         while condition():
             report("queue", 0, 1)  # This keeps the client's timeout from expiring.
             with anyio.move_on_after(_REPORT_EVERY_SECONDS):

@@ -5,8 +5,8 @@ After a lost connection, a client sends each unanswered request again under its 
 
 from collections.abc import Callable
 
+from stoker_engine.runtime.jobs import ProgressCallback
 from stoker_engine.server.call import Call, Relay
-from stoker_engine.store.report import Report
 from stoker_protocol import messages as m
 from stoker_protocol.errors import AbortedError, PluginError, StokerError
 
@@ -46,7 +46,7 @@ class Exchange:
     def tell(self, news: m.Response) -> None:
         self._calls[-1].tell(news, droppable=True)
 
-    def reporter(self, model: str) -> Report:
+    def reporter(self, model: str) -> ProgressCallback:
         return lambda *step: self._calls[-1].reporter(model)(*step)
 
     def relay(self, reply: Callable[..., object]) -> Relay:

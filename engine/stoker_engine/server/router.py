@@ -9,8 +9,8 @@ import anyio.lowlevel
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from stoker_engine.logs import log
-from stoker_engine.server.access import bind
+from stoker_engine.runtime.logs import log
+from stoker_engine.server.binding import bind
 from stoker_protocol.settings import WorkerSettings
 
 _MAX_BACKLOG_BYTES = 64 * 2**20

@@ -10,14 +10,14 @@ from anyio.abc import TaskGroup
 
 from stoker_engine.backend import devices
 from stoker_engine.decoding.loop import DecodeLoop
-from stoker_engine.exit_log import ExitLog
-from stoker_engine.host import available_memory
-from stoker_engine.logs import TRACE, about, log
 from stoker_engine.pool.pool import ModelPool
+from stoker_engine.runtime.host import available_memory
+from stoker_engine.runtime.logs import TRACE, about, log
 from stoker_engine.server.admission import SharedLimit
 from stoker_engine.server.call import Call, as_stoker_error
 from stoker_engine.server.catalogue import Catalogue
 from stoker_engine.server.dispatch import Dispatcher
+from stoker_engine.server.exit_log import ExitLog
 from stoker_engine.server.intake import ClientKey, Intake, client_key
 from stoker_engine.server.oversight import Oversight
 from stoker_engine.server.quarantine import Quarantine
@@ -31,9 +31,9 @@ from stoker_protocol.errors import (
     OverloadedError,
     WorkerUnavailableError,
 )
-from stoker_protocol.names import Spellings
+from stoker_protocol.model_names import ModelAliases
 from stoker_protocol.options import LOG_LEVELS, CatalogueEntry
-from stoker_protocol.results import PROTOCOL_VERSION, Pulse, Status
+from stoker_protocol.results import PROTOCOL_VERSION, HeartbeatInfo, Status
 from stoker_protocol.settings import WorkerSettings
 
 _WAITING_PER_STREAM = 8  # A client may have this many unanswered requests for each allowed stream.
@@ -64,7 +64,7 @@ class Server:
         self._oversight = Oversight(self._sessions, self._pool, self._catalogue, tasks)
         self._gpu_backends = devices.gpu_backends()
         self._device = devices.describe(devices.find_gpus())
-        self._pulse = Pulse(
+        self._pulse = HeartbeatInfo(
             PROTOCOL_VERSION, worker_id, limits.lease_seconds, limits.max_frame_bytes
         )
         self.ready = not settings.models
@@ -134,7 +134,7 @@ class Server:
             scope = repr(key if request.client_id else (self._pulse.worker_id, key))
             self._sessions[key] = Session(
                 "" if self._settings.cache.shared else scope,
-                spellings=Spellings(follow_paths=not self._catalogue.remote),
+                model_aliases=ModelAliases(follow_paths=not self._catalogue.remote),
             )
         session = self._sessions[key]
         session.peer, session.silent_seconds = peer, 0.0
@@ -184,9 +184,9 @@ class Server:
             case m.GetStatus():
                 call.reply(self._status())
             case m.GetMessage(content=model):
-                call.reply(session.recap.message(model.model_id if model else None))
+                call.reply(session.last_answers.message(model.model_id if model else None))
             case m.RuntimeStatsText(content=model):
-                call.reply(session.recap.stats(model.model_id if model else None))
+                call.reply(session.last_answers.stats(model.model_id if model else None))
             case m.ResetChat(content=reset):
                 if not session.exchanges.join(call, request):
                     session.reset(keep_stats=bool(reset and reset.keep_stats))

@@ -7,18 +7,17 @@ from typing import Any
 
 import anyio
 
-from stoker_engine.jobs import ThreadQuota
-from stoker_engine.pool.entry import Wanted
+from stoker_engine.pool.entry import ModelSpec
+from stoker_engine.runtime.jobs import ThreadQuota
 from stoker_engine.server.call import Call, as_stoker_error
 from stoker_engine.server.repeats import Exchange, Exchanges
 from stoker_engine.server.router import Peer
 from stoker_engine.server.stream import Stream
-from stoker_protocol.defaults import DefaultModel, Defaults
+from stoker_protocol.client_state import ConversationState, DefaultModel, LastAnswers, ReloadHistory
 from stoker_protocol.errors import AbortedError, StokerError, StreamNotFoundError
-from stoker_protocol.names import Spellings, canonical_name
+from stoker_protocol.model_names import ModelAliases, canonical_name
 from stoker_protocol.options import CatalogueEntry, ChatOptions, LogLevel
 from stoker_protocol.plugins import LogitProcessor
-from stoker_protocol.recap import Recap
 from stoker_protocol.results import ModelInfo
 
 _REMEMBERED_MODELS = 64
@@ -57,11 +56,9 @@ class Held:
 
 
 @dataclass
-class Memory:
+class Memory(ConversationState):
     """What `resetChat` replaces. A request in flight keeps the old one, and so cannot undo that."""
 
-    chat: list[Any] = field(default_factory=list)
-    tokens: list[int] = field(default_factory=list)
     processors: dict[str, list[LogitProcessor]] = field(default_factory=dict)
     """The raw sequence's, by model."""
     forwards: int = 0
@@ -77,17 +74,17 @@ class Session:
     """The connection that it last spoke on."""
     calls: set[Call] = field(default_factory=set)
     streams: dict[str, Stream] = field(default_factory=dict)
-    open_streams: dict[Stream, Wanted] = field(default_factory=dict)
+    open_streams: dict[Stream, ModelSpec] = field(default_factory=dict)
     latest_stream: str = ""
     tasks: list[Task] = field(default_factory=list)
     expected: dict[str, ChatOptions] = field(default_factory=dict)
     """The options that it has reloaded each model with."""
-    spellings: Spellings = field(default_factory=Spellings)
-    defaults: Defaults = field(default_factory=Defaults)
+    model_aliases: ModelAliases = field(default_factory=ModelAliases)
+    reloads: ReloadHistory = field(default_factory=ReloadHistory)
     held: list[Held] = field(default_factory=list)
     exchanges: Exchanges = field(default_factory=Exchanges)
     memory: Memory = field(default_factory=Memory)
-    recap: Recap = field(init=False)
+    last_answers: LastAnswers = field(init=False)
     engine_states: dict[str, dict[Any, Any]] = field(default_factory=dict)
     catalogue: dict[str, CatalogueEntry] = field(default_factory=dict)
     log_level: LogLevel | None = None
@@ -99,7 +96,7 @@ class Session:
     handler_threads: ThreadQuota = field(default_factory=lambda: ThreadQuota(_HANDLER_THREADS))
 
     def __post_init__(self) -> None:
-        self.recap = Recap(self.spellings)
+        self.last_answers = LastAnswers(self.model_aliases)
 
     @property
     def has_work(self) -> bool:
@@ -114,10 +111,10 @@ class Session:
     def expect(self, options: ChatOptions, info: ModelInfo) -> None:
         self.expected.pop(info.model_id, None)
         self.expected[info.model_id] = options
-        self.spellings.learn(info.model_id, info.aliases)
+        self.model_aliases.learn(info.model_id, info.aliases)
         if len(self.expected) > _REMEMBERED_MODELS:
             del self.expected[oldest := next(iter(self.expected))]
-            self.spellings.forget(oldest)
+            self.model_aliases.forget(oldest)
 
     def release(self, chosen: Callable[[Held], bool]) -> None:
         """Start these held requests, in the order that they came."""
@@ -131,7 +128,7 @@ class Session:
         # A step in flight still feeds its processors, so the new sequence must not share them.
         in_use = old.latest_forward < old.forwards and bool(self.open_streams or self.held)
         self.memory = Memory(processors={} if in_use else dict(old.processors))
-        self.recap.reset(keep_stats=keep_stats)
+        self.last_answers.reset(keep_stats=keep_stats)
         for processor in chain(*self.memory.processors.values()):
             processor.reset_state()
 
@@ -166,9 +163,9 @@ class Session:
         for task in self.tasks:
             if names & task.loading or (source is None and task.loading):
                 task.abort()
-        identity = source and self.spellings.identify(source)
-        for stream, wanted in list(self.open_streams.items()):
-            if not stream.started and identity in (None, self.spellings.identify(wanted.source)):
+        identity = source and self.model_aliases.identify(source)
+        for stream, spec in list(self.open_streams.items()):
+            if not stream.started and identity in (None, self.model_aliases.identify(spec.source)):
                 stream.interrupt()
 
     def age(self, seconds: float, lease: float) -> None:

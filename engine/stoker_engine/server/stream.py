@@ -10,12 +10,12 @@ from typing import NamedTuple
 import anyio
 
 from stoker_engine.decoding.loop import DecodeLoop, Prepared
-from stoker_engine.output.generation import Order
+from stoker_engine.output.generation import GenerationSpec
 from stoker_engine.server.call import Asker, Call, progress_of
-from stoker_protocol.chunks import Fold, Piece
+from stoker_protocol.chunks import ChoiceDelta, ChunkAccumulator
 from stoker_protocol.completions import ChatCompletion, Chunk, Completion, Usage
 from stoker_protocol.errors import InvalidRequestError, StokerError, StreamNotFoundError
-from stoker_protocol.results import Accepted, Progress, Pulled, Stage
+from stoker_protocol.results import ChunkBatch, Progress, Stage, StreamInfo
 
 READ_AHEAD = 128
 """Chunks that the worker generates past the last one that the reader has confirmed."""
@@ -31,13 +31,19 @@ class _Pull(NamedTuple):
 
 class Stream:
     def __init__(
-        self, order: Order, model: str, after: int, decode_loop: DecodeLoop, *, streamed: bool
+        self,
+        order: GenerationSpec,
+        model: str,
+        after: int,
+        decode_loop: DecodeLoop,
+        *,
+        streamed: bool,
     ) -> None:
-        self._order: Order | None = order
+        self._order: GenerationSpec | None = order
         self._received = order.received
         self._model = model
         self._decode_loop = decode_loop
-        self._fold = None if streamed else Fold()
+        self._fold = None if streamed else ChunkAccumulator()
         self._openers: list[Asker] = []
         self._pulls: list[_Pull] = []
         self._chunks: list[Chunk] = []
@@ -45,7 +51,7 @@ class Stream:
         self._granted = self._began_after = after
         self._gathering: asyncio.TimerHandle | None = None
         self._progress: Progress | None = None
-        self._answer: Accepted | ChatCompletion | Completion | None = None
+        self._answer: StreamInfo | ChatCompletion | Completion | None = None
         self._error: StokerError | None = None
         self.started = False
         self._produced, self._advanced = anyio.Event(), anyio.Event()
@@ -63,7 +69,7 @@ class Stream:
         self._openers.append(call)
         self._settle()
 
-    def start(self, prepared: Prepared, accepted: Accepted, *, cautiously: bool) -> None:
+    def start(self, prepared: Prepared, accepted: StreamInfo, *, cautiously: bool) -> None:
         """A cautious start waits after one step, so that a crash cannot lose what it made."""
         self.started = True
         if self._fold:
@@ -138,11 +144,13 @@ class Stream:
             self._end()
             self._settle()
 
-    def _abort_unstarted(self, order: Order) -> None:
+    def _abort_unstarted(self, order: GenerationSpec) -> None:
         so_far = [(len(each.tokens), each.finished) for each in order.replay]
         so_far = so_far or [(0, False)] * order.body.choice_count
-        pieces = [Piece(i, n == 0, "", "abort") for i, (n, done) in enumerate(so_far) if not done]
-        self._answer = Accepted(order.seed, order.created, "", 0, 0, self._model)
+        pieces = [
+            ChoiceDelta(i, n == 0, "", "abort") for i, (n, done) in enumerate(so_far) if not done
+        ]
+        self._answer = StreamInfo(order.seed, order.created, "", 0, 0, self._model)
         self.on_chunks(order.writer.write_last(pieces, Usage.of(0, sum(n for n, _ in so_far))))
 
     def _end(self) -> None:
@@ -191,7 +199,7 @@ class Stream:
         elif not self.ended and len(self._chunks) < (_MOST_GATHERED if self._gathering else 1):
             return False
         elif pull.after is not None:
-            pull.call.reply(Pulled(self._chunks, self.ended and not self._error))
+            pull.call.reply(ChunkBatch(self._chunks, self.ended and not self._error))
         elif self._chunks:
             pull.call.reply(self._chunks[0])
             self._confirm(self._confirmed + 1)

@@ -11,7 +11,7 @@ from uuid import uuid4
 
 import msgspec
 
-from stoker_engine.store.report import Report
+from stoker_engine.runtime.jobs import ProgressCallback
 from stoker_protocol.errors import DownloadError, ModelLoadError
 
 FORMAT_VERSION = 1
@@ -86,7 +86,7 @@ def require_space(folder: Path, needed: int, what: str) -> None:
 
 
 @contextmanager
-def locked(folder: Path, report: Report) -> Iterator[None]:
+def locked(folder: Path, report: ProgressCallback) -> Iterator[None]:
     """The wait can be interrupted. The lock's file is never removed, as a waiter may hold it."""
     from filelock import FileLock, Timeout
 

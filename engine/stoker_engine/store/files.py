@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from stoker_protocol.errors import ModelLoadError, ModelNotFoundError
-from stoker_protocol.inventory import StoredModel
+from stoker_protocol.results import StoredModel
 
 SPLIT = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _HEAD, _SAMPLE, _SAMPLES = 2**20, 2**15, 64

@@ -14,11 +14,11 @@ import huggingface_hub as hub
 from huggingface_hub import errors
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
+from stoker_engine.runtime.jobs import REPORT_EVERY, ProgressCallback
 from stoker_engine.store.disk import partial_path, publish, require_space
 from stoker_engine.store.integrity import Hasher, Hashes, Integrity, hash_file
-from stoker_engine.store.report import REPORT_EVERY, Report
 from stoker_protocol.errors import DownloadError, ModelNotFoundError, StokerError
-from stoker_protocol.names import RepoName
+from stoker_protocol.model_names import RepoName
 
 T = TypeVar("T")
 
@@ -36,7 +36,7 @@ class _Remote:
 class Repository:
     """One commit of a repository."""
 
-    def __init__(self, name: RepoName, report: Report = lambda *_: None) -> None:
+    def __init__(self, name: RepoName, report: ProgressCallback = lambda *_: None) -> None:
         """`report` is called while the hub is slow to answer, so that it can end the wait."""
         self._name, self._report = name, report
         ask = partial(hub.HfApi().model_info, name.repo, revision=name.revision, timeout=_TIMEOUT)
@@ -73,7 +73,7 @@ class Repository:
         self,
         filenames: list[str],
         folder: Path,
-        report: Report,
+        report: ProgressCallback,
         integrity: Integrity | None = None,
         on_file: Callable[[Path, Hashes], object] = lambda *_: None,
     ) -> None:

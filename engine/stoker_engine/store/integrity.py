@@ -11,9 +11,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from stoker_engine.runtime.jobs import REPORT_EVERY, ProgressCallback
 from stoker_engine.store.disk import Record, read_record, short_hash, write_record
 from stoker_engine.store.files import FileState, file_state
-from stoker_engine.store.report import REPORT_EVERY, Report
 from stoker_protocol.errors import AbortedError, DownloadError, InvalidRequestError, ModelLoadError
 
 _ALGORITHMS = {32: "sha256", 48: "sha384", 64: "sha512"}
@@ -101,7 +101,9 @@ class Verifier:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
-    def digest(self, paths: Sequence[Path], integrity: Integrity | None, report: Report) -> str:
+    def digest(
+        self, paths: Sequence[Path], integrity: Integrity | None, report: ProgressCallback
+    ) -> str:
         """The SHA-256 of the files' SHA-256s. The first file is held to `integrity`."""
         hashes = {path: self._recall(path) for path in paths}
         wanted = dict.fromkeys(paths[1:], None) | {paths[0]: integrity}
@@ -127,7 +129,7 @@ class Verifier:
             if not path.exists():
                 self._record_path(path).unlink(missing_ok=True)
 
-    def _read(self, hashers: dict[Path, Hasher], report: Report) -> dict[Path, Hashes]:
+    def _read(self, hashers: dict[Path, Hasher], report: ProgressCallback) -> dict[Path, Hashes]:
         """Hash the files in parallel. Each is recorded as it ends, so a cancel keeps that work."""
         total, stopped = sum(path.stat().st_size for path in hashers), threading.Event()
 

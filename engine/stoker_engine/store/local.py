@@ -7,15 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 from urllib.parse import quote, unquote
 
+from stoker_engine.runtime.jobs import ProgressCallback
 from stoker_engine.store import disk
 from stoker_engine.store.files import SPLIT, ModelFiles, describe_files, open_gguf, split_names
 from stoker_engine.store.integrity import Integrity, Verifier
 from stoker_engine.store.names import IMPORT_QUANT, is_projector
 from stoker_engine.store.projectors import own_projector, projector_beside
-from stoker_engine.store.report import Report
 from stoker_protocol.errors import InvalidRequestError, ModelLoadError, ModelNotFoundError
-from stoker_protocol.inventory import StoredModel
-from stoker_protocol.names import is_gguf
+from stoker_protocol.model_names import is_gguf
+from stoker_protocol.results import StoredModel
 
 
 class LocalFile:
@@ -23,20 +23,20 @@ class LocalFile:
         self._path = path
         self._verifier = verifier
 
-    def fetch(self, report: Report, integrity: Integrity | None) -> ModelFiles:
+    def fetch(self, report: ProgressCallback, integrity: Integrity | None) -> ModelFiles:
         files = self._open()
         return replace(files, digest=self._verifier.digest(files.loaded, integrity, report))
 
     def aliases(self) -> set[str]:
         return set()
 
-    def describe(self, report: Report) -> StoredModel:
+    def describe(self, report: ProgressCallback) -> StoredModel:
         files = self._open()
         model = describe_files(files.id, files.paths, files.projector)
         model.path = files.id
         return model
 
-    def delete(self, report: Report) -> None:
+    def delete(self, report: ProgressCallback) -> None:
         if not os.path.exists(self._path):
             raise ModelNotFoundError(f"The model file does not exist: {self._path}")
         raise InvalidRequestError(
@@ -100,7 +100,7 @@ class LocalCheckpoint:
     def is_imported(self) -> bool:
         return any(self._folder.glob(f"*/{self._filename}"))
 
-    def fetch(self, report: Report, integrity: Integrity | None) -> ModelFiles:
+    def fetch(self, report: ProgressCallback, integrity: Integrity | None) -> ModelFiles:
         disk.read_record(self._folder / "source.json", _Source)  # Refuses a newer format.
         if integrity:
             self._verifier.digest([self._first_weights()], integrity, report)
@@ -114,7 +114,7 @@ class LocalCheckpoint:
     def aliases(self) -> set[str]:
         return {self._id, f"{self._source}:{self._quant}"}
 
-    def describe(self, report: Report) -> StoredModel:
+    def describe(self, report: ProgressCallback) -> StoredModel:
         if (target := self._target()).exists():
             return self._describe(target)
         from stoker_engine.store.estimate import estimate_folder
@@ -123,7 +123,7 @@ class LocalCheckpoint:
         estimate.require_importable(self._id)
         return StoredModel(self._id, estimate.size, False, 0, vision=estimate.vision)
 
-    def delete(self, report: Report) -> None:
+    def delete(self, report: ProgressCallback) -> None:
         begun = f"*/*{Path(self._filename).stem}.*"
         if not any(self._folder.glob(begun)):
             raise ModelNotFoundError(
@@ -160,7 +160,7 @@ class LocalCheckpoint:
             raise InvalidRequestError(f"{self._source} has no weights to check against integrity")
         return self._source / weights[0]
 
-    def _import(self, target: Path, report: Report) -> None:
+    def _import(self, target: Path, report: ProgressCallback) -> None:
         from stoker_engine.store.estimate import estimate_folder
         from stoker_engine.store.importer.convert import convert
 

@@ -4,7 +4,7 @@ import re
 
 from stoker_engine.store.files import SPLIT, split_names
 from stoker_protocol.errors import ModelNotFoundError
-from stoker_protocol.names import RepoName, is_gguf
+from stoker_protocol.model_names import RepoName, is_gguf
 
 QUANT = re.compile(
     r"(?:^|[-._/])((?:UD-)?(?:[IT]?Q\d\w*|B?FP?(?:16|32)|MXFP4\w*))(?=[-./]|$)", re.I

@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 
 from stoker_engine.store.files import SPLIT
 from stoker_engine.store.names import QUANT, is_projector
-from stoker_protocol.names import is_gguf
+from stoker_protocol.model_names import is_gguf
 
 _FILLER = {"", "mmproj", "model", "ggml", "gguf", "text", "vision", "i1"}
 _PREFERRED = ("F16", "FP16", "BF16", "F32", "Q8_0")

@@ -8,8 +8,8 @@ from urllib.parse import quote, unquote
 from stoker_engine.store import disk
 from stoker_engine.store.files import describe_files
 from stoker_protocol.errors import ModelLoadError
-from stoker_protocol.inventory import StoredModel
-from stoker_protocol.names import RepoName
+from stoker_protocol.model_names import RepoName
+from stoker_protocol.results import StoredModel
 
 
 class Reference(disk.Record):

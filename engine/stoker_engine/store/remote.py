@@ -4,16 +4,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from stoker_engine.runtime.jobs import ProgressCallback
 from stoker_engine.store import disk
 from stoker_engine.store.files import ModelFiles, open_gguf
 from stoker_engine.store.integrity import Integrity, Verifier
 from stoker_engine.store.names import IMPORT_QUANT, choose_gguf
 from stoker_engine.store.projectors import own_projector, projector_in_repository
 from stoker_engine.store.references import Reference, References
-from stoker_engine.store.report import Report
 from stoker_protocol.errors import InvalidRequestError, ModelLoadError, ModelNotFoundError
-from stoker_protocol.inventory import StoredModel
-from stoker_protocol.names import RepoName
+from stoker_protocol.model_names import RepoName
+from stoker_protocol.results import StoredModel
 
 if TYPE_CHECKING:
     from stoker_engine.store.estimate import Estimate
@@ -27,7 +27,7 @@ class RemoteModel:
         self._verifier = verifier
         self._offline = offline
 
-    def fetch(self, report: Report, integrity: Integrity | None) -> ModelFiles:
+    def fetch(self, report: ProgressCallback, integrity: Integrity | None) -> ModelFiles:
         reference = self._references.stored(self._name) or self._pull(report, integrity)
         if integrity and reference.imported:
             _check_source(reference, integrity)
@@ -41,7 +41,7 @@ class RemoteModel:
         reference = self._references.read(self._name)
         return self._references.aliases(reference) if reference else set()
 
-    def describe(self, report: Report) -> StoredModel:
+    def describe(self, report: ProgressCallback) -> StoredModel:
         if stored := self._references.stored(self._name):
             return self._references.describe(stored)
         repository = self._connect(report)
@@ -57,7 +57,7 @@ class RemoteModel:
         name = self._references.listed_id(reference)
         return StoredModel(name, size, False, remaining, vision=vision)
 
-    def delete(self, report: Report) -> None:
+    def delete(self, report: ProgressCallback) -> None:
         if self._references.folder.exists():
             with disk.locked(self._references.folder, report):
                 if reference := self._references.read(self._name):
@@ -69,14 +69,14 @@ class RemoteModel:
         hint = f". It has: {', '.join(others)}" if others else ""
         raise ModelNotFoundError(f"{self._name} is not in the store{hint}", available=others)
 
-    def _connect(self, report: Report) -> "Repository":
+    def _connect(self, report: ProgressCallback) -> "Repository":
         if self._offline:
             raise ModelNotFoundError(f"{self._name} is not in the store, and Stoker is offline")
         from stoker_engine.store.hub import Repository
 
         return Repository(self._name, report)
 
-    def _pull(self, report: Report, integrity: Integrity | None) -> Reference:
+    def _pull(self, report: ProgressCallback, integrity: Integrity | None) -> Reference:
         if not self._offline:
             report("download", 0, 0)
         repository = self._connect(report)
@@ -116,7 +116,7 @@ class RemoteModel:
         repository: "Repository",
         names: list[RepoName],
         reference: Reference,
-        report: Report,
+        report: ProgressCallback,
         integrity: Integrity | None,
     ) -> None:
         reference.download_size = sum(map(repository.size, reference.filenames))
@@ -130,7 +130,7 @@ class RemoteModel:
         names: list[RepoName],
         reference: Reference,
         quant: str,
-        report: Report,
+        report: ProgressCallback,
         integrity: Integrity | None,
     ) -> None:
         from stoker_engine.store.importer.convert import convert_repository

@@ -6,16 +6,16 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from stoker_engine.runtime.jobs import ProgressCallback
 from stoker_engine.store.files import ModelFiles
 from stoker_engine.store.integrity import Integrity, Verifier
 from stoker_engine.store.local import LocalCheckpoint, LocalFile
 from stoker_engine.store.names import IMPORT_QUANT
 from stoker_engine.store.references import References
 from stoker_engine.store.remote import RemoteModel
-from stoker_engine.store.report import Report
 from stoker_protocol.errors import DownloadError, ModelNotFoundError, StokerError
-from stoker_protocol.inventory import StoredModel
-from stoker_protocol.names import RepoName, is_gguf
+from stoker_protocol.model_names import RepoName, is_gguf
+from stoker_protocol.results import StoredModel
 
 
 class Store:
@@ -26,7 +26,9 @@ class Store:
         self._offline = offline
         self._verifier = Verifier(self._root / "hashes")
 
-    def fetch(self, name: str, report: Report, integrity: str | None = None) -> ModelFiles:
+    def fetch(
+        self, name: str, report: ProgressCallback, integrity: str | None = None
+    ) -> ModelFiles:
         expected = None if integrity is None else Integrity.parse(integrity)
         with self._explained(f"store {name}"):
             model = self._resolve(name)
@@ -35,7 +37,7 @@ class Store:
                 model, files = self._resolve(listed.id), replace(files, id=listed.id)
             return replace(files, aliases=frozenset([*model.aliases(), *map(str, files.paths)]))
 
-    def describe(self, name: str, report: Report = lambda *_: None) -> StoredModel:
+    def describe(self, name: str, report: ProgressCallback = lambda *_: None) -> StoredModel:
         """Fetches no weights, and asks the hub only about a model that is not stored."""
         with self._explained(f"look up {name}"):
             model = self._resolve(name)
@@ -56,7 +58,7 @@ class Store:
                 return path.resolve()
         return None
 
-    def delete(self, name: str, report: Report) -> None:
+    def delete(self, name: str, report: ProgressCallback) -> None:
         with self._explained(f"delete {name}"):
             self._resolve(name).delete(report)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from stoker_engine.runtime.jobs import ProgressCallback
 from stoker_engine.store.hub import Repository
 from stoker_engine.store.importer.architecture import Architecture
 from stoker_engine.store.importer.bert import Bert
@@ -13,7 +14,6 @@ from stoker_engine.store.importer.checkpoint import INDEX, Checkpoint, unsupport
 from stoker_engine.store.importer.idefics3 import Idefics3
 from stoker_engine.store.importer.llama import Llama
 from stoker_engine.store.importer.output import Output, write_all
-from stoker_engine.store.report import Report
 from stoker_protocol.errors import ModelLoadError, ModelNotFoundError
 
 ARCHITECTURES: dict[str, type[Architecture]] = {
@@ -45,7 +45,9 @@ class _Config(Struct):
     quantization_config: object = None
 
 
-def convert_repository(repository: Repository, target: Path, quant: str, report: Report) -> None:
+def convert_repository(
+    repository: Repository, target: Path, quant: str, report: ProgressCallback
+) -> None:
     """Download and convert. What cannot be converted is refused before its weights are fetched."""
     checkpoint = Checkpoint(target.parent / "checkpoint")
     small = [name for name in repository.filenames if _is_small(name)]
@@ -59,7 +61,7 @@ def convert_repository(repository: Repository, target: Path, quant: str, report:
     shutil.rmtree(checkpoint.folder)
 
 
-def convert(source: Path, target: Path, quant: str, report: Report) -> None:
+def convert(source: Path, target: Path, quant: str, report: ProgressCallback) -> None:
     """A model that sees also gets a projector, named `mmproj-` and then the target's name."""
     architecture = _inspect(Checkpoint(source), quant)
     outputs = [Output(target, architecture, quant)]

@@ -10,8 +10,8 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
+from stoker_engine.runtime.jobs import ProgressCallback
 from stoker_engine.store.importer.architecture import Contents, Tensor
-from stoker_engine.store.report import Report
 
 
 class Output:
@@ -42,7 +42,7 @@ class Output:
             os.fsync(file.fileno())
 
 
-def write_all(outputs: Sequence[Output], report: Report) -> None:
+def write_all(outputs: Sequence[Output], report: ProgressCallback) -> None:
     """The files get their names in order, so the last one's presence vouches for the rest."""
     total = sum(output.size for output in outputs)
     report("import", done := 0, total)

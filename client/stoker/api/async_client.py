@@ -1,0 +1,274 @@
+"""The client's awaitable face, for asyncio and trio. `Client` documents each call."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, Literal, Self, TypeVar, Unpack, overload
+
+from stoker.api.async_support import bridged, on_thread, run_tool, start_with_images, with_bridges
+from stoker.api.keywords import (
+    ActKeywords,
+    ChatKeywords,
+    CompletionKeywords,
+    ConversationKeywords,
+    EmbeddingKeywords,
+    Messages,
+    ModelName,
+    ParseKeywords,
+    ReloadKeywords,
+    TokenizeKeywords,
+)
+from stoker.api.models import AsyncModels
+from stoker.api.streams import AsyncStream, Done
+from stoker.api.tool_loop import Act, Function, Outcome
+from stoker.api.typed_output import Form
+from stoker.conversation.async_keeper import AsyncKeeper
+from stoker.conversation.faces import AsyncConversation
+from stoker.conversation.history import History
+from stoker.conversation.keeper import Keeper, Overflow
+from stoker.conversation.turn import OnDropped
+from stoker.core.call import Call, OnProgress
+from stoker.core.call_factory import CallFactory
+from stoker.core.images import find_images
+from stoker.core.interrupts import InterruptWatch
+from stoker_protocol import messages as m
+from stoker_protocol.completions import (
+    ChatCompletion,
+    ChatCompletionChunk,
+    Completion,
+    CompletionChunk,
+)
+from stoker_protocol.embeddings import CreateEmbeddingResponse
+from stoker_protocol.options import LogLevel
+from stoker_protocol.requests import Body, ChatCompletionRequest, CompletionRequest
+from stoker_protocol.results import GenerateProgress, HeartbeatInfo, ModelInfo, Status
+
+T = TypeVar("T")
+
+
+class _Creator:
+    def __init__(self, desk: CallFactory) -> None:
+        self._desk = desk
+
+    async def _create(
+        self, kind: type[Body], stream: bool | None, keywords: Mapping[str, Any]
+    ) -> Any:
+        request = with_bridges(keywords) | {"stream": stream}
+        start = partial(self._desk.generate, kind)
+        generation = await start_with_images(self._desk.connection, request, start)
+        if stream:
+            return AsyncStream(self._desk.connection, generation)
+        return await generation.wait_async()
+
+
+class AsyncChatCompletions(_Creator):
+    @overload
+    async def create(
+        self, *, stream: Literal[False] | None = None, **keywords: Unpack[ChatKeywords]
+    ) -> ChatCompletion: ...
+    @overload
+    async def create(
+        self, *, stream: Literal[True], **keywords: Unpack[ChatKeywords]
+    ) -> AsyncStream[ChatCompletionChunk]: ...
+    async def create(self, *, stream: bool | None = None, **keywords: Unpack[ChatKeywords]) -> Any:
+        return await self._create(ChatCompletionRequest, stream, keywords)
+
+    async def parse(self, *, response_format: type[T], **keywords: Unpack[ParseKeywords]) -> T:
+        form = Form(response_format, keywords)
+        return form.read(await self._create(ChatCompletionRequest, False, form.keywords))
+
+
+class AsyncCompletions(_Creator):
+    @overload
+    async def create(
+        self, *, stream: Literal[False] | None = None, **keywords: Unpack[CompletionKeywords]
+    ) -> Completion: ...
+    @overload
+    async def create(
+        self, *, stream: Literal[True], **keywords: Unpack[CompletionKeywords]
+    ) -> AsyncStream[CompletionChunk]: ...
+    async def create(
+        self, *, stream: bool | None = None, **keywords: Unpack[CompletionKeywords]
+    ) -> Any:
+        return await self._create(CompletionRequest, stream, keywords)
+
+
+class AsyncEmbeddings(_Creator):
+    async def create(self, **keywords: Unpack[EmbeddingKeywords]) -> CreateEmbeddingResponse:
+        return await self._desk.embed(with_bridges(keywords)).wait_async()
+
+
+class AsyncChat:
+    def __init__(self, desk: CallFactory) -> None:
+        self.completions = AsyncChatCompletions(desk)
+
+
+class AsyncClient:
+    """`client.aio`. Cancelling a task that awaits a call cancels the call."""
+
+    def __init__(self, desk: CallFactory, close: Callable[[], None]) -> None:
+        self._desk = desk
+        self._close = close
+        self.chat = AsyncChat(desk)
+        self.completions = AsyncCompletions(desk)
+        self.embeddings = AsyncEmbeddings(desk)
+        self.models = AsyncModels(desk)
+
+    @overload
+    async def reload(
+        self,
+        model: ModelName,
+        *,
+        on_progress: OnProgress | None = None,
+        timeout: float | None = None,
+        **options: Unpack[ReloadKeywords],
+    ) -> ModelInfo: ...
+    @overload
+    async def reload(
+        self,
+        model: list[Any] | tuple[ModelName, ...],
+        *,
+        chat_opts: Sequence[ReloadKeywords | None] | None = None,
+        on_progress: OnProgress | None = None,
+        timeout: float | None = None,
+        **options: Unpack[ReloadKeywords],
+    ) -> list[ModelInfo]: ...
+    async def reload(
+        self,
+        model: ModelName | Sequence[ModelName],
+        *,
+        chat_opts: Sequence[ReloadKeywords | None] | None = None,
+        on_progress: OnProgress | None = None,
+        timeout: float | None = None,
+        **options: Unpack[ReloadKeywords],
+    ) -> Any:
+        given = {**options, "chat_opts": chat_opts}
+        return await self._desk.reload(model, given, bridged(on_progress), timeout).wait_async()
+
+    async def act(
+        self,
+        messages: Messages,
+        tools: Iterable[Function],
+        *,
+        max_rounds: int = 8,
+        **keywords: Unpack[ActKeywords],
+    ) -> Outcome:
+        """An async function is awaited, and any other runs on a thread."""
+        import anyio.lowlevel
+
+        with InterruptWatch(self._desk.connection) as watch:
+            listed, _ = find_images(messages)
+            act = await on_thread(partial(Act, watch, listed, tools, max_rounds, keywords))
+            while act.outcome is None:
+                await anyio.lowlevel.checkpoint_if_cancelled()
+                ask = partial(self._desk.generate, ChatCompletionRequest, with_bridges(act.request))
+                for errand in act.errands(await watch.start(ask).wait_async()):
+                    with errand.reporting_failure():
+                        errand.result = await run_tool(errand.run)
+            return act.outcome
+
+    def conversation(
+        self,
+        system: str | None = None,
+        *,
+        messages: Messages | None = None,
+        overflow: Overflow = "error",
+        on_dropped: OnDropped | None = None,
+        **defaults: Unpack[ConversationKeywords],
+    ) -> AsyncConversation:
+        keeper = Keeper(self._desk, History(), overflow, on_dropped, defaults, bridged)
+        return AsyncConversation(AsyncKeeper(keeper, system, messages))
+
+    async def generate(
+        self,
+        input: str | Messages,
+        on_message: Callable[[GenerateProgress], object] | None = None,
+        stream_interval: int = 1,
+        **keywords: Unpack[ActKeywords],
+    ) -> str:
+        def start(given: object) -> Call[str]:
+            return self._desk.generate_text(
+                given, bridged(on_message), stream_interval, with_bridges(keywords)
+            )
+
+        call = await start_with_images(self._desk.connection, input, start)
+        return await call.wait_async()
+
+    async def get_message(self, model: ModelName | None = None) -> str:
+        return self._desk.get_message(model)
+
+    async def runtime_stats_text(self, model: ModelName | None = None) -> str:
+        return self._desk.runtime_stats_text(model)
+
+    async def reset_chat(self, keep_stats: bool = False, *, timeout: float | None = None) -> None:
+        await self._desk.reset_chat(keep_stats, timeout).wait_async()
+
+    async def forward_tokens_and_sample(
+        self,
+        input_ids: Sequence[int],
+        is_prefill: bool = False,
+        *,
+        model: ModelName | None = None,
+        timeout: float | None = None,
+    ) -> int:
+        return await self._desk.forward(input_ids, is_prefill, model, timeout).wait_async()
+
+    async def tokenize(
+        self,
+        text: str | None = None,
+        *,
+        model: ModelName | None = None,
+        timeout: float | None = None,
+        **chat: Unpack[TokenizeKeywords],
+    ) -> list[int]:
+        start = partial(self._desk.tokenize, text, model, timeout)
+        call = await start_with_images(self._desk.connection, chat, start)
+        return await call.wait_async()
+
+    async def detokenize(
+        self, tokens: Sequence[int], *, model: ModelName | None = None, timeout: float | None = None
+    ) -> str:
+        return await self._desk.detokenize(tokens, model, timeout).wait_async()
+
+    async def custom_request(
+        self, name: str, message: object = None, *, timeout: float | None = None
+    ) -> Any:
+        return await self._desk.custom_request(name, message, timeout).wait_async()
+
+    async def get_gpu_vendor(self, *, timeout: float | None = None) -> str:
+        return await self._desk.ask(m.GetGpuVendor, str, timeout).wait_async()
+
+    async def get_max_storage_buffer_binding_size(self, *, timeout: float | None = None) -> int:
+        return await self._desk.ask(m.GetMaxBufferSize, int, timeout).wait_async()
+
+    async def unload(self, model: ModelName | None = None, *, timeout: float | None = None) -> None:
+        await self._desk.unload(model, timeout).wait_async()
+
+    def interrupt_generate(self, stream_id: str | None = None) -> Done:
+        self._desk.interrupt_generate(stream_id)
+        return Done()
+
+    async def set_log_level(self, level: LogLevel, *, timeout: float | None = None) -> None:
+        await self._desk.set_log_level(level, timeout).wait_async()
+
+    async def set_app_config(
+        self, config: Mapping[str, Any], *, timeout: float | None = None
+    ) -> None:
+        await self._desk.set_app_config(config, timeout).wait_async()
+
+    async def keep_alive(self, *, timeout: float | None = None) -> HeartbeatInfo:
+        return await self._desk.ask(m.KeepAlive, HeartbeatInfo, timeout).wait_async()
+
+    async def status(self, *, timeout: float | None = None) -> Status:
+        return await self._desk.ask(m.GetStatus, Status, timeout).wait_async()
+
+    async def close(self) -> None:
+        import anyio.to_thread
+
+        with anyio.CancelScope(shield=True):
+            await anyio.to_thread.run_sync(self._close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

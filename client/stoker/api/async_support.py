@@ -1,0 +1,76 @@
+"""Keeps the slow parts of an async call off its caller's event loop: images and tools.
+
+Lets an async caller give async callbacks.
+"""
+
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from functools import partial
+from typing import Any, TypeVar
+
+from stoker.core.call import Call
+from stoker.core.cancellation import CancelScope, raise_if_cancelled
+from stoker.core.connection import Connection
+from stoker.core.images import encode_images, find_images
+from stoker.core.interrupts import InterruptWatch
+
+T = TypeVar("T")
+C = TypeVar("C", bound=Call[Any])
+
+
+async def on_thread(function: Callable[[], T]) -> T:
+    """If the task is cancelled, so are the function's client calls, and its result is discarded."""
+    import anyio.to_thread
+
+    scope = CancelScope()
+    try:
+        return await anyio.to_thread.run_sync(scope.run, function, abandon_on_cancel=True)
+    finally:
+        scope.cancel()
+
+
+async def run_tool(function: Callable[[], object]) -> object:
+    """Call a function on a thread, and await its result if that is a coroutine."""
+    import anyio.lowlevel
+
+    result = await on_thread(function)
+    if not isinstance(result, Awaitable):
+        return result
+    try:
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        raise_if_cancelled()
+    except BaseException:
+        if isinstance(result, Coroutine):
+            result.close()
+        raise
+    return await result
+
+
+async def start_with_images(connection: Connection, request: Any, start: Callable[[Any], C]) -> C:
+    """Encode a request's images on a thread, and start its call. Without any, this never yields."""
+    request, has_images = find_images(request)
+    if not has_images:
+        return start(request)
+    with InterruptWatch(connection) as watch:
+        encoded = await on_thread(partial(encode_images, request))
+        return watch.start(partial(start, encoded))
+
+
+def bridged(callback: Any) -> Any:
+    """A callback runs on its call's thread. What it returns to await runs on the caller's loop."""
+    import anyio.from_thread
+    import anyio.lowlevel
+
+    token = anyio.lowlevel.current_token()
+
+    async def finish(result: Awaitable[object]) -> None:
+        await result
+
+    def bridge(argument: object) -> None:
+        if isinstance(result := callback(argument), Awaitable):
+            anyio.from_thread.run(finish, result, token=token)
+
+    return bridge if callable(callback) else callback
+
+
+def with_bridges(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: bridged(value) if k.startswith("on_") else value for k, value in keywords.items()}

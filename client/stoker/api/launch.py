@@ -1,0 +1,154 @@
+"""The ways to get a client."""
+
+import os
+import shutil
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from itertools import cycle
+from typing import Any
+
+import msgspec
+
+from stoker.api.client import Client
+from stoker.config import keys, paths
+from stoker.config.file import read_config
+from stoker.config.paths import StrPath
+from stoker.core.arguments import seconds
+from stoker.core.connection import Connection
+from stoker.supervision.launcher import DaemonLauncher
+from stoker.supervision.process import check_can_spawn
+from stoker.supervision.supervisor import Supervisor
+from stoker_protocol.errors import ConfigError
+from stoker_protocol.settings import Address
+
+DEFAULT_TIMEOUT = 30.0
+
+
+def spawn(
+    *,
+    home: StrPath | None = None,
+    offline: bool = False,
+    log_file: StrPath | None = None,
+    plugins: Iterable[StrPath] = (),
+    timeout: float = DEFAULT_TIMEOUT,
+    config: StrPath | Mapping[str, Any] | None = None,
+) -> Client:
+    """Start a private, supervised worker. This returns at once, and calls wait for the worker.
+
+    The worker's log goes to `log_file`, or else to standard error. `timeout` is how long a call
+    waits while there is no worker. `config` is a config file, or a mapping of the same shape.
+    `plugins` are modules, or .py files, for the worker to load.
+    """
+    check_can_spawn()
+    chosen = read_config(config)
+    chosen.offline |= offline
+    chosen.plugins += [plugins] if isinstance(plugins, str) else [os.fspath(p) for p in plugins]
+    root = paths.find_home(home)
+    folder = paths.private_folder(root)
+    endpoint = paths.endpoint_in(folder)
+    settings = chosen.for_own_worker(endpoint, root, cache_in=folder)
+    paths.sweep_private_folders(root)
+    with ExitStack() as stack:
+        try:
+            folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            log = log_file and open(paths.absolute(log_file), "a", encoding="utf-8")  # noqa: SIM115
+        except OSError as cause:
+            raise ConfigError(f"Cannot write to {cause.filename}: {cause.strerror}") from None
+        if log:
+            stack.enter_context(log)
+
+        def write_log(line: str) -> None:
+            if target := log or sys.stderr:  # A windowed app has no standard error.
+                print(f"{line}\n", end="", file=target, flush=True)
+
+        connection = Connection([Address(endpoint)], seconds(timeout) or DEFAULT_TIMEOUT)
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        stack.callback(Supervisor(settings, chosen.supervisor, write_log, connection.shut).stop)
+        return Client(connection, endpoint, stack.pop_all().close)
+
+
+def shared(
+    *,
+    home: StrPath | None = None,
+    idle_seconds: float = 300,
+    timeout: float = DEFAULT_TIMEOUT,
+    disk_cache: bool = True,
+) -> Client:
+    """Attach to this user's worker, which is started whenever it is needed. This returns at once.
+
+    If this client starts it, it stops after `idle_seconds` with no client. Its config is
+    `shared.toml` in the home, if there is one.
+
+    The worker writes prompts and answers, as tokens and KV state, to `cache` in the home. They
+    stay there after it stops, and `stoker cache clear` deletes them. With `disk_cache=False`, the
+    client uses a second shared worker, which never writes them, whatever the first one does.
+    """
+    if not isinstance(disk_cache, bool):
+        raise ConfigError(f"`disk_cache` must be True or False, not {disk_cache!r}")
+    root = paths.find_home(home)
+    chosen = read_config(path if (path := root / "shared.toml").exists() else None)
+    named = None if home else os.environ.get("STOKER_ENDPOINT")
+    if disk_cache:
+        endpoint = paths.locate_endpoint(named) if named else paths.default_endpoint(root)
+    elif named:
+        raise ConfigError(
+            "`disk_cache=False` cannot hold for the worker that STOKER_ENDPOINT names. Unset that"
+            " variable, or set `cache.disk = false` in that worker's config and use `connect()`."
+        )
+    else:
+        # Any app may start or restart the usual worker, so only another endpoint can promise this.
+        endpoint = paths.endpoint_in(root / "run", "memory")
+        chosen.cache = msgspec.structs.replace(chosen.cache, disk=False)
+    if endpoint.startswith("tcp://"):  # No lock can say whether a worker is kept there.
+        return connect(endpoint, timeout=timeout)
+    settings = chosen.for_own_worker(endpoint, root)
+    # A worker must outlast the time that its first client takes to reach it.
+    idle = max(min(seconds(idle_seconds, "idle_seconds") or 0, 2**31), 1)
+    launcher = DaemonLauncher(
+        msgspec.structs.replace(settings, idle_seconds=idle), chosen.supervisor
+    )
+    patience = seconds(timeout) or DEFAULT_TIMEOUT
+    return Client(Connection([Address(endpoint)], patience, launcher.summon), endpoint)
+
+
+def connect(
+    endpoint: str | Sequence[str] | None = None,
+    *,
+    key: StrPath | None = None,
+    server_key: StrPath | Sequence[StrPath] | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> Client:
+    """Attach to the worker at `endpoint`, at STOKER_ENDPOINT, or where `stoker serve` listens.
+
+    This returns at once. With a list, open calls move to the next worker when one is lost. `key`
+    is this client's secret key and `server_key` the workers' public one, or a list of each one's,
+    as files or as Z85 text. `timeout` is how long a call waits while there is no worker.
+    """
+    addresses = find_addresses(endpoint, key, server_key)
+    return Client(Connection(addresses, seconds(timeout) or DEFAULT_TIMEOUT), addresses[0].endpoint)
+
+
+def find_addresses(
+    endpoint: str | Sequence[str] | None,
+    key: StrPath | None,
+    server_key: StrPath | Sequence[StrPath] | None,
+) -> list[Address]:
+    if endpoint in (None, ""):
+        endpoint = os.environ.get("STOKER_ENDPOINT") or paths.default_endpoint(paths.find_home())
+    endpoints = _listed(endpoint)
+    if not endpoints or not all(isinstance(each, str) for each in endpoints):
+        raise ConfigError(f"An endpoint is a string such as ipc://PATH, not {endpoint!r}")
+    endpoints = [*map(paths.locate_endpoint, endpoints)]
+    if not key and not server_key:
+        return [*map(Address, endpoints)]
+    if not key or not server_key:
+        raise ConfigError("Give both `key`, this client's secret key, and `server_key`")
+    secret, public = keys.read_secret(key), [*map(keys.read_public, _listed(server_key))]
+    if len(public) not in (1, len(endpoints)):
+        raise ConfigError(f"There are {len(public)} server keys for {len(endpoints)} endpoints")
+    return [Address(*each, secret) for each in zip(endpoints, cycle(public))]
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]

@@ -1,0 +1,199 @@
+"""The config file, and the worker's settings that follow from it."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct, field
+
+from stoker.config import keys, textfile
+from stoker.config.normalize import (
+    advice_on_key,
+    canonical_host,
+    canonical_origin,
+    with_choices_respelled,
+)
+from stoker.config.paths import (
+    StrPath,
+    absolute,
+    default_endpoint,
+    find_home,
+    locate_endpoint,
+    locate_model,
+    locate_plugin,
+)
+from stoker_protocol.codec import validate
+from stoker_protocol.errors import ConfigError, InvalidRequestError
+from stoker_protocol.options import AppConfig, CatalogueEntry, LogLevel, Name, Priority
+from stoker_protocol.service import LogFormat
+from stoker_protocol.settings import CacheSettings, Limits, PoolSettings, Seconds, WorkerSettings
+
+FORMAT_VERSION = 1
+
+
+class SupervisorConfig(Struct, forbid_unknown_fields=True):
+    immediate_restarts: Annotated[int, Meta(ge=0)] = 5
+    """In a minute. Each one after them waits twice as long as the last."""
+    max_backoff_seconds: Seconds = 10.0
+    hang_seconds: Annotated[float, Meta(ge=1, le=86_400)] = 10.0
+
+
+class ApiKey(Struct, forbid_unknown_fields=True):
+    name: Annotated[str, Meta(min_length=1, max_length=128)]
+    key: Name
+    priority: Priority | None = None
+
+    def __post_init__(self) -> None:
+        self.key = self.key.strip()  # An HTTP header cannot carry the spaces around it.
+        if not self.key:
+            raise ValueError("The API key is empty")
+
+
+class HttpConfig(Struct, forbid_unknown_fields=True):
+    address: str | None = None
+    keys: list[ApiKey] = []
+    allowed_hosts: list[str] = []
+    cors_origins: list[str] = []
+    tls_cert: str | None = None
+    tls_key: str | None = None
+    drain_seconds: Annotated[float, Meta(ge=0, le=86_400)] = 30.0
+    worker_timeout_seconds: Seconds = 30.0
+    read_timeout_seconds: Seconds = 20.0
+
+    def __post_init__(self) -> None:
+        self.allowed_hosts = [*map(canonical_host, self.allowed_hosts)]
+        self.cors_origins = [*map(canonical_origin, self.cors_origins)]
+        for what in ("name", "key"):
+            if len({getattr(each, what) for each in self.keys}) < len(self.keys):
+                raise ValueError(f"Two API keys have the same `{what}`")
+
+
+class Config(Struct, forbid_unknown_fields=True):
+    version: int = FORMAT_VERSION
+    bind: str | None = None
+    key: str | None = None
+    allow: list[str] = []
+    insecure: bool = False
+    offline: bool = False
+    log_level: LogLevel = "WARN"
+    log_format: LogFormat = "text"
+    drain_seconds: Annotated[float, Meta(ge=0, le=86_400)] = 10.0
+    threads: Annotated[int, Meta(ge=1, le=512)] | None = None
+    speculation: bool = True
+    models: list[CatalogueEntry] = []
+    limits: Limits = field(default_factory=Limits)
+    plugins: list[Name] = []
+    pool: PoolSettings = field(default_factory=PoolSettings)
+    cache: CacheSettings = field(default_factory=CacheSettings)
+    supervisor: SupervisorConfig = field(default_factory=SupervisorConfig)
+    http: HttpConfig = field(default_factory=HttpConfig)
+
+    def __post_init__(self) -> None:
+        AppConfig(self.models)
+
+    @property
+    def endpoint(self) -> str:
+        return self.bind or default_endpoint(find_home())
+
+    def add_models(self, names: Iterable[str]) -> None:
+        for name in names:
+            if all(entry.model_id != name for entry in self.models):
+                named = {"model_id": name, "model": locate_model(name)}
+                self.models.append(validate(named, CatalogueEntry))
+
+    def for_own_worker(
+        self, endpoint: str, home: Path, cache_in: Path | None = None
+    ) -> WorkerSettings:
+        """Like `bind`, `key` and `allow` are only for a worker that others reach."""
+        keyless = msgspec.structs.replace(self, key=None, allow=[])
+        return keyless.for_worker(endpoint, home, supervised=True, cache_in=cache_in)
+
+    def allowed_after_reload(self) -> list[str]:
+        """Deleting a key's file revokes that key, and revoking the last key allows no one."""
+        present = (each for each in self.allow if keys.is_key(each) or absolute(each).exists())
+        return [key for source in present for key in keys.read_allowed(source)]
+
+    def for_worker(
+        self,
+        endpoint: str,
+        home: Path,
+        *,
+        supervised: bool,
+        cache_in: Path | None = None,
+        reloading: bool = False,
+    ) -> WorkerSettings:
+        if reloading:
+            allowed = self.allowed_after_reload()
+        else:
+            allowed = [key for source in self.allow for key in keys.read_allowed(source)]
+            if self.key and not allowed:
+                raise ConfigError(
+                    "A worker with a key needs its clients' public keys: pass --allow"
+                )
+            if self.allow and not self.key:
+                raise ConfigError("An allow-list needs the worker's own key: pass --key")
+        return WorkerSettings(
+            endpoint=endpoint,
+            home=str(home),
+            offline=self.offline,
+            models=self.models,
+            limits=self.limits,
+            cache=self.cache,
+            pool=self.pool,
+            plugins=[*map(locate_plugin, dict.fromkeys(self.plugins))],
+            cache_folder=str((cache_in or home) / "cache"),
+            speculation=self.speculation,
+            log_level=self.log_level,
+            log_format=self.log_format,
+            drain_seconds=self.drain_seconds,
+            threads=self.threads,
+            secret_key=keys.read_secret(self.key) if self.key else None,
+            allowed_clients=allowed,
+            insecure=self.insecure,
+            supervised=supervised,
+            stall_seconds=self.supervisor.hang_seconds,
+        )
+
+
+def read_config(source: StrPath | Mapping[str, Any] | None) -> Config:
+    """Read a TOML file, or a mapping of the same shape. Paths are relative to the file."""
+    if source is None or isinstance(source, Mapping):
+        return _checked(dict(source or {}), "the config", Path())
+    import tomllib
+
+    path = absolute(source)
+    return _checked(textfile.parse(path, "TOML", tomllib.loads), str(path), path.parent)
+
+
+def _checked(values: dict[str, Any], origin: str, base: Path) -> Config:
+    if isinstance(version := values.get("version"), int) and version > FORMAT_VERSION:
+        raise ConfigError(f"{origin} has version {version}. This Stoker reads {FORMAT_VERSION}.")
+    try:
+        plain = msgspec.to_builtins(values, enc_hook=os.fspath)
+        config = validate(with_choices_respelled(plain, Config), Config)
+    except (InvalidRequestError, TypeError) as cause:
+        raise ConfigError(f"In {origin}: {_explained(str(cause))}") from None
+
+    def placed(path: str) -> str:
+        return path if keys.is_key(path) else str(absolute(path, base))
+
+    AppConfig(config.models).rename_models(lambda name: locate_model(name, base))
+    config.plugins = [placed(each) if each.endswith(".py") else each for each in config.plugins]
+    config.bind = config.bind and locate_endpoint(config.bind, base)
+    config.key = config.key and placed(config.key)
+    config.allow = [placed(each) for each in config.allow]
+    http = config.http
+    http.tls_cert, http.tls_key = (each and placed(each) for each in (http.tls_cert, http.tls_key))
+    return config
+
+
+def _explained(problem: str) -> str:
+    pattern = r"Stoker does not support the field `([^`]*)`(?: - at `\$\.([^`]*)`)?"
+    if (unknown := re.match(pattern, problem)) is None:
+        return problem
+    advice = advice_on_key(unknown[1], re.sub(r"\[\d+\]", "", unknown[2] or ""), Config)
+    problem = problem.replace("Stoker does not support the field", "there is no setting")
+    return f"{problem}. {advice}" if advice else problem

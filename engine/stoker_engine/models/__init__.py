@@ -1,0 +1,1 @@
+"""A loaded model, with everything that is built once for it."""

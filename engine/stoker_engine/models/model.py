@@ -1,0 +1,142 @@
+"""A loaded model: its weights and context, and what is built once for them."""
+
+import time
+from contextlib import ExitStack
+
+from stoker_engine.backend.context import Context, Feed
+from stoker_engine.backend.fitting import fit_context, natural_size
+from stoker_engine.backend.weights import Weights
+from stoker_engine.grammar.compiler import Grammars
+from stoker_engine.prompt.builder import PromptBuilder
+from stoker_engine.prompt.images import ImageEncoder
+from stoker_engine.runtime.host import FreeCores, usable_cores
+from stoker_engine.scheduling.cost_model import StepCostModel
+from stoker_engine.scheduling.scheduler import Scheduler
+from stoker_engine.store.files import ModelFiles
+from stoker_protocol.options import ChatOptions, ModelType
+from stoker_protocol.results import ModelInfo
+
+_BYTES_PER_THREAD = 4 * 2**20  # With less to do than this, a thread only waits for the others.
+_EXACT = ("devices", "tensor_split", "flash_attention", "kv_cache_type", "image_max_tokens")
+LOAD_OPTIONS = ("context_window_size", "gpu_layers", *_EXACT)
+
+
+class LoadedModel:
+    """What the pool knows of a model of any type."""
+
+    type: ModelType
+    context_size: int
+
+    def __init__(self, files: ModelFiles, weights: Weights, threads: int | None) -> None:
+        self.files, self.options, self.vocabulary = files, weights.options, weights.vocabulary
+        self.memory_bytes = weights.size + projector_bytes(files)
+        self.only_embeds = weights.embeds
+        self._weights = weights
+        self._threads = threads or min(usable_cores(), weights.size // _BYTES_PER_THREAD + 1)
+        self._natural_size = natural_size(weights.trained_context)
+        self._warnings: list[str] = []
+        self._parts = ExitStack()
+
+    def close(self) -> None:
+        self._parts.close()
+        self._weights.close()
+
+    def satisfies(self, options: ChatOptions) -> bool:
+        """Whether a request with these options can use this model as it is."""
+        if options.context_window_size is not None:
+            large_enough = options.context_window_size <= self.context_size
+        else:
+            was_default = self.options.context_window_size is None
+            large_enough = was_default or self.context_size >= self._natural_size
+        layers = (None, self.options.gpu_layers, self._weights.gpu_layers)
+        placed = options.gpu_layers in layers or not self._weights.has_gpu
+        same = all(getattr(options, name) in (None, getattr(self.options, name)) for name in _EXACT)
+        return large_enough and placed and same and not self._is_worse_than(options)
+
+    def _is_worse_than(self, options: ChatOptions) -> bool:
+        """What one client gave up for speed or memory, another must not lose without asking."""
+        own = self.options
+        given_up = {
+            "image_max_tokens": self.type == "VLM" and own.image_max_tokens is not None,
+            "kv_cache_type": (own.kv_cache_type or "").startswith("q"),
+            "gpu_layers": self._weights.has_gpu and own.gpu_layers == 0,
+        }
+        return any(lost and getattr(options, name) is None for name, lost in given_up.items())
+
+    def size_for(self, options: ChatOptions) -> int:
+        return options.context_window_size or min(self.context_size, self._natural_size)
+
+    def describe(self, name: str, options: ChatOptions | None = None) -> ModelInfo:
+        """What a caller with these options gets. With none, what is loaded."""
+        weights, size = self._weights, self.size_for(options) if options else self.context_size
+        return ModelInfo(
+            name,
+            self.files.digest,
+            size,
+            weights.device,
+            weights.gpu_layers,
+            self._warnings_for(options, size) if options else [],
+            self.type,
+            self.memory_bytes,
+        )
+
+    def _warnings_for(self, options: ChatOptions, size: int) -> list[str]:
+        weights, warnings = self._weights, [*self._warnings]
+        if missing := weights.why_no_gpu(options.gpu_layers):
+            warnings.append(f"A GPU was wanted, but {missing}. The model runs on the CPU.")
+        if options.gpu_layers is None and 0 < weights.gpu_layers < weights.layers:
+            warnings.append(f"Only {weights.gpu_layers} of {weights.layers} layers are on the GPU.")
+        if options.context_window_size is None and size < self._natural_size:
+            warnings.append(f"The context is lowered to {size} tokens, to fit in memory.")
+        if size > weights.trained_context > 0:
+            warnings.append(f"The model was trained on {weights.trained_context} tokens only.")
+        return warnings
+
+
+class GenerativeModel(LoadedModel):
+    """One that generates. `context`, `scheduler` and `cost_model` belong to the decode thread."""
+
+    def __init__(
+        self, files: ModelFiles, weights: Weights, threads: int | None, most_bytes: int
+    ) -> None:
+        super().__init__(files, weights, threads)
+        options = weights.options
+        self._free_cores = None if threads else FreeCores()
+        with self._parts as parts:
+            self.image_encoder = ImageEncoder(files.projector, weights, threads or usable_cores())
+            parts.callback(self.image_encoder.close)
+            self.context, self.context_size = fit_context(
+                weights, options.context_window_size, self._threads, most_bytes - self.memory_bytes
+            )
+            parts.callback(self.context.close)
+            self.cost_model = StepCostModel(_warm_up(self.context))
+            self._parts = parts.pop_all()
+        self.type = "VLM" if self.image_encoder.open else "LLM"
+        self.memory_bytes += (self.context.cell_bytes + self.context.state_bytes).total()
+        self._warnings += filter(None, [self.image_encoder.fault])
+        self.prompt_builder = PromptBuilder(
+            weights.vocabulary, weights.chat_template, self.image_encoder
+        )
+        self.grammars = Grammars(weights.vocabulary)
+        self.scheduler = Scheduler(self.context)
+        content = (files.digest, options.image_max_tokens)
+        layout = (self.context.cache_type, options.flash_attention, weights.device)
+        self.state_format = repr((*content, *layout, self.context.version))
+        """What a saved state must have in common with this model, to be restored into it."""
+
+    def share_cores(self, *, was_idle: bool) -> None:
+        """Unless the operator chose a number of threads, use no more than there are free cores."""
+        if self._free_cores and self._threads > 1:
+            self.context.use_threads(min(self._threads, self._free_cores.count(was_idle=was_idle)))
+
+
+def projector_bytes(files: ModelFiles) -> int:
+    return files.projector.stat().st_size if files.projector else 0
+
+
+def _warm_up(context: Context) -> float:
+    """The first step pages in weights and compiles kernels. Keep that out of the decode loop."""
+    began = time.perf_counter()
+    context.decode([Feed(0, 0, [0], 1)])
+    context.cut(0, 0)
+    return time.perf_counter() - began

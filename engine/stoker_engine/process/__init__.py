@@ -1,0 +1,1 @@
+"""The worker as a process: its start, signals, watchdog and exit."""

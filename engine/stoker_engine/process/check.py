@@ -1,0 +1,32 @@
+"""The worker's part of `stoker serve --check`: its plugins, and its models short of a load."""
+
+from pathlib import Path
+
+from stoker_engine.backend.native_log import start_backend
+from stoker_engine.backend.weights import shape_of
+from stoker_engine.plugins.registry import Plugins
+from stoker_engine.server.catalogue import Catalogue
+from stoker_engine.store.files import open_gguf
+from stoker_engine.store.integrity import Integrity
+from stoker_engine.store.store import Store
+from stoker_protocol.errors import StokerError
+from stoker_protocol.settings import WorkerSettings
+
+
+def find_fault(settings: WorkerSettings) -> str | None:
+    start_backend()
+    store = Store(Path(settings.home), offline=settings.offline)
+    try:
+        plugins = Plugins(settings.plugins)
+        for spec in Catalogue(settings.models, remote=False).offered():
+            if spec.integrity:
+                Integrity.parse(spec.integrity)
+            if spec.engine_spec:
+                plugins.engine(spec.engine_spec.engine)
+            if store.may_download(spec.source):
+                continue
+            if path := store.describe(spec.source).path:
+                shape_of(open_gguf(Path(path)).paths, spec.options)
+    except StokerError as error:
+        return error.message
+    return None

@@ -1,0 +1,1 @@
+"""What every part of the worker may use: the log, host resources, threads and the compute lock."""

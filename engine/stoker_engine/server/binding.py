@@ -1,0 +1,136 @@
+"""Binds the socket so that only those who should can reach it."""
+
+import os
+from collections.abc import Callable, Collection
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import msgspec
+import zmq
+
+from stoker_engine.runtime.logs import log
+from stoker_protocol.errors import ConfigError
+from stoker_protocol.files import write_private
+from stoker_protocol.settings import Address, WorkerSettings, check_endpoint
+
+Socket = zmq.Socket[bytes]
+
+_SECONDS_FOR_A_LOOK = 0.2  # `shared()` takes the lock for a moment, to see whether it is free.
+
+
+@dataclass(frozen=True)
+class Binding:
+    endpoint: str
+    remote: bool
+    """Whether its clients may be other people, who must not name files on this machine."""
+    allowed: set[str]
+    """The operator's list of client keys, which may be changed."""
+    release: Callable[[], None]
+    mend: Callable[[], None]
+    """Puts the socket's file back, if someone has deleted it."""
+
+
+def bind(socket: Socket, settings: WorkerSettings) -> Binding:
+    endpoint, allowed = settings.endpoint, set(settings.allowed_clients)
+    scheme, _, place = endpoint.partition("://")
+    remote = check_endpoint(settings) or settings.secret_key is not None
+    mend = _nothing
+    with ExitStack() as stack:
+        try:
+            if settings.secret_key:
+                _require_keys(socket, settings.secret_key, allowed, stack)
+            if scheme == "file":
+                mend = _bind_behind_file(socket, settings.address_host, Path(place), stack)
+            elif scheme == "ipc":
+                mend = _bind_ipc(socket, Path(place), stack)
+            else:
+                socket.ipv6 = place.startswith("[")
+                socket.bind(endpoint.replace("://localhost:", "://127.0.0.1:"))
+                endpoint = socket.getsockopt_string(zmq.LAST_ENDPOINT)
+        except (zmq.ZMQError, OSError) as cause:
+            reason = zmq.strerror(cause.errno) if cause.errno else cause
+            raise ConfigError(f"Cannot bind {endpoint}: {reason}") from None
+        return Binding(endpoint, remote, allowed, stack.pop_all().close, mend)
+
+
+def _bind_ipc(socket: Socket, path: Path, stack: ExitStack) -> Callable[[], None]:
+    if not zmq.has("ipc") or os.name == "nt":
+        raise ConfigError("This system has no ipc sockets. Use tcp://127.0.0.1:PORT.")
+    if len(os.fsencode(path)) > zmq.IPC_PATH_MAX_LEN:
+        raise ConfigError(f"An ipc path can have {zmq.IPC_PATH_MAX_LEN} bytes at most: {path}")
+    if str(path).startswith("@"):
+        raise ConfigError(f"Any user can reach the abstract socket {path}. Give a file's path.")
+    if path.exists() and not path.is_socket():  # ZeroMQ would delete it.
+        raise ConfigError(f"Cannot bind ipc://{path}: a file that is no socket is there")
+
+    def create() -> None:
+        usual = os.umask(0o177)
+        try:
+            socket.bind(f"ipc://{path}")
+        finally:
+            os.umask(usual)
+
+    return _claim(path, create, stack)
+
+
+def _bind_behind_file(
+    socket: Socket, host: str, path: Path, stack: ExitStack
+) -> Callable[[], None]:
+    """A port is open to every user, so it takes keys that only this user can read."""
+    server_public, server_secret = (key.decode() for key in zmq.curve_keypair())
+    client_public, client_secret = (key.decode() for key in zmq.curve_keypair())
+    _require_keys(socket, server_secret, [client_public], stack)
+    socket.ipv6 = ":" in host
+    socket.bind(f"tcp://[{host}]:*" if socket.ipv6 else f"tcp://{host}:*")
+    address = Address(socket.getsockopt_string(zmq.LAST_ENDPOINT), server_public, client_secret)
+    return _claim(path, partial(write_private, path, [msgspec.json.encode(address)]), stack)
+
+
+def _claim(path: Path, create: Callable[[], None], stack: ExitStack) -> Callable[[], None]:
+    """A second bind would take a live socket's path without a word, so it is locked first."""
+    from filelock import FileLock, Timeout
+
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    lock = Path(f"{path}.lock")
+    try:
+        stack.enter_context(FileLock(lock, timeout=_SECONDS_FOR_A_LOOK, mode=0o600))
+    except Timeout:
+        raise ConfigError(f"Another worker is already running at {path}") from None
+    held = lock.stat()
+
+    def if_still_ours(action: Callable[[], None]) -> None:
+        """Once the lock's file is deleted, another worker can take the path."""
+        with suppress(OSError, zmq.ZMQError):
+            if os.path.samestat(lock.stat(), held):
+                action()
+
+    stack.callback(if_still_ours, path.unlink)
+    create()
+    return lambda: None if os.path.exists(path) else if_still_ours(create)
+
+
+def _nothing() -> None:
+    pass
+
+
+@dataclass(frozen=True)
+class _AllowList:
+    keys: Collection[str]
+
+    def callback(self, domain: str, key: bytes) -> bool:
+        return key.decode() in self.keys
+
+
+def _require_keys(
+    socket: Socket, secret_key: str, allowed: Collection[str], stack: ExitStack
+) -> None:
+    from zmq.auth.thread import ThreadAuthenticator
+
+    authenticator = ThreadAuthenticator(socket.context, log=log.getChild("auth"))
+    authenticator.configure_curve_callback("*", _AllowList(allowed))
+    authenticator.start()
+    stack.callback(authenticator.stop)
+    socket.curve_secretkey = secret_key.encode()
+    socket.curve_server = True

@@ -1,0 +1,30 @@
+"""Writes a private file atomically, for the client and the worker."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+
+def write_private(
+    path: Path, parts: Iterable[bytes | memoryview], *, user_data: bool = False
+) -> None:
+    """Write a file that only this user can read. A reader sees the old file or the whole new one.
+
+    `user_data` cannot be rebuilt, so it is flushed to the disk before it replaces the old file. It
+    also keeps any permissions that its user gave the old file.
+    """
+    descriptor, temporary = tempfile.mkstemp(".partial", "stoker-", path.parent)
+    try:
+        with open(descriptor, "wb") as file:
+            file.writelines(parts)
+            if user_data:
+                file.flush()
+                os.fsync(descriptor)
+                with suppress(OSError):  # The file is new, or its file system has no permissions.
+                    shutil.copymode(path, temporary)
+        os.replace(temporary, path)
+    finally:
+        Path(temporary).unlink(missing_ok=True)

@@ -1,0 +1,91 @@
+"""Model names: `owner/repo[@REVISION][:QUANT]`, paths, and which of them mean the same model."""
+
+import os
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+_REPO = re.compile(
+    r"(?:https://)?(?:(?:hf|huggingface)\.co/)?"
+    r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>\w[\w./-]*))?(?::(?P<quant>\w[\w.-]*))?",
+    re.ASCII,
+)
+# Each part of a path costs a system call, and the worker compares names on its event loop.
+_MOST_PATH_PARTS = 32
+
+
+@dataclass(frozen=True)
+class RepoName:
+    """A model on Hugging Face."""
+
+    repo: str
+    revision: str
+    quant: str | None
+
+    @classmethod
+    def parse(cls, name: str) -> "RepoName | None":
+        found = _REPO.fullmatch(name)
+        if found is None or is_gguf(found["repo"]):
+            return None
+        return cls(found["repo"], found["revision"] or "main", found["quant"])
+
+    @property
+    def canonical(self) -> str:
+        return str(RepoName(self.repo.lower(), self.revision, self.quant and self.quant.upper()))
+
+    def __str__(self) -> str:
+        revision = "" if self.revision == "main" else f"@{self.revision}"
+        return self.repo + revision + (f":{self.quant}" if self.quant else "")
+
+
+def is_gguf(filename: str) -> bool:
+    return filename.lower().endswith(".gguf")
+
+
+def canonical_name(name: str, *, follow_paths: bool = True) -> str:
+    """One spelling for names that differ in case, `hf.co/`, `@main`, or the way to a path.
+
+    Only the store knows the rest, such as which quantisation a bare name means. It lists a model's
+    canonical names as that model's aliases. A remote client's names are taken without
+    `follow_paths`, so that it cannot learn which files the worker's machine has.
+    """
+    if repo := RepoName.parse(name):
+        return repo.canonical
+    is_path = os.path.isabs(name) or name.startswith((".", "~")) or is_gguf(name)
+    if follow_paths and is_path and name.count("/") <= _MOST_PATH_PARTS:
+        folder, _, quant = name.rpartition(":")
+        for path, suffix in ((name, ""), (folder, f":{quant.upper()}")):
+            with suppress(OSError, ValueError):
+                if path:
+                    return os.path.realpath(os.path.expanduser(path), strict=True) + suffix
+    return name
+
+
+class ModelAliases:
+    """Finds, for any spelling of a model that a client has reloaded, the name it last used."""
+
+    def __init__(self, *, follow_paths: bool = True) -> None:
+        self._canonical = partial(canonical_name, follow_paths=follow_paths)
+        self._aliases: dict[str, frozenset[str]] = {}
+
+    def learn(self, name: str, aliases: Iterable[str]) -> None:
+        self.forget(name)
+        self._aliases[name] = frozenset(aliases)
+
+    def forget(self, name: str) -> None:
+        self._aliases.pop(name, None)
+
+    def resolve(self, name: str) -> str:
+        """A name that means no reloaded model is returned as it is. Any thread may call this."""
+        known = self._aliases.copy()
+        if (aliases := known.get(name)) is None:
+            aliases = frozenset([self._canonical(name)] if any(known.values()) else [])
+        matches = (each for each in reversed(known) if each == name or aliases & known[each])
+        return next(matches, name)
+
+    def identify(self, name: str) -> str:
+        """A key that is equal for all spellings of one model, until the next `learn`."""
+        resolved = self.resolve(name)
+        return resolved if resolved in self._aliases else self._canonical(name)

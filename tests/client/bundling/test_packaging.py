@@ -1,0 +1,225 @@
+"""Stoker as others get it: installed, in Jupyter and in a bundle. Nothing here compiles."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from contextlib import closing
+from importlib import metadata
+from types import SimpleNamespace
+
+import psutil
+import pytest
+from PIL import Image
+
+from tests import ROOT, http_kit
+from tests.engine.store.test_importer import write_checkpoint
+from tests.fake_hub import FakeHub
+from tests.kit import chat, eventually, fold, is_gone
+
+pytestmark = [pytest.mark.packaging, pytest.mark.timeout(600)]
+# The bundles take as long as all the rest, so they get a process to themselves.
+bundling, installing = map(pytest.mark.xdist_group, ("bundling", "installing"))
+
+APPS = ROOT / "tests" / "apps"
+UV = os.path.abspath(os.environ.get("UV") or shutil.which("uv") or ROOT / ".tools/bin/uv")
+
+
+def run(*command, **variables):
+    """Run it outside the checkout, and return what it printed."""
+    done = subprocess.run(
+        command,
+        cwd=os.environ.get("STOKER_HOME", "/"),
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+@pytest.fixture(autouse=True)
+def hide_the_checkout(monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    """It is built from the source distribution, so that is checked too."""
+    folder = tmp_path_factory.mktemp("dist")
+    run(UV, "build", ROOT, "--out-dir", folder)
+    return next(folder.glob("*.whl"))
+
+
+@pytest.fixture(scope="module")
+def without_compiling(tmp_path_factory):
+    """Options that take this environment's versions, and its llama.cpp, packed up again."""
+    folder = tmp_path_factory.mktemp("wheels")
+    binding = metadata.distribution("llama-cpp-python")
+    tag = re.search(r"Tag: (.+)", binding.read_text("WHEEL"))[1]
+    with zipfile.ZipFile(folder / f"llama_cpp_python-{binding.version}-{tag}.whl", "w") as packed:
+        for file in binding.files:
+            if file.hash or file.name == "RECORD":
+                packed.write(file.locate(), str(file))
+    pins = {f"{each.name}=={each.version}" for each in metadata.distributions()}
+    (constraints := folder / "constraints.txt").write_text("\n".join(pins))
+    return ["--find-links", folder, "--only-binary", "llama-cpp-python", "-c", constraints]
+
+
+@pytest.fixture
+def install(tmp_path, without_compiling):
+    """Installs into a new environment, and returns that one's folder of commands."""
+    run(UV, "venv", "--python", sys.executable, venv := tmp_path / "venv")
+
+    def add(*arguments):
+        run(UV, "pip", "install", "--python", venv, *without_compiling, *arguments)
+        return venv / "bin"
+
+    return add
+
+
+@pytest.fixture
+def tour(models, tmp_path, cleanup):
+    """Runs apps/tour.py with this command."""
+    (checkpoint := tmp_path / "checkpoint").mkdir()
+    write_checkpoint(checkpoint)
+    hub = cleanup.enter_context(closing(FakeHub()))
+    hub.repos["acme/tiny"] = {file.name: file.read_bytes() for file in checkpoint.iterdir()}
+    Image.new("RGB", (40, 30)).save(image := tmp_path / "it.jpg")
+
+    def take(*command):
+        arguments = models["dense"], models["seeing"], image, "acme/tiny", "echo_plugin"
+        done = run(*command, *arguments, HF_ENDPOINT=hub.url)
+        assert done.stdout.split() == ["started", "answered"]
+        assert "started" not in done.stderr
+
+    return take
+
+
+@installing
+def test_the_wheel_holds_three_typed_packages_and_nothing_else(wheel):
+    names = zipfile.ZipFile(wheel).namelist()
+    packages = {name.partition("/")[0] for name in names if ".dist-info/" not in name}
+    assert packages == {"stoker", "stoker_engine", "stoker_protocol"}
+    assert {f"{each}/py.typed" for each in packages} <= set(names)
+
+
+@installing
+def test_it_runs_when_installed_from_the_wheel(install, wheel, tour, models):
+    commands = install(wheel)
+    tour(commands / "python", APPS / "tour.py")
+    assert run(commands / "stoker", "run", models["dense"], "Hi", "--max-tokens", "20").stdout
+
+
+@installing
+def test_it_runs_when_installed_from_a_git_url(install, tour, tmp_path):
+    """The repository is a new one, so that it holds what is not committed yet."""
+    run("git", "init", repository := tmp_path / "stoker")
+    git = ["git", "-C", ROOT, "--git-dir", repository / ".git", "--work-tree", ROOT]
+    run(*git, "add", "--all")
+    run(*git, "-c", "user.name=Test", "-c", "user.email=test@example.com", "commit", "-m", "All")
+    tour(install(f"git+{repository.as_uri()}") / "python", APPS / "tour.py")
+
+
+@installing
+def test_the_documented_client_only_install(install, wheel, endpoint, models, monkeypatch):
+    recipe = (ROOT / "docs/install.md").read_text().replace("\\\n", "")
+    install("--no-deps", wheel)
+    commands = install(*re.search(r"--no-deps \.\npip install (.+)", recipe)[1].split())
+    code = """
+import stoker, sys
+with stoker.connect(sys.argv[1]) as client:
+    client.completions.create(model=sys.argv[2], prompt="a", max_tokens=1)
+try:
+    stoker.spawn()
+except stoker.WorkerUnavailableError as error:
+    print(error)
+"""
+    said = run(commands / "python", "-c", code, endpoint, models["dense"]).stdout
+    assert said.startswith("llama-cpp-python is not installed")
+
+    monkeypatch.setattr(http_kit, "STOKER", [commands / "stoker"])
+    with closing(
+        http_kit.GatewayProcess("gateway", models["dense"], "--connect", endpoint)
+    ) as gateway:
+        answer = gateway.chat(model=models["dense"], max_tokens=3, ignore_eos=True)
+        assert json.loads(answer.text)["usage"]["completion_tokens"] == 3
+
+
+@installing
+def test_in_jupyter_a_worker_survives_an_interrupt_and_ends_with_the_kernel(models, home, cleanup):
+    from jupyter_client.manager import start_new_kernel
+
+    folders = {"IPYTHONDIR": str(home), "PYTHONPATH": os.pathsep.join(sys.path)}
+    kernel, notebook = start_new_kernel(cwd=home, env=os.environ | folders)
+    cleanup.callback(lambda: kernel.has_kernel and kernel.shutdown_kernel(now=True))
+    cleanup.callback(notebook.stop_channels)
+
+    def cell(code, expression="None"):
+        reply = notebook.execute(code, user_expressions={"it": expression}, reply=True)["content"]
+        assert reply["status"] == "ok", reply
+        return reply["user_expressions"]["it"]["data"]["text/plain"]
+
+    cell(f"import stoker; client = stoker.spawn(); client.reload({models['dense']!r})")
+    pid = cell("", "client.status().pid")
+    kernel.interrupt_kernel()
+    ask = "completions.create(prompt='a', max_tokens=3, ignore_eos=True)"
+    for call in (f"client.{ask}", f"await client.aio.{ask}"):
+        assert cell(f"answer = {call}", "answer.usage.completion_tokens") == "3"
+    assert cell("", "client.status().pid") == pid
+    kernel.shutdown_kernel(now=True)
+    eventually(lambda: is_gone(int(pid)))
+
+
+@pytest.fixture(scope="module")
+def bundles(wheel, tmp_path_factory):
+    """Built from the wheel, amid all the development tools, which a bundle must leave behind."""
+    folder = tmp_path_factory.mktemp("bundles")
+    site, work = folder / "site", folder / "work"
+    run(UV, "pip", "install", "--python", sys.executable, "--target", site, "--no-deps", wheel)
+    build = ["-m", "PyInstaller", APPS / "tour.spec", "--distpath", folder, "--workpath", work]
+    log = run(sys.executable, *build, PYTHONPATH=f"{site}{os.pathsep}{APPS}").stderr
+    modules = set(re.findall(r"\('(\w+)", (work / "tour/PYZ-00.toc").read_text()))
+    yield SimpleNamespace(
+        folder=folder / "folder/tour", file=folder / "file", log=log, modules=modules
+    )
+    shutil.rmtree(folder / "folder")
+
+
+@bundling
+@pytest.mark.parametrize("kind", ["folder", "file"])
+def test_it_runs_in_a_bundle(bundles, tour, kind):
+    tour(getattr(bundles, kind))
+
+
+@bundling
+def test_a_bundle_holds_nothing_that_its_app_does_not_use(bundles):
+    tools = {"IPython", "PySide6", "_pytest", "hypothesis", "matplotlib", "mypy", "openai", "ray"}
+    assert "stoker_engine" in bundles.modules
+    assert not bundles.modules & tools
+
+
+@bundling
+def test_the_hook_warns_of_a_tuned_build(bundles):
+    from stoker.bundling.tuning import portability_warning
+
+    if not (warning := portability_warning()):
+        pytest.skip("This build of llama.cpp is portable")
+    assert f"WARNING: {warning}" in bundles.log
+
+
+@bundling
+def test_a_shared_worker_outlives_a_one_file_app(bundles, connect, models, cleanup):
+    unpacked, pid = run(bundles.file, "share").stdout.split()
+    worker = psutil.Process(int(pid))
+    bootloader = (daemon := worker.parent()).parent()
+    cleanup.callback(eventually, lambda: is_gone(bootloader.pid))
+    cleanup.callback(daemon.terminate)
+    assert not os.path.exists(unpacked)
+    assert unpacked not in worker.environ()["LD_LIBRARY_PATH"]
+    worker.kill()
+    answer = chat(connect(), model=models["dense"], max_tokens=3, ignore_eos=True)
+    assert fold(answer).usage[1] == 3

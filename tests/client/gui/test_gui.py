@@ -1,0 +1,468 @@
+"""`stoker.qt`, `stoker.tk` and their examples, in real event loops."""
+
+import os
+import queue
+import shutil
+import subprocess
+import sys
+import threading
+from contextlib import closing
+
+import pytest
+from PySide6.QtCore import QEvent, QEventLoop
+from PySide6.QtWidgets import QApplication, QWidget
+from shiboken6 import delete
+
+import stoker
+import stoker.qt
+from examples import qt_chat
+from stoker.gui.batcher import Batcher
+from tests import ROOT, dialects
+from tests.fake_hub import FakeHub
+from tests.kit import ENDLESS, HELLO, Wire, chat, eventually, is_idle, kill, only, say, script
+from tests.tiny_models import END
+
+LETTERS = {"logit_bias": only("abc"), "seed": 1}
+SIGNALS = ("progress", "tokens", "reasoning", "text", "finished", "failed")
+
+
+class Toolkit:
+    def until(self, condition):
+        """A live bridge's timer ends each step."""
+        while not condition():
+            self.step()
+
+    def hear(self, job):
+        return Heard(self, job)
+
+    def outcome(self, job):
+        return self.hear(job).outcome()
+
+
+class Qt(Toolkit):
+    Bridge = stoker.qt.Bridge
+    destroy = staticmethod(delete)
+
+    def __init__(self):
+        self.app = QApplication.instance() or QApplication(["tests", "-platform", "offscreen"])
+        self.root = QWidget()
+
+    def widget(self):
+        return QWidget(self.root)
+
+    def step(self):
+        self.app.processEvents(QEventLoop.ProcessEventsFlag.WaitForMoreEvents)
+        self.app.sendPostedEvents(None, QEvent.Type.DeferredDelete)
+
+
+class Tk(Toolkit):
+    def __init__(self, display):
+        self.tkinter = pytest.importorskip("tkinter", exc_type=ImportError)
+        from stoker.tk import Bridge
+
+        self.Bridge = Bridge
+        self.root = self.tkinter.Tk(display)
+        self.root.report_callback_exception = lambda *error: sys.excepthook(*error)
+        self.root.tk.createcommand("bgerror", lambda text: sys.excepthook(None, text, None))
+
+    def widget(self):
+        return self.tkinter.Frame(self.root)
+
+    def destroy(self, widget):
+        widget.destroy()
+
+    def step(self):
+        self.root.tk.dooneevent()
+
+
+class Heard:
+    """Each signal of a job, in order."""
+
+    def __init__(self, toolkit, job):
+        self.toolkit, self.job, self.events, self.threads = toolkit, job, [], set()
+        for name in SIGNALS:
+            getattr(job, name).connect(lambda value, name=name: self.note(name, value))
+
+    def note(self, name, value):
+        self.events.append((name, value))
+        self.threads.add(threading.current_thread())
+
+    def __getitem__(self, wanted):
+        return [value for name, value in self.events if name == wanted]
+
+    def outcome(self):
+        self.toolkit.until(lambda: self["finished"] or self["failed"])
+        assert self["finished"] + self["failed"] == [self.events[-1][1]]
+        assert self.threads == {threading.main_thread()}
+        return self.events[-1][1]
+
+
+class Held:
+    """An image that cannot be read until the test allows it."""
+
+    def __init__(self):
+        self.allowed = threading.Event()
+
+    def __fspath__(self):
+        assert threading.current_thread() is not threading.main_thread()
+        self.allowed.wait()
+        return "missing.png"
+
+
+@pytest.fixture(scope="module")
+def display():
+    if not shutil.which("Xvfb"):
+        if sys.platform == "linux" and not os.environ.get("DISPLAY"):
+            pytest.skip("Tk needs Xvfb or a display")
+        yield None
+        return
+    command = ["Xvfb", "-displayfd", "1", "-nolisten", "tcp", "-noreset"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        yield f":{server.stdout.readline().strip()}"
+        server.terminate()
+
+
+@pytest.fixture
+def raised(monkeypatch):
+    """Both toolkits would only print what a slot raises."""
+    errors = []
+    monkeypatch.setattr(sys, "excepthook", lambda _, error, __: errors.append(error))
+    yield errors
+    assert not errors
+
+
+@pytest.fixture(scope="module", params=["qt", "tk"])
+def toolkit(request):
+    made = Qt() if request.param == "qt" else Tk(request.getfixturevalue("display"))
+    yield made
+    made.destroy(made.root)
+
+
+@pytest.fixture
+def ui(toolkit, raised, cleanup):
+    cleanup.callback(toolkit.destroy, parent := toolkit.widget())
+    toolkit.parent = parent
+    return toolkit
+
+
+@pytest.fixture
+def bridge(ui, client):
+    return ui.Bridge(ui.parent, client)
+
+
+def text_of(answer):
+    return answer.choices[0].message.content
+
+
+def test_a_chat_waits_for_the_load_before_it(ui, connect, endpoint, models):
+    bridge = ui.Bridge(ui.parent, connect(endpoint))
+    load = ui.hear(bridge.load(models["dense"], timeout=60))
+    answer = ui.hear(bridge.chat(messages := say("Hi"), max_tokens=9, **LETTERS))
+    messages.clear()
+    assert text_of(answer.outcome()) == "".join(answer["text"])
+    assert sum(map(len, answer["tokens"])) == 9
+    assert load.outcome().model_id == models["dense"]
+    assert load["progress"]
+
+
+@pytest.mark.parametrize(
+    ("options", "sizes"),
+    [
+        ({"batch_tokens": 1}, [1] * 10),
+        ({"batch_tokens": 4}, [4, 4, 2]),
+        ({"batch_tokens": 99}, [10]),
+    ],
+)
+def test_tokens_are_batched_by_count(ui, bridge, options, sizes):
+    answer = ui.hear(bridge.chat(HELLO, max_tokens=10, **options, **LETTERS))
+    answer.outcome()
+    assert [*map(len, answer["tokens"])] == [*map(len, answer["text"])] == sizes
+
+
+def test_an_interval_lets_the_first_token_through_and_gathers_the_rest(client):
+    batcher, sizes = Batcher(seconds=3), []
+    chunks = [each for each in chat(client, max_tokens=8, **LETTERS) if each.choices]
+    for now, chunk in enumerate(each for each in chunks if each.choices[0].tokens):
+        batcher.add(chunk)
+        if batcher.is_due(now):
+            sizes.append(len(dict(batcher.flush(now))["tokens"][0]))
+    assert sizes == [1, 3, 3]
+
+
+def test_reasoning_comes_apart_from_the_text(ui, bridge, tmp_path):
+    bridge.load(dialects.write(tmp_path, "Hermes", "<think>")[0])
+    limits = {"max_reasoning_tokens": 5, "max_tokens": 9}
+    answer = ui.hear(bridge.chat(HELLO, logit_bias=only("a"), batch_seconds=3600, **limits))
+    answer.outcome()
+    assert ("".join(answer["reasoning"]), "".join(answer["text"])) == ("aaaaa", "aaa")
+
+
+def test_a_stopped_turn_keeps_its_text_and_the_next_needs_no_wait(ui, bridge, client):
+    conversation = client.conversation(**LETTERS)
+    first = ui.hear(bridge.chat(conversation, "One", **ENDLESS))
+    ui.until(lambda: first["text"])
+    first.job.stop()
+    ui.outcome(bridge.chat(conversation, "Two", max_tokens=2))
+    again = ui.outcome(bridge.chat(conversation, max_tokens=3))
+    first.outcome()
+    first.job.stop()
+    said = ["One", "".join(first["text"]), "Two", text_of(again)]
+    assert [each["content"] for each in conversation.messages] == said
+
+
+def test_each_kind_of_job_stops_while_there_is_no_worker(ui, connect, home):
+    absent = connect(f"ipc://{home}/absent")
+    bridge = ui.Bridge(ui.parent, absent)
+    jobs = [bridge.chat(HELLO), bridge.load("a/b"), bridge.chat(HELLO), bridge.run(absent.status)]
+    answer, load, queued, status = map(ui.hear, jobs)
+    answer.job.stop()
+    assert answer.outcome().choices[0].finish_reason == "abort"
+    for each in (queued, load, status):
+        each.job.stop()
+        assert isinstance(each.outcome(), stoker.AbortedError)
+
+
+def test_bad_arguments_arrive_as_failures(ui, bridge):
+    jobs = [
+        bridge.chat("Hi"),
+        bridge.chat(HELLO, "Hi"),
+        bridge.chat(HELLO, temperature=-1),
+        bridge.chat(HELLO, batch_tokens=0),
+        bridge.chat(HELLO, batch_seconds="1"),
+        bridge.chat(HELLO, on_token=print),
+        bridge.load(7),
+    ]
+    for each in [*map(ui.hear, jobs)]:
+        assert isinstance(each.outcome(), stoker.InvalidRequestError)
+    assert isinstance(ui.outcome(bridge.run(None)), TypeError)
+
+
+def test_a_failure_that_nothing_hears_is_logged(ui, bridge, caplog):
+    ui.outcome(bridge.chat("heard"))
+    assert not caplog.records
+    bridge.chat("unheard")
+    ui.until(lambda: "nothing is connected" in caplog.text)
+
+
+def test_reading_an_image_holds_up_no_event(ui, bridge, client):
+    answer = ui.hear(bridge.chat(say(["What is this?", image := Held()])))
+    assert ui.outcome(bridge.run(client.tokenize, "a"))
+    image.allowed.set()
+    assert "Cannot read the image" in answer.outcome().message
+
+
+def test_run_brings_callbacks_to_the_ui_thread(ui, bridge, client):
+    threads = []
+    job = bridge.run(
+        client.generate,
+        "Hi",
+        max_tokens=3,
+        on_token=lambda _: threads.append(threading.get_ident()),
+    )
+    assert isinstance(ui.outcome(job), str)
+    assert set(threads) == {threading.get_ident()}
+
+
+def test_closing_the_client_fails_the_open_jobs(ui, connect, home):
+    absent = connect(f"ipc://{home}/absent")
+    bridge = ui.Bridge(ui.parent, absent)
+    answer = ui.hear(bridge.chat(HELLO))
+    assert ui.outcome(bridge.run(absent.close)) is None
+    assert isinstance(answer.outcome(), stoker.AbortedError)
+
+
+def test_a_slot_may_raise_or_run_the_event_loop(ui, bridge, client, raised):
+    def like_a_dialog(_):
+        ui.outcome(bridge.run(client.status))
+        raise KeyError
+
+    job = bridge.chat(HELLO, max_tokens=4, batch_tokens=1, **LETTERS)
+    job.text.connect(like_a_dialog)
+    answer = ui.hear(job)
+    assert text_of(answer.outcome()) == "".join(answer["text"])
+    assert [type(each) for each in raised] == [KeyError] * 4
+    raised.clear()
+
+
+def test_a_destroyed_widget_hears_no_more_and_frees_the_worker(ui, bridge, client):
+    widget = ui.widget()
+    doomed = ui.Bridge(widget, client)
+    answer = ui.hear(doomed.chat(HELLO, batch_tokens=1, **ENDLESS))
+    answer.job.tokens.connect(lambda _: ui.destroy(widget))
+    del doomed
+    ui.until(lambda: answer["tokens"])
+    eventually(lambda: is_idle(client))
+    ui.outcome(bridge.run(client.status))
+    assert len(answer["tokens"]) == 1
+    assert answer.events[-1][0] == "tokens"
+
+
+def test_a_destroyed_widget_ends_a_call_that_would_wait_for_ever(ui, connect, home):
+    absent, widget = connect(f"ipc://{home}/absent", timeout=3600), ui.widget()
+    ui.Bridge(widget, absent).load("a/b")
+    eventually(lambda: absent._connection.calls)
+    ui.destroy(widget)
+    eventually(lambda: not absent._connection.calls)
+
+
+def test_an_example_answers_through_a_crash_and_stops(ui, spawn, models):
+    client, notices = spawn(None), []
+    if isinstance(ui, Qt):
+        window = qt_chat.Window(client, models["dense"])
+        window.setParent(ui.parent)
+        window.entry.setText("Hi")
+    else:
+        from examples import tk_chat
+
+        window = tk_chat.Window(ui.parent, client, models["dense"])
+        window.entry.insert(0, "Hi")
+    window.conversation = client.conversation(**ENDLESS, **LETTERS)
+    window.bridge.worker_lost.connect(lambda: notices.append("lost"))
+    window.bridge.worker_back.connect(lambda: notices.append("back"))
+    window.send()
+    answer = ui.hear(window.job)
+    ui.until(lambda: answer["text"])
+    kill(client)
+    ui.until(lambda: notices == ["lost", "back"])
+    answer.job.stop()
+    text = text_of(answer.outcome())
+    if isinstance(ui, Qt):
+        assert window.findChild(qt_chat.Answer, "answer").passage.toPlainText() == text
+        assert (window.button.text(), window.notice.isHidden()) == ("Send", True)
+    else:
+        assert window.log.get("1.0", "end").split() == ["Hi", text]
+
+
+def test_the_qt_example_renders_markdown_but_no_html_or_image():
+    ui, picture = Qt(), ROOT / "docs" / "chat.png"
+    html = f'<img src="{picture}"> <b>raw</b>'
+    passage = qt_chat.Passage()
+    passage.display(f"**Bold** ![a]({picture}) ![b]({picture.as_uri()})\n\n{html}")
+    assert passage.toPlainText() == f"Bold [image] [image]\n{html}"
+    assert "<img" not in passage.toHtml()
+    assert not passage.openLinks()
+    assert qt_chat.label("error", html).textFormat().name == "PlainText"
+    ui.destroy(passage)
+
+
+def test_the_qt_example_divides_a_long_answer_outside_its_code():
+    ui, code = Qt(), "x\n\n" * qt_chat.PASSAGE_CHARACTERS + "y"
+    (answer := qt_chat.Answer()).add(f"```\n{code}\n```\n\nAfter")
+    assert [each.toPlainText() for each in answer.findChildren(qt_chat.Passage)] == [code, "After"]
+    ui.destroy(answer)
+
+
+def test_stoker_imports_no_toolkit_and_names_the_extra():
+    program = (
+        "import sys, stoker; assert not {'PySide6', 'tkinter'} & set(sys.modules);"
+        "sys.modules['PySide6'] = None; import stoker.qt"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "pip install PySide6-Essentials" in done.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("how", ["stop", "destroy"])
+def test_stopping_a_run_cancels_its_open_call_and_refuses_later_ones(ui, client, how):
+    widget, generating, errors = ui.widget(), threading.Event(), []
+    calls = [
+        lambda: chat_to_the_end(client, on_token=lambda _: generating.set()),
+        lambda: chat(client),
+        lambda: client.tokenize("Hi"),
+        client.unload,
+    ]
+
+    def work():
+        for call in calls:
+            try:
+                errors.append(call())
+            except stoker.AbortedError as error:
+                errors.append(error)
+
+    before = client.status().counters
+    job = ui.Bridge(widget, client).run(work)
+    assert generating.wait(20)
+    job.stop() if how == "stop" else ui.destroy(widget)
+    eventually(lambda: len(errors) == len(calls) and is_idle(client))
+    assert {*map(type, errors)} == {stoker.AbortedError}
+    after = client.status().counters
+    assert after.requests - before.requests == 1
+    assert after.completion_tokens - before.completion_tokens < ENDLESS["max_tokens"]
+
+
+def chat_to_the_end(client, **keywords):
+    return client.chat.completions.create(messages=HELLO, **ENDLESS, **keywords)
+
+
+def test_a_stopped_act_runs_no_further_tool(ui, spawn, faults):
+    faults()
+    client, ran = spawn(), []
+    running, stopped, ended = (threading.Event() for _ in range(3))
+
+    def now():
+        ran.append("now")
+        running.set()
+        stopped.wait()
+
+    def act():
+        call = '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'
+        try:
+            client.act(script(call, call, END), [now])
+        finally:
+            ended.set()
+
+    heard = ui.hear(ui.Bridge(ui.parent, client).run(act))
+    assert running.wait(60)
+    heard.job.stop()
+    assert isinstance(heard.outcome(), stoker.AbortedError)
+    stopped.set()
+    assert ended.wait(20)
+    assert (ran, client.status().counters.requests) == (["now"], 1)
+
+
+def test_a_stopped_embedding_stops_computing(ui, bridge, client, models, open_wire):
+    begun, wire = [], open_wire(client.endpoint)
+    request = {"model": models["embedder"], "input": ["a" * 500] * 2000}
+    raised_there = queue.Queue()
+
+    def embed(on_progress):
+        try:
+            raised_there.put(client.embeddings.create(on_progress=on_progress, **request))
+        except stoker.AbortedError as error:
+            raised_there.put(error)
+
+    job = bridge.run(embed, on_progress=begun.append)
+    ui.until(lambda: any(each.stage == "prefill" for each in begun))
+    assert [each["kind"] for each in wire.call("listRequests")] == ["embedding"]
+    job.stop()
+    eventually(lambda: wire.call("listRequests") == [])
+    assert isinstance(raised_there.get(timeout=20), stoker.AbortedError)
+
+
+def test_a_stopped_pull_stops_downloading(ui, spawn, monkeypatch, cleanup):
+    hub = cleanup.enter_context(closing(FakeHub()))
+    hub.repos["acme/big"] = {"big-Q8_0.gguf": b"GGUF" + bytes(2**27)}
+    monkeypatch.setenv("HF_ENDPOINT", hub.url)
+    client, reports = spawn(None), []
+    wire = cleanup.enter_context(closing(Wire(client.endpoint)))
+    job = ui.Bridge(ui.parent, client).run(
+        client.models.pull, "acme/big", on_progress=reports.append
+    )
+    ui.until(lambda: any(each.stage == "download" for each in reports))
+    job.stop()
+    eventually(lambda: wire.call("listRequests") == [])
+    assert client.models.list() == []
+
+
+def test_a_stream_that_a_run_returned_outlives_its_job(ui, bridge, client):
+    heard = ui.hear(bridge.run(chat, client, max_tokens=300, ignore_eos=True))
+    stream = heard.outcome()
+    heard.job.stop()
+    assert list(stream)[-1].usage.completion_tokens == 300
+
+
+def test_a_chats_images_are_read_off_the_ui_thread(ui, bridge, client):
+    image = Held()
+    jobs = [bridge.chat(say([image])), bridge.chat(client.conversation(), [image])]
+    image.allowed.set()
+    for each in [*map(ui.hear, jobs)]:
+        assert "missing.png" in str(each.outcome())

@@ -1,0 +1,128 @@
+"""Whatever a real template writes for a value, the grammar allows and the parser reads back."""
+
+import json
+
+import pytest
+from llguidance import LLMatcher, LLTokenizer
+
+from stoker_engine.grammar.calls import arguments_schema, calls_source
+from stoker_engine.parsing.families import HERMES, THINK
+from stoker_engine.parsing.parser import Parser, Stage
+from stoker_engine.parsing.scanner import Parsed
+from stoker_engine.parsing.toolbox import Toolbox
+from stoker_protocol.formats import Function
+from tests.engine.parsing.test_parsers import FAMILIES, read
+from tests.engine.parsing.test_tools import tagged, tool
+from tests.engine.prompt.test_real_templates import capabilities, render  # noqa: F401
+
+STRING, INTEGER, BOOLEAN = ({"type": each} for each in ("string", "integer", "boolean"))
+NULL = {"type": "null"}
+PLACE = {
+    "type": "object",
+    "properties": {"street": STRING, "open": BOOLEAN, "next": {"$ref": "#/definitions/Place"}},
+    "required": ["street"],
+}
+DEFINED = {"definitions": {"Place": PLACE, "Unit": {"type": "string", "enum": ["c", "f"]}}}
+VALUES = [
+    (BOOLEAN, [True, False]),
+    ({"type": ["integer", "null"]}, [None, -3]),
+    ({"anyOf": [STRING, NULL]}, [None, "False", "7", ""]),
+    ({"anyOf": [STRING, BOOLEAN]}, [False, "no"]),
+    ({}, [True, None, 1.5, "a b", [False, "x"], {"a": None}]),
+    ({"type": "number"}, [1e-07, 2, 2.5]),
+    (STRING, ["True", 'é "x"\\\n', "\x1b[0m", " 7"]),
+    (STRING | {"pattern": r"^[A-Z]{2}/\d$"}, ["AB/1"]),
+    (STRING | {"pattern": "^a|b"}, ["ax", "xbx"]),
+    (STRING | {"format": "date"}, ["2024-02-29"]),
+    (STRING | {"format": "date-time"}, ["2024-01-31T10:00:00Z"]),
+    (STRING | {"format": "uri"}, ["https://example.com/a?b=c#d"]),
+    (STRING | {"format": "email"}, ["a.b@example.com"]),
+    (STRING | {"format": "ipv6"}, ["2001:db8::1"]),
+    ({"enum": ["auto", 1, False, None]}, ["auto", 1, False, None]),
+    ({"oneOf": [{"const": "a"}, {"const": "b"}, INTEGER]}, ["b", 12]),
+    ({"anyOf": [STRING, INTEGER | {"minimum": 1}]}, ["0", 1]),
+    ({"anyOf": [STRING, {"type": "array", "items": STRING}]}, ["a", ["a", "b"]]),
+    ({"allOf": [{"$ref": "#/definitions/Unit"}], "description": "A unit"}, ["c"]),
+    ({"type": "array", "items": STRING, "maxItems": 3}, [[], ["é\n", "it's", "</parameter>'\""]]),
+    ({"type": "array", "items": {"type": ["boolean", "null"]}}, [[True, None]]),
+    ({"type": "object", "additionalProperties": INTEGER}, [{}, {"a": 1, "b": 2}]),
+    ({"$ref": "#/definitions/Place"}, [{"street": "a", "open": False, "next": {"street": "b"}}]),
+]
+
+
+def grammar_of(syntax, schema, python_types=frozenset(), escapes_unicode=False):
+    """Return the toolbox of one function `f`, and a test of whether a text is a call to it."""
+    schemas = {"f": arguments_schema(Function("f", parameters=schema), "f")}
+    toolbox = Toolbox(syntax, schemas, several=False, python_types=python_types)
+    source = calls_source(toolbox, {"f": "f"}, escapes_unicode=escapes_unicode)
+    start = LLMatcher(LLTokenizer("byte"), source.text.decode(), log_level=0)
+    assert not start.get_error()
+
+    def begins_with_a_call(text):
+        matcher = start.deep_copy()
+        matcher.try_consume_tokens(list(text))
+        return matcher.is_accepting()
+
+    return toolbox, begins_with_a_call
+
+
+def written_by(capabilities, arguments):
+    call = {"id": "1", "function": {"name": "f", "arguments": json.dumps(arguments)}}
+    turns = [("user", "QUESTION"), ("assistant", None, {"tool_calls": [call]})]
+    rendered = render(capabilities, *turns, ("tool", "RESULT", {"tool_call_id": "1"}), **tool({}))
+    answer = rendered.rpartition("QUESTION")[2].partition("RESULT")[0]
+    return (
+        answer[answer.index("{") :] if capabilities.calls and capabilities.calls.leading else answer
+    )
+
+
+def test_a_value_is_allowed_and_read_as_its_template_writes_it(capabilities):
+    if not capabilities.calls:
+        pytest.skip("Stoker writes this template's calls itself")
+    schema = {"properties": {f"k{at}": each for at, (each, _) in enumerate(VALUES)}} | DEFINED
+    style = (capabilities.python_types, capabilities.escapes_unicode)
+    toolbox, allows = grammar_of(capabilities.calls, schema, *style)
+    for arguments in ({f"k{at}": v} for at, (_, values) in enumerate(VALUES) for v in values):
+        text = written_by(capabilities, arguments).encode()
+        parser = Parser(Stage.ANSWERING, None, toolbox)
+        [[_, found]] = read(parser, [text])[2]
+        assert repr(json.loads(found)) == repr(arguments), text
+        # Command R's templates indent a call by more than a model may.
+        assert allows(parser.feed(text).source) or capabilities.calls.family == "Command R7B", text
+
+
+def test_a_call_that_ends_open_reasoning_is_read_in_every_family(capabilities):
+    syntax = capabilities.calls or HERMES
+    toolbox, allows = grammar_of(syntax, {"properties": {"on": BOOLEAN}}, capabilities.python_types)
+    source = Parser(Stage.ANSWERING, None, toolbox).feed(
+        written_by(capabilities, {"on": False}).encode()
+    )
+    call = next(source.source[:end] for end in range(999) if allows(source.source[:end]))
+    parser, end = Parser(Stage.REASONING, capabilities.reasoning or THINK, toolbox), Parsed()
+    out = parser.feed(b"Dark.\n\n" + call.lstrip())
+    parser.finish(end, whole=True)
+    [(name, arguments)] = out.calls + end.calls
+    assert (out.reasoning, name, json.loads(arguments)) == (b"Dark.", "f", {"on": False})
+
+
+@pytest.mark.parametrize(
+    ("schema", "text"),
+    [
+        (BOOLEAN, "None"),
+        ({"const": True}, "False"),
+        (STRING | {"pattern": "^a$"}, "ab"),
+        (STRING | {"format": "date"}, "2023-02-29"),
+        (STRING | {"format": "ipv4"}, "1.2.3.256"),
+        ({"enum": ["a", 1]}, "2"),
+        ({"anyOf": [STRING, {"type": "array", "items": STRING}]}, "[1]"),
+        ({"type": "array", "items": STRING, "maxItems": 1}, "['a', 'b']"),
+        ({"type": "array", "items": {"enum": ["a"]}}, "['b']"),
+        (PLACE, "{'open': True}"),
+    ],
+)
+def test_a_value_that_breaks_its_schema_is_not_allowed_in_any_spelling(schema, text):
+    python_types = frozenset({"boolean", "null", "array", "object"})
+    whole = {"properties": {"a": schema}} | DEFINED
+    _, allows = grammar_of(FAMILIES["Qwen XML"], whole, python_types)
+    assert allows(tagged().encode())
+    assert not allows(tagged(a=text).encode())

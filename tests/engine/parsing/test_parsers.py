@@ -1,0 +1,114 @@
+import copy
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stoker_engine.parsing.families import CALL_SYNTAXES, REASONING_SYNTAXES, THINK
+from stoker_engine.parsing.parser import Parser, Stage
+from stoker_engine.parsing.scanner import Parsed
+from stoker_engine.parsing.toolbox import Toolbox
+from tests.dialects import SCHEMAS
+from tests.engine.output.test_text import cut
+
+FAMILIES = {each.family: each for each in CALL_SYNTAXES}
+HARMONY = REASONING_SYNTAXES[0]
+
+
+def parser_for(family, reasoning=THINK, stage=Stage.OPENING):
+    return Parser(stage, reasoning, Toolbox(FAMILIES[family], SCHEMAS, several=True), gap=True)
+
+
+def read(parser, pieces):
+    parser = copy.copy(parser)
+    outputs = [*map(parser.feed, pieces), Parsed()]
+    parser.finish(outputs[-1], whole=True)
+    calls = []
+    for name, arguments in (call for each in outputs for call in each.calls):
+        calls += [[name, b""]] if name else []
+        calls[-1][1] += arguments
+    reasoning, content = (
+        b"".join(getattr(each, part) for each in outputs) for part in ("reasoning", "content")
+    )
+    return reasoning, content, calls
+
+
+@st.composite
+def answers(draw):
+    """Whole markers and calls among bits of them, as random bytes would never make one."""
+    syntax = draw(st.sampled_from(CALL_SYNTAXES))
+    reasoning = draw(st.sampled_from([THINK, HARMONY]))
+    tags = syntax.tags
+    arguments = f"{tags.key}é\n{tags.end}" if tags else '{"city": "}\\"é"}'
+    call = syntax.opening + syntax.call.replace("$arguments", arguments)
+    while "(" in call:
+        before, _, rest = call.rpartition("(")
+        call = before + rest.partition(";")[0] + rest.partition(")")[2]
+    for name, value in {"$name": "weather", "$key": "note", "$id": "1"}.items():
+        call = call.replace(name, value)
+    whole = st.sampled_from([call, call, *reasoning.markers, "\n", " ", "null", "é"])
+    bits = st.builds(lambda text, a, b: text[a:b], whole, st.integers(0, 9), st.integers(0, 60))
+    text = "".join(draw(st.lists(whole | bits, max_size=8)))
+    stage = draw(st.sampled_from([Stage.OPENING, Stage.REASONING]))
+    return parser_for(syntax.family, reasoning, stage), text.encode()
+
+
+@given(answers(), st.lists(st.integers(0)))
+def test_the_result_is_the_same_however_the_text_is_cut(answer, points):
+    parser, data = answer
+    whole = read(parser, [data])
+    assert read(parser, cut(data, points)) == whole
+    assert read(parser, cut(data, range(len(data)))) == whole
+
+
+@given(st.text().filter(lambda text: "</parameter>" not in text), st.sampled_from(["city", "note"]))
+def test_a_bare_string_comes_out_as_it_went_in(text, key):
+    parameter = f"<parameter={key}>\n{text}\n</parameter>"
+    call = f"<tool_call>\n<function=weather>\n{parameter}\n</function>\n</tool_call>"
+    *_, [[_, arguments]] = read(parser_for("Qwen XML"), [call.encode()])
+    assert json.loads(arguments) == {key: None if (key, text) == ("note", "null") else text}
+
+
+@pytest.mark.parametrize(
+    ("family", "text"),
+    [
+        ("Hermes", "Write <tool_call> and then JSON."),
+        ("Hermes", '<tool_call>\n{"name": "unknown", "arguments": {}}\n</tool_call>'),
+        ("Hermes", '<tool_call>{"name": "weather", "argum'),
+        ("Llama 3", '{"name": "weather", "age": 3}'),
+        ("Llama 3", 'It is {"name": "now", "parameters": {}}'),
+        ("Mistral", "[TOOL_CALLS]weather is a marker \n\n"),
+        ("Hermes", "I <think> so </think>"),
+    ],
+)
+def test_what_only_looks_like_a_call_or_a_thought_is_text(family, text):
+    assert read(parser_for(family), [text.encode()]) == (b"", text.encode(), [])
+
+
+def test_a_call_in_the_reasoning_counts_if_it_ends_the_answer_or_the_family_calls_from_there():
+    hermes = b'<tool_call>{"name": "now", "arguments": {}}</tool_call>'
+    assert read(parser_for("Hermes"), [b"<think>a" + hermes]) == (b"a", b"", [["now", b"{}"]])
+    for thought in (hermes + b" no", hermes[:-1], hermes + b"\n<tool_call>"):
+        assert read(parser_for("Hermes"), [b"<think>" + thought]) == (thought, b"", [])
+    kimi = b"<|tool_calls_section_begin|><|tool_call_begin|>functions.now:0"
+    kimi += b"<|tool_call_argument_begin|>{}"
+    assert read(parser_for("Kimi K2"), [b"<think>a" + kimi]) == (b"a", b"", [["now", b"{}"]])
+
+
+@pytest.mark.parametrize(
+    ("rest", "content", "calls"),
+    [
+        ("<|channel|>final<|message|>Yes", b"Yes", []),
+        ("<|channel|>analysis to=functions.now code<|message|>{}", b"", [["now", b"{}"]]),
+        (
+            "<|channel|>commentary<|message|>Wait<|end|><|start|>assistant"
+            "<|channel|>commentary to=functions.now <|constrain|>json<|message|>{}",
+            b"Wait",
+            [["now", b"{}"]],
+        ),
+    ],
+)
+def test_channels(rest, content, calls):
+    text = f"<|channel|>analysis<|message|>Hm<|end|><|start|>assistant{rest}"
+    assert read(parser_for("gpt-oss", HARMONY), [text.encode()]) == (b"Hm", content, calls)

@@ -1,0 +1,97 @@
+import pytest
+
+import stoker
+from stoker_protocol.chunks import ChunkAccumulator
+from tests import dialects
+from tests.kit import HELLO, chat, kill, only, script, take
+from tests.tiny_models import END
+
+YES = {"type": "choice", "choices": ["yes"]}
+
+
+@pytest.fixture
+def thinker(spawn, faults, tmp_path):
+    def start(family="Hermes", ending=""):
+        faults()
+        model, ids = dialects.write(tmp_path, family, ending)
+        return spawn(model), ids
+
+    return start
+
+
+def parts(client, messages=HELLO, **keywords):
+    answer = client.chat.completions.create(messages=messages, **{"max_tokens": 200} | keywords)
+    message = answer.choices[0].message
+    counted = answer.usage.completion_tokens_details.reasoning_tokens
+    return message.reasoning_content, message.content, counted
+
+
+def test_thought_is_set_apart_counted_and_still_given_token_by_token(thinker):
+    (client, ids), tokens = thinker(), []
+    messages = script(ids["<think>"], "\nA.\n", ids["</think>"], "\n\nB.C", END)
+    assert parts(client, messages, stop=".", on_token=tokens.append) == ("A.", "B", 8)
+    thought = ["<think>", "\n", "A", ".", "\n", "</think>", "\n", "\n"]
+    expected = [*((text, "reasoning") for text in thought), ("B", "content"), ("", "content")]
+    assert [(each.text, each.part) for each in tokens] == expected
+    assert parts(client, script("<think>é</think>x", END))[:2] == ("é", "x")
+
+
+def test_the_template_can_open_the_block_or_close_it(thinker):
+    client, ids = thinker(ending="<think>{{ '</think>' if enable_thinking is false }}")
+    messages = script("a", ids["</think>"], "b", END)
+    assert parts(client, messages) == ("a", "b", 2)
+    for keywords in (
+        {"chat_template_kwargs": {"enable_thinking": False}},
+        {"reasoning_effort": "none"},
+    ):
+        assert parts(client, script("a", END), **keywords) == (None, "a", 0)
+
+
+def test_the_effort_reaches_the_template_and_its_own_variables_are_safe(client, tmp_path):
+    client.reload(dialects.write(tmp_path, "Hermes", "{{ reasoning_effort }}")[0])
+
+    def length(**keywords):
+        return client.chat.completions.create(
+            messages=HELLO, max_tokens=1, **keywords
+        ).usage.prompt_tokens
+
+    assert length(reasoning_effort="high") == length() + 4
+    with pytest.raises(stoker.InvalidRequestError, match="cannot set `messages`"):
+        length(chat_template_kwargs={"messages": []})
+
+
+def test_a_format_holds_the_answer_and_not_the_thought(thinker):
+    client, ids = thinker()
+    messages = script(ids["<think>"], "no", END, ids["</think>"], "\n\nno")
+    assert parts(client, messages, response_format=YES, logit_bias={33: 20})[:2] == ("no!", "yes")
+    assert parts(client, script("yes"), response_format=YES) == (None, "yes", 0)
+
+
+def test_a_format_follows_the_final_channel(thinker):
+    client, ids = thinker("gpt-oss")
+    channel, message = ids["<|channel|>"], ids["<|message|>"]
+    thought = [channel, "analysis", message, "no<|end|>", ids["<|start|>"], "assistant"]
+    assert parts(client, script(*thought), response_format=YES)[:2] == ("no", "yes")
+
+
+@pytest.mark.parametrize("family", ["Hermes", "Llama 3"])
+@pytest.mark.parametrize("logprobs", [False, True])
+def test_the_budget_closes_the_block(client, tmp_path, family, logprobs):
+    client.reload(dialects.write(tmp_path, family, "<think>")[0])
+    keywords = {"logit_bias": only("a"), "max_reasoning_tokens": 5, "max_tokens": 20}
+    thought, text, counted = parts(client, logprobs=logprobs, **keywords)
+    assert (thought, text) == ("aaaaa", "a" * (20 - counted))
+    assert counted == 5 + (1 if family == "Hermes" else 7)  # "th" is one token.
+
+
+def test_a_killed_worker_changes_no_part(thinker):
+    client, _ = thinker("Llama 3", "<think>")
+    keywords = {"seed": 1, "max_reasoning_tokens": 500, "response_format": YES, "max_tokens": 600}
+    thought, _, counted = parts(client, **keywords)
+    stream = chat(client, **keywords)
+    chunks = take(stream, 9)
+    kill(client)
+    resumed = [*map(ChunkAccumulator().add, [*chunks, *stream])][-1]
+    message = resumed.choices[0].message
+    assert (message.reasoning_content, message.content) == (thought, "yes")
+    assert resumed.usage.completion_tokens_details.reasoning_tokens == counted

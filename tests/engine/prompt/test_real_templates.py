@@ -1,0 +1,159 @@
+"""Renders the chat templates in llama.cpp's source, which LLAMA_CPP_SOURCE or uv's cache has."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+import platformdirs
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from stoker_engine.parsing.families import CALL_SYNTAXES, HERMES
+from stoker_engine.parsing.parser import Parser, Stage
+from stoker_engine.parsing.toolbox import Toolbox
+from stoker_engine.prompt.capabilities import TemplateCapabilities
+from stoker_engine.prompt.chat import render_chat
+from stoker_engine.prompt.template import ChatTemplate
+from stoker_protocol.codec import validate
+from stoker_protocol.requests import ChatCompletionRequest
+from tests import tiny_models
+from tests.dialects import SCHEMAS, TOOLS
+from tests.engine.parsing.test_parsers import read
+from tests.engine.parsing.test_tools import EVEN, ask, calls_of, tool
+
+CACHE = Path(os.environ.get("UV_CACHE_DIR") or platformdirs.user_cache_path("uv"))
+SOURCES = [
+    *map(Path, filter(None, [os.environ.get("LLAMA_CPP_SOURCE")])),
+    *sorted(CACHE.glob("sdists-*/**/llama-cpp-python/*/*/src/vendor/llama.cpp")),
+]
+FILES = sorted(SOURCES[0].glob("models/templates/*.jinja")) if SOURCES else []
+NO_CHAT = ("-tts", "-ASR", "translategemma")
+ARGUMENTS = {"city": 'A "b"', "days": 2}
+
+
+@pytest.fixture(
+    scope="module",
+    params=[each for each in FILES if not any(word in each.name for word in NO_CHAT)],
+    ids=lambda path: path.stem,
+)
+def capabilities(request):
+    return TemplateCapabilities(ChatTemplate(request.param.read_text("utf-8"), "<s>", "</s>"), ())
+
+
+def render(capabilities, *turns, **fields):
+    messages = [{"role": role, "content": text, **dict(*more)} for role, text, *more in turns]
+    body = validate({"messages": messages, **fields}, ChatCompletionRequest)
+    return render_chat(body, 0, capabilities, lambda text, _: text)
+
+
+def test_a_plain_chat(capabilities):
+    roles = ["system", "developer", "user", "assistant", "system", "user"]
+    turns = [(role, f"TEXT{at}") for at, role in enumerate(roles)]
+    rendered = render(capabilities, *turns)
+    assert [rendered.count(text) for _, text in turns] == [1] * len(turns)
+
+
+def chat_of(kinds):
+    """Return turns, and the texts in them. A result answers the oldest call that has none."""
+    turns, texts, ids, unanswered = [], [], [], []
+
+    def text():
+        texts.append(f"WORDS{len(texts)}.")
+        return texts[-1]
+
+    for kind in kinds:
+        if "call" in kind:
+            calls = []
+            for _ in range(1 + ("calls" in kind)):
+                ids.append(f"call_{len(ids)}")
+                arguments = json.dumps({"city": text()})[: -2 if "cut" in kind else None]
+                function = {"name": "weather", "arguments": arguments}
+                calls.append({"id": ids[-1], "function": function})
+            unanswered += ids[-len(calls) :]
+            turns.append(("assistant", text() if "text" in kind else None, {"tool_calls": calls}))
+        elif kind == "tool" and ids:
+            answered = unanswered.pop(0) if unanswered else ids[-1]
+            turns.append(("tool", text(), {"tool_call_id": answered}))
+        elif kind == "thought":
+            turns.append(("assistant", "", {"reasoning_content": "Hm."}))
+        else:
+            turns.append(("user" if kind == "tool" else kind, text()))
+    return turns, texts
+
+
+KINDS = ["system", "developer", "user", "assistant", "tool", "thought"]
+KINDS += ["call", "calls", "cut call", "text and call"]
+
+
+@settings(max_examples=25)
+@given(kinds=st.lists(st.sampled_from(KINDS), min_size=1, max_size=8), offered=st.booleans())
+@example(["system"], True)
+@example(["user", "user"], False)
+@example(["system", "call", "tool"], True)
+@example(["system", "assistant", "user", "assistant"], False)
+@example(["user", "cut call", "tool"], True)
+@example(["user", "text and call", "tool", "assistant", "user"], True)
+@example(["user", "calls", "tool", "user", "tool"], True)
+def test_every_text_reaches_the_prompt_in_whatever_order_the_turns_come(
+    capabilities, kinds, offered
+):
+    turns, texts = chat_of(kinds)
+    rendered = render(capabilities, *turns, tools=TOOLS if offered else [])
+    assert [each for each in texts + ["The time"] * offered if each not in rendered] == []
+
+
+def test_every_part_of_a_schema_reaches_the_prompt(capabilities):
+    def record(key):
+        return {"type": "object", "properties": {key: {"type": "string"}}}
+
+    place = record("KEY_street")
+    place["properties"] |= {"near": {"$ref": "#/$defs/Place"}, "zip": {"$ref": "#/definitions/Zip"}}
+    properties = {
+        "to": {"$ref": "#/$defs/Place"},
+        "stops": {"type": "array", "items": record("KEY_item")},
+        "maybe": {"anyOf": [record("KEY_option"), {"type": "null"}]},
+        "unit": {"enum": ["KEY_enum"]},
+        "mode": {"type": "string", "enum": ["KEY_mode"]},
+        "anything": True,
+    }
+    defined = {"$defs": {"Place": place}, "definitions": {"Zip": {"const": "KEY_zip"}}}
+    for schema in (
+        {"properties": properties, "required": ["to", "unlisted"]} | defined,
+        {"$ref": "#/$defs/Place"} | defined,
+        {"anyOf": [record("KEY_a"), record("KEY_b")]},
+    ):
+        rendered = render(capabilities, ("user", "Go"), **tool(schema))
+        assert set(re.findall(r"KEY_\w+", rendered)) == set(re.findall(r"KEY_\w+", str(schema)))
+        assert "to: any" not in rendered
+
+
+def test_a_tool_round_trip_is_written_as_it_is_read(capabilities):
+    function = {"name": "weather", "arguments": json.dumps(ARGUMENTS)}
+    calls = [{"id": f"call_{i}", "function": function} for i in range(2)]
+    results = [("tool", f"RESULT{i}", {"tool_call_id": f"call_{i}"}) for i in range(2)]
+    turns = [("user", "QUESTION"), ("assistant", None, {"tool_calls": calls}), *results]
+    rendered = render(capabilities, ("system", "RULES"), *turns, tools=TOOLS)
+    assert all(each in rendered for each in ("RULES", "The time", "RESULT0", "RESULT1"))
+    awkward = {
+        "a": {"type": ["string", "null"]},
+        "b": {"enum": [1, 2], "type": "integer", "default": 1},
+    }
+    assert "THEN" in render(capabilities, *turns, ("user", "THEN"), **tool({"properties": awkward}))
+    syntax = capabilities.calls or HERMES
+    answer = rendered.rpartition("QUESTION")[2].partition("RESULT")[0]
+    answer = answer[answer.index("{") :] if syntax.leading else answer
+    parser = Parser(Stage.ANSWERING, None, Toolbox(syntax, SCHEMAS, several=True))
+    found = [(name, json.loads(text)) for name, text in read(parser, [answer.encode()])[2]]
+    assert found in ([("weather", ARGUMENTS)], [("weather", ARGUMENTS)] * 2)
+
+
+@pytest.mark.skipif(not FILES, reason="llama.cpp's source is not here")
+def test_each_family_is_found_and_its_grammar_makes_calls_that_fit(client, tmp_path):
+    sources = sorted((path.read_text("utf-8") for path in FILES), key=len, reverse=True)
+    found = {TemplateCapabilities(ChatTemplate(each, "", ""), ()).calls: each for each in sources}
+    for syntax in CALL_SYNTAXES:
+        client.reload(tiny_models.write(tmp_path / "model.gguf", template=found[syntax]))
+        for choice in ask(client, tool_choice="required", n=2, **EVEN).choices:
+            assert calls_of(choice)

@@ -1,0 +1,214 @@
+import base64
+import copy
+import ctypes
+import io
+from contextlib import closing
+
+import llama_cpp
+import numpy as np
+import pytest
+from llama_cpp import mtmd_cpp as mtmd
+from PIL import Image
+
+import stoker
+from stoker_engine.backend.native_log import start_backend
+from stoker_engine.output.logprobs import log_softmax
+from stoker_engine.prompt.images import read_pixels
+from tests import tiny_models
+from tests.kit import ENDLESS, chat, eventually, fold, is_idle, kill, loaded, say, take
+
+EXACT = {"seed": 1, "max_tokens": 6, "logprobs": True, "ignore_eos": True}
+
+
+def picture(colour="red", size=(40, 30)):
+    image = Image.new("RGB", size, colour)
+    image.paste("white", (0, 0, 9, 9))
+    return image
+
+
+def encoded(image, kind="PNG", **options):
+    image.save(data := io.BytesIO(), kind, **options)
+    return data.getvalue()
+
+
+def url(data):
+    return f"data:image/png;base64,{base64.b64encode(data).decode()}"
+
+
+def showing(*images, text="What is it?"):
+    parts = [{"type": "image_url", "image_url": {"url": each}} for each in images]
+    return say([*parts, {"type": "text", "text": text}])
+
+
+def witness(client, messages, **keywords):
+    answer = client.chat.completions.create(messages=messages, **EXACT | keywords)
+    return [each.logprob for each in answer.choices[0].logprobs.content], answer.usage
+
+
+@pytest.mark.parametrize("kind", tiny_models.KINDS.values())
+def test_the_cache_goes_by_an_images_content(client, tmp_path, kind):
+    tiny_models.write_projector(tmp_path / "mmproj-it.gguf")
+    info = client.reload(tiny_models.write(tmp_path / "it.gguf", kind, **tiny_models.SEEING))
+    assert info.model_type == "VLM"
+    tiles = client.status().counters.tiles_encoded
+    red, _ = witness(client, showing(picture()), repetition_penalty=1.1)
+    blue, _ = witness(client, showing(picture("blue")), repetition_penalty=1.1)
+    again, usage = witness(client, showing(picture()), repetition_penalty=1.1)
+    assert again == pytest.approx(red, abs=1e-4)
+    assert blue != pytest.approx(red, abs=1e-4)
+    assert usage.prompt_tokens_details.cached_tokens == usage.prompt_tokens - 1
+    witness(client, showing(picture(), picture("blue"), text="And now?"))
+    assert client.status().counters.tiles_encoded == tiles + 4
+    assert len(client.tokenize(messages=showing(picture()))) == usage.prompt_tokens
+
+
+def test_a_path_bytes_and_a_pil_image_are_the_same_image(client, models, tmp_path):
+    client.reload(models["seeing"])
+    (path := tmp_path / "é.png").write_bytes(data := encoded(picture()))
+    expected, _ = witness(client, showing(url(data)))
+    for messages in [*map(showing, (path, str(path), data, picture())), say([path, "What is it?"])]:
+        before = copy.copy(messages[0]["content"])
+        assert witness(client, messages)[0] == pytest.approx(expected, abs=1e-4)
+        assert messages[0]["content"] == before
+
+
+@pytest.mark.parametrize("size", [(1, 1), (1, 25), (5000, 400)])
+def test_odd_sizes_work(client, models, size):
+    assert witness(client, showing(picture(size=size)), model=models["seeing"])
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP"])
+def test_an_image_is_turned_upright(kind):
+    (exif := Image.Exif())[0x0112] = 6
+    image = read_pixels(url(encoded(picture("black"), kind, exif=exif)), "it")
+    assert image.size == (30, 40)
+    assert min(image.getpixel((27, 2))) > 200
+
+
+def test_transparency_is_white_and_sixteen_bits_are_scaled():
+    def pixel(image, **options):
+        return read_pixels(url(encoded(image, **options)), "it").getpixel((0, 0))
+
+    assert (
+        pixel(Image.new("RGBA", (2, 2)))
+        == pixel(Image.new("P", (2, 2)), transparency=0)
+        == (255,) * 3
+    )
+    assert pixel(Image.new("I;16", (2, 2), 257 * 100)) == (100,) * 3
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        (url(b"text"), "not a PNG"),
+        (url(encoded(Image.effect_noise((99, 99), 50))[:999]), "truncated"),
+        ("data:image/png;base64,%%%", "base64"),
+        (url(encoded(Image.new("1", (9000, 9000)))), "9000 by 9000"),
+        ("http://127.0.0.1:1/a.png", "no URL is fetched"),
+        (__file__, "no path is read"),
+    ],
+    ids=range(6),
+)
+def test_the_worker_names_a_bad_image(open_wire, endpoint, models, given, cause):
+    asked = {"modelId": models["seeing"], "request": {"messages": showing(given)}}
+    error = open_wire(endpoint).error("chatCompletionNonStreaming", asked)
+    assert (error["name"], cause in error["message"]) == ("InvalidRequestError", True)
+    assert error["details"]["param"].endswith("messages[0].content[0]")
+
+
+def test_a_blind_model_says_so_and_a_wrong_projector_spoils_no_text(client, tmp_path):
+    with pytest.raises(stoker.InvalidRequestError, match="cannot see"):
+        witness(client, showing(picture()))
+    tiny_models.write_projector(tmp_path / "mmproj-it.gguf", width=32)
+    info = client.reload(tiny_models.write(tmp_path / "it.gguf"))
+    assert (info.model_type, "cannot see" in info.warnings[0]) == ("LLM", True)
+
+
+def test_a_killed_worker_changes_no_token(spawn):
+    client, keywords = spawn("seeing"), ENDLESS | {"seed": 1, "max_tokens": 500}
+    expected = fold(chat(client, showing(picture()), **keywords))
+    stream = chat(client, showing(picture()), **keywords)
+    chunks = take(stream, 5)
+    kill(client)
+    assert fold([*chunks, *stream]) == expected
+
+
+def composed(models):
+    return {
+        "model_id": "both",
+        "image_to_text_model": models["seeing"],
+        "chat_model": models["dense"],
+    }
+
+
+def test_a_caption_stands_in_once_though_only_one_model_fits(spawn, models):
+    client = spawn(None, {"pool": {"max_models": 1}, "models": [composed(models)]})
+    question = showing(picture(), text="Describe this image, with any text in it.")
+    seen = fold(chat(client, question, model=models["seeing"], temperature=0, max_tokens=128))
+    by_hand = say(f"User uploaded image: {seen.texts[0].strip()}\nWhat is it?")
+    keywords = ENDLESS | {"seed": 1, "max_tokens": 500}
+    expected = fold(chat(client, by_hand, model=models["dense"], **keywords))
+    stream = chat(client, showing(picture()), model="both", **keywords)
+    chunks = take(stream, 5)
+    kill(client)
+    assert fold([*chunks, *stream]) == expected
+    requests = client.status().counters.requests
+    turns = [*showing(picture()), {"role": "assistant", "content": "A"}, *say("Sure?")]
+    fold(chat(client, turns, model="both", max_tokens=1))
+    assert (client.status().counters.requests, loaded(client)) == (requests + 1, ["both"])
+
+
+def test_it_can_be_stopped_while_it_captions(spawn, faults, models):
+    faults(seconds_per_step=0.05)
+    client = spawn(None)
+    client.set_app_config({"model_list": [composed(models)]})
+    stream = chat(client, showing(picture()), model="both")
+    eventually(lambda: client.status().counters.completion_tokens)
+    stream.interrupt()
+    assert fold(stream).tokens == {0: []}
+    eventually(lambda: is_idle(client))
+    assert client.status().counters.completion_tokens < 128
+
+
+def logprobs_by_mtmd(model, projector, prompt, images):
+    """The next token's, from llama.cpp's own way of reading images."""
+    start_backend()
+    with closing(llama_cpp.Llama(model, n_ctx=1024, n_threads_batch=1, verbose=False)) as llama:
+        params = mtmd.mtmd_context_params_default()
+        params.n_threads, params.warmup = 1, False
+        image_encoder = mtmd.mtmd_init_from_file(projector.encode(), llama.model, params)
+        data = [(ctypes.c_uint8 * len(i.tobytes())).from_buffer_copy(i.tobytes()) for i in images]
+        bitmaps = [
+            mtmd.mtmd_bitmap_init(*i.size, each) for i, each in zip(images, data, strict=True)
+        ]
+        text, chunks = (
+            mtmd.mtmd_input_text(prompt, len(prompt), False, True),
+            mtmd.mtmd_input_chunks_init(),
+        )
+        array = (mtmd.mtmd_bitmap_p_ctypes * len(images))(*bitmaps)
+        assert not mtmd.mtmd_tokenize(image_encoder, chunks, ctypes.byref(text), array, len(images))
+        end = llama_cpp.llama_pos()
+        assert not mtmd.mtmd_helper_eval_chunks(
+            image_encoder, llama.ctx, chunks, 0, 0, 512, True, end
+        )
+        return log_softmax(
+            np.array(llama_cpp.llama_get_logits_ith(llama.ctx, -1)[: llama.n_vocab()])
+        )
+
+
+@pytest.mark.parametrize(
+    ("family", "kind"), [("llama", "idefics3"), ("gemma3", "gemma3"), ("qwen2vl", "qwen2vl_merger")]
+)
+def test_positions_and_attention_are_those_of_llama_cpp(spawn, faults, tmp_path, family, kind):
+    faults(seconds_per_token=0.02 * (family == "qwen2vl"))  # So that its tiles are read in slices.
+    projector = tiny_models.write_projector(tmp_path / "mmproj-it.gguf", kind)
+    model = tiny_models.write(tmp_path / "it.gguf", family, **tiny_models.SEEING)
+    client, images = spawn(model), [picture(size=(80, 48)), picture("blue", (48, 96))]
+    for text in ("a", "b"):  # The second is cut back from the first.
+        prompt = f"<|im_start|>user\n{'<__media__>' * 2}{text}<|im_end|>\n<|im_start|>assistant\n"
+        expected = logprobs_by_mtmd(model, projector, prompt.encode(), images)
+        answer = client.chat.completions.create(
+            messages=showing(*images, text=text), max_tokens=1, logprobs=True, top_logprobs=9
+        )
+        best = [each.logprob for each in answer.choices[0].logprobs.content[0].top_logprobs]
+        assert best == pytest.approx(sorted(expected)[:-10:-1], abs=3e-3)
