@@ -83,6 +83,12 @@ def test_hosts_and_origins_are_checked_and_cors_is_opt_in(serve):
         assert response.headers["access-control-allow-origin"] == "https://app.test"
 
 
+def test_a_path_cannot_forge_a_log_line(serve):
+    gateway = serve(toml=TEAM)
+    assert gateway.fetch("/v1/%0AFORGED%1B").status == 401
+    assert r"'/v1/\nFORGED\x1b': invalid_api_key (401)" in gateway.logged("FORGED")
+
+
 def test_listening_beyond_loopback_needs_a_key(models, port):
     assert "--insecure" in refusal("serve", models["dense"], "--http", f"0.0.0.0:{port}")
 

@@ -8,6 +8,7 @@ import openai
 import pydantic
 import pytest
 
+from tests import tiny_models
 from tests.dialects import TOOLS
 from tests.http_kit import GatewayProcess, error_of, events, has_code
 from tests.kit import HELLO, chat, fold, say
@@ -162,3 +163,47 @@ def test_the_sdks_tool_calls_and_structured_output_work(gateway):
     assert (whole.finish_reason, streamed.finish_reason) == ("tool_calls",) * 2
     result = {"role": "tool", "tool_call_id": call.id, "content": "Sunny"}
     assert chats.create(messages=[*HELLO, streamed.message, result], **request).choices
+
+
+def test_half_a_surrogate_pair_becomes_a_replacement_character(gateway):
+    """Python's SDK cannot encode one, so it is given the body that JavaScript's would send."""
+    body = rb'{"prompt": "cut here \ud83d, \ud83d\ude00", "echo": true, "max_tokens": 0}'
+    answer = gateway.sdk().post("/completions", cast_to=object, content=body)
+    assert answer["choices"][0]["text"] == "cut here \ufffd, 😀"
+    cut, replaced = (gateway.chat(messages=say(f"cut {each}"), **FIXED) for each in "\ud83d\ufffd")
+    assert json.loads(cut.text)["choices"] == json.loads(replaced.text)["choices"]
+
+
+def test_reasoning_is_another_name_for_reasoning_content(cleanup, endpoint, tmp_path):
+    template = "{% for m in messages %}{{ m.reasoning_content }}{{ m.content }}{% endfor %}"
+    model = tiny_models.write(tmp_path / "thinks.gguf", "llama", template=template)
+    thinking = GatewayProcess("gateway", model, "--connect", endpoint)
+    create = cleanup.enter_context(closing(thinking)).sdk().chat.completions.create
+    call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": "{}"}}
+    result = {"role": "tool", "tool_call_id": "1", "content": "Sunny"}
+
+    def ask(**past):
+        messages = [*HELLO, {"role": "assistant", "tool_calls": [call], **past}, result]
+        answer = create(model=model, messages=messages, **FIXED)
+        return answer.usage.prompt_tokens, answer.choices[0].message.content
+
+    assert ask(reasoning="Check first.") == ask(reasoning_content="Check first.")
+    assert ask(reasoning="Check first.")[0] == ask()[0] + len("Check first.")
+
+
+@pytest.mark.parametrize("max_tokens", [0, 1])
+def test_echo_scores_the_prompt(gateway, client, max_tokens):
+    request = {"model": gateway.model, "prompt": "abc", "echo": True, "logprobs": 1}
+    request |= FIXED | {"max_tokens": max_tokens}
+    [native] = client.completions.create(**request).choices
+    # The SDK's types forbid the null that OpenAI also sends for the first token.
+    create = gateway.sdk(_strict_response_validation=False).completions.create
+    [whole] = create(**request).choices
+    streamed = [chunk.choices[0] for chunk in create(stream=True, **request)]
+    assert whole.text == "".join(each.text for each in streamed) == native.text
+    assert whole.text.startswith("abc")
+    assert (whole.logprobs.tokens[:3], whole.logprobs.top_logprobs[0]) == (["a", "b", "c"], None)
+    expected = pytest.approx([None, *native.logprobs.token_logprobs[1:]], abs=1e-3)
+    assert whole.logprobs.token_logprobs == expected
+    assert [p for each in streamed for p in each.logprobs.token_logprobs] == expected
+    assert len(whole.logprobs.token_logprobs) == 3 + max_tokens

@@ -125,6 +125,13 @@ def test_headers_pipelines_and_quoted_input_are_bounded(start_gateway, send):
     assert "does not support" in error_of(refused)["message"]
 
 
+def test_a_chat_of_too_many_messages_is_refused_without_a_worker(start_gateway):
+    body = b'{"messages": [%s]}' % b",".join([b'{"role":"assistant"}'] * 550_000)
+    refused = start_gateway("").fetch("/v1/chat/completions", body, **BOB)
+    assert (refused.status, error_of(refused)["code"]) == (413, "request_too_large")
+    assert "500000 objects, arrays and keys" in error_of(refused)["message"]
+
+
 def test_idle_connections_cannot_use_up_the_file_descriptors(start_gateway, send):
     resource = pytest.importorskip("resource")
     gateway = start_gateway(

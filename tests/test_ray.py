@@ -32,7 +32,8 @@ def ingress(models):
     config = {
         "models": [{"model_id": name, "model": models[name]} for name in ("dense", "embedder")]
     }
-    slow = {"PYTHONPATH": str(Path(__file__).parent / "faults"), "SECONDS_PER_STEP": "0.01"}
+    path = [str(Path(__file__).parent / "faults"), *filter(None, [os.getenv("PYTHONPATH")])]
+    slow = {"PYTHONPATH": os.pathsep.join(path), "SECONDS_PER_STEP": "0.01"}
     scaling = {"name": "Replica", "autoscaling_config": SCALING}
     arguments = {"config": config | {"drain_seconds": 1, "limits": {"max_queue": 40}}, "streams": 8}
     with cluster(arguments, [scaling], **slow) as ingress:

@@ -11,7 +11,7 @@ import pytest
 import stoker
 from stoker import keys
 from tests.http_kit import GatewayProcess
-from tests.kit import eventually
+from tests.kit import eventually, kill
 
 KEY = 'http.keys = [{name = "a", key = "old"}]\n'
 OLD = {"authorization": "Bearer old"}
@@ -144,4 +144,13 @@ def test_a_suspended_worker_is_not_ready(serve, connect):
     worker.suspend()
     assert not_ready(gateway)
     worker.resume()
+    gateway.wait_until_ready()
+
+
+def test_a_stalled_decode_step_is_not_ready(serve, connect, faults):
+    gateway, native = serve(toml="supervisor.hang_seconds = 100").wait_until_ready(), connect()
+    with native.completions.create(prompt=[2], stream=True):  # This token hangs the step.
+        eventually(lambda: not_ready(gateway))
+        assert "stalled" in gateway.fetch("/ready").text
+    kill(native)
     gateway.wait_until_ready()
