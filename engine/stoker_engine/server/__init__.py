@@ -1,1 +1,1 @@
-"""The socket and all state that is kept per client. Runs on the event loop."""
+"""The worker's ZeroMQ server. Everything here runs on the event loop, unless it says otherwise."""

@@ -1,15 +1,16 @@
-"""Holds each generation to the worker's limits, before any work is done for it."""
+"""Admission control: refuses a request that is over a limit, before any work is done for it."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from functools import partial
 
-from stoker_engine.server.session import Session
 from stoker_protocol.errors import InvalidRequestError, OverloadedError
 from stoker_protocol.options import Sampling
 from stoker_protocol.requests import Body
 from stoker_protocol.settings import Limits
+
+_UNANSWERED_PER_STREAM = 8
 
 
 class SharedLimit:
@@ -25,8 +26,8 @@ class SharedLimit:
         self._held: Counter[Hashable] = Counter()
         self._total = 0
 
-    def take(self, client: Hashable, amount: int) -> Callable[[], None]:
-        """Returns what gives the amount back."""
+    def acquire(self, client: Hashable, amount: int) -> Callable[[], None]:
+        """Return the function that releases the amount, or raise `OverloadedError`."""
         share = self._limit // (len(self._held) + (client not in self._held))
         within_share = self._held[client] + amount <= share
         if self._total + amount > self._limit * (2 if within_share else 1):
@@ -41,36 +42,40 @@ class SharedLimit:
             del self._held[client]
 
 
-class Admission:
-    """Checks a request against the limits, and counts it for as long as it is open."""
+class AdmissionControl:
+    """Checks a request against the limits, and counts it against them while it is open."""
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._choices = SharedLimit(limits, "max_queue", "choices in the queue")
         self._bytes = SharedLimit(limits, "max_queue_bytes", "bytes of requests in the queue")
+        self._max_unanswered = max(_UNANSWERED_PER_STREAM * limits.max_streams_per_client, 1024)
 
-    def check(self, sampling: Sampling, choices: int = 1) -> None:
+    def check_unanswered(self, count: int) -> None:
+        if count > (limit := self._max_unanswered):
+            raise OverloadedError(f"This client has {limit} unanswered requests", limit=limit)
+
+    def check_sampling(self, sampling: Sampling, choices: int = 1) -> None:
         stops = sampling.stop_strings
         longest_stop = max(map(len, stops), default=0)
-        for what, param, value, limit in (
+        for unit, param, value, setting in (
             ("choices", "n", choices, "max_n"),
             ("stop strings", "stop", len(stops), "max_stop_strings"),
             ("characters in a stop string", "stop", longest_stop, "max_stop_length"),
         ):
-            if value > (most := getattr(self._limits, limit)):
-                message = f"`{param}` asks for {value} {what}, and the limit is {most} ({limit})"
-                raise InvalidRequestError(message, param=param, limit=most)
+            if value > (limit := getattr(self._limits, setting)):
+                message = f"`{param}` asks for {value} {unit}, and the limit is {limit} ({setting})"
+                raise InvalidRequestError(message, param=param, limit=limit)
 
-    def admit(self, session: Session, body: Body, size: int) -> Callable[[], None]:
-        """Take a place in the queue, and return what gives it back."""
-        self.check(body, body.choice_count)
-        if len(session.open_streams) >= (most := self._limits.max_streams_per_client):
-            message = f"The limit of {most} open streams for this client is reached"
-            raise OverloadedError(f"{message} (max_streams_per_client)", limit=most)
-        with ExitStack() as taken:
-            taken.callback(self._choices.take(session, body.choice_count))
-            taken.callback(self._bytes.take(session, size))
-            return taken.pop_all().close
+    def reserve_choices(
+        self, client: Hashable, body: Body, open_streams: int
+    ) -> Callable[[], None]:
+        """Admit a generation, and return the function that releases its place in the queue."""
+        self.check_sampling(body, body.choice_count)
+        if open_streams >= (limit := self._limits.max_streams_per_client):
+            message = f"The limit of {limit} open streams for this client is reached"
+            raise OverloadedError(f"{message} (max_streams_per_client)", limit=limit)
+        return self._choices.acquire(client, body.choice_count)
 
-    def admit_bytes(self, size: int, session: Session | None = None) -> Callable[[], None]:
-        return self._bytes.take(session, size)
+    def reserve_bytes(self, client: Hashable, size: int) -> Callable[[], None]:
+        return self._bytes.acquire(client, size)

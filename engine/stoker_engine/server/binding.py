@@ -1,4 +1,4 @@
-"""Binds the socket so that only those who should can reach it."""
+"""Binds the socket, and restricts who can connect with file permissions or CURVE keys."""
 
 import os
 from collections.abc import Callable, Collection
@@ -17,34 +17,36 @@ from stoker_protocol.settings import Address, WorkerSettings, check_endpoint
 
 Socket = zmq.Socket[bytes]
 
-_SECONDS_FOR_A_LOOK = 0.2  # `shared()` takes the lock for a moment, to see whether it is free.
+_LOCK_TIMEOUT_SECONDS = 0.2  # `shared()` takes the lock for a moment, to see whether it is free.
 
 
 @dataclass(frozen=True)
 class Binding:
+    """A bound endpoint."""
+
     endpoint: str
     remote: bool
-    """Whether its clients may be other people, who must not name files on this machine."""
-    allowed: set[str]
-    """The operator's list of client keys, which may be changed."""
+    """Whether clients may be other people, who must not be able to name files on this machine."""
+    allowed_keys: set[str]
+    """The public keys of the allowed clients. A change to this set takes effect at once."""
     release: Callable[[], None]
-    mend: Callable[[], None]
-    """Puts the socket's file back, if someone has deleted it."""
+    restore_file: Callable[[], None]
+    """Creates the socket file or address file again, if it has been deleted."""
 
 
 def bind(socket: Socket, settings: WorkerSettings) -> Binding:
     endpoint, allowed = settings.endpoint, set(settings.allowed_clients)
     scheme, _, place = endpoint.partition("://")
     remote = check_endpoint(settings) or settings.secret_key is not None
-    mend = _nothing
+    restore_file = _nothing
     with ExitStack() as stack:
         try:
             if settings.secret_key:
                 _require_keys(socket, settings.secret_key, allowed, stack)
             if scheme == "file":
-                mend = _bind_behind_file(socket, settings.address_host, Path(place), stack)
+                restore_file = _bind_with_address_file(socket, settings.address_host, Path(place), stack)
             elif scheme == "ipc":
-                mend = _bind_ipc(socket, Path(place), stack)
+                restore_file = _bind_ipc(socket, Path(place), stack)
             else:
                 socket.ipv6 = place.startswith("[")
                 socket.bind(endpoint.replace("://localhost:", "://127.0.0.1:"))
@@ -52,7 +54,7 @@ def bind(socket: Socket, settings: WorkerSettings) -> Binding:
         except (zmq.ZMQError, OSError) as cause:
             reason = zmq.strerror(cause.errno) if cause.errno else cause
             raise ConfigError(f"Cannot bind {endpoint}: {reason}") from None
-        return Binding(endpoint, remote, allowed, stack.pop_all().close, mend)
+        return Binding(endpoint, remote, allowed, stack.pop_all().close, restore_file)
 
 
 def _bind_ipc(socket: Socket, path: Path, stack: ExitStack) -> Callable[[], None]:
@@ -66,42 +68,45 @@ def _bind_ipc(socket: Socket, path: Path, stack: ExitStack) -> Callable[[], None
         raise ConfigError(f"Cannot bind ipc://{path}: a file that is no socket is there")
 
     def create() -> None:
-        usual = os.umask(0o177)
+        previous_umask = os.umask(0o177)
         try:
             socket.bind(f"ipc://{path}")
         finally:
-            os.umask(usual)
+            os.umask(previous_umask)
 
-    return _claim(path, create, stack)
+    return _claim_path(path, create, stack)
 
 
-def _bind_behind_file(
+def _bind_with_address_file(
     socket: Socket, host: str, path: Path, stack: ExitStack
 ) -> Callable[[], None]:
-    """A port is open to every user, so it takes keys that only this user can read."""
+    """Any user can reach a TCP port, so require new keys, in a file that only this user reads."""
     server_public, server_secret = (key.decode() for key in zmq.curve_keypair())
     client_public, client_secret = (key.decode() for key in zmq.curve_keypair())
     _require_keys(socket, server_secret, [client_public], stack)
     socket.ipv6 = ":" in host
     socket.bind(f"tcp://[{host}]:*" if socket.ipv6 else f"tcp://{host}:*")
     address = Address(socket.getsockopt_string(zmq.LAST_ENDPOINT), server_public, client_secret)
-    return _claim(path, partial(write_private, path, [msgspec.json.encode(address)]), stack)
+    return _claim_path(path, partial(write_private, path, [msgspec.json.encode(address)]), stack)
 
 
-def _claim(path: Path, create: Callable[[], None], stack: ExitStack) -> Callable[[], None]:
-    """A second bind would take a live socket's path without a word, so it is locked first."""
+def _claim_path(path: Path, create: Callable[[], None], stack: ExitStack) -> Callable[[], None]:
+    """Lock the path and create its file. Return the function that restores a deleted file.
+
+    The lock is needed because ZeroMQ silently takes over the path of a socket that is in use.
+    """
     from filelock import FileLock, Timeout
 
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     lock = Path(f"{path}.lock")
     try:
-        stack.enter_context(FileLock(lock, timeout=_SECONDS_FOR_A_LOOK, mode=0o600))
+        stack.enter_context(FileLock(lock, timeout=_LOCK_TIMEOUT_SECONDS, mode=0o600))
     except Timeout:
         raise ConfigError(f"Another worker is already running at {path}") from None
     held = lock.stat()
 
     def if_still_ours(action: Callable[[], None]) -> None:
-        """Once the lock's file is deleted, another worker can take the path."""
+        """If the lock file was deleted, the path may belong to another worker by now."""
         with suppress(OSError, zmq.ZMQError):
             if os.path.samestat(lock.stat(), held):
                 action()
@@ -117,6 +122,8 @@ def _nothing() -> None:
 
 @dataclass(frozen=True)
 class _AllowList:
+    """Tells pyzmq's authenticator whether a client's key is allowed."""
+
     keys: Collection[str]
 
     def callback(self, domain: str, key: bytes) -> bool:

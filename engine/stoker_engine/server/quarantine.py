@@ -6,7 +6,7 @@ has made progress, so a third crash has only one possible cause among them.
 
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import ExitStack, asynccontextmanager
 from functools import partial
 from typing import NamedTuple
 
@@ -23,14 +23,15 @@ _REPORT_EVERY_SECONDS = 0.25
 _ISOLATION_SECONDS = 30.0
 
 
-class Ticket(NamedTuple):
+class QuarantineTicket(NamedTuple):
     """A request's permission to load its model and run."""
 
-    suspect: bool
     report: ProgressCallback
     """Takes the progress of its load."""
     on_loaded: Callable[[], object]
     """Call this once the model is loaded, so that no suspect waits for the rest of the work."""
+    release: Callable[[], object]
+    """Ends a suspect's turn early, once it has made progress."""
 
 
 class Quarantine:
@@ -43,7 +44,7 @@ class Quarantine:
     def __init__(self, decode_loop: DecodeLoop, *, follows_a_crash: bool) -> None:
         self._decode_loop = decode_loop
         self._isolation_ends = time.monotonic() + _ISOLATION_SECONDS * follows_a_crash
-        self._suspects_turn = anyio.Lock()
+        self._suspect_lock = anyio.Lock()
         self._isolating = False
         self._loading: set[object] = set()
         self._changed = anyio.Event()
@@ -51,30 +52,32 @@ class Quarantine:
     @asynccontextmanager
     async def admit(
         self, request: object, crashes: int, report: ProgressCallback
-    ) -> AsyncIterator[Ticket]:
+    ) -> AsyncIterator[QuarantineTicket]:
         """Wait until the request may load its model and run."""
         if crashes >= CRASHES_TO_FAIL:
             raise WorkerCrashedError(f"The worker died {crashes} times on this request")
         suspect = crashes >= CRASHES_TO_RUN_ALONE
         set_active = partial(self._set_isolated if suspect else self._set_loading, request)
 
-        def watch(stage: Stage, completed: int, total: int) -> None:
+        def report_load(stage: Stage, completed: int, total: int) -> None:
             # A request that waits for another model's memory must not hold up that model's work.
             if stage in ("queue", "load"):
                 set_active(stage == "load")
             report(stage, completed, total)
 
-        async with self._take_turn(report) if suspect else nullcontext():
-            await self._wait_while(lambda: self._isolating and not suspect, report)
-            try:
+        with ExitStack() as held:
+            if suspect:
+                if self._suspect_lock.locked():
+                    report("queue", 0, 1)
+                await self._suspect_lock.acquire()
+                held.callback(self._suspect_lock.release)
+            held.callback(set_active, False)
+            if suspect:
+                await self._begin_turn(request, report)
+            else:
+                await self._wait_while(lambda: self._isolating, report)
                 set_active(True)
-                if suspect:
-                    # The client counts a crash only against a suspect that it knows had its turn.
-                    report("queue", 1, 1)
-                    await anyio.sleep(_SECONDS_TO_SEND)
-                yield Ticket(suspect, watch, partial(set_active, suspect))
-            finally:
-                set_active(False)
+            yield QuarantineTicket(report_load, partial(set_active, suspect), held.close)
 
     def expire(self) -> None:
         """Let the other work continue if the time for isolation is over."""
@@ -85,18 +88,14 @@ class Quarantine:
     def _may_isolate(self) -> bool:
         return time.monotonic() < self._isolation_ends
 
-    @asynccontextmanager
-    async def _take_turn(self, report: ProgressCallback) -> AsyncIterator[None]:
-        if self._suspects_turn.locked():
-            report("queue", 0, 1)
-        async with self._suspects_turn:
-            self._isolating = self._may_isolate
-            try:
-                # Another request's load could be what crashes this worker.
-                await self._wait_while(lambda: self._isolating and bool(self._loading), report)
-                yield
-            finally:
-                self._set_isolated(None, False)
+    async def _begin_turn(self, suspect: object, report: ProgressCallback) -> None:
+        self._isolating = self._may_isolate
+        # Wait for other requests' loads, because one of them could be what crashes this worker.
+        await self._wait_while(lambda: self._isolating and bool(self._loading), report)
+        self._set_isolated(suspect, True)
+        # The client counts a crash against a suspect only after this message has reached it.
+        report("queue", 1, 1)
+        await anyio.sleep(_SECONDS_TO_SEND)
 
     async def _wait_while(self, condition: Callable[[], bool], report: ProgressCallback) -> None:
         while condition():
@@ -108,9 +107,9 @@ class Quarantine:
         (self._loading.add if loading else self._loading.discard)(request)
         self._notify()
 
-    def _set_isolated(self, request: object, isolated: bool) -> None:
+    def _set_isolated(self, suspect: object, isolated: bool) -> None:
         self._isolating = isolated and self._may_isolate
-        self._decode_loop.isolate(request if self._isolating else None)
+        self._decode_loop.isolate(suspect if self._isolating else None)
         self._notify()
 
     def _notify(self) -> None:

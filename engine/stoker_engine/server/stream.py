@@ -1,209 +1,253 @@
-"""A generation as its client sees it: a buffer of numbered chunks, and the pulls that wait."""
+"""Buffers a generation's chunks between the decode loop and the client that pulls them."""
 
 import asyncio
 import copy
 import math
 from collections.abc import Callable
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import anyio
 
-from stoker_engine.decoding.loop import DecodeLoop, Prepared
+from stoker_engine.decoding.loop import DecodeLoop, PreparedGeneration
 from stoker_engine.output.generation import GenerationSpec
-from stoker_engine.server.call import Asker, Call, progress_of
-from stoker_protocol.chunks import ChoiceDelta, ChunkAccumulator
-from stoker_protocol.completions import ChatCompletion, Chunk, Completion, Usage
+from stoker_engine.pool.entry import ModelSpec
+from stoker_engine.runtime.jobs import ProgressCallback
+from stoker_engine.server.request import PendingRequest, build_progress
+from stoker_protocol.chunks import ChunkAccumulator
+from stoker_protocol.completions import Chunk, Usage
 from stoker_protocol.errors import InvalidRequestError, StokerError, StreamNotFoundError
+from stoker_protocol.messages import ResumedChoice
 from stoker_protocol.results import ChunkBatch, Progress, Stage, StreamInfo
 
 READ_AHEAD = 128
-"""Chunks that the worker generates past the last one that the reader has confirmed."""
-_MOST_GATHERED = READ_AHEAD // 4
-_NEGLECTED_AFTER = 1.0
+"""How many chunks the worker generates past the last one that the client has acknowledged."""
+_MAX_GATHERED_CHUNKS = READ_AHEAD // 4
+# Credit is returned in batches, so that a fast reader rarely costs the decode thread a command.
+_MIN_CREDIT_GRANT = READ_AHEAD // 4
+_UNREAD_AFTER_SECONDS = 1.0
+_SECONDS_TO_ACKNOWLEDGE = 1.0
 
 
 class _Pull(NamedTuple):
-    call: Call
+    """A request for chunks that is waiting until there are some."""
+
+    request: PendingRequest
     after: int | None
-    """None asks for the next chunk alone."""
+    """How many chunks the client has. None asks for the next chunk alone."""
 
 
-class Stream:
+class StreamBuffer:
+    """One generation's unacknowledged chunks, and the requests that wait for them.
+
+    A streamed generation answers its Init as soon as it starts, and then answers pulls. One that is
+    not streamed accumulates its chunks, and answers its request with the whole response.
+    """
+
     def __init__(
         self,
-        order: GenerationSpec,
-        model: str,
-        after: int,
+        spec: GenerationSpec,
+        model: ModelSpec,
         decode_loop: DecodeLoop,
         *,
+        after: int,
         streamed: bool,
     ) -> None:
-        self._order: GenerationSpec | None = order
-        self._received = order.received
-        self._model = model
+        """`after` is how many chunks a resumed generation's client already has."""
+        self._spec: GenerationSpec | None = spec
+        self._received = spec.received
         self._decode_loop = decode_loop
-        self._fold = None if streamed else ChunkAccumulator()
-        self._openers: list[Asker] = []
+        self._accumulator = None if streamed else ChunkAccumulator()
+        self._init_requests: list[PendingRequest] = []
         self._pulls: list[_Pull] = []
         self._chunks: list[Chunk] = []
-        self._confirmed = after
-        self._granted = self._began_after = after
-        self._gathering: asyncio.TimerHandle | None = None
-        self._progress: Progress | None = None
-        self._answer: StreamInfo | ChatCompletion | Completion | None = None
-        self._error: StokerError | None = None
+        self._acknowledged = self._credited = self._resumed_after = after
+        self._gather_timer: asyncio.TimerHandle | None = None
+        self._unsent_progress: Progress | None = None
+        self._first_chunk, self._first_acknowledgement = anyio.Event(), anyio.Event()
+        self.model = model
+        self.token_count = sum(len(choice.tokens) for choice in spec.replay)
+        self.result: Any = None
+        """The reply to the Init or, if it is not streamed, the whole response."""
+        self.error: StokerError | None = None
         self.started = False
-        self._produced, self._advanced = anyio.Event(), anyio.Event()
-        self.scope = anyio.CancelScope()
-        """Holds the task that prepares this stream, and then its model. Cancelled at the end."""
-        self.on_end: Callable[[], None] = lambda: None
-        self.observers: list[Callable[[Chunk], object]] = []
+        """Whether it has been submitted to the decode loop."""
         self.ended = False
         self.delivered = False
-        """Whether its reader has been sent the end."""
+        """Whether the client has been sent the end."""
         self.unread_seconds = 0.0
+        self.cancel_scope = anyio.CancelScope()
+        """Encloses the task that holds the model. It is cancelled when the generation ends."""
+        self.chunk_observers: list[Callable[[Chunk], object]] = []
+        self.progress_observers: list[ProgressCallback] = []
+        self.on_end: list[Callable[[], object]] = []
+        self.convert_response: Callable[[Any], object] | None = None
+        """Turns the whole response into the reply. It may raise a `StokerError`."""
 
-    def open(self, call: Asker) -> None:
-        """Take the request that made this stream, or a repeat of it."""
-        self._openers.append(call)
-        self._settle()
+    @property
+    def streamed(self) -> bool:
+        return self._accumulator is None
 
-    def start(self, prepared: Prepared, accepted: StreamInfo, *, cautiously: bool) -> None:
-        """A cautious start waits after one step, so that a crash cannot lose what it made."""
+    @property
+    def is_unread(self) -> bool:
+        """Whether chunks are ready and the client has stopped pulling them."""
+        idle = not self._pulls and self.unread_seconds > _UNREAD_AFTER_SECONDS
+        return idle and bool(self._chunks)
+
+    def attach(self, request: PendingRequest) -> None:
+        """Take the request that began this generation, or a repeat of it."""
+        self._init_requests.append(request)
+        self._flush()
+
+    def start(self, prepared: PreparedGeneration, info: StreamInfo, *, suspect: bool) -> None:
+        """Submit the generation to the decode loop.
+
+        A crash suspect pauses after one step until the client acknowledges that step's chunks.
+        Otherwise its next crash could lose the evidence that it had made progress.
+        """
         self.started = True
-        if self._fold:
+        if not self.streamed:
             return self._decode_loop.submit(prepared, self, math.inf)
-        self._answer = accepted
-        self._settle()
-        credit = 1 if cautiously else READ_AHEAD
-        self._granted += credit
+        self.result = info
+        self._flush()
+        credit = 1 if suspect else READ_AHEAD
+        self._credited += credit
         self._decode_loop.submit(prepared, self, credit)
 
-    async def advanced(self) -> None:
-        """Return once the reader has confirmed a new chunk, or has had its chance to."""
-        await self._produced.wait()
-        with anyio.move_on_after(0 if self._fold else 1):
-            await self._advanced.wait()
+    async def wait_for_progress(self) -> None:
+        """Return once the client has acknowledged a new chunk, or has had time to."""
+        await self._first_chunk.wait()
+        with anyio.move_on_after(_SECONDS_TO_ACKNOWLEDGE if self.streamed else 0):
+            await self._first_acknowledgement.wait()
 
-    def pull(self, call: Call, after: int | None, gather_seconds: float = 0) -> None:
-        if self._fold:
+    def pull(self, request: PendingRequest, after: int | None, gather_seconds: float = 0) -> None:
+        """Answer the request once there are chunks, after waiting `gather_seconds` for more."""
+        if not self.streamed:
             raise StreamNotFoundError("That request is not streamed")
         if after is not None:
-            have = self._confirmed + len(self._chunks)
-            if not self._confirmed <= after <= have:
-                message = f"`after` is {after}, and must be from {self._confirmed} to {have}"
+            available = self._acknowledged + len(self._chunks)
+            if not self._acknowledged <= after <= available:
+                allowed = f"from {self._acknowledged} to {available}"
+                message = f"`after` is {after}, and must be {allowed}"
                 raise InvalidRequestError(message, param="after")
-            self._confirm(after)
-        self._pulls.append(_Pull(call, after))
+            self._acknowledge(after)
+        self._pulls.append(_Pull(request, after))
         self._stop_gathering()
-        if gather_seconds and self._confirmed > self._began_after:  # A first token never waits.
-            self._gathering = asyncio.get_running_loop().call_later(gather_seconds, self._gathered)
-        self._settle()
+        if gather_seconds and self._acknowledged > self._resumed_after:  # Never delay the first.
+            loop = asyncio.get_running_loop()
+            self._gather_timer = loop.call_later(gather_seconds, self._on_gather_timeout)
+        self._flush()
+
+    def interrupt(self) -> None:
+        """End the generation with `finish_reason: "abort"`, keeping what it has produced."""
+        if self.started:
+            self._decode_loop.abort(self)
+        elif spec := self._spec:
+            choices = spec.replay or [ResumedChoice([])] * spec.body.choice_count
+            self.result = StreamInfo(spec.seed, spec.created, "", 0, 0, self.model.name)
+            self.on_chunks(spec.writer.write_aborted(choices, Usage.of(0, self.token_count)))
+
+    # The decode loop's `GenerationListener` interface.
 
     @property
     def gathering(self) -> bool:
-        return self._gathering is not None
-
-    @property
-    def is_neglected(self) -> bool:
-        return bool(self._chunks) and not self._pulls and self.unread_seconds > _NEGLECTED_AFTER
-
-    def interrupt(self) -> None:
-        if self.started:
-            self._decode_loop.abort(self)
-        elif self._order:
-            self._abort_unstarted(self._order)
+        return self._gather_timer is not None
 
     def on_chunks(self, chunks: list[Chunk]) -> None:
         if self.ended:
             return
-        self._produced.set()
-        for chunk, observe in product(chunks, self.observers):
+        self._first_chunk.set()
+        self.token_count += sum(len(choice.tokens) for chunk in chunks for choice in chunk.choices)
+        for chunk, observe in product(chunks, self.chunk_observers):
             observe(chunk)
-        if self._fold:
+        if self._accumulator:
             for chunk in chunks:
-                self._answer = self._fold.add(chunk)
+                self.result = self._accumulator.add(chunk)
         else:
             self._chunks += chunks
         if chunks[-1].usage:
             self._end()
-        self._settle()
+        self._flush()
 
     def on_progress(self, stage: Stage, completed: int, total: int) -> None:
-        self._progress = progress_of(self._model, self._received, stage, completed, total)
-        self._settle()
+        for observe in self.progress_observers:
+            observe(stage, completed, total)
+        step = (stage, completed, total)
+        self._unsent_progress = build_progress(self.model.name, self._received, *step)
+        self._flush()
 
     def on_error(self, error: StokerError) -> None:
-        """Chunks that are ready can still be pulled. After them, every pull gets the error."""
+        """The client can still pull the chunks that are ready. Later pulls get the error."""
         if not self.ended:
             if self.started:
                 self._decode_loop.abort(self)
             self.delivered = not self.started
-            self._error = copy.copy(error)  # Its traceback holds the request.
+            self.error = copy.copy(error)  # The original's traceback would keep the request alive.
             self._end()
-            self._settle()
-
-    def _abort_unstarted(self, order: GenerationSpec) -> None:
-        so_far = [(len(each.tokens), each.finished) for each in order.replay]
-        so_far = so_far or [(0, False)] * order.body.choice_count
-        pieces = [
-            ChoiceDelta(i, n == 0, "", "abort") for i, (n, done) in enumerate(so_far) if not done
-        ]
-        self._answer = StreamInfo(order.seed, order.created, "", 0, 0, self._model)
-        self.on_chunks(order.writer.write_last(pieces, Usage.of(0, sum(n for n, _ in so_far))))
+            self._flush()
 
     def _end(self) -> None:
-        self.ended, self._order = True, None
-        self.scope.cancel()
-        self.on_end()
+        """An ended stream is kept for a lease, so it drops all that refers to its large request."""
+        if self.convert_response and not self.error:
+            try:
+                self.result = self.convert_response(self.result)
+            except StokerError as error:
+                self.result, self.error = None, error
+        self.ended, self._spec, self.convert_response = True, None, None
+        self.chunk_observers, self.progress_observers = [], []
+        self.cancel_scope.cancel()
+        while self.on_end:
+            self.on_end.pop()()
 
-    def _gathered(self) -> None:
-        self._decode_loop.deliver()  # First, or the pull would be answered with one chunk.
+    def _on_gather_timeout(self) -> None:
+        # Take in the undelivered chunks while still gathering, or the first would go out alone.
+        self._decode_loop.deliver_outputs()
         self._stop_gathering()
-        self._settle()
+        self._flush()
 
     def _stop_gathering(self) -> None:
-        if self._gathering:
-            self._gathering.cancel()
-            self._gathering = None
-            self._decode_loop.deliver()
+        if self._gather_timer:
+            self._gather_timer.cancel()
+            self._gather_timer = None
+            self._decode_loop.deliver_outputs()
 
-    def _confirm(self, count: int) -> None:
-        if count <= self._confirmed:
+    def _acknowledge(self, count: int) -> None:
+        if count <= self._acknowledged:
             return
-        del self._chunks[: count - self._confirmed]
-        self._confirmed = count
-        self._advanced.set()
-        # Credit goes back in lots, so that a fast reader costs the decode thread nothing.
-        if not self.ended and (credit := count + READ_AHEAD - self._granted) >= READ_AHEAD // 4:
-            self._granted += credit
-            self._decode_loop.grant(self, credit)
+        del self._chunks[: count - self._acknowledged]
+        self._acknowledged = count
+        self._first_acknowledgement.set()
+        if not self.ended and (credit := count + READ_AHEAD - self._credited) >= _MIN_CREDIT_GRANT:
+            self._credited += credit
+            self._decode_loop.add_credit(self, credit)
 
-    def _settle(self) -> None:
-        """Send everything that can now be sent."""
+    def _flush(self) -> None:
+        """Send all progress and every reply that can be sent now."""
         self.unread_seconds = 0.0
-        if self._progress and (waiting := self._openers or [pull.call for pull in self._pulls]):
-            waiting[-1].report(self._progress)
-            self._progress = None
-        while self._openers and (self._answer or self._error):
-            if self._answer:
-                self._openers.pop(0).reply(self._answer)
-            elif self._error:
-                self._openers.pop(0).fail(self._error)
-        self._pulls = [pull for pull in self._pulls if not self._serve(pull)]
+        if self._unsent_progress:
+            waiting = self._init_requests or [pull.request for pull in self._pulls]
+            if waiting:
+                waiting[-1].send_progress(self._unsent_progress)
+                self._unsent_progress = None
+        while self._init_requests and self.result is not None:
+            self._init_requests.pop(0).reply(self.result)
+        while self._init_requests and self.error:
+            self._init_requests.pop(0).fail(self.error)
+        self._pulls = [pull for pull in self._pulls if not self._answer_pull(pull)]
 
-    def _serve(self, pull: _Pull) -> bool:
-        if not self._chunks and self._error:
-            pull.call.fail(self._error)
-        elif not self.ended and len(self._chunks) < (_MOST_GATHERED if self._gathering else 1):
+    def _answer_pull(self, pull: _Pull) -> bool:
+        """Return False if the pull must go on waiting."""
+        enough = _MAX_GATHERED_CHUNKS if self._gather_timer else 1
+        if not self._chunks and self.error:
+            pull.request.fail(self.error)
+        elif not self.ended and len(self._chunks) < enough:
             return False
         elif pull.after is not None:
-            pull.call.reply(ChunkBatch(self._chunks, self.ended and not self._error))
+            pull.request.reply(ChunkBatch(self._chunks, self.ended and not self.error))
         elif self._chunks:
-            pull.call.reply(self._chunks[0])
-            self._confirm(self._confirmed + 1)
+            pull.request.reply(self._chunks[0])
+            self._acknowledge(self._acknowledged + 1)
         else:
-            pull.call.reply(None)
+            pull.request.reply(None)
         self.delivered = self.ended and (pull.after is not None or not self._chunks)
         return True

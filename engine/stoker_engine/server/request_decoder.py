@@ -7,24 +7,17 @@ import anyio
 from anyio.abc import TaskGroup
 
 from stoker_engine.server.admission import SharedLimit
-from stoker_engine.server.router import Peer, Router
+from stoker_engine.server.router import ClientKey, Peer, Router
 from stoker_protocol import messages as m
 from stoker_protocol.codec import BadFrameError, Encoding, decode_request, read_header
 from stoker_protocol.errors import InvalidRequestError, OverloadedError
 from stoker_protocol.settings import Limits
 
-ClientKey = tuple[str | None, str | bytes]
-"""A client: its CURVE key, and its own id or else its connection's."""
-
-_LARGE_FRAME_BYTES = 2**14  # A smaller frame takes a few milliseconds at worst.
+_LARGE_FRAME_BYTES = 2**14  # Decoding a smaller frame takes a few milliseconds at worst.
 
 
-def client_key(peer: Peer, client_id: str | None) -> ClientKey:
-    return (peer.key, client_id or peer.id)
-
-
-class Intake:
-    """Hands each client's requests over in the order in which it sent them."""
+class RequestDecoder:
+    """Decodes each client's frames, and passes the requests on in the order that they came."""
 
     def __init__(
         self,
@@ -39,7 +32,7 @@ class Intake:
         # Decoding needs the GIL, so a second thread would only take more of it from the others.
         self._thread = anyio.CapacityLimiter(1)
 
-    def receive(self, peer: Peer, frames: list[bytes]) -> None:
+    def on_frames(self, peer: Peer, frames: list[bytes]) -> None:
         frame = frames[0]
         try:
             if len(frames) > 1:
@@ -47,10 +40,10 @@ class Intake:
                 raise BadFrameError(Encoding.JSON, "", error)
             if len(frame) > _LARGE_FRAME_BYTES:
                 header = read_header(frame, self._limits)
-                return self._enqueue(client_key(peer, header.client_id), peer, frame, header.uuid)
+                return self._enqueue(peer.client_key(header.client_id), peer, frame, header.uuid)
             request = decode_request(frame, self._limits)
-            key = client_key(peer, request.client_id)
-            # A client would take a late heartbeat for a frozen worker.
+            key = peer.client_key(request.client_id)
+            # A keepAlive skips the backlog, or the client would conclude that the worker froze.
             if key in self._backlogs and not isinstance(request, m.KeepAlive):
                 return self._enqueue(key, peer, frame, request.uuid)
         except BadFrameError as bad:
@@ -59,15 +52,15 @@ class Intake:
 
     def _enqueue(self, key: ClientKey, peer: Peer, frame: bytes, uuid: str) -> None:
         try:
-            release = self._bytes.take(key, len(frame))
+            release = self._bytes.acquire(key, len(frame))
         except OverloadedError as error:
             raise BadFrameError(Encoding.of(frame), uuid, error) from None
         if key not in self._backlogs:
             self._backlogs[key] = deque()
-            self._tasks.start_soon(self._work_through, key)
+            self._tasks.start_soon(self._decode_backlog, key)
         self._backlogs[key].append((peer, frame, release))
 
-    async def _work_through(self, key: ClientKey) -> None:
+    async def _decode_backlog(self, key: ClientKey) -> None:
         backlog = self._backlogs[key]
         while backlog:
             peer, frame, release = backlog.popleft()
@@ -80,7 +73,7 @@ class Intake:
         del self._backlogs[key]
 
     def _decode(self, frame: bytes) -> m.WorkerRequest | bytes:
-        """The request, or the reply that refuses it. An exception would keep the frame alive."""
+        """Return the request, or the reply that refuses it. Raising would keep the frame alive."""
         try:
             return decode_request(frame, self._limits)
         except BadFrameError as bad:

@@ -1,0 +1,137 @@
+"""Handlers that load and unload models, and that manage the model store."""
+
+from collections.abc import Awaitable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import anyio
+
+from stoker_engine.pool.budget import Need
+from stoker_engine.pool.entry import ModelSpec
+from stoker_engine.runtime.jobs import ProgressCallback, run_cancellable
+from stoker_engine.server.context import RequestContext
+from stoker_engine.store.files import open_gguf
+from stoker_protocol import messages as m
+from stoker_protocol.errors import AccessDeniedError, StokerError
+from stoker_protocol.model_names import canonical_name
+from stoker_protocol.options import AppConfig
+from stoker_protocol.results import ModelInfo, StoredModel
+
+# Until a model's header can be read, its KV cache is estimated as a tenth of its weights.
+_MEMORY_PER_WEIGHT_BYTE = 1.1
+
+
+def reload(context: RequestContext[m.ReloadParams]) -> Awaitable[ModelInfo | list[ModelInfo]]:
+    params, session, request = context.params, context.session, context.request
+    catalogue = context.server.catalogue
+    attempt = session.reloads.begin(params.names)
+
+    def on_answered() -> None:
+        if request.error:
+            session.reloads.fail(attempt, request.error)
+        session.start_deferred(lambda deferred: not deferred.awaits_reload)
+
+    async def load() -> ModelInfo | list[ModelInfo]:
+        loaded = []
+        for spec in specs:
+            context.report = request.progress_callback(spec.name)
+            loaded.append(await context.preload(spec, catalogue))
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        for (name, options), info in zip(params.models, loaded, strict=True):
+            if catalogue.is_id(session, name):
+                info.aliases = []
+            session.record_reload(options, info)
+        session.reloads.succeed(attempt, loaded)
+        return loaded if isinstance(params.model_id, list) else loaded[0]
+
+    request.on_answered.append(on_answered)
+    specs = [catalogue.resolve(session, name, options) for name, options in params.models]
+    context.crashes = params.crashes
+    context.loading = {name for each in specs for name in (each.source, canonical_name(each.source))}
+    return load()
+
+
+def unload(context: RequestContext[m.ModelParams | None]) -> None:
+    server, session = context.server, context.session
+    name = context.params.model_id if context.params else None
+    source = server.catalogue.resolve(session, name, None).source if name else None
+    session.stop_loading(source)
+    server.pool.unload(session, source)
+
+
+async def evict_model(context: RequestContext[m.StoreParams]) -> int:
+    name, server = context.params.model_id, context.server
+    return await server.pool.dismiss(name, server.catalogue.resolve_for_operator(name).source)
+
+
+def set_catalogue(context: RequestContext[AppConfig]) -> None:
+    context.session.catalogue = {entry.model_id: entry for entry in context.params.model_list}
+    context.session.engine_states.clear()  # A name in an engine's state may now mean another model.
+
+
+async def list_models(context: RequestContext[None]) -> list[StoredModel]:
+    """A remote client sees only the operator's models."""
+    pool, threads = context.server.pool, context.session.store_threads
+    if context.server.remote:
+        return [await _describe(context, spec) for spec in context.server.catalogue.specs()]
+    models = await threads.run(pool.store.inventory)
+    paths = await threads.run(lambda: [*map(_real_path, models)])
+    for model, path in zip(models, paths, strict=True):
+        model.fits = pool.could_hold(_estimate_memory(model.size + model.download_size))
+        model.loaded = pool.describe_copy(path) if path else None
+    return models
+
+
+async def describe_model(context: RequestContext[m.StoreParams]) -> StoredModel:
+    return await _describe(context, context.model)
+
+
+async def pull_model(context: RequestContext[m.StoreParams]) -> StoredModel:
+    _refuse_remote(context, "pull")
+    await context.fetch(context.model, refresh=True)
+    return await _describe(context, context.model)
+
+
+async def delete_model(context: RequestContext[m.StoreParams]) -> None:
+    _refuse_remote(context, "delete")
+    pool, threads, source = context.server.pool, context.session.store_threads, context.model.source
+    if path := await threads.run(partial(pool.store.stored_copy, source)):
+        await pool.evict(path)
+    async with threads.slot():
+        await run_cancellable(partial(pool.store.delete, source), context.report)
+
+
+async def _describe(context: RequestContext[Any], spec: ModelSpec) -> StoredModel:
+    pool = context.server.pool
+
+    def inspect(report: ProgressCallback) -> tuple[StoredModel, Need, Path | None]:
+        model = pool.store.describe(spec.source, report)
+        memory = _estimate_memory(model.size)
+        if model.stored and model.path:
+            with suppress(StokerError):  # A load will say what is wrong with the file.
+                memory = Need.of(open_gguf(Path(model.path)), spec.load_options)
+        return model, memory, _real_path(model)
+
+    async with context.session.store_threads.slot():
+        model, memory, path = await run_cancellable(inspect, lambda *_: None)
+    model.fits = pool.could_hold(memory)
+    model.loaded = pool.describe_copy(path) if path else None
+    if context.server.remote:
+        model.id, model.path = spec.name, None
+    return model
+
+
+def _refuse_remote(context: RequestContext[Any], verb: str) -> None:
+    if context.server.remote:
+        raise AccessDeniedError(f"A remote client may not {verb} a model")
+
+
+def _real_path(model: StoredModel) -> Path | None:
+    return Path(model.path).resolve() if model.path else None
+
+
+def _estimate_memory(weight_bytes: int) -> Need:
+    size = int(weight_bytes * _MEMORY_PER_WEIGHT_BYTE)
+    return Need(size, size)
