@@ -46,7 +46,7 @@ def passage(dice: random.Random, tokens: int) -> str:
     start = dice.randrange(len(words) - 2 * tokens)
     # The number keeps a passage out of any cache, should two begin at the same place.
     text = " ".join([f"{dice.randrange(10**4)}.", *words[start : start + 2 * tokens]])
-    pieces = map(vocabulary().piece, vocabulary().encode(text, markers=False)[:tokens])
+    pieces = map(vocabulary().piece, vocabulary().encode(text, parse_special=False)[:tokens])
     return b"".join(pieces).decode(errors="ignore")
 
 

@@ -72,7 +72,7 @@ class Server:
     def send(self, **body: object) -> http.client.HTTPConnection:
         path = "/v1/completions" if "prompt" in body else "/v1/chat/completions"
         # The binding's server has no `ignore_eos`, and the others need no bias.
-        endless = {"logit_bias": dict.fromkeys(kit.vocabulary().ends, -100)}
+        endless = {"logit_bias": dict.fromkeys(kit.vocabulary().end_ids, -100)}
         endless = endless if self.name == BINDING else {"ignore_eos": True}
         connection = self._connect()
         text = json.dumps({**SAMPLING, **endless, "stream": True, **body})

@@ -21,13 +21,13 @@ def follow_script(tokens, generated, rows):
 def install():
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    from stoker_engine.backend.context import Context
-    from stoker_engine.backend.encoder import Encoder
+    from stoker_engine.backend.context import LlamaContext
+    from stoker_engine.backend.embedding import EmbeddingContext
     from stoker_engine.backend.weights import Weights
     from stoker_engine.output.generation import Generation
 
-    decode, load, advance = Context.decode, Weights.__init__, Generation.advance
-    encode = Encoder.encode
+    decode, load, advance = LlamaContext.decode, Weights.__init__, Generation.advance
+    encode = EmbeddingContext.encode
 
     def slow_encode(self, *arguments):
         time.sleep(float(os.environ.get("SECONDS_PER_EMBEDDING", 0)))
@@ -57,8 +57,12 @@ def install():
         follow_script(sequence.tokens, self.choices[sequence].generated, arguments[0])
         return advance(self, sequence, *arguments)
 
-    Context.decode, Weights.__init__, Generation.advance = slow_decode, faulty_load, faulty_advance
-    Encoder.encode = slow_encode
+    LlamaContext.decode, Weights.__init__, Generation.advance = (
+        slow_decode,
+        faulty_load,
+        faulty_advance,
+    )
+    EmbeddingContext.encode = slow_encode
 
 
 if "STOKER_WORKER_SETTINGS" in os.environ:

@@ -1,6 +1,8 @@
 """A llama.cpp context: the sequences' memory, and the step that advances them.
 
 One thread uses it at a time: the loader, and then the decode thread.
+
+Part of an image, as a language model reads it.
 """
 
 import ctypes
@@ -14,16 +16,23 @@ import numpy as np
 from llama_cpp import llama_cpp as native
 from numpy.typing import NDArray
 
-from stoker_engine.backend.abort import AbortSignal
-from stoker_engine.backend.native_log import transcript
-from stoker_engine.backend.patches import Patches
+from stoker_engine.backend.interruption import AbortSignal
+from stoker_engine.backend.native_log import capture_log
 from stoker_engine.backend.weights import Weights
 from stoker_protocol.errors import InternalError, ModelLoadError
+
+
+class Patches(NamedTuple):
+    rows: NDArray[np.float32]
+    offsets: NDArray[np.int32]
+    """Each row's time, y, x and depth, from the slot's position. Most models read only time."""
+    causal: bool
+
 
 Logits = NDArray[np.float32]
 
 
-class Feed(NamedTuple):
+class BatchEntry(NamedTuple):
     slot: int
     position: int
     tokens: list[int]
@@ -40,7 +49,7 @@ _MOST_CELLS_MIXED = 1024
 _NO_ABORT_CALLBACK: Any = (native.ggml_abort_callback(), None)
 
 
-class Context:
+class LlamaContext:
     def __init__(self, weights: Weights, cells: int, slots: int, threads: int) -> None:
         params = native.llama_context_default_params()
         params.n_ctx = cells
@@ -64,7 +73,7 @@ class Context:
         # A recurrent state that is left half updated cannot be repaired.
         self.interruptible = self._separates = self.on_cpu and not weights.recurrent
         self._abort: AbortSignal | None = None
-        with transcript() as heard:
+        with capture_log() as heard:
             handle = native.llama_init_from_model(weights.handle, params)
         if not handle:
             raise ModelLoadError(f"Cannot make a context of {cells} tokens: {heard.reason}")
@@ -90,7 +99,7 @@ class Context:
         self.version = f"{llama_cpp.__version__} {native.llama_version().decode()}"
 
     def decode(
-        self, feeds: Sequence[Feed], abort: AbortSignal | None = None
+        self, feeds: Sequence[BatchEntry], abort: AbortSignal | None = None
     ) -> list[list[Logits]] | None:
         """Run one step. The logits are llama.cpp's own buffer, which the next call overwrites.
 
@@ -108,12 +117,12 @@ class Context:
             outputs = {slot: [each.copy() for each in rows] for slot, rows in outputs.items()}
             if (more := self._run(batch)) is None:
                 for feed in feeds:
-                    self.cut(feed.slot, feed.position)
+                    self.truncate(feed.slot, feed.position)
                 return None
             outputs |= more
         return [outputs[feed.slot] for feed in feeds]
 
-    def _run(self, feeds: Sequence[Feed]) -> dict[int, list[Logits]] | None:
+    def _run(self, feeds: Sequence[BatchEntry]) -> dict[int, list[Logits]] | None:
         batch, position = self._batch, native.llama_pos()
         position_at = ctypes.byref(position)
         native.llama_batch_ext_clear(batch)
@@ -125,7 +134,7 @@ class Context:
             outputs[slot] = range(index + 1 - wanted, index + 1)
             for each in outputs[slot]:
                 native.llama_batch_ext_set_output_logits(batch, each, True)
-        if index >= 0 and not process(self._handle, batch, self._abort):
+        if index >= 0 and not compute_batch(self._handle, batch, self._abort):
             return None
         return {slot: [*map(self._logits, indexes)] for slot, indexes in outputs.items()}
 
@@ -145,7 +154,7 @@ class Context:
                     )
                 # An image's rows can share one position, so these cannot be cut out again. The
                 # error makes the caller drop the slot.
-                if not process(self._handle, batch, self._abort):
+                if not compute_batch(self._handle, batch, self._abort):
                     raise InternalError("llama.cpp was aborted while it read an image")
         finally:
             native.llama_set_causal_attn(self._handle, True)
@@ -172,7 +181,7 @@ class Context:
     def copy(self, source: int, target: int) -> None:
         native.llama_memory_seq_cp(self._memory, source, target, -1, -1)
 
-    def cut(self, slot: int, position: int) -> bool:
+    def truncate(self, slot: int, position: int) -> bool:
         return bool(native.llama_memory_seq_rm(self._memory, slot, position, -1))
 
     def state_size(self, slot: int) -> int:
@@ -192,7 +201,7 @@ class Context:
         native.llama_free(self._handle)
 
 
-def _batches(feeds: Sequence[Feed]) -> list[Sequence[Feed]]:
+def _batches(feeds: Sequence[BatchEntry]) -> list[Sequence[BatchEntry]]:
     """Streams with much to attend to are kept apart from prompts.
 
     In a batch of streams alone, each attends to its own cells. In a mixed one of a tile or more,
@@ -205,10 +214,10 @@ def _batches(feeds: Sequence[Feed]) -> list[Sequence[Feed]]:
     return [prompts, streams] if prompts and costly else [feeds]
 
 
-def process(context: Any, batch: Any, abort: AbortSignal | None = None) -> bool:
+def compute_batch(context: Any, batch: Any, abort: AbortSignal | None = None) -> bool:
     """Compute a batch. False if it was aborted."""
     # llama.cpp logs an abort as a failure to compute the graph.
-    with transcript(muted=lambda: bool(abort and abort.is_set())) as heard:
+    with capture_log(muted=lambda: bool(abort and abort.is_set())) as heard:
         code = native.llama_process(context, native.LLAMA_PROCESS_TYPE_DECODE, batch)
     if code not in (0, _ABORTED):
         raise InternalError(f"llama.cpp could not decode (code {code}): {heard.reason}")

@@ -1,4 +1,7 @@
-"""The GPUs that this build of llama.cpp can use. The binding does not wrap these queries."""
+"""The GPUs that this build of llama.cpp can use. The binding does not wrap these queries.
+
+Chooses the GPUs for a model, and how many of its layers they have room for.
+"""
 
 import ctypes
 import os
@@ -8,6 +11,9 @@ from typing import Any
 
 from llama_cpp import _ggml, llama_cpp
 from llama_cpp._ctypes_extensions import load_shared_library
+
+from stoker_protocol.errors import InvalidRequestError
+from stoker_protocol.options import ChatOptions
 
 _DISCRETE, _INTEGRATED = 1, 2  # GGML_BACKEND_DEVICE_TYPE_GPU and _IGPU
 # A wheel holds copies of ggml under several names, each with its own list of devices. Asking
@@ -24,7 +30,7 @@ _VENDORS = {
 
 
 @dataclass(frozen=True)
-class Gpu:
+class GpuDevice:
     name: str
     description: str
     free_bytes: int
@@ -41,7 +47,7 @@ def call_ggml(name: str, returns: Any, *arguments: Any) -> Any:
     return function(*arguments)
 
 
-def find_gpus() -> list[Gpu]:
+def find_gpus() -> list[GpuDevice]:
     gpus = []
     for index in range(call_ggml("ggml_backend_dev_count", ctypes.c_size_t)):
         address = call_ggml("ggml_backend_dev_get", ctypes.c_void_p, ctypes.c_size_t(index))
@@ -53,11 +59,11 @@ def find_gpus() -> list[Gpu]:
         call_ggml("ggml_backend_dev_memory", None, device, ctypes.byref(free), ctypes.byref(total))
         name = call_ggml("ggml_backend_dev_name", ctypes.c_char_p, device).decode()
         description = call_ggml("ggml_backend_dev_description", ctypes.c_char_p, device).decode()
-        gpus.append(Gpu(name, description, free.value, kind == _INTEGRATED, address))
+        gpus.append(GpuDevice(name, description, free.value, kind == _INTEGRATED, address))
     return gpus
 
 
-def vendor(gpus: list[Gpu]) -> str:
+def vendor(gpus: list[GpuDevice]) -> str:
     if not gpus:
         return ""
     return next(
@@ -65,7 +71,7 @@ def vendor(gpus: list[Gpu]) -> str:
     )
 
 
-def largest_buffer(gpu: Gpu) -> int:
+def largest_buffer(gpu: GpuDevice) -> int:
     kind = call_ggml("ggml_backend_dev_buffer_type", ctypes.c_void_p, ctypes.c_void_p(gpu.address))
     most: int = call_ggml("ggml_backend_buft_get_max_size", ctypes.c_size_t, ctypes.c_void_p(kind))
     return min(most, gpu.free_bytes)
@@ -78,5 +84,44 @@ def gpu_backends() -> list[str]:
     return [each for each in backends if any(f"ggml-{each}" in name for name in files)]
 
 
-def describe(gpus: list[Gpu]) -> str:
+def describe(gpus: list[GpuDevice]) -> str:
     return ", ".join(map(str, gpus)) or "CPU"
+
+
+_RESERVED = 2**30  # On each GPU, for compute buffers and the driver.
+_LEAST_CONTEXT = 4096  # Beyond this, a layer on the GPU is worth more than a longer context.
+_CONTEXT_SLACK = 1.25
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    weight_bytes: int
+    layers: int
+    """With the output layer."""
+    cache_bytes_per_token: int
+    trained_context: int = 0
+
+
+def choose_gpus(found: list[GpuDevice], options: ChatOptions) -> list[GpuDevice]:
+    by_name = {gpu.name: gpu for gpu in found}
+    if unknown := [name for name in options.devices or [] if name not in by_name]:
+        message = f"There is no GPU {unknown[0]!r}. The GPUs are: {', '.join(by_name) or 'none'}"
+        raise InvalidRequestError(message, param="devices", available=list(by_name))
+    # Like llama.cpp, take an integrated GPU only by name, or where there is no other.
+    usual = [gpu for gpu in found if not gpu.integrated] or found
+    chosen = [by_name[name] for name in dict.fromkeys(options.devices or ())] or usual
+    if options.tensor_split and len(options.tensor_split) != len(chosen):
+        message = f"`tensor_split` has {len(options.tensor_split)} shares for {len(chosen)} GPUs"
+        raise InvalidRequestError(message, param="tensor_split")
+    return chosen
+
+
+def layers_that_fit(shape: ModelShape, gpus: list[GpuDevice], options: ChatOptions) -> int:
+    """A layer takes its weights, and its part of the context's memory."""
+    rooms = [max(gpu.free_bytes - _RESERVED, 0) for gpu in gpus]
+    room = float(sum(rooms))
+    if split := options.tensor_split:  # The GPU that fills first sets the limit.
+        room = min(r * sum(split) / share for r, share in zip(rooms, split, strict=True) if share)
+    context = (options.context_window_size or _LEAST_CONTEXT) * _CONTEXT_SLACK
+    per_layer = (shape.weight_bytes + context * shape.cache_bytes_per_token) / shape.layers
+    return min(int(room / per_layer), shape.layers)

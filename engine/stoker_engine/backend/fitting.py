@@ -3,7 +3,7 @@
 from collections import Counter
 from contextlib import closing
 
-from stoker_engine.backend.context import Context
+from stoker_engine.backend.context import LlamaContext
 from stoker_engine.backend.devices import find_gpus
 from stoker_engine.backend.weights import Weights
 from stoker_engine.runtime.host import available_memory
@@ -31,14 +31,14 @@ def whole_pages(cells: int) -> int:
 
 def fit_context(
     weights: Weights, wanted: int | None, threads: int, most_bytes: int
-) -> tuple[Context, int]:
+) -> tuple[LlamaContext, int]:
     """Make a context, and return it with the most tokens that one generation may have in it."""
     size = wanted or natural_size(weights.trained_context)
     slots, room = _measure(weights, threads, most_bytes)
     cells = min(cells_for(size), room)
     while cells >= (wanted or min(size, _PAGE)):
         try:
-            return Context(weights, max(cells, _PAGE), slots, threads), min(size, cells)
+            return LlamaContext(weights, max(cells, _PAGE), slots, threads), min(size, cells)
         except ModelLoadError:
             if cells <= max(wanted or 0, _PAGE):
                 raise
@@ -62,7 +62,7 @@ def _measure(weights: Weights, threads: int, most_bytes: int) -> tuple[int, int]
             places[device if device in free else _HOST] += size
         return places
 
-    with closing(Context(weights, _PAGE, 1, threads)) as probe:
+    with closing(LlamaContext(weights, _PAGE, 1, threads)) as probe:
         per_page, per_slot = by_place(probe.cell_bytes), by_place(probe.state_bytes)
     most = _RECURRENT_SLOTS if weights.recurrent else _SLOTS
     free[_BUDGET] = most_bytes

@@ -21,7 +21,7 @@ _listening = threading.local()
 
 
 @dataclass
-class Transcript:
+class CapturedLog:
     muted: Callable[[], bool]
     text: str = ""
     errors: list[str] = field(default_factory=list)
@@ -33,18 +33,18 @@ class Transcript:
 
 
 @contextmanager
-def transcript(muted: Callable[[], bool] = lambda: False) -> Iterator[Transcript]:
+def capture_log(muted: Callable[[], bool] = lambda: False) -> Iterator[CapturedLog]:
     """Capture this thread's lines. While `muted` returns true, they stay out of the log."""
-    _listening.transcript = heard = Transcript(muted)
+    _listening.captured = heard = CapturedLog(muted)
     try:
         yield heard
     finally:
-        _listening.transcript = None
+        _listening.captured = None
 
 
 def _receive(level: int, raw: bytes, _: object) -> None:
     text = raw.decode(errors="replace")
-    if heard := getattr(_listening, "transcript", None):
+    if heard := getattr(_listening, "captured", None):
         heard.text += text
         if level == _GGML_ERROR:
             heard.errors.append(text.strip())

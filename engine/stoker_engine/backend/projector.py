@@ -11,8 +11,8 @@ from llama_cpp import llama_cpp as native
 from llama_cpp import mtmd_cpp as mtmd
 from numpy.typing import NDArray
 
-from stoker_engine.backend.native_log import log_callback, transcript
-from stoker_engine.backend.pauses import Pauses
+from stoker_engine.backend.interruption import EvalCallback
+from stoker_engine.backend.native_log import capture_log, log_callback
 from stoker_engine.backend.weights import Weights
 from stoker_protocol.errors import InternalError, InvalidRequestError, ModelLoadError
 
@@ -39,14 +39,14 @@ class RawTile:
 class Projector:
     def __init__(self, path: Path, weights: Weights, threads: int) -> None:
         mtmd.mtmd_log_set(log_callback, ctypes.c_void_p())
-        self._pauses = Pauses()
+        self._pauses = EvalCallback()
         params = mtmd.mtmd_context_params_default()
         params.use_gpu, params.n_threads = bool(weights.gpu_layers), threads
         params.print_timings = params.warmup = False
         params.image_max_tokens = weights.options.image_max_tokens or params.image_max_tokens
         if not weights.gpu_layers:
             params.cb_eval = self._pauses.callback
-        with transcript() as heard:
+        with capture_log() as heard:
             handle = mtmd.mtmd_init_from_file(os.fsencode(path), weights.handle, params)
         if not handle:
             raise ModelLoadError(f"its projector {path} cannot be loaded: {heard.reason}")
@@ -56,7 +56,9 @@ class Projector:
             self.close()
             raise ModelLoadError(f"its projector {path} is not for images")
 
-    def cut(self, width: int, height: int, rgb: bytes) -> Iterator[list[int] | RawTile]:
+    def split_into_tiles(
+        self, width: int, height: int, rgb: bytes
+    ) -> Iterator[list[int] | RawTile]:
         """The image's tiles, among the tokens that frame them. Any thread may call this."""
         marker = mtmd.mtmd_get_marker(self._handle) or b""
         text = mtmd.mtmd_input_text(marker, len(marker), False, True)
@@ -67,7 +69,7 @@ class Projector:
         assert chunks
         try:
             bitmaps = (mtmd.mtmd_bitmap_p_ctypes * 1)(bitmap)
-            with transcript() as heard:
+            with capture_log() as heard:
                 failed = mtmd.mtmd_tokenize(self._handle, chunks, ctypes.pointer(text), bitmaps, 1)
             if failed:
                 raise InvalidRequestError(f"The model cannot take this image: {heard.reason}")
@@ -85,7 +87,7 @@ class Projector:
 
     def encode(self, tile: RawTile, pause: Callable[[], object]) -> NDArray[np.float32]:
         """One thread at a time."""
-        with self._pauses.calling(pause), transcript() as heard:
+        with self._pauses.calling(pause), capture_log() as heard:
             failed = mtmd.mtmd_encode_chunk(self._handle, tile.handle)
         if failed:
             raise InternalError(f"llama.cpp could not encode an image: {heard.reason}")

@@ -1,5 +1,9 @@
-"""A model's weights, loaded onto whatever devices there are."""
+"""A model's weights, loaded onto whatever devices there are.
 
+Asks which tensors a model's files hold. The binding does not wrap ggml's GGUF reader.
+"""
+
+import ctypes
 import os
 import re
 import statistics
@@ -10,10 +14,16 @@ from typing import Any
 
 from llama_cpp import llama_cpp as native
 
-from stoker_engine.backend.devices import describe, find_gpus, gpu_backends
-from stoker_engine.backend.native_log import Transcript, transcript
-from stoker_engine.backend.placement import Shape, choose_gpus, layers_that_fit
-from stoker_engine.backend.tensors import find_tensors
+from stoker_engine.backend.devices import (
+    ModelShape,
+    call_ggml,
+    choose_gpus,
+    describe,
+    find_gpus,
+    gpu_backends,
+    layers_that_fit,
+)
+from stoker_engine.backend.native_log import CapturedLog, capture_log
 from stoker_engine.backend.vocabulary import Vocabulary, metadata, own_normalising
 from stoker_protocol.errors import ModelLoadError
 from stoker_protocol.options import ChatOptions
@@ -35,7 +45,7 @@ class Weights:
         params.progress_callback = native.llama_progress_callback(lambda done, _: keep_going(done))
         params.n_gpu_layers = -1 if options.gpu_layers is None else options.gpu_layers
         if gpus and options.gpu_layers is None:
-            params.n_gpu_layers = layers_that_fit(shape_of(paths, options), gpus, options)
+            params.n_gpu_layers = layers_that_fit(read_shape(paths, options), gpus, options)
         devices = (c_void_p * (len(gpus) + 1))(*(gpu.address for gpu in gpus))
         if options.devices or options.tensor_split:
             params.devices = addressof(devices)
@@ -89,9 +99,9 @@ class Weights:
         native.llama_model_free(self.handle)
 
 
-def _load(paths: Sequence[Path], params: Any) -> tuple[native.llama_model_p, Transcript]:
+def _load(paths: Sequence[Path], params: Any) -> tuple[native.llama_model_p, CapturedLog]:
     names: Any = (c_char_p * len(paths))(*map(os.fsencode, paths))
-    with transcript() as heard:
+    with capture_log() as heard:
         handle = native.llama_model_load_from_splits(names, len(paths), params)
     if handle:
         return handle, heard
@@ -103,7 +113,7 @@ def _load(paths: Sequence[Path], params: Any) -> tuple[native.llama_model_p, Tra
     raise ModelLoadError(f"Cannot load {paths[0]}: {reason}")
 
 
-def shape_of(paths: Sequence[Path], options: ChatOptions) -> Shape:
+def read_shape(paths: Sequence[Path], options: ChatOptions) -> ModelShape:
     """Read a model's dimensions, and none of its weights."""
     params = native.llama_model_default_params()
     params.no_alloc, params.load_mode, params.n_gpu_layers = True, native.LLAMA_LOAD_MODE_NONE, 0
@@ -115,7 +125,7 @@ def shape_of(paths: Sequence[Path], options: ChatOptions) -> Shape:
     listed = re.findall(r"n_embd_[kv]_gqa += (.*)", heard.text)
     widths = [statistics.mean(map(int, re.findall(r"\d+", each))) for each in listed]
     per_token = sum(widths) * layers * _BYTES_PER_VALUE[options.kv_cache_type or "f16"]
-    return Shape(weight_bytes, layers + 1, 0 if embeds else int(per_token), trained)
+    return ModelShape(weight_bytes, layers + 1, 0 if embeds else int(per_token), trained)
 
 
 def _refuse_classifier(handle: native.llama_model_p, paths: Sequence[Path]) -> None:
@@ -142,3 +152,24 @@ def _embeds(handle: native.llama_model_p) -> bool:
     family = metadata(handle, "general.architecture")
     pools = metadata(handle, f"{family}.pooling_type") not in ("", "0")
     return pools or metadata(handle, f"{family}.attention.causal") == "false"
+
+
+class _InitParams(ctypes.Structure):
+    """The C struct `gguf_init_params`."""
+
+    _fields_ = (("no_alloc", ctypes.c_bool), ("ctx", ctypes.c_void_p))
+
+
+def find_tensors(paths: Sequence[Path], names: Sequence[str]) -> set[str]:
+    """Those of `names` that are in any of the files. Only the headers are read."""
+    found = set()
+    for path in paths:
+        arguments = (os.fsencode(path), _InitParams(True, None))
+        header = ctypes.c_void_p(call_ggml("gguf_init_from_file", ctypes.c_void_p, *arguments))
+        if not header:
+            raise ModelLoadError(f"Cannot read the header of {path}")
+        for name in names:
+            if call_ggml("gguf_find_tensor", ctypes.c_int64, header, name.encode()) >= 0:
+                found.add(name)
+        call_ggml("gguf_free", None, header)
+    return found

@@ -183,12 +183,12 @@ class DecodeLoop:
                 with self.compute_lock:
                     was_idle = True
                     while model := self._next_model():
-                        model.share_cores(was_idle=was_idle)
+                        model.adjust_threads(was_idle=was_idle)
                         self._step(model)
                         self.step, was_idle = None, False
                         self._models.remove(model)  # Models take turns.
                         self._models.append(model)
-                        self.compute_lock.offer()
+                        self.compute_lock.yield_if_contended()
 
     def _next_model(self) -> GenerativeModel | None:
         while not self._commands.empty():
@@ -213,7 +213,7 @@ class DecodeLoop:
         others_busy = any(each.scheduler.busy for each in self._models if each is not model)
         self.step = step = Step(
             model,
-            others_wait=self.compute_lock.wanted or others_busy,
+            others_wait=self.compute_lock.contended or others_busy,
             may_yield=time.monotonic() >= self._no_yield_until,
             on_progress=self.compute_lock.note_progress,
         )
@@ -221,7 +221,7 @@ class DecodeLoop:
         self.counters.preemptions += model.scheduler.preemptions - preemptions
         # Work that arrived during scheduling could not see this step, and so could not abort it.
         # Schedule again, so that it does not wait behind a long step.
-        missed_work = self.compute_lock.wanted or not self._commands.empty()
+        missed_work = self.compute_lock.contended or not self._commands.empty()
         return None if step.is_long and missed_work else step
 
     def _decode(self, step: Step) -> list[list[Floats]] | None:

@@ -3,9 +3,8 @@
 import time
 from collections.abc import Callable, Container
 
-from stoker_engine.backend.abort import AbortSignal
-from stoker_engine.backend.context import Feed, Logits
-from stoker_engine.backend.patches import Patches
+from stoker_engine.backend.context import BatchEntry, Logits, Patches
+from stoker_engine.backend.interruption import AbortSignal
 from stoker_engine.models.model import GenerativeModel
 from stoker_engine.scheduling.cost_model import round_down_to_tiles
 from stoker_engine.scheduling.sequence import BACKGROUND, Sequence, Slice
@@ -62,7 +61,7 @@ class Step:
         """Run the batch, and return the rows of logits of each slice. None if it was aborted."""
         began = time.perf_counter()
         feeds = [
-            Feed(
+            BatchEntry(
                 each.slot.id,
                 each.slot.position,
                 each.tokens + each.draft,

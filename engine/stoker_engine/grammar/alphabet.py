@@ -13,7 +13,7 @@ class Alphabet:
         self.spelled = {token: spelling.encode() for spelling, token in self._markers.items()}
 
     def shown(self, token: int) -> bytes:
-        return self.spelled.get(token) or self._vocabulary.shown(token)
+        return self.spelled.get(token) or self._vocabulary.visible_piece(token)
 
     def encode(self, text: bytes) -> list[int]:
         tokens = []

@@ -55,7 +55,7 @@ class Grammars:
         controls = frozenset(
             spelling
             for spelling, token in vocabulary.specials.items()
-            if token.control and spelling in written and token.id not in vocabulary.ends
+            if token.control and spelling in written and token.id not in vocabulary.end_ids
         )
         return self._alphabets.setdefault(controls, Alphabet(vocabulary, controls))
 
@@ -107,18 +107,18 @@ def _build_tokenizer(vocabulary: Vocabulary, alphabet: Alphabet) -> "LLTokenizer
     """`llguidance.llamacpp` would spell out a forced marker, where the model expects its token."""
     from llguidance import LLTokenizer, TokenizerWrapper
 
-    if not vocabulary.ends:
+    if not vocabulary.end_ids:
         raise InvalidRequestError("This model has no end token, so it cannot finish a format")
     controls = {token.id for token in vocabulary.specials.values() if token.control}
 
     class Described:
-        eos_token_id, bos_token_id = min(vocabulary.ends), None
-        tokens = [vocabulary.piece(token, markers=True) for token in range(vocabulary.size)]
-        special_token_ids = sorted((controls | vocabulary.ends) - alphabet.spelled.keys())
+        eos_token_id, bos_token_id = min(vocabulary.end_ids), None
+        tokens = [vocabulary.piece(token, special=True) for token in range(vocabulary.size)]
+        special_token_ids = sorted((controls | vocabulary.end_ids) - alphabet.spelled.keys())
         __call__ = staticmethod(alphabet.encode)
 
     # This holds the GIL, as each of llguidance's ways to make a tokenizer does.
-    return LLTokenizer(TokenizerWrapper(Described()), eos_token=sorted(vocabulary.ends))
+    return LLTokenizer(TokenizerWrapper(Described()), eos_token=sorted(vocabulary.end_ids))
 
 
 def _matcher(tokenizer: "LLTokenizer", text: bytes) -> "LLMatcher":

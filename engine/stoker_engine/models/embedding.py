@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import Raw
 from numpy.typing import NDArray
 
-from stoker_engine.backend.encoder import MAX_SEQUENCES, Encoder
+from stoker_engine.backend.embedding import MAX_SEQUENCES, EmbeddingContext
 from stoker_engine.backend.weights import Weights
 from stoker_engine.models.model import LoadedModel
 from stoker_engine.runtime.compute_lock import ComputeLock
@@ -46,7 +46,7 @@ class EmbeddingModel(LoadedModel):
         if size > weights.trained_context > 0:  # llama.cpp aborts at a position that it lacks.
             message = f"This model has only {weights.trained_context} positions, and not {size}"
             raise ModelLoadError(message, wanted=size, limit=weights.trained_context)
-        self._encoder = Encoder(weights, size, self._threads)
+        self._encoder = EmbeddingContext(weights, size, self._threads)
         self._parts.callback(self._encoder.close)
         self._batch_size = size if weights.gpu_layers else min(size, _TOKENS_IN_A_BATCH_ON_A_CPU)
         self._encoding = ComputeLock()
@@ -74,7 +74,7 @@ class EmbeddingModel(LoadedModel):
 
         def pause() -> None:
             report("prefill", done, total)
-            cores.offer()
+            cores.yield_if_contended()
 
         for batch in self._batches(sequences):
             report("prefill", done, total)
@@ -89,7 +89,7 @@ class EmbeddingModel(LoadedModel):
         return CreateEmbeddingResponse(name, data, EmbeddingUsage(total, total))
 
     def tokenize(self, text: str) -> list[int]:
-        return self.vocabulary.encode(text, markers=False, framed=True)
+        return self.vocabulary.encode(text, parse_special=False, add_special=True)
 
     def _tokens(self, index: int, given: str | list[int], size: int, truncate: bool) -> list[int]:
         param = f"input[{index}]"
@@ -97,7 +97,7 @@ class EmbeddingModel(LoadedModel):
         if not tokens or isinstance(tokens, str):
             raise InvalidRequestError(f"`{param}` is empty", param=param, index=index)
         try:
-            self.vocabulary.check(tokens, param)
+            self.vocabulary.check_ids(tokens, param)
         except InvalidRequestError as error:
             raise InvalidRequestError(error.message + _FOREIGN_IDS, **error.details) from None
         if len(tokens) <= size:

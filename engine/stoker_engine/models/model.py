@@ -3,7 +3,7 @@
 import time
 from contextlib import ExitStack
 
-from stoker_engine.backend.context import Context, Feed
+from stoker_engine.backend.context import BatchEntry, LlamaContext
 from stoker_engine.backend.fitting import fit_context, natural_size
 from stoker_engine.backend.weights import Weights
 from stoker_engine.grammar.compiler import Grammars
@@ -63,12 +63,15 @@ class LoadedModel:
         }
         return any(lost and getattr(options, name) is None for name, lost in given_up.items())
 
-    def size_for(self, options: ChatOptions) -> int:
+    def context_size_for(self, options: ChatOptions) -> int:
         return options.context_window_size or min(self.context_size, self._natural_size)
 
     def describe(self, name: str, options: ChatOptions | None = None) -> ModelInfo:
         """What a caller with these options gets. With none, what is loaded."""
-        weights, size = self._weights, self.size_for(options) if options else self.context_size
+        weights, size = (
+            self._weights,
+            self.context_size_for(options) if options else self.context_size,
+        )
         return ModelInfo(
             name,
             self.files.digest,
@@ -124,7 +127,7 @@ class GenerativeModel(LoadedModel):
         self.state_format = repr((*content, *layout, self.context.version))
         """What a saved state must have in common with this model, to be restored into it."""
 
-    def share_cores(self, *, was_idle: bool) -> None:
+    def adjust_threads(self, *, was_idle: bool) -> None:
         """Unless the operator chose a number of threads, use no more than there are free cores."""
         if self._free_cores and self._threads > 1:
             self.context.use_threads(min(self._threads, self._free_cores.count(was_idle=was_idle)))
@@ -134,9 +137,9 @@ def projector_bytes(files: ModelFiles) -> int:
     return files.projector.stat().st_size if files.projector else 0
 
 
-def _warm_up(context: Context) -> float:
+def _warm_up(context: LlamaContext) -> float:
     """The first step pages in weights and compiles kernels. Keep that out of the decode loop."""
     began = time.perf_counter()
-    context.decode([Feed(0, 0, [0], 1)])
-    context.cut(0, 0)
+    context.decode([BatchEntry(0, 0, [0], 1)])
+    context.truncate(0, 0)
     return time.perf_counter() - began

@@ -72,7 +72,7 @@ class Choice:
         for processor in self._processors:
             processor.process_sampled_token(token)
         self.generated += 1
-        data, ends = self._rules.alphabet.shown(token), token in self._rules.vocabulary.ends
+        data, ends = self._rules.alphabet.shown(token), token in self._rules.vocabulary.end_ids
         parsed = self._parser.feed(data)
         if self._guide and not ends:
             self._guide.accept(token, parsed)

@@ -51,7 +51,7 @@ class PromptEcho:
     def _unscored(self, text: str) -> TextLogprobs:
         """No logits come before the first token, so it never has a log probability."""
         vocabulary = self._vocabulary
-        pieces = [vocabulary.piece(token, markers=True) for token in self._tokens]
+        pieces = [vocabulary.piece(token, special=True) for token in self._tokens]
         if self._tokens[0] == vocabulary.bos and not text.encode().startswith(pieces[0]):
             pieces[0] = b""
         decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from stoker_engine.backend.patches import Patches
+from stoker_engine.backend.context import Patches
 from stoker_engine.models.model import GenerativeModel
 from stoker_engine.output.choice import Choice
 from stoker_engine.output.echo import PromptEcho, check_size
@@ -44,7 +44,7 @@ class GenerationSpec:
 class Generation:
     def __init__(self, order: GenerationSpec, model: GenerativeModel, context_size: int) -> None:
         body = order.body
-        model.vocabulary.check(body.logit_bias or (), "logit_bias")
+        model.vocabulary.check_ids(body.logit_bias or (), "logit_bias")
         prompts = list(
             model.prompt_builder.build(body, order.created, context_size, order.cache_scope)
         )
@@ -113,7 +113,7 @@ class Generation:
             message = f"`resume` has {len(replay)} choices, and the request {len(self.choices)}"
             raise InvalidRequestError(message, param="resume")
         for (sequence, choice), given in zip(self.choices.items(), replay, strict=True):
-            self.model.vocabulary.check(given.tokens, "resume")
+            self.model.vocabulary.check_ids(given.tokens, "resume")
             for token in given.tokens:
                 if choice.finish_reason:
                     message = f"`resume` has tokens past the end of choice {choice.index}"

@@ -36,7 +36,7 @@ class Guide:
         """Tokens that are certain to come next."""
         parser, matcher = self._parser, self._matcher
         if matcher:
-            return [min(self._rules.vocabulary.ends)] if matcher.finished else matcher.forced()
+            return [min(self._rules.vocabulary.end_ids)] if matcher.finished else matcher.forced()
         most = self._rules.max_reasoning_tokens
         if parser.stage is Stage.REASONING and most is not None and reasoning_tokens >= most:
             assert parser.reasoning
@@ -54,7 +54,7 @@ class Guide:
                 return token
             logits[~self._openings()] = -np.inf
         elif rules.strict and not self._parser.drafted_calls:
-            logits[list(rules.vocabulary.ends)] = -np.inf
+            logits[list(rules.vocabulary.end_ids)] = -np.inf
         for attempt in count(int(rules.strict)):
             if self._may_follow(token := sample(logits.copy(), attempt)):
                 break
@@ -80,7 +80,7 @@ class Guide:
         return grammar.after(text, self._rules.choices) if grammar else None
 
     def _recent_with(self, token: int) -> bytes:
-        return self._recent + self._rules.vocabulary.piece(token, markers=True)
+        return self._recent + self._rules.vocabulary.piece(token, special=True)
 
     def _may_follow(self, token: int) -> bool:
         """Check what no mask foresees, such as a token that both begins a call and breaks it."""
@@ -88,7 +88,7 @@ class Guide:
         for banned in rules.banned_texts:
             if banned in self._recent_with(token)[max(len(self._recent) + 1 - len(banned), 0) :]:
                 return False
-        if token in rules.vocabulary.ends and (drafted := self._parser.drafted_calls):
+        if token in rules.vocabulary.end_ids and (drafted := self._parser.drafted_calls):
             # No grammar held these. If they do not fit, the model must go on and call again.
             matcher = self._start(rules.calls, drafted)
             return matcher is not None and matcher.accepting
@@ -142,7 +142,7 @@ class Guide:
             grammars.append(rules.format)
         gap = parser.gap if reasoning and b"\n" in parser.blanks else 0
         tokens += [rules.alphabet.encode(b"\n" * n)[0] for n in (1, 2) if n <= gap]
-        tokens += rules.vocabulary.ends if parser.drafted_calls else ()
+        tokens += rules.vocabulary.end_ids if parser.drafted_calls else ()
         allowed = np.zeros(rules.vocabulary.size, np.bool_)
         allowed[tokens] = True
         for grammar in grammars:

@@ -18,7 +18,11 @@ def log_softmax(logits: Floats) -> Floats:
 def report(logprobs: Floats, token: int, alternatives: int, vocabulary: Vocabulary) -> TokenLogprob:
     def describe(each: int) -> tuple[str, float, list[int]]:
         # A control token that was chosen has no text, so that the tokens join to the answer.
-        piece = vocabulary.shown(each) if each == token else vocabulary.piece(each, markers=True)
+        piece = (
+            vocabulary.visible_piece(each)
+            if each == token
+            else vocabulary.piece(each, special=True)
+        )
         text = piece.decode(errors="backslashreplace")
         return text, max(float(logprobs[each]), _IMPOSSIBLE), list(piece)
 

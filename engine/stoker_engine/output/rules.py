@@ -48,7 +48,7 @@ class Rules:
 
 def rules_for(body: Body, model: GenerativeModel, prompt_ending: str) -> Rules:
     vocabulary = model.vocabulary
-    banned = [*vocabulary.suppressed, *(vocabulary.ends if body.ignore_eos else ())]
+    banned = [*vocabulary.suppressed, *(vocabulary.end_ids if body.ignore_eos else ())]
     bias = Bias(body.logit_bias or {}, banned)
     if isinstance(body, ChatCompletionRequest):
         rules = _chat_rules(body, model, prompt_ending, bias)

@@ -10,8 +10,8 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from stoker_engine.output.sampler import Floats
 from stoker_engine.plugins import captions
 from stoker_engine.runtime.jobs import ThreadQuota
 from stoker_engine.runtime.logs import log
@@ -23,7 +23,7 @@ from stoker_protocol.settings import PluginSpec
 Factory = Callable[[], LogitProcessor]
 
 
-class Plugins:
+class PluginRegistry:
     def __init__(
         self, plugins: list[PluginSpec], aliases_of: Callable[[str], Container[str]] = lambda _: ()
     ) -> None:
@@ -46,7 +46,7 @@ class Plugins:
 
     async def handle(self, name: str, message: object, threads: ThreadQuota) -> object:
         handler = _find(self._handlers, name, "requestName")
-        with blamed_on(f"The handler {name}"):
+        with as_plugin_error(f"The handler {name}"):
             if inspect.iscoroutinefunction(handler):
                 return await handler(message)
             return await threads.run(partial(handler, message))
@@ -55,7 +55,7 @@ class Plugins:
         engine: Engine = _find(self._engines, name, "engine")
         return engine
 
-    def processors(self, *names: str) -> list[LogitProcessor]:
+    def logit_processors(self, *names: str) -> list[LogitProcessor]:
         """New ones, for a model that has these catalogue ids and, last, this name."""
         aliases = self._aliases_of(names[-1]) if self._factories and names else ()
         return [
@@ -76,11 +76,13 @@ class Plugins:
 
 class _Guarded:
     def __init__(self, factory: Factory) -> None:
-        self._blamed = partial(blamed_on, f"The logit processor {getattr(factory, '__name__', '')}")
+        self._blamed = partial(
+            as_plugin_error, f"The logit processor {getattr(factory, '__name__', '')}"
+        )
         with self._blamed():
             self._processor = factory()
 
-    def process_logits(self, logits: Floats) -> None:
+    def process_logits(self, logits: NDArray[np.float32]) -> None:
         with self._blamed():
             if (changed := self._processor.process_logits(logits)) is not None:
                 logits[:] = np.reshape(changed, logits.shape)
@@ -97,7 +99,7 @@ class _Guarded:
 
 
 @contextmanager
-def blamed_on(who: str) -> Iterator[None]:
+def as_plugin_error(who: str) -> Iterator[None]:
     try:
         yield
     except StokerError as error:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from stoker_engine.backend.devices import find_gpus
 from stoker_engine.backend.fitting import cells_for, natural_size, whole_pages
-from stoker_engine.backend.weights import shape_of
+from stoker_engine.backend.weights import read_shape
 from stoker_engine.models.model import projector_bytes
 from stoker_engine.pool.entry import PoolEntry
 from stoker_engine.runtime.host import available_memory
@@ -17,21 +17,21 @@ _SHARE = 0.9  # The rest is for compute buffers.
 _ROUNDING = 2**16  # llama.cpp gives a buffer's size in hundredths of a MiB.
 
 
-class Need(NamedTuple):
+class MemoryEstimate(NamedTuple):
     least: int
     """With the smallest context that will do."""
     most: int
 
     @classmethod
-    def of(cls, files: ModelFiles, options: ChatOptions) -> "Need":
+    def for_model(cls, files: ModelFiles, options: ChatOptions) -> "MemoryEstimate":
         """This reads the model's header, so it is slow."""
-        shape, chosen = shape_of(files.paths, options), options.context_window_size
+        shape, chosen = read_shape(files.paths, options), options.context_window_size
         weights = shape.weight_bytes + projector_bytes(files) + _ROUNDING
         cells = (whole_pages(chosen or 1), cells_for(chosen or natural_size(shape.trained_context)))
         return cls(*(weights + each * shape.cache_bytes_per_token for each in cells))
 
 
-class Budget:
+class MemoryBudget:
     def __init__(self, settings: PoolSettings) -> None:
         on_gpus, on_host = sum(gpu.free_bytes for gpu in find_gpus()), available_memory()
         self._most_models = settings.max_models or 2**31
@@ -43,14 +43,16 @@ class Budget:
         """Whether a model that is alone can do without being measured, which slows a restart."""
         return sum(path.stat().st_size for path in files.paths) + 2**30 < self.bytes // 2
 
-    def plan(self, name: str, need: Need, entries: list[PoolEntry]) -> tuple[list[PoolEntry], int]:
+    def plan(
+        self, name: str, need: MemoryEstimate, entries: list[PoolEntry]
+    ) -> tuple[list[PoolEntry], int]:
         """The models that must leave for a new one, and the bytes that it then may take."""
         allowance = self._allowance(name, need, entries)
         victims = self._victims(min(need.most, allowance), entries)
         staying = (each for each in entries if not each.pinned and each not in victims)
         return victims, allowance - sum(each.model.memory_bytes for each in staying)
 
-    def _allowance(self, name: str, need: Need, entries: list[PoolEntry]) -> int:
+    def _allowance(self, name: str, need: MemoryEstimate, entries: list[PoolEntry]) -> int:
         """The bytes that a model gets, once all that can leave for it have."""
         pinned = [each for each in entries if each.pinned]
         taken = sum(each.model.memory_bytes for each in pinned)

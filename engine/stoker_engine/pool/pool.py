@@ -15,9 +15,9 @@ from stoker_engine.backend.weights import Weights
 from stoker_engine.decoding.loop import DecodeLoop
 from stoker_engine.models.embedding import EmbeddingModel
 from stoker_engine.models.model import LOAD_OPTIONS, GenerativeModel, LoadedModel
-from stoker_engine.pool.budget import Budget, Need
+from stoker_engine.pool.budget import MemoryBudget, MemoryEstimate
 from stoker_engine.pool.entry import ModelSpec, PoolEntry
-from stoker_engine.pool.turns import Claim
+from stoker_engine.pool.eviction import Claim
 from stoker_engine.runtime.jobs import ProgressCallback, SharedJob, SharedJobs, run_on_new_thread
 from stoker_engine.runtime.logs import log
 from stoker_engine.store.files import ModelFiles
@@ -40,7 +40,7 @@ _LOOK_EVERY = 0.05
 class ModelPool:
     def __init__(self, store: Store, decode_loop: DecodeLoop, settings: WorkerSettings) -> None:
         self.store = store
-        self.budget = Budget(settings.pool)
+        self.budget = MemoryBudget(settings.pool)
         self._decode_loop = decode_loop
         self._settings = settings
         self._entries: list[PoolEntry] = []
@@ -53,7 +53,7 @@ class ModelPool:
     def describe(self) -> list[ModelInfo]:
         return [entry.describe() for entry in self._entries]
 
-    def describe_copy(self, path: Path) -> ModelInfo | None:
+    def describe_file(self, path: Path) -> ModelInfo | None:
         """The newest loaded copy of the model in this file, whose path has no links."""
         copies = (each for each in reversed(self._entries) if each.files.paths[0] == path)
         return next((each.describe() for each in copies), None)
@@ -73,7 +73,7 @@ class ModelPool:
             elif not own and entry.name in retired and not entry.spec.remote:
                 entry.spec = replace(entry.spec, name=entry.files.id)
 
-    def could_hold(self, need: Need) -> bool:
+    def can_fit(self, need: MemoryEstimate) -> bool:
         """Whether a model would fit, once those that are not pinned had left."""
         try:
             self.budget.plan("", need, self._entries)
@@ -82,11 +82,11 @@ class ModelPool:
         return True
 
     async def fetch(
-        self, spec: ModelSpec, report: ProgressCallback, *, look_again: bool
+        self, spec: ModelSpec, report: ProgressCallback, *, refresh: bool
     ) -> ModelFiles:
-        """Find, download or import the files. `look_again` notices that a loaded file changed."""
+        """Find, download or import the files. `refresh` notices that a loaded file changed."""
         known = [entry for entry in self._entries if spec.source in entry.sources]
-        if known and not look_again and not spec.integrity:
+        if known and not refresh and not spec.integrity:
             files = known[-1].files
             # Another copy would be read from the files as they are now.
             if self._find(files, spec) and not files.were_edited_in_place():
@@ -110,7 +110,7 @@ class ModelPool:
         report: ProgressCallback,
         *,
         reloading: bool = False,
-        let_go: Callable[[], object] = lambda: None,
+        preempt: Callable[[], object] = lambda: None,
     ) -> AsyncIterator[LoadedModel]:
         """Hold a model that satisfies the options, loading one if there is none.
 
@@ -140,14 +140,14 @@ class ModelPool:
         entry.note_source(spec.source, files)
         # Only a reload takes back a pin or a time to live.
         entry.owners[owner] = with_defaults(options, None if reloading else entry.owners.get(owner))
-        entry.yielders.add(let_go)
+        entry.yielders.add(preempt)
         entry.unwanted, entry.last_user = False, owner
         entry.users += 1
         try:
             yield entry.model
         finally:
             entry.users -= 1
-            entry.yielders.discard(let_go)
+            entry.yielders.discard(preempt)
             entry.used_at = time.monotonic()
             self._collect()
 
@@ -164,14 +164,14 @@ class ModelPool:
             if options := entry.owners.get(owner):
                 entry.owners[owner] = msgspec.structs.replace(options, pinned=None)
 
-    async def evict(self, path: Path) -> None:
+    async def evict_file(self, path: Path) -> None:
         """Free every copy of the model in this file, whoever holds it, unless one is needed."""
         copies = [each for each in self._entries if each.model.files.paths[0] == path]
         if needed := next((each for each in copies if each.users or each.pinned), None):
             raise InvalidRequestError(f"{needed.name} is {'in use' if needed.users else 'pinned'}")
         await self._remove(copies)
 
-    async def dismiss(self, name: str, source: str) -> int:
+    async def force_unload(self, name: str, source: str) -> int:
         """Free a model whoever holds it, once no request uses it. Returns how many still do."""
         named = {
             each.files for each in self._entries if each.name == name or each.is_called(source)
@@ -184,13 +184,13 @@ class ModelPool:
         await self._remove([each for each in copies if not each.users])
         return sum(each.users for each in copies)
 
-    def forget(self, owner: object) -> None:
+    def release_owner(self, owner: object) -> None:
         """A client has gone. Its models stay warm for the next, unless someone unloaded them."""
         for entry in self._entries:
             entry.owners.pop(owner, None)
         self._collect()
 
-    def expire(self) -> None:
+    def evict_expired(self) -> None:
         for entry in [each for each in self._entries if not each.users and not each.pinned]:
             # Those who waited for a load have not begun to use it in its first moments.
             least = 0 if entry.last_user else 1
@@ -210,7 +210,7 @@ class ModelPool:
         self, spec: ModelSpec, files: ModelFiles, owner: object, job: SharedJob[None]
     ) -> None:
         """The wait for room is outside the lock, so that it holds up no model that fits."""
-        need: Need | None = None
+        need: MemoryEstimate | None = None
         with closing(Claim(owner)) as claim:
             while True:
                 if self._loading.locked():
@@ -220,9 +220,11 @@ class ModelPool:
                         return
                     if self._entries or not self.budget.is_ample_for(files):
                         need = need or await run_on_new_thread(
-                            partial(Need.of, files, spec.load_options)
+                            partial(MemoryEstimate.for_model, files, spec.load_options)
                         )
-                    victims, room = self.budget.plan(spec.name, need or Need(0, 0), self._entries)
+                    victims, room = self.budget.plan(
+                        spec.name, need or MemoryEstimate(0, 0), self._entries
+                    )
                     if claim.press(victims):
                         job.report("load", 0, _LOAD_STEPS)
                         await self._remove(victims)
@@ -290,8 +292,8 @@ class ModelPool:
     def _collect(self) -> None:
         for entry in list(self._entries):
             heir = self._heir(entry)
-            let_go = entry.dismissed or (entry.unwanted and not entry.owners)
-            if entry.users == 0 and (heir or let_go):
+            preempt = entry.dismissed or (entry.unwanted and not entry.owners)
+            if entry.users == 0 and (heir or preempt):
                 if heir:
                     heir.owners = entry.owners | heir.owners
                     heir.sources |= entry.sources

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from stoker_engine.backend.native_log import start_backend
-from stoker_engine.backend.weights import shape_of
-from stoker_engine.plugins.registry import Plugins
+from stoker_engine.backend.weights import read_shape
+from stoker_engine.plugins.registry import PluginRegistry
 from stoker_engine.server.catalogue import Catalogue
 from stoker_engine.store.files import open_gguf
 from stoker_engine.store.integrity import Integrity
@@ -17,7 +17,7 @@ def find_fault(settings: WorkerSettings) -> str | None:
     start_backend()
     store = Store(Path(settings.home), offline=settings.offline)
     try:
-        plugins = Plugins(settings.plugins)
+        plugins = PluginRegistry(settings.plugins)
         for spec in Catalogue(settings.models, remote=False).offered():
             if spec.integrity:
                 Integrity.parse(spec.integrity)
@@ -26,7 +26,7 @@ def find_fault(settings: WorkerSettings) -> str | None:
             if store.may_download(spec.source):
                 continue
             if path := store.describe(spec.source).path:
-                shape_of(open_gguf(Path(path)).paths, spec.options)
+                read_shape(open_gguf(Path(path)).paths, spec.options)
     except StokerError as error:
         return error.message
     return None

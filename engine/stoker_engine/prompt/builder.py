@@ -90,21 +90,21 @@ class PromptBuilder:
             tokens += self._markers.encode(text)
         if tokens and tokens[-1] < 0:
             raise InvalidRequestError("A prompt cannot end in an image", param="messages")
-        turns = [i + 1 for i, token in enumerate(tokens) if token in self._vocabulary.ends]
+        turns = [i + 1 for i, token in enumerate(tokens) if token in self._vocabulary.end_ids]
         # After the system prompt, and on both sides of the last message.
         return Prompt(tokens, (*turns[:1], *turns[-2:]), rendered[-64:], tiles)
 
     def _completion(self, prompt: str | list[int], suffix: str | None) -> list[int]:
         if isinstance(prompt, str):
-            tokens = self._vocabulary.encode(prompt, markers=True)
+            tokens = self._vocabulary.encode(prompt, parse_special=True)
         else:
-            self._vocabulary.check(tokens := prompt, "prompt")
+            self._vocabulary.check_ids(tokens := prompt, "prompt")
         if not suffix:
             return self._with_bos(tokens) if isinstance(prompt, str) else tokens
-        if self._vocabulary.fill_in is None:
+        if self._vocabulary.fim_ids is None:
             message = "`suffix` needs fill-in-the-middle tokens, and this model has none"
             raise InvalidRequestError(message, param="suffix")
-        before, after, middle = self._vocabulary.fill_in
+        before, after, middle = self._vocabulary.fim_ids
         tail = self._vocabulary.encode_continuation(suffix)
         return self._with_bos([before, *tokens, after, *tail, middle])
 

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from stoker_engine.backend.patches import Patches
+from stoker_engine.backend.context import Patches
 from stoker_engine.backend.weights import Weights
 from stoker_engine.runtime.compute_lock import ComputeLock
 from stoker_engine.scheduling import placeholders
@@ -74,7 +74,7 @@ class ImageEncoder:
         key = hashlib.sha256(f"{scope}\0{url.partition(',')[2]}".encode()).digest()
         if (picture := self._pictures.get(key)) is None:
             image = read_pixels(url, place)
-            pieces = enumerate(self._projector.cut(*image.size, image.tobytes()))
+            pieces = enumerate(self._projector.split_into_tiles(*image.size, image.tobytes()))
             picture = [p if isinstance(p, list) else Tile(p, key + b"%d" % i) for i, p in pieces]
         return self._remember(key, picture)
 
@@ -83,7 +83,7 @@ class ImageEncoder:
 
         def pause() -> None:
             check()
-            cores.offer()
+            cores.yield_if_contended()
 
         count = 0
         for tile in tiles:

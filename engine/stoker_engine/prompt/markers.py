@@ -8,8 +8,7 @@ the result is tokenised.
 import re
 from itertools import islice
 
-from stoker_engine.backend.spellings import any_spelling
-from stoker_engine.backend.vocabulary import Vocabulary
+from stoker_engine.backend.vocabulary import Vocabulary, longest_match_pattern
 
 # Unicode reserves these two for a program's internal use.
 _OPEN, _CLOSE = "\ufdd0", "\ufdd1"
@@ -30,12 +29,12 @@ class Markers:
             for text, token in specials.items()
             if not token.control and len(text.strip()) > 1 and text in template
         }
-        self._control = any_spelling(control)
-        self._hidden_in_answers = any_spelling([_OPEN, *control])
-        self._hidden = any_spelling([_OPEN, *control, *self._structural])
+        self._control = longest_match_pattern(control)
+        self._hidden_in_answers = longest_match_pattern([_OPEN, *control])
+        self._hidden = longest_match_pattern([_OPEN, *control, *self._structural])
         self._restarts_after_marker = not control or (
-            vocabulary.encode(control[0] + "a", markers=True)[1:]
-            == vocabulary.encode("a", markers=False)
+            vocabulary.encode(control[0] + "a", parse_special=True)[1:]
+            == vocabulary.encode("a", parse_special=False)
         )
 
     def hide(self, text: str, from_model: bool) -> str:
@@ -45,11 +44,11 @@ class Markers:
 
     def count(self, text: str, up_to: int) -> int:
         """How many markers of any kind it spells."""
-        return sum(1 for _ in islice(self._vocabulary.any_special.finditer(text), up_to))
+        return sum(1 for _ in islice(self._vocabulary.special_pattern.finditer(text), up_to))
 
     def encode(self, rendered: str) -> list[int]:
         if _OPEN not in rendered:
-            return self._vocabulary.encode(rendered, markers=True)
+            return self._vocabulary.encode(rendered, parse_special=True)
         parts = self._control.split(rendered)
         texts = parts[::2]
         markers = [self._vocabulary.specials[spelling] for spelling in parts[1::2]]
@@ -74,5 +73,5 @@ class Markers:
                 runs[-1] += [typed, following]
         first, *others = ("".join(run) for run in runs)
         carry_on = self._vocabulary.encode_continuation
-        tokens = self._vocabulary.encode(first, markers=False) if restart else carry_on(first)
+        tokens = self._vocabulary.encode(first, parse_special=False) if restart else carry_on(first)
         return tokens + [token for run in others for token in carry_on(run)]

@@ -25,7 +25,7 @@ class ComputeLock:
     def __enter__(self) -> None:
         with self._changed:
             self._line.append(me := threading.get_ident())
-            if self.wanted:
+            if self.contended:
                 self._on_wait()
             self._changed.wait_for(lambda: self._line[0] == me)
         self._taken_at = time.monotonic()
@@ -41,15 +41,15 @@ class ComputeLock:
         return bool(self._line)
 
     @property
-    def wanted(self) -> bool:
+    def contended(self) -> bool:
         return len(self._line) > 1
 
     def note_progress(self) -> None:
         self.progress += 1
 
-    def offer(self) -> None:
+    def yield_if_contended(self) -> None:
         """If the holder has had its turn, let those that wait have theirs."""
         self.note_progress()
-        if self.wanted and time.monotonic() - self._taken_at > _TURN_SECONDS:
+        if self.contended and time.monotonic() - self._taken_at > _TURN_SECONDS:
             self.__exit__()
             self.__enter__()

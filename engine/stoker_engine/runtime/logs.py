@@ -16,6 +16,6 @@ def start_logging(level: LogLevel, kind: LogFormat) -> None:
     log.setLevel(LOG_LEVELS[level])
 
 
-def about(request_id: str) -> dict[str, str]:
+def request_extra(request_id: str) -> dict[str, str]:
     """The `extra` of a line about one request."""
     return {"request_id": request_id}

@@ -18,7 +18,7 @@ class KVCache(Protocol):
 
     def shortest_prefix(self, slot: int, length: int) -> int: ...
     def copy(self, source: int, target: int) -> None: ...
-    def cut(self, slot: int, position: int) -> bool: ...
+    def truncate(self, slot: int, position: int) -> bool: ...
 
 
 @dataclass(eq=False, slots=True)
@@ -135,8 +135,8 @@ class PrefixCache:
             return slot
         self._memory.copy(source.id, slot.id)
         position = source.position - placeholders.count_positions(source.tokens[length:])
-        if length < len(source.tokens) and not self._memory.cut(slot.id, position):
-            self._memory.cut(slot.id, 0)
+        if length < len(source.tokens) and not self._memory.truncate(slot.id, position):
+            self._memory.truncate(slot.id, 0)
             return slot
         if source in self._idle and 2 * length >= len(source.tokens):
             # Sharing a few opening tokens is no use of the rest.
@@ -151,6 +151,6 @@ class PrefixCache:
 
     def _evict(self, slot: Slot) -> None:
         self._idle.remove(slot)
-        self._memory.cut(slot.id, 0)
+        self._memory.truncate(slot.id, 0)
         self._free.append(slot.id)
         slot.tokens = []

@@ -92,7 +92,7 @@ class Scheduler:
         """Keep the first `count` draft tokens in the KV cache, and remove the others."""
         self.cache.extend(part.slot, part.draft[:count])
         if count < len(part.draft):
-            self._memory.cut(part.slot.id, part.slot.position)
+            self._memory.truncate(part.slot.id, part.slot.position)
 
     def _promote(self) -> None:
         best = min((each.rank for each in self.running), default=0)

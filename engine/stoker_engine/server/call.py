@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from stoker_engine.runtime.jobs import ProgressCallback
-from stoker_engine.runtime.logs import about, log
+from stoker_engine.runtime.logs import log, request_extra
 from stoker_engine.server.router import Peer, Router
 from stoker_protocol.codec import Encoding, throw
 from stoker_protocol.errors import InternalError, StokerError
@@ -54,7 +54,7 @@ class Call:
         self.finish(Return(self.uuid, content))
 
     def fail(self, error: StokerError) -> None:
-        log.debug("%s: %s", self.uuid, type(error).__name__, extra=about(self.uuid))
+        log.debug("%s: %s", self.uuid, type(error).__name__, extra=request_extra(self.uuid))
         self.finish(throw(self.uuid, error))
 
     def finish(self, response: Response) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import anyio
 import msgspec
 
-from stoker_engine.plugins.registry import blamed_on
+from stoker_engine.plugins.registry import as_plugin_error
 from stoker_engine.pool.entry import ModelSpec
 from stoker_engine.runtime.jobs import ProgressCallback
 from stoker_engine.server.call import Relay
@@ -43,7 +43,7 @@ class Composer:
         self.state = session.engine_states.setdefault(spec.engine_spec.engine, {})
 
     async def rewrite(self, engine: Engine, body: ChatCompletionRequest) -> ChatCompletionRequest:
-        with blamed_on(f"The engine {self._engine_spec.engine}"):
+        with as_plugin_error(f"The engine {self._engine_spec.engine}"):
             written = await engine(msgspec.to_builtins(body), self)
             rewritten = validate(without_noise(dict(written)), ChatCompletionRequest)
             if (rewritten.n, rewritten.model) != (body.n, body.model):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from io import StringIO
 
-from stoker_engine.plugins.registry import Plugins
+from stoker_engine.plugins.registry import PluginRegistry
 from stoker_engine.pool.entry import ModelSpec
 from stoker_engine.server.pipeline import Pipeline
 from stoker_engine.server.repeats import Exchange
@@ -33,7 +33,7 @@ _MOST_MODELS_WITH_PROCESSORS = 64
 class Dialogue:
     """Each request has the `memory` that its client had when the request arrived."""
 
-    def __init__(self, pipeline: Pipeline, plugins: Plugins) -> None:
+    def __init__(self, pipeline: Pipeline, plugins: PluginRegistry) -> None:
         self._pipeline, self._plugins = pipeline, plugins
 
     def generate(
@@ -98,7 +98,7 @@ class Dialogue:
     def _processors(self, memory: Memory, name: str, spec: ModelSpec) -> list[LogitProcessor]:
         """This runs on a preparation thread, once the model is loaded."""
         if (known := memory.processors.get(name)) is None:
-            known = self._plugins.processors(*spec.aliases, spec.source)
+            known = self._plugins.logit_processors(*spec.aliases, spec.source)
             kept = list(memory.processors.items())[-_MOST_MODELS_WITH_PROCESSORS:]
             memory.processors = dict(kept) | {name: known}
         return known

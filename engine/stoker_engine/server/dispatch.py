@@ -9,7 +9,7 @@ import msgspec
 from anyio.abc import TaskGroup
 
 from stoker_engine.decoding.loop import DecodeLoop
-from stoker_engine.plugins.registry import Plugins
+from stoker_engine.plugins.registry import PluginRegistry
 from stoker_engine.pool.entry import ModelSpec
 from stoker_engine.pool.pool import ModelPool
 from stoker_engine.runtime.jobs import ThreadQuota
@@ -63,7 +63,7 @@ class Dispatcher:
         tasks: TaskGroup,
     ) -> None:
         self._tasks, self._catalogue = tasks, catalogue
-        self._plugins = plugins = Plugins(settings.plugins, pool.aliases_of)
+        self._plugins = plugins = PluginRegistry(settings.plugins, pool.aliases_of)
         self._admission = admission = Admission(settings.limits)
         self._errands = Errands(pool, catalogue, quarantine, decode_loop.compute_lock)
         self._pipeline = Pipeline(self._errands, plugins, admission, decode_loop, settings, tasks)
@@ -214,7 +214,7 @@ class Dispatcher:
             self._plugins.engine(composed.engine)
             if isinstance(name := composed.settings.get("image_to_text_model"), str):
                 captioner = catalogue.for_engine(session, composed, name)
-                await self._errands.pool.fetch(captioner, report, look_again=True)
+                await self._errands.pool.fetch(captioner, report, refresh=True)
         loading = task.loading if task else set()
         return await self._errands.load(session, spec, crashes, report, loading.update)
 

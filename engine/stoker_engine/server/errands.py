@@ -43,11 +43,11 @@ class Errands:
         on_found: Callable[[frozenset[str]], object],
     ) -> ModelInfo:
         """`on_found` is told the model's aliases, before the load that may take long."""
-        files = await self.pool.fetch(spec, report, look_again=True)
+        files = await self.pool.fetch(spec, report, refresh=True)
         on_found(files.aliases)
         async with self._holding(session, spec, crashes, report, reloaded=files) as model:
             if bias := spec.options.logit_bias:
-                check = partial(model.vocabulary.check, bias, "logit_bias")
+                check = partial(model.vocabulary.check_ids, bias, "logit_bias")
                 await anyio.to_thread.run_sync(check, limiter=session.preparing)
             info = model.describe(spec.name, spec.options)
         info.stored_id = None if spec.remote else files.id
@@ -70,7 +70,7 @@ class Errands:
                     " it a catalogue entry whose `model_type` is `embedding`.",
                     param="model",
                 )
-            size = model.size_for(spec.options)
+            size = model.context_size_for(spec.options)
             async with session.embedding:
                 work = partial(model.embed, request, spec.name, size, self._cores, encoding)
                 return await run_cancellable(work, report)
@@ -108,7 +108,7 @@ class Errands:
         report: ProgressCallback,
     ) -> str:
         def work(model: LoadedModel) -> str:
-            model.vocabulary.check(tokens, "tokens")
+            model.vocabulary.check_ids(tokens, "tokens")
             return model.vocabulary.decode(tokens)
 
         async with self._holding(session, spec, crashes, report) as model:
@@ -124,7 +124,7 @@ class Errands:
         *,
         reloaded: ModelFiles | None = None,
     ) -> AsyncIterator[LoadedModel]:
-        files = reloaded or await self.pool.fetch(spec, report, look_again=False)
+        files = reloaded or await self.pool.fetch(spec, report, refresh=False)
         async with (
             self.quarantine.admit(object(), crashes, report) as (_, watched, under_way),
             self.pool.use(spec, files, session, watched, reloading=bool(reloaded)) as model,

@@ -118,7 +118,7 @@ class Oversight:
         return request
 
     async def _evict(self, name: str) -> int:
-        return await self._pool.dismiss(name, self._catalogue.as_given(name).source)
+        return await self._pool.force_unload(name, self._catalogue.as_given(name).source)
 
 
 def _resume_of(request: Work) -> m.Resume | None:

@@ -13,10 +13,10 @@ from anyio.abc import TaskGroup
 from stoker_engine.decoding.loop import DecodeLoop
 from stoker_engine.models.model import GenerativeModel, LoadedModel
 from stoker_engine.output.generation import Generation, GenerationSpec
-from stoker_engine.plugins.registry import Plugins
+from stoker_engine.plugins.registry import PluginRegistry
 from stoker_engine.pool.entry import ModelSpec
 from stoker_engine.runtime.jobs import ProgressCallback, run_cancellable
-from stoker_engine.runtime.logs import about, log
+from stoker_engine.runtime.logs import log, request_extra
 from stoker_engine.server.admission import Admission
 from stoker_engine.server.call import Asker, as_stoker_error
 from stoker_engine.server.composer import Composer
@@ -37,7 +37,7 @@ class Pipeline:
     def __init__(
         self,
         errands: Errands,
-        plugins: Plugins,
+        plugins: PluginRegistry,
         admission: Admission,
         decode_loop: DecodeLoop,
         settings: WorkerSettings,
@@ -75,7 +75,7 @@ class Pipeline:
             received=call.received,
             replay=resume.choices,
             writer=ChunkWriter(call.uuid, body, spec.name, created),
-            processors=processors or partial(self._plugins.processors, *spec.aliases, spec.source),
+            processors=processors or partial(self._plugins.logit_processors, *spec.aliases, spec.source),
         )
         stream = Stream(order, spec.name, resume.after, self._decode_loop, streamed=streamed)
         session.streams[call.uuid] = stream
@@ -87,7 +87,7 @@ class Pipeline:
             if not streamed:
                 session.streams.pop(call.uuid, None)
             seconds = time.monotonic() - call.received
-            log.info("%s: ended after %.2f s", call.uuid, seconds, extra=about(call.uuid))
+            log.info("%s: ended after %.2f s", call.uuid, seconds, extra=request_extra(call.uuid))
 
         stream.on_end = on_end
         stream.open(call)
@@ -143,15 +143,15 @@ class Pipeline:
         held: AsyncExitStack,
     ) -> None:
         pool = self._errands.pool
-        files = await pool.fetch(spec, stream.on_progress, look_again=False)
+        files = await pool.fetch(spec, stream.on_progress, refresh=False)
         if resume.digest and not files.has_digest(resume.digest):
             raise ModelChangedError(f"{spec.name} has changed since this generation began")
         turn = self._errands.quarantine.admit(stream, resume.crashes, stream.on_progress)
         async with turn as (alone, report, under_way):
-            let_go = partial(session.drop_if_neglected, stream)
-            use = pool.use(spec, files, session, report, let_go=let_go)
+            preempt = partial(session.drop_if_neglected, stream)
+            use = pool.use(spec, files, session, report, preempt=preempt)
             model = _generating(await held.enter_async_context(use), spec)
-            size = model.size_for(spec.options)
+            size = model.context_size_for(spec.options)
             size = min(size, resume.context_size or size)
             prepared = await anyio.to_thread.run_sync(
                 lambda: self._decode_loop.prepare(Generation(order, model, size)),

@@ -12,7 +12,7 @@ from stoker_engine.backend import devices
 from stoker_engine.decoding.loop import DecodeLoop
 from stoker_engine.pool.pool import ModelPool
 from stoker_engine.runtime.host import available_memory
-from stoker_engine.runtime.logs import TRACE, about, log
+from stoker_engine.runtime.logs import TRACE, log, request_extra
 from stoker_engine.server.admission import SharedLimit
 from stoker_engine.server.call import Call, as_stoker_error
 from stoker_engine.server.catalogue import Catalogue
@@ -106,7 +106,7 @@ class Server:
 
     def age(self, seconds: float) -> None:
         self._router.binding.mend()
-        self._pool.expire()
+        self._pool.evict_expired()
         self._quarantine.expire()
         for key, session in list(self._sessions.items()):
             session.age(seconds, self._limits.lease_seconds)
@@ -121,7 +121,9 @@ class Server:
         self._router.close()
 
     def _handle(self, peer: Peer, frame: bytes, request: m.WorkerRequest) -> None:
-        log.log(TRACE, "%s: %s", request.uuid, type(request).__name__, extra=about(request.uuid))
+        log.log(
+            TRACE, "%s: %s", request.uuid, type(request).__name__, extra=request_extra(request.uuid)
+        )
         key = client_key(peer, request.client_id)
         if not self._allows(peer.key):
             return self._router.send(peer, Encoding.of(frame).encode(throw(request.uuid, _REVOKED)))
@@ -217,7 +219,7 @@ class Server:
         session = self._sessions.pop(key)
         self._leave.pop(key)()
         session.end()
-        self._pool.forget(session)
+        self._pool.release_owner(session)
         if session.log_level:
             self._apply_log_level()
 

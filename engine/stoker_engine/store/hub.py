@@ -33,7 +33,7 @@ class _Remote:
     sha256: str | None
 
 
-class Repository:
+class HubRepository:
     """One commit of a repository."""
 
     def __init__(self, name: RepoName, report: ProgressCallback = lambda *_: None) -> None:

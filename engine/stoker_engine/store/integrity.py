@@ -95,7 +95,7 @@ class _Hashed(Record):
     hashes: Hashes
 
 
-class Verifier:
+class HashCache:
     """Remembers files' hashes, so that a file is read again only when it has changed."""
 
     def __init__(self, folder: Path) -> None:

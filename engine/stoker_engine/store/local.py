@@ -9,17 +9,21 @@ from urllib.parse import quote, unquote
 
 from stoker_engine.runtime.jobs import ProgressCallback
 from stoker_engine.store import disk
+from stoker_engine.store.filenames import (
+    IMPORT_QUANT,
+    is_projector,
+    own_projector,
+    projector_beside,
+)
 from stoker_engine.store.files import SPLIT, ModelFiles, describe_files, open_gguf, split_names
-from stoker_engine.store.integrity import Integrity, Verifier
-from stoker_engine.store.names import IMPORT_QUANT, is_projector
-from stoker_engine.store.projectors import own_projector, projector_beside
+from stoker_engine.store.integrity import HashCache, Integrity
 from stoker_protocol.errors import InvalidRequestError, ModelLoadError, ModelNotFoundError
 from stoker_protocol.model_names import is_gguf
 from stoker_protocol.results import StoredModel
 
 
 class LocalFile:
-    def __init__(self, path: Path, verifier: Verifier) -> None:
+    def __init__(self, path: Path, verifier: HashCache) -> None:
         self._path = path
         self._verifier = verifier
 
@@ -74,7 +78,7 @@ class _Source(disk.Record):
 class LocalCheckpoint:
     """One quantisation of a checkpoint folder. Its import outlives the folder."""
 
-    def __init__(self, root: Path, source: Path, quant: str, verifier: Verifier) -> None:
+    def __init__(self, root: Path, source: Path, quant: str, verifier: HashCache) -> None:
         self._source = Path(os.path.realpath(source))
         self._quant = quant
         self._verifier = verifier
@@ -83,7 +87,7 @@ class LocalCheckpoint:
         self._id = str(self._source) + ("" if quant == IMPORT_QUANT else f":{quant}")
 
     @classmethod
-    def inventory(cls, root: Path, verifier: Verifier) -> Iterator[StoredModel]:
+    def inventory(cls, root: Path, verifier: HashCache) -> Iterator[StoredModel]:
         for folder in root.glob("*/"):
             try:
                 source = disk.read_record(folder / "source.json", _Source)
@@ -117,7 +121,7 @@ class LocalCheckpoint:
     def describe(self, report: ProgressCallback) -> StoredModel:
         if (target := self._target()).exists():
             return self._describe(target)
-        from stoker_engine.store.estimate import estimate_folder
+        from stoker_engine.store.importer.convert import estimate_folder
 
         estimate = estimate_folder(self._source, self._quant)
         estimate.require_importable(self._id)
@@ -154,15 +158,14 @@ class LocalCheckpoint:
         return describe_files(self._id, [target], _projector(target))
 
     def _first_weights(self) -> Path:
-        from stoker_engine.store.estimate import estimate_folder
+        from stoker_engine.store.importer.convert import estimate_folder
 
         if not (weights := estimate_folder(self._source, self._quant).weights):
             raise InvalidRequestError(f"{self._source} has no weights to check against integrity")
         return self._source / weights[0]
 
     def _import(self, target: Path, report: ProgressCallback) -> None:
-        from stoker_engine.store.estimate import estimate_folder
-        from stoker_engine.store.importer.convert import convert
+        from stoker_engine.store.importer.convert import convert, estimate_folder
 
         for outdated in set(self._folder.glob("*/")) - {target.parent}:
             imports = list(outdated.glob("*.gguf"))

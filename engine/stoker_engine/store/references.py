@@ -34,7 +34,7 @@ class Reference(disk.Record):
         return (self.commit, self.files) == (other.commit, other.files)
 
 
-class References:
+class RepoFolder:
     """Whoever changes them holds the folder's lock."""
 
     def __init__(self, folder: Path) -> None:

@@ -6,24 +6,28 @@ from typing import TYPE_CHECKING
 
 from stoker_engine.runtime.jobs import ProgressCallback
 from stoker_engine.store import disk
+from stoker_engine.store.filenames import (
+    IMPORT_QUANT,
+    choose_gguf,
+    own_projector,
+    projector_in_repository,
+)
 from stoker_engine.store.files import ModelFiles, open_gguf
-from stoker_engine.store.integrity import Integrity, Verifier
-from stoker_engine.store.names import IMPORT_QUANT, choose_gguf
-from stoker_engine.store.projectors import own_projector, projector_in_repository
-from stoker_engine.store.references import Reference, References
+from stoker_engine.store.integrity import HashCache, Integrity
+from stoker_engine.store.references import Reference, RepoFolder
 from stoker_protocol.errors import InvalidRequestError, ModelLoadError, ModelNotFoundError
 from stoker_protocol.model_names import RepoName
 from stoker_protocol.results import StoredModel
 
 if TYPE_CHECKING:
-    from stoker_engine.store.estimate import Estimate
-    from stoker_engine.store.hub import Repository
+    from stoker_engine.store.hub import HubRepository
+    from stoker_engine.store.importer.convert import ImportEstimate
 
 
 class RemoteModel:
-    def __init__(self, root: Path, name: RepoName, verifier: Verifier, *, offline: bool) -> None:
+    def __init__(self, root: Path, name: RepoName, verifier: HashCache, *, offline: bool) -> None:
         self._name = name
-        self._references = References(root / name.repo.lower())
+        self._references = RepoFolder(root / name.repo.lower())
         self._verifier = verifier
         self._offline = offline
 
@@ -69,12 +73,12 @@ class RemoteModel:
         hint = f". It has: {', '.join(others)}" if others else ""
         raise ModelNotFoundError(f"{self._name} is not in the store{hint}", available=others)
 
-    def _connect(self, report: ProgressCallback) -> "Repository":
+    def _connect(self, report: ProgressCallback) -> "HubRepository":
         if self._offline:
             raise ModelNotFoundError(f"{self._name} is not in the store, and Stoker is offline")
-        from stoker_engine.store.hub import Repository
+        from stoker_engine.store.hub import HubRepository
 
-        return Repository(self._name, report)
+        return HubRepository(self._name, report)
 
     def _pull(self, report: ProgressCallback, integrity: Integrity | None) -> Reference:
         if not self._offline:
@@ -94,7 +98,7 @@ class RemoteModel:
                 self._download(repository, names, reference, report, integrity)
         return reference
 
-    def _choose(self, repository: "Repository", name: RepoName) -> tuple[str, Reference]:
+    def _choose(self, repository: "HubRepository", name: RepoName) -> tuple[str, Reference]:
         if chosen := choose_gguf(name, repository.filenames):
             quant, files = chosen
             projector = projector_in_repository(files[0], repository.filenames)
@@ -113,7 +117,7 @@ class RemoteModel:
 
     def _download(
         self,
-        repository: "Repository",
+        repository: "HubRepository",
         names: list[RepoName],
         reference: Reference,
         report: ProgressCallback,
@@ -126,7 +130,7 @@ class RemoteModel:
 
     def _import(
         self,
-        repository: "Repository",
+        repository: "HubRepository",
         names: list[RepoName],
         reference: Reference,
         quant: str,
@@ -154,7 +158,7 @@ class RemoteModel:
             raise
 
     def _remaining_of_checkpoint(
-        self, repository: "Repository", reference: Reference, estimate: "Estimate"
+        self, repository: "HubRepository", reference: Reference, estimate: "ImportEstimate"
     ) -> int:
         large = _large_files(repository, estimate)
         return repository.remaining(large, self._references.checkpoint(reference))
@@ -163,13 +167,13 @@ class RemoteModel:
         return self._references.folder / reference.commit
 
 
-def _estimate(repository: "Repository", quant: str) -> "Estimate":
-    from stoker_engine.store.estimate import estimate_repository
+def _estimate(repository: "HubRepository", quant: str) -> "ImportEstimate":
+    from stoker_engine.store.importer.convert import estimate_repository
 
     return estimate_repository(repository, quant)
 
 
-def _large_files(repository: "Repository", estimate: "Estimate") -> list[str]:
+def _large_files(repository: "HubRepository", estimate: "ImportEstimate") -> list[str]:
     return [*estimate.weights, *repository.among("tokenizer.json")]
 
 

@@ -7,11 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from stoker_engine.runtime.jobs import ProgressCallback
+from stoker_engine.store.filenames import IMPORT_QUANT
 from stoker_engine.store.files import ModelFiles
-from stoker_engine.store.integrity import Integrity, Verifier
+from stoker_engine.store.integrity import HashCache, Integrity
 from stoker_engine.store.local import LocalCheckpoint, LocalFile
-from stoker_engine.store.names import IMPORT_QUANT
-from stoker_engine.store.references import References
+from stoker_engine.store.references import RepoFolder
 from stoker_engine.store.remote import RemoteModel
 from stoker_protocol.errors import DownloadError, ModelNotFoundError, StokerError
 from stoker_protocol.model_names import RepoName, is_gguf
@@ -24,7 +24,7 @@ class Store:
     def __init__(self, home: Path, *, offline: bool) -> None:
         self._root = home / "models"
         self._offline = offline
-        self._verifier = Verifier(self._root / "hashes")
+        self._verifier = HashCache(self._root / "hashes")
 
     def fetch(
         self, name: str, report: ProgressCallback, integrity: str | None = None
@@ -49,7 +49,7 @@ class Store:
     def may_download(self, name: str) -> bool:
         return isinstance(self._resolve(name), RemoteModel) and not self._offline
 
-    def stored_copy(self, name: str) -> Path | None:
+    def stored_path(self, name: str) -> Path | None:
         """The file that `delete` would remove, if it is whole."""
         with suppress(StokerError, OSError):
             found = Store(self._root.parent, offline=True)._resolve(name)
@@ -62,18 +62,18 @@ class Store:
         with self._explained(f"delete {name}"):
             self._resolve(name).delete(report)
 
-    def inventory(self) -> list[StoredModel]:
+    def list_models(self) -> list[StoredModel]:
         with self._explained("list the models"):
             models = list(LocalCheckpoint.inventory(self._root / "local", self._verifier))
             for folder in self._root.glob("hub/*/*/"):
-                models += References(folder).inventory()
+                models += RepoFolder(folder).inventory()
         return sorted(models, key=lambda model: model.id.lower())
 
     def _listed_at(self, path: Path) -> StoredModel | None:
         """The store's own model in this file, for one that was named by its path."""
         if not path.is_relative_to(self._root.resolve()):
             return None
-        listed = (each for each in self.inventory() if each.path)
+        listed = (each for each in self.list_models() if each.path)
         return next((each for each in listed if Path(each.path or "").resolve() == path), None)
 
     def _resolve(self, name: str) -> LocalFile | LocalCheckpoint | RemoteModel:

@@ -8,15 +8,20 @@ import pytest
 
 import stoker
 from stoker_engine.backend import weights
-from stoker_engine.backend.devices import Gpu, find_gpus
+from stoker_engine.backend.devices import (
+    GpuDevice,
+    ModelShape,
+    choose_gpus,
+    find_gpus,
+    layers_that_fit,
+)
 from stoker_engine.backend.native_log import start_backend
-from stoker_engine.backend.placement import Shape, choose_gpus, layers_that_fit
 from stoker_protocol.options import ChatOptions
 from tests import tiny_models
 from tests.kit import chat, eventually, fold, take
 
 GIB = 2**30
-EIGHT_B = Shape(weight_bytes=int(4.6 * GIB), layers=33, cache_bytes_per_token=128 * 1024)
+EIGHT_B = ModelShape(weight_bytes=int(4.6 * GIB), layers=33, cache_bytes_per_token=128 * 1024)
 FIXED = {"seed": 1, "max_tokens": 30, "ignore_eos": True}
 
 
@@ -38,14 +43,15 @@ def logprobs(client):
     ],
 )
 def test_layers_are_fitted_to_free_memory(free, options, layers):
-    gpus = [Gpu(f"CUDA{i}", "", int(size * GIB)) for i, size in enumerate(free)]
+    gpus = [GpuDevice(f"CUDA{i}", "", int(size * GIB)) for i, size in enumerate(free)]
     assert layers_that_fit(EIGHT_B, gpus, ChatOptions(**options)) == layers
 
 
 def test_a_models_shape_is_read_without_loading_it(models):
     start_backend()
     shapes = [
-        weights.shape_of([Path(models[k])], ChatOptions()) for k in ("dense", "hybrid", "recurrent")
+        weights.read_shape([Path(models[k])], ChatOptions())
+        for k in ("dense", "hybrid", "recurrent")
     ]
     assert [(each.layers, each.cache_bytes_per_token) for each in shapes] == [
         (3, 512),
@@ -56,7 +62,7 @@ def test_a_models_shape_is_read_without_loading_it(models):
 
 
 def test_devices_are_chosen_by_name(client, models):
-    found = [Gpu("CUDA0", "", 1), Gpu("Vulkan1", "", 1, integrated=True)]
+    found = [GpuDevice("CUDA0", "", 1), GpuDevice("Vulkan1", "", 1, integrated=True)]
     assert choose_gpus(found, ChatOptions()) == found[:1]
     assert choose_gpus(found, ChatOptions(devices=["Vulkan1"])) == found[1:]
     with pytest.raises(stoker.InvalidRequestError, match="no GPU 'Voodoo2'"):

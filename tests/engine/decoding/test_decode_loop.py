@@ -11,10 +11,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from stoker_engine.backend.abort import AbortSignal
-from stoker_engine.backend.context import Feed
+from stoker_engine.backend.context import BatchEntry, Patches
+from stoker_engine.backend.interruption import AbortSignal
 from stoker_engine.backend.native_log import start_backend
-from stoker_engine.backend.patches import Patches
 from stoker_engine.backend.weights import Weights
 from stoker_engine.decoding.disk_cache import DiskCache
 from stoker_engine.decoding.loop import DecodeLoop
@@ -250,9 +249,11 @@ def test_an_aborted_step_changes_no_slot_and_logs_no_failure(load, models, caplo
     empty = context.state_size(0)
     signal.set()
     with caplog.at_level("INFO", log.name):
-        assert context.decode([Feed(0, 0, [1, 2, 3], 1)], signal) is None
+        assert context.decode([BatchEntry(0, 0, [1, 2, 3], 1)], signal) is None
     assert (context.state_size(0), caplog.messages) == (empty, [])
-    assert context.decode([Feed(0, 0, [1, 2, 3], 1)]) is not None  # The signal was that step's.
+    assert (
+        context.decode([BatchEntry(0, 0, [1, 2, 3], 1)]) is not None
+    )  # The signal was that step's.
 
 
 def test_an_aborted_image_does_not_count_as_read(load, models):
@@ -260,4 +261,4 @@ def test_an_aborted_image_does_not_count_as_read(load, models):
     rows, offsets = np.ones((2, tiny_models.WIDTH), np.float32), np.int32([[0] * 4, [1] * 4])
     signal.set()
     with pytest.raises(InternalError, match="aborted while it read an image"):
-        context.decode([Feed(0, 0, [-1, -1], 0, Patches(rows, offsets, True))], signal)
+        context.decode([BatchEntry(0, 0, [-1, -1], 0, Patches(rows, offsets, True))], signal)

@@ -100,7 +100,7 @@ def test_a_text_with_many_markers_is_tokenised_in_sections_as_it_would_be_whole(
     for markers in (True, False):
         for framed in (True, False):
             whole = vocabulary._encode(text, markers, framed)
-            assert vocabulary.encode(text, markers=markers, framed=framed) == whole
+            assert vocabulary.encode(text, parse_special=markers, add_special=framed) == whole
 
 
 def test_a_template_has_a_limit_on_its_work(monkeypatch):

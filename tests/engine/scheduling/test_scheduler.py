@@ -23,7 +23,7 @@ class Memory:
         assert not self.held[target]
         self.held[target] = list(self.held[source])
 
-    def cut(self, slot, length):
+    def truncate(self, slot, length):
         assert self.can_truncate or length == 0
         del self.held[slot][length:]
         return True

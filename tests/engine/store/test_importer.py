@@ -184,7 +184,7 @@ def assert_tokenises_alike(files, tokenizer_path):
     with closing(Weights(files.paths, ChatOptions(), lambda _: True)) as weights:
         for text in texts(2000):
             expected = list(original.encode(text, add_special_tokens=False).ids)
-            assert weights.vocabulary.encode(text, markers=True) == expected, text
+            assert weights.vocabulary.encode(text, parse_special=True) == expected, text
 
 
 @pytest.mark.parametrize(

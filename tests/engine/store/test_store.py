@@ -128,7 +128,7 @@ def files_in(home, pattern="*"):
 
 
 def ids(store):
-    return [model.id for model in store.inventory() if model.stored]
+    return [model.id for model in store.list_models() if model.stored]
 
 
 def sha256(data):
@@ -179,7 +179,7 @@ def test_each_model_is_listed_once_by_an_id_that_works(store, offline, hub, chec
         store.fetch(name, quiet)
     expected = [f"{checkpoint}:F16", "acme/raw:Q8_0", "Acme/Tiny:Q4_K_M", "Acme/Tiny@old:Q4_K_M"]
     assert ids(offline) == expected
-    for model in offline.inventory():
+    for model in offline.list_models():
         assert offline.describe(model.id) == model
         assert str(offline.fetch(model.id, quiet).paths[0]) == model.path
         offline.delete(model.id, quiet)
@@ -200,7 +200,7 @@ def test_a_shared_projector_goes_with_its_last_model(store, home):
 @pytest.mark.parametrize("name", ["acme/tiny", "acme/raw"])
 def test_an_unfinished_download_can_be_deleted(store, offline, checkpoint, home, name):
     cancel_midway(store, name)
-    [listed] = offline.inventory()
+    [listed] = offline.list_models()
     on_disk = sum(each.stat().st_size for each in home.rglob(f"{COMMIT}/**/*") if each.is_file())
     assert (listed.stored, listed.path, listed.size) == (False, None, on_disk)
     assert listed.download_size == pytest.approx(store.describe(name).download_size, abs=1000)

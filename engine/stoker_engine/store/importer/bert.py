@@ -1,14 +1,18 @@
-"""The BERT encoder, as an embedding model: MiniLM, BGE, E5, GTE and their like."""
+"""The BERT encoder, as an embedding model: MiniLM, BGE, E5, GTE and their like.
+
+Reads what sentence-transformers does around an encoder. What a GGUF cannot say is refused.
+"""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
-from gguf import MODEL_ARCH, GGUFWriter, get_tensor_name_map
+from gguf import MODEL_ARCH, GGUFWriter, PoolingType, get_tensor_name_map
 from msgspec import Struct
 
-from stoker_engine.store.importer.architecture import Contents, Tensor
 from stoker_engine.store.importer.checkpoint import Checkpoint, unsupported
-from stoker_engine.store.importer.pipeline import read_pipeline
-from stoker_engine.store.importer.wordpiece import WordPiece
+from stoker_engine.store.importer.wordpiece import WordPieceTokenizer
+from stoker_engine.store.importer.writer import Contents, Tensor
 from stoker_protocol.options import Positive
 
 # llama.cpp has only the tanh approximation, which is within 0.0005 of the exact function.
@@ -16,7 +20,7 @@ _GELUS = ("gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh")
 _HEADS = ("pooler.", "cls.")
 
 
-class _Config(Struct):
+class _BertConfig(Struct):
     vocab_size: Positive
     hidden_size: Positive
     intermediate_size: Positive
@@ -36,15 +40,15 @@ class Bert:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
-        self._config = config = checkpoint.read("config.json", _Config)
+        self._config = config = checkpoint.read("config.json", _BertConfig)
         if config.hidden_act not in _GELUS:
             raise unsupported(f"a BERT with the activation {config.hidden_act}")
         if config.position_embedding_type != "absolute":
             raise unsupported(f"a BERT with {config.position_embedding_type} positions")
         if config.is_decoder:
             raise unsupported("a BERT that is a decoder")
-        self._pipeline = read_pipeline(checkpoint)
-        self._tokenizer = WordPiece(checkpoint, lower_first=self._pipeline.lowers_case)
+        self._pipeline = _read_sentence_transformer(checkpoint)
+        self._tokenizer = WordPieceTokenizer(checkpoint, lower_first=self._pipeline.lowers_case)
 
     def write_metadata(self, writer: GGUFWriter) -> None:
         config = self._config
@@ -70,3 +74,64 @@ class Bert:
                 raise unsupported(f"a BERT with the tensor {source}")
             exact = name in ("position_embd.weight", "token_types.weight")
             yield Tensor(name, stored.shape, stored.read, exact)
+
+
+_POOLINGS = {
+    "mean": PoolingType.MEAN,
+    "mean_tokens": PoolingType.MEAN,
+    "cls": PoolingType.CLS,
+    "cls_token": PoolingType.CLS,
+    "lasttoken": PoolingType.LAST,
+}
+
+
+class _Module(Struct):
+    type: str
+    path: str = ""
+
+
+class _Encoder(Struct):
+    do_lower_case: bool = False
+
+
+class _Prompts(Struct):
+    prompts: dict[str, str | None] = {}
+    default_prompt_name: str | None = None
+
+
+@dataclass(frozen=True)
+class _SentenceTransformer:
+    pooling: PoolingType
+    lowers_case: bool
+
+
+def _read_sentence_transformer(checkpoint: Checkpoint) -> _SentenceTransformer:
+    if not checkpoint.has("modules.json"):  # sentence-transformers gives a bare encoder the mean.
+        return _SentenceTransformer(PoolingType.MEAN, lowers_case=False)
+    modules = checkpoint.read("modules.json", list[_Module])
+    kinds = [_kind(module) for module in modules]
+    if kinds not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
+        raise unsupported(f"an embedding model with the modules {', '.join(kinds) or '(none)'}")
+    prompts = checkpoint.read("config_sentence_transformers.json", _Prompts, _Prompts())
+    if prompt := prompts.prompts.get(prompts.default_prompt_name or ""):
+        raise unsupported(f"an embedding model that puts {prompt!r} before every text")
+    pooling = checkpoint.read(f"{modules[1].path}/config.json".lstrip("/"), dict[str, Any])
+    encoder = checkpoint.read("sentence_bert_config.json", _Encoder, _Encoder())
+    return _SentenceTransformer(_pooling_type(pooling), encoder.do_lower_case)
+
+
+def _kind(module: _Module) -> str:
+    """The library moves its classes between releases. A model's own class keeps its whole name."""
+    built_in = module.type.startswith("sentence_transformers.")
+    return module.type.rpartition(".")[2] if built_in else module.type
+
+
+def _pooling_type(config: dict[str, Any]) -> PoolingType:
+    """A config names its modes, or in older releases has a flag for each."""
+    prefix = "pooling_mode_"
+    flagged = [key[len(prefix) :] for key, on in config.items() if on and key.startswith(prefix)]
+    named = config.get("pooling_mode") or flagged or "mean"
+    modes = " and ".join(map(str, named)) if isinstance(named, list) else str(named)
+    if modes not in _POOLINGS:
+        raise unsupported(f"an embedding model that pools by {modes}")
+    return _POOLINGS[modes]

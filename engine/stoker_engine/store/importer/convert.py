@@ -1,19 +1,24 @@
-"""Converts a checkpoint. The target exists only once it, and any projector beside it, is whole."""
+"""Converts a checkpoint. The target exists only once it, and any projector beside it, is whole.
+
+What importing a checkpoint would read and write, told without its weights.
+"""
 
 import shutil
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
+import gguf
 from msgspec import Struct
 
 from stoker_engine.runtime.jobs import ProgressCallback
-from stoker_engine.store.hub import Repository
-from stoker_engine.store.importer.architecture import Architecture
+from stoker_engine.store.hub import HubRepository
 from stoker_engine.store.importer.bert import Bert
 from stoker_engine.store.importer.checkpoint import INDEX, Checkpoint, unsupported
 from stoker_engine.store.importer.idefics3 import Idefics3
 from stoker_engine.store.importer.llama import Llama
-from stoker_engine.store.importer.output import Output, write_all
+from stoker_engine.store.importer.writer import Architecture, Output, write_all
 from stoker_protocol.errors import ModelLoadError, ModelNotFoundError
 
 ARCHITECTURES: dict[str, type[Architecture]] = {
@@ -40,13 +45,13 @@ _SMALL_FILES = (
 )
 
 
-class _Config(Struct):
+class _ArchitectureConfig(Struct):
     architectures: list[str] = []
     quantization_config: object = None
 
 
 def convert_repository(
-    repository: Repository, target: Path, quant: str, report: ProgressCallback
+    repository: HubRepository, target: Path, quant: str, report: ProgressCallback
 ) -> None:
     """Download and convert. What cannot be converted is refused before its weights are fetched."""
     checkpoint = Checkpoint(target.parent / "checkpoint")
@@ -79,7 +84,7 @@ def _is_small(name: str) -> bool:
 def _inspect(checkpoint: Checkpoint, quant: str) -> Architecture:
     if not checkpoint.has("config.json"):
         raise ModelLoadError("This is no checkpoint: it has no config.json. Name a GGUF file.")
-    config = checkpoint.read("config.json", _Config)
+    config = checkpoint.read("config.json", _ArchitectureConfig)
     name = config.architectures[0] if config.architectures else "(none is named)"
     if name.endswith(("ForSequenceClassification", "ForTokenClassification", "ForRanking")):
         raise ModelLoadError(
@@ -94,3 +99,51 @@ def _inspect(checkpoint: Checkpoint, quant: str) -> Architecture:
         message = f"A checkpoint cannot be imported as {quant}. Choose one of {', '.join(_QUANTS)}."
         raise ModelNotFoundError(message, available=list(_QUANTS))
     return ARCHITECTURES[name](checkpoint)
+
+
+_WIDTHS = {"float16": 2, "bfloat16": 2}
+
+
+class _SizeConfig(Struct):
+    dtype: str | None = None
+    torch_dtype: str | None = None
+    vision_config: object = None
+
+
+@dataclass(frozen=True)
+class ImportEstimate:
+    weights: list[str]
+    """The safetensors files that exist, in order."""
+    size: int
+    """Of the import. It is 0 where there are no weights, or no such quantisation."""
+    vision: bool
+
+    def require_importable(self, name: str) -> None:
+        if not self.weights:
+            raise ModelLoadError(f"{name} is no checkpoint: it has no safetensors weights")
+        if not self.size:
+            raise ModelNotFoundError(f"{name} names a type that no checkpoint can be imported as")
+
+
+def estimate_folder(folder: Path, quant: str) -> ImportEstimate:
+    checkpoint = Checkpoint(folder)
+    weights = filter(checkpoint.has, checkpoint.weight_files())
+    return _estimate(checkpoint, {name: (folder / name).stat().st_size for name in weights}, quant)
+
+
+def estimate_repository(repository: HubRepository, quant: str) -> ImportEstimate:
+    with TemporaryDirectory() as folder:
+        checkpoint = Checkpoint(Path(folder))
+        repository.download_small(repository.among("config.json", INDEX), Path(folder))
+        weights = repository.among(*checkpoint.weight_files())
+        return _estimate(checkpoint, {name: repository.size(name) for name in weights}, quant)
+
+
+def _estimate(checkpoint: Checkpoint, sizes: dict[str, int], quant: str) -> ImportEstimate:
+    config = checkpoint.read("config.json", _SizeConfig, _SizeConfig())
+    parameters = sum(sizes.values()) // _WIDTHS.get(config.dtype or config.torch_dtype or "", 4)
+    kind = gguf.GGMLQuantizationType.__members__.get(quant)
+    block, block_bytes = (1, 0) if kind is None else gguf.GGML_QUANT_SIZES[kind]
+    return ImportEstimate(
+        list(sizes), parameters * block_bytes // block, bool(config.vision_config)
+    )

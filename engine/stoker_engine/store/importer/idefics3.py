@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from gguf import MODEL_ARCH, GGUFWriter, VisionProjectorType, get_tensor_name_map
 from msgspec import Struct, field
 
-from stoker_engine.store.importer.architecture import Tensor
 from stoker_engine.store.importer.checkpoint import Checkpoint, StoredTensor, unsupported
 from stoker_engine.store.importer.llama import Llama, LlamaConfig
+from stoker_engine.store.importer.writer import Tensor
 from stoker_protocol.options import Positive
 
 _VISION = ("model.vision_model.", "model.connector.")
@@ -26,7 +26,7 @@ class _Vision(Struct):
     hidden_act: str = "gelu_pytorch_tanh"
 
 
-class _Config(Struct):
+class _Idefics3Config(Struct):
     text_config: LlamaConfig
     vision_config: _Vision
     scale_factor: Positive = 2
@@ -46,7 +46,7 @@ class _Preprocessor(Struct):
 
 class Idefics3(Llama):
     def __init__(self, checkpoint: Checkpoint) -> None:
-        config = checkpoint.read("config.json", _Config)
+        config = checkpoint.read("config.json", _Idefics3Config)
         if config.text_config.model_type != "llama":
             raise unsupported(f"an Idefics3 whose text model is {config.text_config.model_type}")
         super().__init__(checkpoint, config.text_config)
@@ -63,7 +63,7 @@ class Idefics3(Llama):
 class _Projector:
     gguf_name = "clip"
 
-    def __init__(self, checkpoint: Checkpoint, config: _Config) -> None:
+    def __init__(self, checkpoint: Checkpoint, config: _Idefics3Config) -> None:
         self._checkpoint, self._config = checkpoint, config
         self._images = checkpoint.read("preprocessor_config.json", _Preprocessor)
         if (activation := config.vision_config.hidden_act) not in ("gelu_pytorch_tanh", "gelu"):

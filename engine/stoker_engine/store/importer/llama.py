@@ -8,9 +8,9 @@ import numpy as np
 from gguf import MODEL_ARCH, GGUFWriter, RopeScalingType, get_tensor_name_map
 from msgspec import Struct
 
-from stoker_engine.store.importer.architecture import Contents, Tensor
 from stoker_engine.store.importer.checkpoint import Array, Checkpoint, StoredTensor, unsupported
-from stoker_engine.store.importer.tokenizer import Tokenizer
+from stoker_engine.store.importer.tokenizer import BpeTokenizer
+from stoker_engine.store.importer.writer import Contents, Tensor
 from stoker_protocol.options import Positive
 
 
@@ -58,7 +58,7 @@ class Llama:
             raise unsupported(f"{self._scaling} RoPE scaling")
         if config.hidden_act != "silu":
             raise unsupported(f"a Llama with the activation {config.hidden_act}")
-        self._tokenizer = Tokenizer(checkpoint)
+        self._tokenizer = BpeTokenizer(checkpoint)
 
     def write_metadata(self, writer: GGUFWriter) -> None:
         config = self._config

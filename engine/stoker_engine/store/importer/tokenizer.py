@@ -25,13 +25,13 @@ _BYTE_LEVEL = {
 _SENTENCEPIECE = {("prepend ▁", "spaces to ▁"): True, ("spaces to ▁",): False}
 
 
-class _Added(Struct):
+class _BpeAddedToken(Struct):
     id: int
     content: str
     special: bool = False
 
 
-class _Model(Struct):
+class _BpeModel(Struct):
     type: str = "BPE"
     vocab: dict[str, int] | list[Any] = {}
     merges: list[str | tuple[str, str]] = []
@@ -40,9 +40,9 @@ class _Model(Struct):
     ignore_merges: bool = False
 
 
-class _File(Struct):
-    model: _Model
-    added_tokens: list[_Added] = []
+class _BpeFile(Struct):
+    model: _BpeModel
+    added_tokens: list[_BpeAddedToken] = []
     normalizer: Step | None = None
     pre_tokenizer: Step | None = None
     post_processor: Step | None = None
@@ -68,14 +68,14 @@ class _TokenIds(Struct):
     eos_token_id: int | list[int] | None = None
 
 
-class _Config(_TokenIds):
+class _ModelTokenIds(_TokenIds):
     text_config: _TokenIds | None = None
 
 
-class Tokenizer:
+class BpeTokenizer:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
-        self._file = file = checkpoint.read("tokenizer.json", _File)
+        self._file = file = checkpoint.read("tokenizer.json", _BpeFile)
         self._settings = checkpoint.read("tokenizer_config.json", _Settings, _Settings())
         if file.model.type != "BPE" or not isinstance(file.model.vocab, dict):
             raise unsupported(f"a {file.model.type} tokenizer")
@@ -130,7 +130,7 @@ class Tokenizer:
             writer.add_string("tokenizer.ggml.metaspace.prepend_scheme", "first")
 
     def _write_special_ids(self, writer: GGUFWriter) -> None:
-        outer = self._checkpoint.read("config.json", _Config)
+        outer = self._checkpoint.read("config.json", _ModelTokenIds)
         config = outer.text_config or outer
         generation = self._checkpoint.read("generation_config.json", _TokenIds, _TokenIds())
         added_bos = self._added_bos()

@@ -10,15 +10,15 @@ from stoker_engine.store.importer.checkpoint import Checkpoint, unsupported
 _WORD_START = "▁"
 
 
-class _Added(Struct):
+class _WordPieceAddedToken(Struct):
     id: int
     content: str
     special: bool = False
     normalized: bool = False
 
 
-class _Model(Struct):
-    type: str = "WordPiece"
+class _WordPieceModel(Struct):
+    type: str = "WordPieceTokenizer"
     vocab: dict[str, int] | list[Any] = {}
     unk_token: str | None = None
     continuing_subword_prefix: str | None = "##"
@@ -36,20 +36,20 @@ class _PreTokenizer(Struct):
     type: str
 
 
-class _File(Struct):
-    model: _Model
-    added_tokens: list[_Added] = []
+class _WordPieceFile(Struct):
+    model: _WordPieceModel
+    added_tokens: list[_WordPieceAddedToken] = []
     normalizer: _Normalizer | None = None
     pre_tokenizer: _PreTokenizer | None = None
     post_processor: dict[str, Any] | None = None
 
 
-class WordPiece:
+class WordPieceTokenizer:
     def __init__(self, checkpoint: Checkpoint, *, lower_first: bool) -> None:
         """With `lower_first`, text is put in lower case even if the tokenizer itself is cased."""
-        file = checkpoint.read("tokenizer.json", _File)
+        file = checkpoint.read("tokenizer.json", _WordPieceFile)
         model, normalizer = file.model, file.normalizer
-        if model.type != "WordPiece" or not isinstance(model.vocab, dict):
+        if model.type != "WordPieceTokenizer" or not isinstance(model.vocab, dict):
             raise unsupported(f"a BERT with a {model.type} tokenizer")
         steps = [step.type for step in (normalizer, file.pre_tokenizer) if step]
         if not normalizer or steps != ["BertNormalizer", "BertPreTokenizer"]:

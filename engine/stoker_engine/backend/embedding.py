@@ -7,18 +7,18 @@ import numpy as np
 from llama_cpp import llama_cpp as native
 from numpy.typing import NDArray
 
-from stoker_engine.backend.context import buffer_sizes, process
-from stoker_engine.backend.native_log import transcript
-from stoker_engine.backend.pauses import Pauses
+from stoker_engine.backend.context import buffer_sizes, compute_batch
+from stoker_engine.backend.interruption import EvalCallback
+from stoker_engine.backend.native_log import capture_log
 from stoker_engine.backend.weights import Weights
 from stoker_protocol.errors import ModelLoadError
 
 MAX_SEQUENCES = 64
 
 
-class Encoder:
+class EmbeddingContext:
     def __init__(self, weights: Weights, size: int, threads: int) -> None:
-        self._pauses = Pauses()
+        self._pauses = EvalCallback()
         params = native.llama_context_default_params()
         # A sequence that attends both ways must be in one batch.
         params.n_ctx = params.n_batch = params.n_ubatch = max(size, MAX_SEQUENCES)
@@ -26,7 +26,7 @@ class Encoder:
         params.n_threads = params.n_threads_batch = threads
         if not weights.gpu_layers:
             params.cb_eval = self._pauses.callback
-        with transcript() as heard:
+        with capture_log() as heard:
             handle = native.llama_init_from_model(weights.handle, params)
         if not handle:
             raise ModelLoadError(f"Cannot make a context of {size} tokens: {heard.reason}")
@@ -50,7 +50,7 @@ class Encoder:
                 native.llama_batch_ext_set_pos(batch, index, ctypes.byref(position))
                 native.llama_batch_ext_set_output_embd(batch, index, True)
         with self._pauses.calling(pause):
-            process(self._handle, batch)
+            compute_batch(self._handle, batch)
         if self._pooling != native.LLAMA_POOLING_TYPE_NONE:
             pooled = (
                 native.llama_get_embeddings_seq(self._handle, i) for i in range(len(sequences))

@@ -1,17 +1,50 @@
-"""Writes GGUF files, one tensor at a time. They have their names only once all are whole."""
+"""Writes GGUF files, one tensor at a time. They have their names only once all are whole.
+
+What the importer needs to know about a family of models.
+"""
 
 import math
 import os
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
+from gguf import GGUFWriter
 
 from stoker_engine.runtime.jobs import ProgressCallback
-from stoker_engine.store.importer.architecture import Contents, Tensor
+from stoker_engine.store.importer.checkpoint import Array, Checkpoint
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A tensor of the GGUF file. It is read only when it is written, to keep one in memory."""
+
+    name: str
+    shape: tuple[int, ...]
+    read: Callable[[], Array]
+    exact: bool = False  # llama.cpp adds or convolves it, which it cannot do once quantised.
+
+
+class Contents(Protocol):
+    """What goes in one GGUF file."""
+
+    gguf_name: str
+
+    def write_metadata(self, writer: GGUFWriter) -> None: ...
+
+    def tensors(self) -> Iterator[Tensor]: ...
+
+
+class Architecture(Contents, Protocol):
+    projector: Contents | None
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        """Read the config, and refuse what cannot be converted. The weights may not be there."""
 
 
 class Output:
