@@ -195,7 +195,7 @@ def test_a_model_that_kills_the_load_fails_alone(spawn, faults, models):
             client.reload(models["crashes"])
         with pytest.raises(stoker.WorkerCrashedError):
             fold(chat(client, model=models["crashes"]))
-        assert neighbour.result() == fold(chat(client, **LONG))
+        assert neighbour.result() == fold(chat(client, model=models["dense"], **LONG))
 
 
 @pytest.mark.parametrize("name", ["path", "catalogue id", "operator's default"])
