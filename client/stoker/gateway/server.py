@@ -50,7 +50,7 @@ class GatewayServer(uvicorn.Server):
         """uvicorn calls `on_tick` on the event loop, ten times a second."""
         self._listener, self._http, self._connection = listener, config.http, upstream.connection
         self._notifier, self._on_tick = notifier, on_tick
-        self._skip_drain = asyncio.Event()
+        self.skip_drain = asyncio.Event()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._keys = ApiKeys(config.http.keys)
         app = build_app(upstream, config, self._keys, exposed=is_exposed(listener.getsockname()[0]))
@@ -72,9 +72,9 @@ class GatewayServer(uvicorn.Server):
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """The first signal starts a drain, and the second ends it."""
         if self.should_exit and self._loop:
-            self._loop.call_soon_threadsafe(self._skip_drain.set)
+            self._loop.call_soon_threadsafe(self.skip_drain.set)
         elif self.should_exit:
-            self._skip_drain.set()
+            self.skip_drain.set()
         self.should_exit = True
 
     async def on_tick(self, counter: int) -> bool:
@@ -92,7 +92,7 @@ class GatewayServer(uvicorn.Server):
 
     async def _end_drain_at_deadline(self) -> None:
         with anyio.move_on_after(self._http.drain_seconds):
-            await self._skip_drain.wait()
+            await self.skip_drain.wait()
         error = WorkerUnavailableError("The gateway is shutting down")
         await anyio.to_thread.run_sync(self._connection.shut, error)
         await anyio.sleep(_FINAL_FLUSH_SECONDS)

@@ -99,6 +99,7 @@ class Service:
             connection.shut(AbortedError("The gateway has stopped"))
             self._stopping = True
             self._handle_stop_signals()  # The server replaced the handlers.
+            self._skip_drain |= server.skip_drain.is_set()
 
     def _drain(self) -> None:
         self._notifier.stopping()

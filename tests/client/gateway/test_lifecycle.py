@@ -90,9 +90,11 @@ def test_sigterm_lets_answers_finish_up_to_a_deadline(serve, connect, faults, dr
     assert (gateway.process.wait(20), gateway.process.stderr.read(), is_gone(pid)) == (0, "", True)
 
 
-def test_a_second_signal_ends_the_drain(serve, faults):
+def test_a_second_signal_ends_the_drains_of_the_gateway_and_the_worker(serve, connect, faults):
     faults(seconds_per_step=0.05)
-    gateway = serve(toml="http.drain_seconds = 1000")
+    gateway = serve(toml="drain_seconds = 1000\nhttp.drain_seconds = 1000")
+    native = connect().completions.create(prompt="a", stream=True, on_token=id, **ENDLESS)
+    next(native)
     stream = gateway.sdk().chat.completions.create(stream=True, **LONG, **NO_END)
     gateway.process.terminate()
     assert len(list(islice(stream, 10))) == 10
