@@ -9,9 +9,8 @@ except ModuleNotFoundError as cause:
     raise ModuleNotFoundError(message, name=cause.name) from None
 
 from stoker.api.client import Client
-from stoker.gui.batcher import Event
-from stoker.gui.faces import BridgeFace, JobFace, emit
-from stoker.gui.relay import Relay
+from stoker.gui.bridge import BridgeFace, JobFace, Relay, emit
+from stoker.gui.tasks import Event
 
 __all__ = ["Bridge", "Job"]
 

@@ -7,8 +7,7 @@ from typing import Any, Generic, TypeVarTuple
 
 from stoker.api.client import Client
 from stoker.core.generation import Token
-from stoker.gui.faces import BridgeFace, JobFace, emit
-from stoker.gui.relay import Relay
+from stoker.gui.bridge import BridgeFace, JobFace, Relay, emit
 from stoker_protocol.results import Progress
 
 __all__ = ["Bridge", "Job"]

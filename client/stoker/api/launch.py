@@ -16,7 +16,7 @@ from stoker.config.file import read_config
 from stoker.config.paths import StrPath
 from stoker.core.arguments import seconds
 from stoker.core.connection import Connection
-from stoker.supervision.launcher import DaemonLauncher
+from stoker.supervision.daemon import DaemonLauncher
 from stoker.supervision.process import check_can_spawn
 from stoker.supervision.supervisor import Supervisor
 from stoker_protocol.errors import ConfigError
@@ -109,7 +109,7 @@ def shared(
         msgspec.structs.replace(settings, idle_seconds=idle), chosen.supervisor
     )
     patience = seconds(timeout) or DEFAULT_TIMEOUT
-    return Client(Connection([Address(endpoint)], patience, launcher.summon), endpoint)
+    return Client(Connection([Address(endpoint)], patience, launcher.ensure_running), endpoint)
 
 
 def connect(

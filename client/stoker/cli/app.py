@@ -5,21 +5,7 @@ from typing import Annotated
 
 import typer
 
-from stoker.cli import (
-    bench,
-    cache,
-    completion,
-    doctor,
-    exits,
-    gateway,
-    keygen,
-    ps,
-    run,
-    serve,
-    store,
-    terminal,
-    worker,
-)
+from stoker.cli import bench, completion, doctor, exits, ps, run, serve, store, terminal
 
 app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
@@ -28,10 +14,10 @@ app = typer.Typer(
 )
 for command in (
     *(run.run, store.pull, store.ls, store.show, store.rm, ps.ps, ps.cancel, ps.unload),
-    *(serve.serve, worker.worker, gateway.gateway, keygen.keygen, doctor.doctor, bench.bench),
+    *(serve.serve, serve.worker, serve.gateway, serve.keygen, doctor.doctor, bench.bench),
 ):
     app.command()(command)
-app.add_typer(cache.app, name="cache")
+app.add_typer(store.app, name="cache")
 # What Ollama calls them.
 app.command("list", hidden=True)(store.ls)
 app.command("stop", hidden=True)(ps.unload)

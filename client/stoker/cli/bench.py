@@ -8,7 +8,7 @@ import msgspec
 from typer import Option
 
 import stoker
-from stoker.cli import loading, options, reach, terminal
+from stoker.cli import clients, loading, options, terminal
 
 _WORDS = (
     "The stoker keeps a fire under the boiler by day and night, while ships cross oceans,"
@@ -26,7 +26,7 @@ class Run(msgspec.Struct, rename="camel"):
 
 
 def bench(
-    model: reach.Model,
+    model: clients.Model,
     prompt_tokens: Annotated[int, Option(min=2, help="The prompt's length.")] = 512,
     tokens: Annotated[int, Option(min=2, help="Each answer's length.")] = 64,
     streams: Annotated[int, Option(min=1, max=128, help="Answers to make at once.")] = 4,
@@ -38,7 +38,7 @@ def bench(
 ) -> None:
     """Measure how fast a model reads and writes."""
     chosen = loading.read_options(settings, context_window_size=context)
-    with reach.any_worker(offline=offline) as client:
+    with clients.any_worker(offline=offline) as client:
         info = loading.load(client, model, chosen)
         if prompt_tokens + tokens > info.context_size:
             raise stoker.ConfigError(

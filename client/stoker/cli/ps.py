@@ -10,7 +10,7 @@ import msgspec
 from typer import Argument, Option
 
 import stoker
-from stoker.cli import reach, terminal
+from stoker.cli import clients, terminal
 from stoker.config import paths
 from stoker_protocol import messages as m
 from stoker_protocol.model_names import canonical_name
@@ -32,7 +32,7 @@ def ps(
     as_json: terminal.Json = False,
 ) -> None:
     """Show the running worker's models, load and open requests."""
-    with reach.required() as client:
+    with clients.required() as client:
         if watch and not as_json and terminal.is_screen(sys.stdout):
             return _redraw(_snapshots(client))
         for snapshot in _snapshots(client):
@@ -48,19 +48,21 @@ def cancel(
     ids: Annotated[list[str], Argument(help="From `stoker ps`. A unique start will do.")],
 ) -> None:
     """Stop open requests, whichever client made them."""
-    with reach.required() as client:
+    with clients.required() as client:
         for given in ids:
-            ended = reach.ask(client, partial(m.CancelRequest, m.CancelParams(given)), OpenRequest)
+            ended = clients.ask(
+                client, partial(m.CancelRequest, m.CancelParams(given)), OpenRequest
+            )
             terminal.say(f"Cancelled {ended.id} after {terminal.duration(ended.age_seconds)}")
 
 
-def unload(models: reach.Models) -> None:
+def unload(models: clients.Models) -> None:
     """Free models' memory, whichever clients hold them."""
-    with reach.required() as client:
+    with clients.required() as client:
         listed = {each.model_id for each in client.status().models}
         for name in models:
             which = m.StoreParams(name if name in listed else paths.locate_model(name))
-            if users := reach.ask(client, partial(m.EvictModel, which), int):
+            if users := clients.ask(client, partial(m.EvictModel, which), int):
                 requests = terminal.counted(users, "open request")
                 terminal.say(f"{name} will be unloaded after {requests}")
             else:
@@ -77,7 +79,7 @@ def _snapshots(client: stoker.Client) -> Iterator[_Snapshot]:
         if status.worker_id == before.worker_id:
             tokens -= before.counters.completion_tokens
         try:
-            requests = reach.ask(client, m.ListRequests, list[OpenRequest])
+            requests = clients.ask(client, m.ListRequests, list[OpenRequest])
         except stoker.AccessDeniedError:
             requests = None
         status.clients -= 1  # This command is one.

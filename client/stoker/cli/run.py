@@ -7,15 +7,15 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 import stoker
-from stoker.cli import exits, loading, options, reach, terminal
+from stoker.cli import clients, exits, loading, options, terminal
 from stoker.cli.answer import Presenter
 from stoker.cli.chat import Chat, content_of, image_at
-from stoker.cli.question import Question
+from stoker.cli.prompt import Question
 from stoker.cli.schema import read_format
 
 
 def run(
-    model: reach.Model,
+    model: clients.Model,
     prompt: Annotated[
         list[str] | None,
         Argument(help="What to ask, after any text that is piped in."),
@@ -67,7 +67,7 @@ def run(
     images = [*map(image_at, image or [])]
     question = Question.read(" ".join(prompt or []), stdin)
     presenter = Presenter(stats, as_json, defaults["max_tokens"])
-    with reach.any_worker(offline=offline) as client:
+    with clients.any_worker(offline=offline) as client:
         loading.load(client, model, chosen)
         if question is None:
             return Chat(client, presenter, system, images, defaults).run()

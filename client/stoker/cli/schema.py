@@ -4,7 +4,7 @@ import difflib
 import json
 from typing import Any
 
-from stoker.config import paths, textfile
+from stoker.config import normalize, paths
 from stoker.config.normalize import suggestion
 from stoker_protocol.errors import ConfigError
 
@@ -34,7 +34,7 @@ def read_format(source: str) -> dict[str, Any]:
             raise ConfigError(f"--schema is not valid JSON: {cause}") from None
     else:
         origin = str(path := paths.absolute(source))
-        schema = textfile.parse(path, "JSON", json.loads)
+        schema = normalize.parse_file(path, "JSON", json.loads)
     # Read as a schema, what OpenAI's API wraps one in would allow any answer.
     for wrapper in _WRAPPERS:
         schema = schema.get(wrapper, schema) if isinstance(schema, dict) else schema

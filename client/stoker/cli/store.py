@@ -1,18 +1,24 @@
-"""`stoker pull`, `ls`, `show` and `rm`: the model store."""
+"""`stoker pull`, `ls`, `show` and `rm`: the model store.
+
+`stoker cache`: the KV states that workers keep on disk.
+"""
 
 import time
+from contextlib import suppress
 
 import msgspec
+import typer
 
 from stoker import ModelInfo, StoredModel
-from stoker.cli import options, reach, terminal
-from stoker.cli.header import Header, read_header
+from stoker.cli import clients, options, terminal
+from stoker.cli.gguf_header import Header, read_header
 from stoker.cli.progress import ProgressDisplay
+from stoker.config import paths
 
 
-def pull(models: reach.Models, as_json: terminal.Json = False) -> None:
+def pull(models: clients.Models, as_json: terminal.Json = False) -> None:
     """Download or import models. An interrupted pull resumes."""
-    with reach.any_worker() as client:
+    with clients.any_worker() as client:
         for name in models:
             with ProgressDisplay() as display:
                 model = client.models.pull(name, on_progress=display.show)
@@ -24,7 +30,7 @@ def pull(models: reach.Models, as_json: terminal.Json = False) -> None:
 
 def ls(as_json: terminal.Json = False) -> None:
     """List the stored models, and the unfinished downloads."""
-    with reach.any_worker() as client:
+    with clients.any_worker() as client:
         models = client.models.list()
     if as_json:
         return terminal.say_json(models)
@@ -33,10 +39,10 @@ def ls(as_json: terminal.Json = False) -> None:
 
 
 def show(
-    model: reach.Model, offline: options.Offline = False, as_json: terminal.Json = False
+    model: clients.Model, offline: options.Offline = False, as_json: terminal.Json = False
 ) -> None:
     """Describe a model, without downloading or loading it."""
-    with reach.any_worker(offline=offline) as client:
+    with clients.any_worker(offline=offline) as client:
         stored = client.models.retrieve(model)
     header = read_header(stored.path) if stored.path else None
     if as_json:
@@ -55,9 +61,9 @@ def show(
     terminal.say(terminal.columns(row for row in rows if row[1]))
 
 
-def rm(models: reach.Models) -> None:
+def rm(models: clients.Models) -> None:
     """Delete stored models."""
-    with reach.any_worker() as client:
+    with clients.any_worker() as client:
         for name in models:
             client.models.delete(name)
             terminal.say(f"Deleted {name}")
@@ -88,3 +94,30 @@ def _facts(header: Header) -> list[tuple[str, object]]:
 def _placement(model: ModelInfo) -> str:
     memory = terminal.size(model.memory_bytes)
     return f"on {model.device}, in {memory}, with a context of {model.context_size}"
+
+
+app = typer.Typer()
+
+
+@app.callback(invoke_without_command=True)
+def cache(context: typer.Context) -> None:
+    """Manage the prompts and answers that are cached on disk."""
+    if context.invoked_subcommand is None:
+        terminal.say(context.get_help())
+
+
+@app.command()
+def clear() -> None:
+    """Delete the KV states on disk. This is safe while workers run."""
+    home = paths.find_home()
+    count = size = 0
+    # Only files are deleted, so a worker can go on writing. It treats a missing one as a miss.
+    for folder in (home / "cache", *home.glob("run/*/cache")):
+        with suppress(FileNotFoundError):
+            for path in list(folder.iterdir()):
+                if path.suffix in (".state", ".partial"):
+                    with suppress(FileNotFoundError):  # A worker has renamed or removed it.
+                        length = path.stat().st_size
+                        path.unlink()
+                        count, size = count + 1, size + length
+    terminal.say(f"Deleted {terminal.counted(count, 'file')} ({terminal.size(size)}) from {home}")

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct, field
 
-from stoker.config import keys, textfile
+from stoker.config import keys, normalize
 from stoker.config.normalize import (
     advice_on_key,
     canonical_host,
@@ -165,7 +165,7 @@ def read_config(source: StrPath | Mapping[str, Any] | None) -> Config:
     import tomllib
 
     path = absolute(source)
-    return _checked(textfile.parse(path, "TOML", tomllib.loads), str(path), path.parent)
+    return _checked(normalize.parse_file(path, "TOML", tomllib.loads), str(path), path.parent)
 
 
 def _checked(values: dict[str, Any], origin: str, base: Path) -> Config:

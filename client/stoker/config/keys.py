@@ -6,7 +6,7 @@ from pathlib import Path
 
 import zmq
 
-from stoker.config import textfile
+from stoker.config import normalize
 from stoker.config.paths import StrPath, absolute
 from stoker_protocol.errors import ConfigError
 
@@ -59,7 +59,7 @@ def _read(source: StrPath, which: str) -> str:
     if is_key(source):
         return _checked(str(source), f"The {which} key")
     try:
-        text = textfile.decode(absolute(source).read_bytes())
+        text = normalize.decode_text(absolute(source).read_bytes())
     except UnicodeDecodeError:
         text = ""
     except OSError as cause:

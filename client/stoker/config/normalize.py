@@ -1,16 +1,22 @@
 """Accepts other spellings of a choice, and suggests what a misspelt name was meant to be.
 
 Converts host names and web origins, as people type them, to the form that clients send.
+
+Reads text as any editor or shell saves it: UTF-8 or UTF-16, with a BOM or not, and CRLF.
 """
 
 import ipaddress
+import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import msgspec
+
+from stoker_protocol.errors import ConfigError
 
 T = TypeVar("T")
 
@@ -118,3 +124,21 @@ def _ascii_host(host: str | None) -> str:
     if not re.fullmatch(r"[\w.-]+", name):
         raise ValueError("it must hold exactly one host name, such as app.example.com")
     return name
+
+
+
+
+def decode_text(data: bytes) -> str:
+    return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+
+
+def parse_file(path: Path, language: str, loads: Callable[[str], T]) -> T:
+    """Whatever is wrong with the file becomes a `ConfigError` that names it."""
+    try:
+        return loads(decode_text(path.read_bytes()))
+    except OSError as cause:
+        raise ConfigError(f"Cannot read {path}: {cause.strerror}") from None
+    except UnicodeDecodeError as cause:
+        raise ConfigError(f"{path} is not UTF-8 text: see byte {cause.start}") from None
+    except (ValueError, RecursionError) as cause:
+        raise ConfigError(f"{path} is not valid {language}: {cause}") from None

@@ -98,6 +98,6 @@ def locate_endpoint(endpoint: str, base: StrPath = ".") -> str:
     return endpoint
 
 
-def dialled(bound: str) -> str:
+def connectable_endpoint(bound: str) -> str:
     """Where to connect to an endpoint that is bound on every interface of this machine."""
     return re.sub(r"^tcp://(\*|0\.0\.0\.0|\[::\]):", "tcp://127.0.0.1:", bound)

@@ -5,7 +5,6 @@ from typing import Any
 
 import msgspec
 
-from stoker.config import textfile
 from stoker.config.paths import StrPath, absolute
 from stoker.conversation.history import History, checked
 from stoker_protocol.errors import ConfigError
@@ -44,7 +43,7 @@ def read(path: StrPath) -> History:
 
 
 def _decode(data: bytes) -> History:
-    document = json.loads(textfile.decode(data))
+    document = json.loads(data)
     version = msgspec.convert(document, _Versioned, strict=False).version
     if version != VERSION:
         advice = ". Upgrade Stoker" if version > VERSION else ""

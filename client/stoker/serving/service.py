@@ -16,9 +16,8 @@ from stoker.core.connection import Connection
 from stoker.core.logs import log, start_logging, to_stderr
 from stoker.gateway.listener import check_listener, open_listener
 from stoker.serving.reloader import ConfigReloader
-from stoker.supervision.ownership import owning
 from stoker.supervision.process import worker_command
-from stoker.supervision.supervisor import Supervisor
+from stoker.supervision.supervisor import Supervisor, endpoint_lock
 from stoker_protocol.errors import AbortedError, ConfigError
 from stoker_protocol.service import Notifier
 from stoker_protocol.settings import CANNOT_START, Address, WorkerSettings, check_endpoint
@@ -46,7 +45,7 @@ class Service:
         config, endpoint = self._config, self._settings.endpoint
         with ExitStack() as stack:
             listener = open_listener(config) if config.http.address else None
-            if not stack.enter_context(owning(endpoint, seconds=1)):
+            if not stack.enter_context(endpoint_lock(endpoint, seconds=1)):
                 raise ConfigError(f"Another worker is already running at {endpoint}")
             self._handle_stop_signals()
             self._supervisor = Supervisor(
@@ -74,7 +73,7 @@ class Service:
         from stoker.gateway.server import GatewayServer
         from stoker.gateway.upstream import WorkerUpstream, ids_only
 
-        address = Address(paths.dialled(self._settings.endpoint))
+        address = Address(paths.connectable_endpoint(self._settings.endpoint))
         if secret := self._settings.secret_key:
             server_key = zmq.curve_public(secret.encode()).decode()
             address = Address(address.endpoint, server_key, self._gateway_keys[1])

@@ -1,4 +1,9 @@
-"""Keeps one worker running, from a thread of its own."""
+"""Keeps one worker running, from a thread of its own.
+
+A lock that says who keeps a worker at an endpoint, even between one worker and the next.
+
+The system releases it when its holder dies, so it is never stale.
+"""
 
 import logging
 import os
@@ -6,14 +11,15 @@ import signal
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import msgspec
 
 from stoker.config.file import SupervisorConfig
 from stoker.supervision.process import WorkerProcess
-from stoker_protocol.errors import WorkerUnavailableError
+from stoker_protocol.errors import ConfigError, WorkerUnavailableError
 from stoker_protocol.service import LogFormatter
 from stoker_protocol.settings import CANNOT_START, IDLE, WorkerSettings
 
@@ -177,3 +183,26 @@ def _describe(code: int) -> str:
     if code < 0:
         return f"was ended by signal {-code} ({signal.strsignal(-code)})"
     return f"exited with code {code}"
+
+
+@contextmanager
+def endpoint_lock(endpoint: str, role: str = "owner", seconds: float = 0) -> Iterator[bool]:
+    """Yield whether this process has the role now. Only an endpoint with a path has roles."""
+    from filelock import FileLock, Timeout
+
+    scheme, _, path = endpoint.partition("://")
+    if scheme not in ("ipc", "file") or path.startswith("@"):
+        yield True
+        return
+    lock = FileLock(f"{path}.{role}", timeout=seconds, mode=0o600)
+    try:
+        Path(path).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        pass
+    except OSError as cause:
+        raise ConfigError(f"Cannot write to {cause.filename}: {cause.strerror}") from None
+    try:
+        yield lock.is_locked
+    finally:
+        lock.release()

@@ -10,8 +10,8 @@ from pathlib import Path
 import gguf
 import pytest
 
-from stoker.cli import doctor, hardware
-from stoker.cli.header import read_header
+from stoker.cli import doctor
+from stoker.cli.gguf_header import read_header
 from tests.cli_kit import cli, document, output
 from tests.fake_hub import FakeHub
 from tests.kit import ENDLESS, STOKER, chat, fold, loaded, take
@@ -134,9 +134,9 @@ def test_gpus_are_found_on_the_bus_and_a_missing_driver_is_not_rebuilt(tmp_path,
         (tmp_path / name).mkdir()
         (tmp_path / name / "vendor").write_text(f"{vendor}\n")
         (tmp_path / name / "class").write_text(f"{kind}\n")
-    monkeypatch.setattr(hardware, "PCI_DEVICES", tmp_path)
+    monkeypatch.setattr(doctor, "PCI_DEVICES", tmp_path)
     monkeypatch.setenv("PATH", str(tmp_path))
-    amd, intel = hardware.find_gpus()
+    amd, intel = doctor.find_gpus()
     assert "-DGGML_VULKAN=on" in doctor.unused_gpu(amd, ["cuda"], "1.0").command
     assert "driver" in doctor.unused_gpu(amd, ["vulkan"], "1.0").text
     assert doctor.unused_gpu(intel, [], "1.0").level == "note"

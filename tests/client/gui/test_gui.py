@@ -16,7 +16,7 @@ from shiboken6 import delete
 import stoker
 import stoker.qt
 from examples import qt_chat
-from stoker.gui.batcher import Batcher
+from stoker.gui.tasks import Batcher
 from tests import ROOT, dialects
 from tests.fake_hub import FakeHub
 from tests.kit import ENDLESS, HELLO, Wire, chat, eventually, is_idle, kill, only, say, script

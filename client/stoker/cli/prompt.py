@@ -8,7 +8,7 @@ from concurrent.futures import Future, wait
 from typing import Self
 
 from stoker.cli import terminal
-from stoker.config import textfile
+from stoker.config import normalize
 from stoker_protocol.errors import ConfigError
 
 _REMINDER = "Reading standard input to its end. If you pipe nothing in, add </dev/null."
@@ -79,7 +79,7 @@ class _PipedInput:
             while not wait([self._whole], 1).done:  # On Windows, Ctrl-C cannot end an endless wait.
                 pass
         try:
-            return textfile.decode(self._whole.result()).rstrip()
+            return normalize.decode_text(self._whole.result()).rstrip()
         except UnicodeDecodeError as cause:
             problem = f"Standard input is not UTF-8 text: see byte {cause.start}"
             raise ConfigError(f"{problem}. For an image, use --image.") from None
