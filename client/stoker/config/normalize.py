@@ -126,8 +126,6 @@ def _ascii_host(host: str | None) -> str:
     return name
 
 
-
-
 def decode_text(data: bytes) -> str:
     return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
 

@@ -1,4 +1,7 @@
-"""Compiles grammars for one model and keeps the latest. Runs on preparation threads."""
+"""Compiles grammars for one model and keeps the latest. Runs on preparation threads.
+
+A vocabulary in which the control tokens that a parser reads are ordinary text.
+"""
 
 import re
 import threading
@@ -8,11 +11,29 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, TypeVar
 
 from stoker_engine.backend.vocabulary import Vocabulary
-from stoker_engine.grammar.alphabet import Alphabet
-from stoker_engine.grammar.matcher import Matcher
-from stoker_engine.grammar.sources import Source, json_grammar
+from stoker_engine.grammar.matcher import GrammarMatcher
+from stoker_engine.grammar.sources import GrammarSource, json_grammar
 from stoker_protocol.errors import InvalidRequestError
 from stoker_protocol.formats import Schema
+
+
+class ParserVocabulary:
+    def __init__(self, vocabulary: Vocabulary, controls: frozenset[str]) -> None:
+        self._vocabulary = vocabulary
+        self._markers = {spelling: vocabulary.specials[spelling].id for spelling in controls}
+        self._splitter = re.compile(f"({'|'.join(map(re.escape, controls)) or '(?!)'})")
+        self.spelled = {token: spelling.encode() for spelling, token in self._markers.items()}
+
+    def shown(self, token: int) -> bytes:
+        return self.spelled.get(token) or self._vocabulary.visible_piece(token)
+
+    def encode(self, text: bytes) -> list[int]:
+        tokens = []
+        for part in filter(None, self._splitter.split(text.decode())):
+            marker = self._markers.get(part)
+            tokens += self._vocabulary.encode_exactly(part) if marker is None else [marker]
+        return tokens
+
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -27,29 +48,29 @@ _STACK_BYTES = 250 * 2**20
 _sizing_stacks = threading.Lock()
 
 
-class Grammar:
+class CompiledGrammar:
     """A compiled grammar, from which each choice gets its own matcher."""
 
     def __init__(self, start: "LLMatcher", tokenizer: "LLTokenizer", forces: bool) -> None:
         self._start, self._tokenizer, self._forces = start, tokenizer, forces
 
-    def after(self, text: bytes, choices: int = 1) -> Matcher | None:
+    def after(self, text: bytes, choices: int = 1) -> GrammarMatcher | None:
         """A matcher of its own that has read this text, or None if the grammar forbids it."""
-        matcher = Matcher(self._start.deep_copy(), self._tokenizer, choices, self._forces)
+        matcher = GrammarMatcher(self._start.deep_copy(), self._tokenizer, choices, self._forces)
         return matcher if matcher.read(text) else None
 
 
-class Grammars:
+class GrammarCompiler:
     """One model's grammar compiler and its cache."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._building = threading.Lock()
-        self._tokenizers: dict[Alphabet, LLTokenizer] = {}
+        self._tokenizers: dict[ParserVocabulary, LLTokenizer] = {}
         self._compiled = lru_cache(_CACHED)(self._compile)
-        self._alphabets: dict[frozenset[str], Alphabet] = {}
+        self._alphabets: dict[frozenset[str], ParserVocabulary] = {}
 
-    def alphabet(self, *markers: str) -> Alphabet:
+    def alphabet(self, *markers: str) -> ParserVocabulary:
         """The one that spells the control tokens in these markers."""
         vocabulary, written = self._vocabulary, "\0".join(markers)
         controls = frozenset(
@@ -57,16 +78,18 @@ class Grammars:
             for spelling, token in vocabulary.specials.items()
             if token.control and spelling in written and token.id not in vocabulary.end_ids
         )
-        return self._alphabets.setdefault(controls, Alphabet(vocabulary, controls))
+        return self._alphabets.setdefault(controls, ParserVocabulary(vocabulary, controls))
 
-    def try_compile(self, source: Source, alphabet: Alphabet) -> Grammar | None:
+    def try_compile(
+        self, source: GrammarSource, alphabet: ParserVocabulary
+    ) -> CompiledGrammar | None:
         """Spends no time on finding where a fault is."""
         grammar = self._compiled(source.text, source.forces, alphabet)
-        return grammar if isinstance(grammar, Grammar) else None
+        return grammar if isinstance(grammar, CompiledGrammar) else None
 
-    def compile(self, source: Source, alphabet: Alphabet) -> Grammar:
+    def compile(self, source: GrammarSource, alphabet: ParserVocabulary) -> CompiledGrammar:
         grammar = self._compiled(source.text, source.forces, alphabet)
-        if isinstance(grammar, Grammar):
+        if isinstance(grammar, CompiledGrammar):
             return grammar
         tokenizer = self._tokenizer(alphabet)
 
@@ -76,12 +99,14 @@ class Grammars:
         place, reason = _on_a_deep_stack(lambda: source.locate(grammar, complaint))
         raise InvalidRequestError(f"`{place}` cannot be enforced: {reason}", param=place)
 
-    def _compile(self, text: bytes, forces: bool, alphabet: Alphabet) -> Grammar | str:
+    def _compile(
+        self, text: bytes, forces: bool, alphabet: ParserVocabulary
+    ) -> CompiledGrammar | str:
         tokenizer = self._tokenizer(alphabet)
         matcher = _on_a_deep_stack(lambda: _matcher(tokenizer, text))
-        return _complaint(matcher) or Grammar(matcher, tokenizer, forces)
+        return _complaint(matcher) or CompiledGrammar(matcher, tokenizer, forces)
 
-    def _tokenizer(self, alphabet: Alphabet) -> "LLTokenizer":
+    def _tokenizer(self, alphabet: ParserVocabulary) -> "LLTokenizer":
         with self._building:
             if alphabet not in self._tokenizers:
                 self._tokenizers[alphabet] = _build_tokenizer(self._vocabulary, alphabet)
@@ -91,7 +116,7 @@ class Grammars:
 def compiles(schema: Schema) -> bool:
     """Whether llguidance can enforce all of a schema, whatever the model."""
     try:
-        return _compiles(Source.of([json_grammar(schema)], "", {}).text)
+        return _compiles(GrammarSource.of([json_grammar(schema)], "", {}).text)
     except InvalidRequestError:  # It is too large.
         return False
 
@@ -103,7 +128,7 @@ def _compiles(text: bytes) -> bool:
     return not _on_a_deep_stack(lambda: _complaint(_matcher(LLTokenizer("byte"), text)))
 
 
-def _build_tokenizer(vocabulary: Vocabulary, alphabet: Alphabet) -> "LLTokenizer":
+def _build_tokenizer(vocabulary: Vocabulary, alphabet: ParserVocabulary) -> "LLTokenizer":
     """`llguidance.llamacpp` would spell out a forced marker, where the model expects its token."""
     from llguidance import LLTokenizer, TokenizerWrapper
 

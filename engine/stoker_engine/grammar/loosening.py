@@ -9,18 +9,18 @@ from typing import Any
 
 import msgspec
 
-from stoker_engine.grammar.calls import MOST_TRACKED, entangled
-from stoker_engine.grammar.schemas import (
+from stoker_engine.grammar.schema_rewrites import standing_alone
+from stoker_engine.grammar.sources import MAX_BYTES
+from stoker_engine.grammar.tool_calls import MOST_TRACKED, entangled
+from stoker_engine.parsing.json_schema import (
     CHILDREN,
     DEFINITIONS,
     NAMED_CHILDREN,
     constraints,
     resolved,
-    standing_alone,
     target_of,
 )
-from stoker_engine.grammar.sources import MAX_BYTES
-from stoker_engine.parsing.values import options_of
+from stoker_engine.parsing.tagged_values import options_of
 from stoker_protocol.errors import InvalidRequestError
 from stoker_protocol.formats import Schema
 

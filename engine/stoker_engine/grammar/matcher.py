@@ -21,7 +21,7 @@ _UNSETTLED = 4  # Tokens at the end of a window that the text after it could cha
 _SPECIAL_TOKEN = re.compile(rb"\xff\[(\d+)\]")
 
 
-class Matcher:
+class GrammarMatcher:
     """Wraps llguidance's matcher."""
 
     def __init__(

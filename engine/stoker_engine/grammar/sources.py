@@ -8,16 +8,14 @@ from typing import Any, assert_never
 
 import msgspec
 
-from stoker_engine.grammar.schemas import (
+from stoker_engine.grammar.schema_rewrites import enforceable, has_long_lexeme, standing_alone
+from stoker_engine.parsing.json_schema import (
     CHILDREN,
     NAMED_CHILDREN,
     check_json,
-    enforceable,
-    has_long_lexeme,
     normalised,
-    standing_alone,
 )
-from stoker_engine.parsing.notation import any_of
+from stoker_engine.parsing.syntax import any_of
 from stoker_protocol import formats
 from stoker_protocol.codec import check_shape
 from stoker_protocol.errors import InvalidRequestError
@@ -47,7 +45,7 @@ _NO_FORCING: Schema = {
 
 
 @dataclass(frozen=True)
-class Source:
+class GrammarSource:
     text: bytes
     place: str
     schemas: dict[str, Schema] = field(default_factory=dict)
@@ -58,7 +56,7 @@ class Source:
     @classmethod
     def of(
         cls, grammars: list[Schema], place: str, schemas: dict[str, Schema], *, forces: bool = True
-    ) -> "Source":
+    ) -> "GrammarSource":
         text = msgspec.json.encode({"grammars": grammars})
         check_size(len(text), place, MAX_BYTES * (1 + (len(grammars) > 1)))
         if any(len(_KEY_END.findall(msgspec.json.encode(each))) > MAX_KEYS for each in grammars):
@@ -92,7 +90,7 @@ def check_size(size: int, place: str, limit: int = MAX_BYTES) -> None:
         raise InvalidRequestError(message, param=place, limit=limit)
 
 
-def format_source(wanted: formats.ResponseFormat) -> Source:
+def format_source(wanted: formats.ResponseFormat) -> GrammarSource:
     match wanted:
         case formats.JsonSchemaFormat(json_schema=named):
             return _schema_source(named.schema, "response_format.json_schema.schema")
@@ -143,18 +141,18 @@ def _has_listed_and_free_keys(value: object) -> bool:
     return isinstance(value, list) and any(map(_has_listed_and_free_keys, value))
 
 
-def _schema_source(schema: Schema, place: str) -> Source:
+def _schema_source(schema: Schema, place: str) -> GrammarSource:
     check_json({place: schema}, place)
     schema = enforceable(normalised(schema))
-    return Source.of([json_grammar(schema)], place, {place: schema})
+    return GrammarSource.of([json_grammar(schema)], place, {place: schema})
 
 
-def _lark_source(text: str, place: str, *, forces: bool = True) -> Source:
+def _lark_source(text: str, place: str, *, forces: bool = True) -> GrammarSource:
     check_size(len(text), place)
     if len(_RULE.findall(text)) > MAX_RULES:
         message = f"`{place}` has more than the limit of {MAX_RULES} rules"
         raise InvalidRequestError(message, param=place, limit=MAX_RULES)
-    return Source.of([{"lark_grammar": text}], place, {}, forces=forces)
+    return GrammarSource.of([{"lark_grammar": text}], place, {}, forces=forces)
 
 
 def _decoded(schema: Schema | str | None, place: str) -> Schema | None:

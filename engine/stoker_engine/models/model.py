@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from stoker_engine.backend.context import BatchEntry, LlamaContext
 from stoker_engine.backend.fitting import fit_context, natural_size
 from stoker_engine.backend.weights import Weights
-from stoker_engine.grammar.compiler import Grammars
+from stoker_engine.grammar.compiler import GrammarCompiler
 from stoker_engine.prompt.builder import PromptBuilder
 from stoker_engine.prompt.images import ImageEncoder
 from stoker_engine.runtime.host import FreeCores, usable_cores
@@ -114,13 +114,13 @@ class GenerativeModel(LoadedModel):
             parts.callback(self.context.close)
             self.cost_model = StepCostModel(_warm_up(self.context))
             self._parts = parts.pop_all()
-        self.type = "VLM" if self.image_encoder.open else "LLM"
+        self.type = "VLM" if self.image_encoder.available else "LLM"
         self.memory_bytes += (self.context.cell_bytes + self.context.state_bytes).total()
-        self._warnings += filter(None, [self.image_encoder.fault])
+        self._warnings += filter(None, [self.image_encoder.load_error])
         self.prompt_builder = PromptBuilder(
             weights.vocabulary, weights.chat_template, self.image_encoder
         )
-        self.grammars = Grammars(weights.vocabulary)
+        self.grammar_compiler = GrammarCompiler(weights.vocabulary)
         self.scheduler = Scheduler(self.context)
         content = (files.digest, options.image_max_tokens)
         layout = (self.context.cache_type, options.flash_attention, weights.device)

@@ -3,13 +3,13 @@
 import copy
 import io
 
-from stoker_engine.output.guide import Guide
+from stoker_engine.output.config import OutputConfig
+from stoker_engine.output.detokenizer import DeltaBuilder
+from stoker_engine.output.guided_decoding import GuidedDecoder
 from stoker_engine.output.logprobs import log_softmax, report
-from stoker_engine.output.parts import Parts
-from stoker_engine.output.rules import Rules
 from stoker_engine.output.sampler import Floats, Sampler
-from stoker_engine.parsing.parser import Stage
-from stoker_engine.parsing.scanner import Parsed
+from stoker_engine.parsing.output_parser import ParserState
+from stoker_engine.parsing.scanner import ParsedDelta
 from stoker_protocol.chunks import ChoiceDelta
 from stoker_protocol.completions import FinishReason, Part
 from stoker_protocol.plugins import LogitProcessor
@@ -28,15 +28,15 @@ class Choice:
         seed: int,
         prompt: list[int],
         room: int,
-        rules: Rules,
+        rules: OutputConfig,
         processors: list[LogitProcessor],
     ) -> None:
         self._sampler = Sampler(body, seed, index, prompt, rules.bias)
         self._rules = rules
         self._processors = processors
         self._parser = copy.copy(rules.parser)
-        self._parts = Parts(self._parser, body.stop_strings)
-        self._guide = Guide(rules, self._parser) if rules.need_a_guide else None
+        self._parts = DeltaBuilder(self._parser, body.stop_strings)
+        self._guide = GuidedDecoder(rules, self._parser) if rules.need_a_guide else None
         self._most_forced = min(max(_MOST_FORCED_IN_ALL // rules.choices, 1), _MOST_FORCED)
         self._alternatives = body.alternatives
         self._content = io.StringIO(newline="")
@@ -89,7 +89,7 @@ class Choice:
     def abort(self) -> ChoiceDelta:
         self.finish_reason = "abort"
         piece = ChoiceDelta(self.index, self.generated == 0, finish_reason="abort")
-        self._parts.write(piece, Parsed(), ending=True)
+        self._parts.write(piece, ParsedDelta(), ending=True)
         return piece
 
     def _pick(self, logits: Floats) -> int:
@@ -100,8 +100,8 @@ class Choice:
         forced = self._guide.forced(self.reasoning_tokens)
         return forced[0] if forced else self._guide.pick(logits, self._sampler.sample)
 
-    def _part_of(self, parsed: Parsed) -> Part:
-        if self._parser.stage is Stage.CALLS or (self._guide and self._guide.calling):
+    def _part_of(self, parsed: ParsedDelta) -> Part:
+        if self._parser.stage is ParserState.CALLS or (self._guide and self._guide.calling):
             return "tool_call"
         return "reasoning" if parsed.reasoned else "content"
 

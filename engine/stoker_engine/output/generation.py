@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from stoker_engine.backend.context import Patches
 from stoker_engine.models.model import GenerativeModel
 from stoker_engine.output.choice import Choice
-from stoker_engine.output.echo import PromptEcho, check_size
-from stoker_engine.output.rules import Rules, rules_for
+from stoker_engine.output.config import OutputConfig, build_output_config
+from stoker_engine.output.logprobs import PromptEcho, check_size
 from stoker_engine.output.sampler import Floats
 from stoker_engine.prompt.builder import Prompt
 from stoker_engine.scheduling.ngram_proposer import NgramProposer
@@ -48,7 +48,7 @@ class Generation:
         prompts = list(
             model.prompt_builder.build(body, order.created, context_size, order.cache_scope)
         )
-        rules = rules_for(body, model, prompts[0].ending)
+        rules = build_output_config(body, model, prompts[0].ending)
         self.model = model
         self.tiles = prompts[0].tiles
         self.prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
@@ -80,7 +80,7 @@ class Generation:
                 self._echoes[sequence] = echo
                 sequence.scorer = None if self.choices[sequence].generated else echo
 
-    def _add(self, prompt: Prompt, room: int, rules: Rules) -> Sequence:
+    def _add(self, prompt: Prompt, room: int, rules: OutputConfig) -> Sequence:
         order = self._order
         # Another choice, or the same request again, needs the state just before the last token.
         checkpoints = {*prompt.boundaries, len(prompt.tokens) - 1}

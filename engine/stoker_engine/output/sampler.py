@@ -17,7 +17,7 @@ _GREEDY_BELOW = 1e-5
 _HUGE = 1e30  # Larger factors overflow float32, and this one has the same effect.
 
 
-class Bias:
+class LogitBias:
     """What is added to the logits at each step. All of a generation's choices share it."""
 
     def __init__(self, logit_bias: Mapping[int, float], banned: Iterable[int] = ()) -> None:
@@ -34,7 +34,7 @@ class Bias:
             logits[self._where] += self._values
 
 
-class _Counts:
+class _TokenCounts:
     """How often each token has come, in arrays that a step can use as they are."""
 
     def __init__(self) -> None:
@@ -55,7 +55,7 @@ class _Counts:
 
 class Sampler:
     def __init__(
-        self, sampling: Sampling, seed: int, choice: int, prompt: list[int], bias: Bias
+        self, sampling: Sampling, seed: int, choice: int, prompt: list[int], bias: LogitBias
     ) -> None:
         self._sampling = sampling
         self._temperature = 1.0 if sampling.temperature is None else sampling.temperature
@@ -67,7 +67,7 @@ class Sampler:
         in_prompt = np.fromiter(set(prompt) if self._repetition != 1 else (), np.intp)
         self._in_prompt = in_prompt[in_prompt >= 0]
         penalised = sampling.frequency_penalty or sampling.presence_penalty or self._repetition != 1
-        self._counts = _Counts() if penalised else None
+        self._counts = _TokenCounts() if penalised else None
         self._position = 0
 
     def accept(self, token: int) -> None:

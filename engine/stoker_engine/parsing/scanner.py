@@ -4,18 +4,18 @@ from dataclasses import dataclass, field
 
 import regex
 
-Cues = regex.Pattern[bytes]
-Found = regex.Match[bytes]
+Delimiters = regex.Pattern[bytes]
+DelimiterMatch = regex.Match[bytes]
 
 
-def compile_cues(**patterns: str | None) -> Cues:
+def compile_delimiters(**patterns: str | None) -> Delimiters:
     """No cue may be the beginning of another. A group named `again` is scanned once more."""
     named = [f"(?P<{name}>{each})" for name, each in patterns.items() if each]
     return regex.compile(("|".join(named) or "(?!)").encode())
 
 
 @dataclass(slots=True)
-class Parsed:
+class ParsedDelta:
     content: bytes = b""
     reasoning: bytes = b""
     calls: list[tuple[str | None, bytes]] = field(default_factory=list)
@@ -26,11 +26,11 @@ class Parsed:
     """The calls as the model wrote them."""
 
 
-class Scanner:
+class DelimiterScanner:
     held = b""
     """Bytes that may yet grow into a cue."""
 
-    def scan(self, data: bytes, out: Parsed) -> None:
+    def scan(self, data: bytes, out: ParsedDelta) -> None:
         while data:
             held, data = self.held + data[:1], data[1:]
             cues = self._cues()
@@ -44,18 +44,18 @@ class Scanner:
                 data = (found.groupdict().get("again") or b"") + data
                 self._on_cue(found, out)
 
-    def finish(self, out: Parsed) -> None:
+    def finish(self, out: ParsedDelta) -> None:
         """Nothing follows, so what was held is text."""
         while self.held:
             held, self.held = self.held, b""
             self._on_text(held[:1], out)
             self.scan(held[1:], out)
 
-    def _cues(self) -> Cues | None:
+    def _cues(self) -> Delimiters | None:
         raise NotImplementedError
 
-    def _on_text(self, byte: bytes, out: Parsed) -> None:
+    def _on_text(self, byte: bytes, out: ParsedDelta) -> None:
         raise NotImplementedError
 
-    def _on_cue(self, found: Found, out: Parsed) -> None:
+    def _on_cue(self, found: DelimiterMatch, out: ParsedDelta) -> None:
         raise NotImplementedError

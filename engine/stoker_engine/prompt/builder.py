@@ -8,7 +8,7 @@ from stoker_engine.backend.vocabulary import Vocabulary
 from stoker_engine.prompt.capabilities import TemplateCapabilities
 from stoker_engine.prompt.chat import render_chat
 from stoker_engine.prompt.images import ImageEncoder, Picture, Tile
-from stoker_engine.prompt.markers import IMAGE, Markers
+from stoker_engine.prompt.special_tokens import IMAGE, SpecialTokenEscaper
 from stoker_engine.prompt.template import ChatTemplate
 from stoker_protocol.errors import ContextWindowSizeExceededError, InvalidRequestError
 from stoker_protocol.requests import Body, ChatCompletionRequest, TextPart
@@ -35,8 +35,8 @@ class PromptBuilder:
         self._source = template
 
     @cached_property
-    def _markers(self) -> Markers:
-        return Markers(self._vocabulary, self._source or "")
+    def _markers(self) -> SpecialTokenEscaper:
+        return SpecialTokenEscaper(self._vocabulary, self._source or "")
 
     @cached_property
     def capabilities(self) -> TemplateCapabilities:

@@ -4,13 +4,14 @@ import re
 from collections.abc import Container
 from functools import cached_property
 
-from stoker_engine.parsing.families import (
+from stoker_engine.parsing.syntax import (
     CALL_SYNTAXES,
     REASONING_SYNTAXES,
     CallSyntax,
     ReasoningSyntax,
+    literal,
+    pattern,
 )
-from stoker_engine.parsing.notation import literal, pattern
 from stoker_engine.prompt.template import ChatTemplate, TemplateRefusedError, Turn
 from stoker_protocol.formats import Schema
 

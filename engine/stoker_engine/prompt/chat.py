@@ -6,14 +6,13 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from stoker_engine.grammar.schemas import check_json
+from stoker_engine.parsing.json_schema import check_json
 from stoker_engine.prompt.capabilities import TemplateCapabilities
-from stoker_engine.prompt.generic_tools import with_generic_tools
-from stoker_engine.prompt.markers import IMAGE
 from stoker_engine.prompt.repairs import shaped_for
-from stoker_engine.prompt.reshaping import with_instructions_placed
+from stoker_engine.prompt.reshaping import with_generic_tools, with_instructions_placed
+from stoker_engine.prompt.special_tokens import IMAGE
 from stoker_engine.prompt.template import TemplateRefusedError, Turn
-from stoker_engine.prompt.tools import described, presentations
+from stoker_engine.prompt.tool_schemas import described, presentations
 from stoker_protocol.codec import check_shape
 from stoker_protocol.completions import ToolCall
 from stoker_protocol.errors import InvalidRequestError

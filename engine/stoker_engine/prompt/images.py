@@ -50,7 +50,7 @@ class ImageEncoder:
         self._pictures: dict[bytes, Picture] = {}
         """The least recently used comes first."""
         self._remembering, self._encoding = threading.Lock(), ComputeLock()
-        self.fault: str | None = None
+        self.load_error: str | None = None
         """Why a projector that is there cannot be used. The model still takes text."""
         if path:
             from stoker_engine.backend.projector import Projector
@@ -58,15 +58,15 @@ class ImageEncoder:
             try:
                 self._projector = Projector(path, weights, threads)
             except ModelLoadError as error:
-                self.fault = f"The model cannot see, as {error}"
+                self.load_error = f"The model cannot see, as {error}"
 
     @property
-    def open(self) -> bool:
+    def available(self) -> bool:
         return self._projector is not None
 
     def look_at(self, place: str, url: str, scope: str) -> Picture:
         if self._projector is None:
-            message = self.fault or (
+            message = self.load_error or (
                 "This model cannot see. Use one that has a projector (mmproj) file, or a catalogue"
                 " entry with an `image_to_text_model`."
             )

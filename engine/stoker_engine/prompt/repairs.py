@@ -9,11 +9,11 @@ from collections.abc import Callable
 from typing import Any
 
 from stoker_engine.prompt.capabilities import PROBE_TOOL, TemplateCapabilities, as_parts
-from stoker_engine.prompt.generic_tools import with_generic_tools
 from stoker_engine.prompt.reshaping import (
     INSTRUCTING,
     alternating,
     one_call_each,
+    with_generic_tools,
     with_instructions_from_user,
     with_texts_before_calls,
 )

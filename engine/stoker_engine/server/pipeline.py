@@ -75,7 +75,8 @@ class Pipeline:
             received=call.received,
             replay=resume.choices,
             writer=ChunkWriter(call.uuid, body, spec.name, created),
-            processors=processors or partial(self._plugins.logit_processors, *spec.aliases, spec.source),
+            processors=processors
+            or partial(self._plugins.logit_processors, *spec.aliases, spec.source),
         )
         stream = Stream(order, spec.name, resume.after, self._decode_loop, streamed=streamed)
         session.streams[call.uuid] = stream

@@ -12,7 +12,7 @@ from PIL import Image
 
 import stoker
 from stoker.cli.schema import read_format
-from tests import FAULTS, dialects
+from tests import FAULTS, model_families
 from tests.cli_kit import cli, document
 from tests.kit import STOKER, script
 from tests.tiny_models import END, TILE_TOKENS
@@ -42,7 +42,7 @@ def worker(home, scripted_endpoint, monkeypatch):
 @pytest.fixture
 def thinker(tmp_path):
     """A model, and a prompt at which it thinks "hm" and answers "so"."""
-    model, ids = dialects.write(tmp_path, "Hermes", "")
+    model, ids = model_families.write(tmp_path, "Hermes", "")
     return model, saying(ids["<think>"], "hm", ids["</think>"], "so")
 
 

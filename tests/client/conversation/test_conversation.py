@@ -9,8 +9,8 @@ import anyio
 import pytest
 
 import stoker
-from tests.dialects import TOOLS
 from tests.kit import ENDLESS, eventually, is_idle, only, script, take
+from tests.model_families import TOOLS
 from tests.tiny_models import END
 
 LETTERS = {"logit_bias": only("abcdefgh"), "max_tokens": 10, "seed": 1}

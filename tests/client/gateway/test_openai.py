@@ -9,9 +9,9 @@ import pydantic
 import pytest
 
 from tests import tiny_models
-from tests.dialects import TOOLS
 from tests.http_kit import GatewayProcess, error_of, events, has_code
 from tests.kit import HELLO, chat, fold, say
+from tests.model_families import TOOLS
 from tests.tiny_models import END
 
 FIXED = {"seed": 1, "max_tokens": 30, "logit_bias": {str(END): -100}}

@@ -17,7 +17,7 @@ import stoker
 import stoker.qt
 from examples import qt_chat
 from stoker.gui.tasks import Batcher
-from tests import ROOT, dialects
+from tests import ROOT, model_families
 from tests.fake_hub import FakeHub
 from tests.kit import ENDLESS, HELLO, Wire, chat, eventually, is_idle, kill, only, say, script
 from tests.tiny_models import END
@@ -190,7 +190,7 @@ def test_an_interval_lets_the_first_token_through_and_gathers_the_rest(client):
 
 
 def test_reasoning_comes_apart_from_the_text(ui, bridge, tmp_path):
-    bridge.load(dialects.write(tmp_path, "Hermes", "<think>")[0])
+    bridge.load(model_families.write(tmp_path, "Hermes", "<think>")[0])
     limits = {"max_reasoning_tokens": 5, "max_tokens": 9}
     answer = ui.hear(bridge.chat(HELLO, logit_bias=only("a"), batch_seconds=3600, **limits))
     answer.outcome()

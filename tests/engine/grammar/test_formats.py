@@ -11,7 +11,7 @@ import pydantic
 import pytest
 
 import stoker
-from tests import dialects
+from tests import model_families
 from tests.kit import ENDLESS, HELLO, chat, fold, kill, only, script, take
 
 PERSON = {
@@ -110,7 +110,7 @@ def test_a_stop_string_that_breaks_the_format_is_no_stop(client):
 
 
 def test_a_marker_that_has_no_text_cannot_stand_in_a_string(client, tmp_path):
-    model, ids = dialects.write(tmp_path, "Mistral")
+    model, ids = model_families.write(tmp_path, "Mistral")
     bias = dict.fromkeys([*ids.values(), 257], 100)
     wanted = schema({"type": "string", "minLength": 20, "maxLength": 20})
     [text] = answers(client, wanted, 1, model=model, logit_bias=bias)

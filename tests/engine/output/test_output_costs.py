@@ -7,13 +7,11 @@ from llama_cpp import llama_cpp as native
 
 import stoker
 from stoker_engine.backend.vocabulary import Vocabulary
-from stoker_engine.grammar.alphabet import Alphabet
-from stoker_engine.grammar.compiler import Grammars
+from stoker_engine.grammar.compiler import GrammarCompiler, ParserVocabulary
 from stoker_engine.grammar.sources import format_source
 from stoker_engine.prompt import template
 from stoker_protocol.formats import RegexFormat
-from tests import tiny_models
-from tests.engine.prompt.test_real_templates import SOURCES
+from tests import llama_cpp_source, tiny_models
 from tests.kit import HELLO, say
 
 
@@ -32,14 +30,16 @@ def vocabulary_of(cleanup):
 def test_a_long_forced_run_is_tokenised_a_little_at_a_time(vocabulary_of, models):
     sizes = []
 
-    class Watched(Alphabet):
+    class Watched(ParserVocabulary):
         def encode(self, text):
             sizes.append(len(text))
             return super().encode(text)
 
     vocabulary = vocabulary_of(models["dense"])
     source = format_source(RegexFormat("(éth){10000}"))
-    matcher = Grammars(vocabulary).compile(source, Watched(vocabulary, frozenset())).after(b"")
+    matcher = (
+        GrammarCompiler(vocabulary).compile(source, Watched(vocabulary, frozenset())).after(b"")
+    )
     sizes.clear()
     text = b""
     while not matcher.finished:
@@ -87,12 +87,10 @@ def test_a_format_that_forces_a_gigabyte_is_followed_a_token_at_a_time(client, w
 def test_a_text_with_many_markers_is_tokenised_in_sections_as_it_would_be_whole(
     vocabulary_of, tmp_path, name
 ):
-    if name != "tiny" and not SOURCES:
-        pytest.skip("llama.cpp's source is not here")
     vocabulary = vocabulary_of(
         tiny_models.write(tmp_path / "model.gguf", add_bos=True)
         if name == "tiny"
-        else SOURCES[0] / f"models/ggml-vocab-{name}.gguf"
+        else llama_cpp_source.models_folder() / f"ggml-vocab-{name}.gguf"
     )
     words = [*vocabulary.specials, *[" ", "\n", "the", " a", "<"] * len(vocabulary.specials)]
     text = "".join(random.Random(0).choices(words, k=9000))

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from stoker_engine.output.sampler import Bias, Sampler
+from stoker_engine.output.sampler import LogitBias, Sampler
 from stoker_protocol.errors import InternalError
 from stoker_protocol.options import Sampling
 
@@ -31,7 +31,7 @@ def logits():
 )
 def test_draws_follow_the_distribution(sampling, weights):
     sampler, drawn = (
-        Sampler(Sampling(**sampling), 7, 0, [], Bias(sampling.get("logit_bias", {}))),
+        Sampler(Sampling(**sampling), 7, 0, [], LogitBias(sampling.get("logit_bias", {}))),
         [],
     )
     for _ in range(4000):
@@ -55,7 +55,7 @@ def test_draws_follow_the_distribution(sampling, weights):
     ],
 )
 def test_each_penalty_counts_what_it_should(sampling, prompt, generated, best):
-    sampler = Sampler(Sampling(temperature=0, **sampling), 0, 0, prompt, Bias({}))
+    sampler = Sampler(Sampling(temperature=0, **sampling), 0, 0, prompt, LogitBias({}))
     for token in generated:
         sampler.accept(token)
     assert sampler.sample(logits()) == best
@@ -63,7 +63,7 @@ def test_each_penalty_counts_what_it_should(sampling, prompt, generated, best):
 
 def test_broken_logits_are_an_error():
     with pytest.raises(InternalError, match="not a number"):
-        Sampler(Sampling(), 0, 0, [], Bias({})).sample(np.full(9, np.nan, np.float32))
+        Sampler(Sampling(), 0, 0, [], LogitBias({})).sample(np.full(9, np.nan, np.float32))
 
 
 def test_the_shortcut_for_top_k_draws_what_the_whole_vocabulary_would():
@@ -72,6 +72,6 @@ def test_the_shortcut_for_top_k_draws_what_the_whole_vocabulary_would():
         row = dice.normal(0, 2, 20_001).astype(np.float32)
         masked = np.where(row >= np.sort(row)[-40], row, -np.inf)
         short, whole = (
-            Sampler(Sampling(top_k=k, top_p=0.9), seed, 0, [], Bias({})) for k in (40, 0)
+            Sampler(Sampling(top_k=k, top_p=0.9), seed, 0, [], LogitBias({})) for k in (40, 0)
         )
         assert short.sample(row) == whole.sample(masked)

@@ -3,7 +3,7 @@ from itertools import pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stoker_engine.output.text import TextStream
+from stoker_engine.output.detokenizer import IncrementalDetokenizer
 
 alphabet = st.text("abé😀", max_size=30)
 
@@ -15,14 +15,14 @@ def cut(data, points):
 
 @given(st.binary(max_size=40), st.lists(st.integers(0)))
 def test_any_split_of_any_bytes_decodes_as_the_whole_does(data, points):
-    stream = TextStream([])
+    stream = IncrementalDetokenizer([])
     text = "".join(map(stream.feed, cut(data, points))) + stream.feed(b"", last=True)
     assert text == data.decode(errors="replace")
 
 
 @given(alphabet, st.lists(st.text("abé😀", min_size=1, max_size=4)), st.lists(st.integers(0)))
 def test_the_text_ends_before_a_stop_string_or_is_whole(text, stops, points):
-    stream, shown, fed = TextStream(stops), "", b""
+    stream, shown, fed = IncrementalDetokenizer(stops), "", b""
     for piece in cut(text.encode(), points):
         fed += piece
         shown += stream.feed(piece)
@@ -35,5 +35,5 @@ def test_the_text_ends_before_a_stop_string_or_is_whole(text, stops, points):
 
 
 def test_only_what_could_become_a_stop_string_is_held():
-    stream = TextStream(["END"])
+    stream = IncrementalDetokenizer(["END"])
     assert [stream.feed(each) for each in (b"aE", b"N", b"EN", b"x")] == ["a", "", "EN", "ENx"]

@@ -5,15 +5,15 @@ import json
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
-from stoker_engine.grammar.calls import arguments_schema, calls_source
-from stoker_engine.parsing.families import HERMES, THINK
-from stoker_engine.parsing.parser import Parser, Stage
-from stoker_engine.parsing.scanner import Parsed
-from stoker_engine.parsing.toolbox import Toolbox
+from stoker_engine.grammar.tool_calls import arguments_schema, calls_source
+from stoker_engine.parsing.output_parser import OutputParser, ParserState
+from stoker_engine.parsing.scanner import ParsedDelta
+from stoker_engine.parsing.syntax import HERMES, THINK
+from stoker_engine.parsing.tool_parser import ToolSet
 from stoker_protocol.formats import Function
 from tests.engine.parsing.test_parsers import FAMILIES, read
 from tests.engine.parsing.test_tools import tagged, tool
-from tests.engine.prompt.test_real_templates import capabilities, render  # noqa: F401
+from tests.engine.prompt.test_real_templates import render
 
 STRING, INTEGER, BOOLEAN = ({"type": each} for each in ("string", "integer", "boolean"))
 NULL = {"type": "null"}
@@ -53,7 +53,7 @@ VALUES = [
 def grammar_of(syntax, schema, python_types=frozenset(), escapes_unicode=False):
     """Return the toolbox of one function `f`, and a test of whether a text is a call to it."""
     schemas = {"f": arguments_schema(Function("f", parameters=schema), "f")}
-    toolbox = Toolbox(syntax, schemas, several=False, python_types=python_types)
+    toolbox = ToolSet(syntax, schemas, several=False, python_types=python_types)
     source = calls_source(toolbox, {"f": "f"}, escapes_unicode=escapes_unicode)
     start = LLMatcher(LLTokenizer("byte"), source.text.decode(), log_level=0)
     assert not start.get_error()
@@ -84,7 +84,7 @@ def test_a_value_is_allowed_and_read_as_its_template_writes_it(capabilities):
     toolbox, allows = grammar_of(capabilities.calls, schema, *style)
     for arguments in ({f"k{at}": v} for at, (_, values) in enumerate(VALUES) for v in values):
         text = written_by(capabilities, arguments).encode()
-        parser = Parser(Stage.ANSWERING, None, toolbox)
+        parser = OutputParser(ParserState.ANSWERING, None, toolbox)
         [[_, found]] = read(parser, [text])[2]
         assert repr(json.loads(found)) == repr(arguments), text
         # Command R's templates indent a call by more than a model may.
@@ -94,11 +94,14 @@ def test_a_value_is_allowed_and_read_as_its_template_writes_it(capabilities):
 def test_a_call_that_ends_open_reasoning_is_read_in_every_family(capabilities):
     syntax = capabilities.calls or HERMES
     toolbox, allows = grammar_of(syntax, {"properties": {"on": BOOLEAN}}, capabilities.python_types)
-    source = Parser(Stage.ANSWERING, None, toolbox).feed(
+    source = OutputParser(ParserState.ANSWERING, None, toolbox).feed(
         written_by(capabilities, {"on": False}).encode()
     )
     call = next(source.source[:end] for end in range(999) if allows(source.source[:end]))
-    parser, end = Parser(Stage.REASONING, capabilities.reasoning or THINK, toolbox), Parsed()
+    parser, end = (
+        OutputParser(ParserState.REASONING, capabilities.reasoning or THINK, toolbox),
+        ParsedDelta(),
+    )
     out = parser.feed(b"Dark.\n\n" + call.lstrip())
     parser.finish(end, whole=True)
     [(name, arguments)] = out.calls + end.calls

@@ -5,24 +5,26 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stoker_engine.parsing.families import CALL_SYNTAXES, REASONING_SYNTAXES, THINK
-from stoker_engine.parsing.parser import Parser, Stage
-from stoker_engine.parsing.scanner import Parsed
-from stoker_engine.parsing.toolbox import Toolbox
-from tests.dialects import SCHEMAS
+from stoker_engine.parsing.output_parser import OutputParser, ParserState
+from stoker_engine.parsing.scanner import ParsedDelta
+from stoker_engine.parsing.syntax import CALL_SYNTAXES, REASONING_SYNTAXES, THINK
+from stoker_engine.parsing.tool_parser import ToolSet
 from tests.engine.output.test_text import cut
+from tests.model_families import SCHEMAS
 
 FAMILIES = {each.family: each for each in CALL_SYNTAXES}
 HARMONY = REASONING_SYNTAXES[0]
 
 
-def parser_for(family, reasoning=THINK, stage=Stage.OPENING):
-    return Parser(stage, reasoning, Toolbox(FAMILIES[family], SCHEMAS, several=True), gap=True)
+def parser_for(family, reasoning=THINK, stage=ParserState.OPENING):
+    return OutputParser(
+        stage, reasoning, ToolSet(FAMILIES[family], SCHEMAS, several=True), gap=True
+    )
 
 
 def read(parser, pieces):
     parser = copy.copy(parser)
-    outputs = [*map(parser.feed, pieces), Parsed()]
+    outputs = [*map(parser.feed, pieces), ParsedDelta()]
     parser.finish(outputs[-1], whole=True)
     calls = []
     for name, arguments in (call for each in outputs for call in each.calls):
@@ -50,7 +52,7 @@ def answers(draw):
     whole = st.sampled_from([call, call, *reasoning.markers, "\n", " ", "null", "é"])
     bits = st.builds(lambda text, a, b: text[a:b], whole, st.integers(0, 9), st.integers(0, 60))
     text = "".join(draw(st.lists(whole | bits, max_size=8)))
-    stage = draw(st.sampled_from([Stage.OPENING, Stage.REASONING]))
+    stage = draw(st.sampled_from([ParserState.OPENING, ParserState.REASONING]))
     return parser_for(syntax.family, reasoning, stage), text.encode()
 
 

@@ -2,7 +2,7 @@ import pytest
 
 import stoker
 from stoker_protocol.chunks import ChunkAccumulator
-from tests import dialects
+from tests import model_families
 from tests.kit import HELLO, chat, kill, only, script, take
 from tests.tiny_models import END
 
@@ -13,7 +13,7 @@ YES = {"type": "choice", "choices": ["yes"]}
 def thinker(spawn, faults, tmp_path):
     def start(family="Hermes", ending=""):
         faults()
-        model, ids = dialects.write(tmp_path, family, ending)
+        model, ids = model_families.write(tmp_path, family, ending)
         return spawn(model), ids
 
     return start
@@ -48,7 +48,7 @@ def test_the_template_can_open_the_block_or_close_it(thinker):
 
 
 def test_the_effort_reaches_the_template_and_its_own_variables_are_safe(client, tmp_path):
-    client.reload(dialects.write(tmp_path, "Hermes", "{{ reasoning_effort }}")[0])
+    client.reload(model_families.write(tmp_path, "Hermes", "{{ reasoning_effort }}")[0])
 
     def length(**keywords):
         return client.chat.completions.create(
@@ -77,7 +77,7 @@ def test_a_format_follows_the_final_channel(thinker):
 @pytest.mark.parametrize("family", ["Hermes", "Llama 3"])
 @pytest.mark.parametrize("logprobs", [False, True])
 def test_the_budget_closes_the_block(client, tmp_path, family, logprobs):
-    client.reload(dialects.write(tmp_path, family, "<think>")[0])
+    client.reload(model_families.write(tmp_path, family, "<think>")[0])
     keywords = {"logit_bias": only("a"), "max_reasoning_tokens": 5, "max_tokens": 20}
     thought, text, counted = parts(client, logprobs=logprobs, **keywords)
     assert (thought, text) == ("aaaaa", "a" * (20 - counted))

@@ -6,9 +6,9 @@ import pytest
 
 import stoker
 from stoker_protocol.chunks import ChunkAccumulator
-from tests import dialects
-from tests.dialects import SCHEMAS, TOOLS
+from tests import model_families
 from tests.kit import HELLO, chat, kill, script, take
+from tests.model_families import SCHEMAS, TOOLS
 from tests.tiny_models import END
 
 NOW = '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'
@@ -35,9 +35,9 @@ def calls_of(choice):
     return calls
 
 
-@pytest.mark.parametrize("family", [*dialects.CALLS, None])
+@pytest.mark.parametrize("family", [*model_families.CALLS, None])
 def test_a_required_call_fits_its_schema_and_can_be_answered(client, tmp_path, family):
-    client.reload(dialects.write(tmp_path, family)[0])
+    client.reload(model_families.write(tmp_path, family)[0])
     answer = ask(client, tool_choice="required", n=16, **EVEN)
     assert {name for each in answer.choices for name, _ in calls_of(each)} == {"weather", "now"}
     assert {each.message.content for each in answer.choices} == {None}
@@ -83,7 +83,7 @@ def test_a_stream_has_stable_ids_and_fragments_that_join(spawn, faults):
 
 def test_a_call_is_held_to_its_schema_once_it_has_begun(spawn, faults, tmp_path):
     faults()
-    model, ids = dialects.write(tmp_path, "Hermes", words=[" {}", ' {"city'])
+    model, ids = model_families.write(tmp_path, "Hermes", words=[" {}", ' {"city'])
     client, one = spawn(model), {"parallel_tool_calls": False}
     for begun in ([HEAD, ' {"wrong": 1}}'], [HEAD, ids[' {"city']], [ids["<tool_call>"], "Oh"]):
         assert calls_of(ask(client, script(*begun), **one).choices[0])
@@ -106,7 +106,7 @@ def test_text_stays_text(spawn, faults):
 @pytest.mark.parametrize("family", ["Hermes", "Llama 3", "gpt-oss"])
 def test_with_a_format_too_the_answer_is_either(client, tmp_path, family):
     wanted = {"type": "regex", "regex": r'\{"[a-z]{3}": 1\}'}
-    client.reload(dialects.write(tmp_path, family)[0])
+    client.reload(model_families.write(tmp_path, family)[0])
     answer = ask(client, response_format=wanted, n=24, **EVEN)
     assert {each.finish_reason for each in answer.choices} == {"stop", "tool_calls"}
     for each in answer.choices:
@@ -114,7 +114,7 @@ def test_with_a_format_too_the_answer_is_either(client, tmp_path, family):
 
 
 def test_a_killed_worker_changes_no_call(spawn, tmp_path):
-    client = spawn(dialects.write(tmp_path, "Qwen XML")[0])
+    client = spawn(model_families.write(tmp_path, "Qwen XML")[0])
     keywords = {"tools": TOOLS, "tool_choice": "required", "seed": 3, "ignore_eos": True}
     expected = ask(client, **keywords).choices[0].message.tool_calls
     stream = chat(client, max_tokens=900, **keywords)
@@ -163,7 +163,7 @@ def called(arguments):
     ],
 )
 def test_bad_tools_are_refused(client, tmp_path, keywords, cause):
-    client.reload(dialects.write(tmp_path, "Qwen XML")[0])
+    client.reload(model_families.write(tmp_path, "Qwen XML")[0])
     with pytest.raises(stoker.InvalidRequestError, match=cause):
         ask(client, **keywords)
 
@@ -221,7 +221,7 @@ def test_arguments_come_in_any_order_and_generated_schemas_work(spawn, faults, t
     }
     values = {"e": "hello", "c": 1.5, "b": 7, "a": "7"}
     as_json = f"<tool_call>{json.dumps({'name': 'f', 'arguments': values})}</tool_call>"
-    client = spawn(dialects.write(tmp_path, family)[0])
+    client = spawn(model_families.write(tmp_path, family)[0])
     messages = script(as_json if family == "Hermes" else tagged(**values), END)
     answer = ask(client, messages, **tool({"properties": properties, "required": ["a"], "x-y": 1}))
     assert json.loads(answer.choices[0].message.tool_calls[0].function.arguments) == values
@@ -229,7 +229,7 @@ def test_arguments_come_in_any_order_and_generated_schemas_work(spawn, faults, t
 
 def test_a_blank_or_a_mention_of_the_marker_is_no_call(spawn, faults, tmp_path):
     faults()
-    model, ids = dialects.write(tmp_path, "Hermes", words=[" yes"])
+    model, ids = model_families.write(tmp_path, "Hermes", words=[" yes"])
     client, yes = spawn(model), {"type": "choice", "choices": ["no", "yes"]}
     for opening in (["\nyes"], [" yes"], [ids[" yes"]]):
         assert (
@@ -265,7 +265,7 @@ def test_a_schema_that_no_grammar_holds_is_loosened_unless_it_is_strict(
     spawn, faults, tmp_path, family
 ):
     faults()
-    client = spawn(dialects.write(tmp_path, family)[0])
+    client = spawn(model_families.write(tmp_path, family)[0])
 
     def arguments(schema, values, **fields):
         as_json = f"<tool_call>{json.dumps({'name': 'f', 'arguments': values})}</tool_call>"
@@ -303,7 +303,7 @@ def test_a_schema_that_no_grammar_holds_is_loosened_unless_it_is_strict(
 @pytest.mark.parametrize("family", ["Hermes", "Qwen XML", "Mistral", "gpt-oss"])
 def test_tool_choice_none_bans_the_markers_of_a_call(spawn, faults, tmp_path, family):
     faults()
-    model, ids = dialects.write(tmp_path, family)
+    model, ids = model_families.write(tmp_path, family)
     client = spawn(model)
     marker = {"Mistral": "[TOOL_CALLS]", "gpt-oss": "to=functions"}.get(family, "<tool_call>")
     none = {"tool_choice": "none", "max_tokens": 30}
@@ -319,7 +319,7 @@ def test_tool_choice_none_bans_the_markers_of_a_call(spawn, faults, tmp_path, fa
 
 def test_a_call_that_ends_the_answer_counts_though_the_reasoning_is_open(spawn, faults, tmp_path):
     faults()
-    model, ids = dialects.write(tmp_path, "Hermes", "<think>")
+    model, ids = model_families.write(tmp_path, "Hermes", "<think>")
     client, marker = spawn(model), ids["<tool_call>"]
     call = [marker, NOW.removeprefix("<tool_call>")]
     for keywords in ({}, {"tool_choice": "required"}):

@@ -1,45 +1,25 @@
-"""Renders the chat templates in llama.cpp's source, which LLAMA_CPP_SOURCE or uv's cache has."""
+"""Renders every chat template that llama.cpp's source holds."""
 
 import json
-import os
 import re
-from pathlib import Path
 
-import platformdirs
-import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from stoker_engine.parsing.families import CALL_SYNTAXES, HERMES
-from stoker_engine.parsing.parser import Parser, Stage
-from stoker_engine.parsing.toolbox import Toolbox
+from stoker_engine.parsing.output_parser import OutputParser, ParserState
+from stoker_engine.parsing.syntax import CALL_SYNTAXES, HERMES
+from stoker_engine.parsing.tool_parser import ToolSet
 from stoker_engine.prompt.capabilities import TemplateCapabilities
 from stoker_engine.prompt.chat import render_chat
 from stoker_engine.prompt.template import ChatTemplate
 from stoker_protocol.codec import validate
 from stoker_protocol.requests import ChatCompletionRequest
-from tests import tiny_models
-from tests.dialects import SCHEMAS, TOOLS
+from tests import llama_cpp_source, tiny_models
 from tests.engine.parsing.test_parsers import read
 from tests.engine.parsing.test_tools import EVEN, ask, calls_of, tool
+from tests.model_families import SCHEMAS, TOOLS
 
-CACHE = Path(os.environ.get("UV_CACHE_DIR") or platformdirs.user_cache_path("uv"))
-SOURCES = [
-    *map(Path, filter(None, [os.environ.get("LLAMA_CPP_SOURCE")])),
-    *sorted(CACHE.glob("sdists-*/**/llama-cpp-python/*/*/src/vendor/llama.cpp")),
-]
-FILES = sorted(SOURCES[0].glob("models/templates/*.jinja")) if SOURCES else []
-NO_CHAT = ("-tts", "-ASR", "translategemma")
 ARGUMENTS = {"city": 'A "b"', "days": 2}
-
-
-@pytest.fixture(
-    scope="module",
-    params=[each for each in FILES if not any(word in each.name for word in NO_CHAT)],
-    ids=lambda path: path.stem,
-)
-def capabilities(request):
-    return TemplateCapabilities(ChatTemplate(request.param.read_text("utf-8"), "<s>", "</s>"), ())
 
 
 def render(capabilities, *turns, **fields):
@@ -144,14 +124,15 @@ def test_a_tool_round_trip_is_written_as_it_is_read(capabilities):
     syntax = capabilities.calls or HERMES
     answer = rendered.rpartition("QUESTION")[2].partition("RESULT")[0]
     answer = answer[answer.index("{") :] if syntax.leading else answer
-    parser = Parser(Stage.ANSWERING, None, Toolbox(syntax, SCHEMAS, several=True))
+    parser = OutputParser(ParserState.ANSWERING, None, ToolSet(syntax, SCHEMAS, several=True))
     found = [(name, json.loads(text)) for name, text in read(parser, [answer.encode()])[2]]
     assert found in ([("weather", ARGUMENTS)], [("weather", ARGUMENTS)] * 2)
 
 
-@pytest.mark.skipif(not FILES, reason="llama.cpp's source is not here")
 def test_each_family_is_found_and_its_grammar_makes_calls_that_fit(client, tmp_path):
-    sources = sorted((path.read_text("utf-8") for path in FILES), key=len, reverse=True)
+    sources = sorted(
+        map(llama_cpp_source.template, llama_cpp_source.template_names()), key=len, reverse=True
+    )
     found = {TemplateCapabilities(ChatTemplate(each, "", ""), ()).calls: each for each in sources}
     for syntax in CALL_SYNTAXES:
         client.reload(tiny_models.write(tmp_path / "model.gguf", template=found[syntax]))

@@ -9,8 +9,8 @@ import pytest
 
 import stoker
 from stoker_engine.server.dialogue import ProgressText
-from tests.dialects import TOOLS
 from tests.kit import HELLO, chat, fold, kill, only, say
+from tests.model_families import TOOLS
 from tests.tiny_models import END
 
 LETTERS = {"logit_bias": only("abc"), "seed": 1, "max_tokens": 5}

@@ -4,7 +4,13 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from stoker_engine.grammar.schemas import DEFINITIONS, check_json, constraints, normalised, resolved
+from stoker_engine.parsing.json_schema import (
+    DEFINITIONS,
+    check_json,
+    constraints,
+    normalised,
+    resolved,
+)
 from stoker_engine.prompt.capabilities import TemplateCapabilities
 from stoker_engine.prompt.template import Turn
 from stoker_protocol.formats import Schema, Tool

@@ -17,7 +17,7 @@ IMAGE = f"{_OPEN}image{_CLOSE}"
 """Stands where an image goes. No typed text can spell it."""
 
 
-class Markers:
+class SpecialTokenEscaper:
     def __init__(self, vocabulary: Vocabulary, template: str) -> None:
         self._vocabulary = vocabulary
         specials = vocabulary.specials

@@ -1,6 +1,11 @@
 """Each family's syntax. A model's is whichever matches what its own template writes.
 
 Calls are in the notation of `notation.py`.
+
+Turns a family's syntax into regular expressions that both Python and llguidance read.
+
+Text stands for itself, except that a space is a little optional whitespace, `(a;b)` is either,
+`$id` is an id that the model makes up, and the caller gives `$name` and `$key`.
 """
 
 import re
@@ -10,7 +15,7 @@ _FIRST_MARKER = re.compile(r"<[^>$]+>?|\[\w+\]")
 
 
 @dataclass(frozen=True)
-class Tags:
+class ArgumentTags:
     """Arguments that each stand between tags: strings bare, and other values as JSON."""
 
     key: str
@@ -27,7 +32,7 @@ class CallSyntax:
     between: str | None = ""
     """None allows one call in a turn."""
     closing: str = ""
-    tags: Tags | None = None
+    tags: ArgumentTags | None = None
     """Without them, the arguments are a JSON object."""
     leading: bool = False
     """No marker sets a call apart from other text, so one can only begin the answer."""
@@ -70,25 +75,25 @@ CALL_SYNTAXES = (
     CallSyntax(
         "Qwen XML",
         f"<tool_call> {_FUNCTION} </tool_call>",
-        tags=Tags("<parameter=$key>\n", "</parameter>", pad="\n"),
+        tags=ArgumentTags("<parameter=$key>\n", "</parameter>", pad="\n"),
         other_triggers=("<function=",),
     ),
     CallSyntax(
         "Seed",
         f"<seed:tool_call> {_FUNCTION} </seed:tool_call>",
-        tags=Tags("<parameter=$key>", "</parameter>"),
+        tags=ArgumentTags("<parameter=$key>", "</parameter>"),
     ),
     CallSyntax(
         "GLM",
         "<tool_call>$name$arguments </tool_call>",
-        tags=Tags("<arg_key>$key</arg_key> <arg_value>", "</arg_value>"),
+        tags=ArgumentTags("<arg_key>$key</arg_key> <arg_value>", "</arg_value>"),
     ),
     CallSyntax(
         "MiniMax M2",
         '<invoke name="$name">$arguments </invoke>',
         opening="<minimax:tool_call>",
         closing="</minimax:tool_call>",
-        tags=Tags('<parameter name="$key">', "</parameter>"),
+        tags=ArgumentTags('<parameter name="$key">', "</parameter>"),
     ),
     CallSyntax(
         "Llama 3",
@@ -159,3 +164,21 @@ REASONING_SYNTAXES = (
     ReasoningSyntax("[THINK]", "[/THINK]"),
     THINK,
 )
+
+
+_MEANINGS = {" ": r"[ \t\r\n]{0,8}", "(": "(?:", ";": "|", ")": ")", "$id": "[A-Za-z0-9_]{1,32}"}
+_SYMBOL = re.compile(r"\$(?:id|name|key)|.", re.DOTALL)
+_ESCAPES = {"\n": r"\n", "\r": r"\r"} | {each: "\\" + each for each in r"\.+*?()|[]{}^$/"}
+
+
+def pattern(notation: str, **given: str) -> str:
+    meanings = _MEANINGS | {f"${name}": value for name, value in given.items()}
+    return "".join(meanings.get(each) or literal(each) for each in _SYMBOL.findall(notation))
+
+
+def literal(text: str) -> str:
+    return "".join(_ESCAPES.get(each, each) for each in text)
+
+
+def any_of(texts: list[str]) -> str:
+    return f"(?:{'|'.join(map(literal, texts))})"

@@ -5,16 +5,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from stoker_engine.backend.vocabulary import Vocabulary
-from stoker_engine.grammar.alphabet import Alphabet
-from stoker_engine.grammar.calls import arguments_schema, calls_source
-from stoker_engine.grammar.compiler import Grammar, compiles
+from stoker_engine.grammar.compiler import CompiledGrammar, ParserVocabulary, compiles
 from stoker_engine.grammar.loosening import loosened, types_only
-from stoker_engine.grammar.sources import Source, format_source
+from stoker_engine.grammar.sources import GrammarSource, format_source
+from stoker_engine.grammar.tool_calls import arguments_schema, calls_source
 from stoker_engine.models.model import GenerativeModel
-from stoker_engine.output.sampler import Bias
-from stoker_engine.parsing.families import HERMES, THINK, ReasoningSyntax
-from stoker_engine.parsing.parser import Parser, Stage
-from stoker_engine.parsing.toolbox import Toolbox
+from stoker_engine.output.sampler import LogitBias
+from stoker_engine.parsing.output_parser import OutputParser, ParserState
+from stoker_engine.parsing.syntax import HERMES, THINK, ReasoningSyntax
+from stoker_engine.parsing.tool_parser import ToolSet
 from stoker_engine.prompt.capabilities import TemplateCapabilities
 from stoker_protocol.errors import InvalidRequestError
 from stoker_protocol.formats import Schema
@@ -22,15 +21,15 @@ from stoker_protocol.requests import Body, ChatCompletionRequest
 
 
 @dataclass
-class Rules:
+class OutputConfig:
     vocabulary: Vocabulary
-    alphabet: Alphabet
-    parser: Parser
+    alphabet: ParserVocabulary
+    parser: OutputParser
     """Each choice starts from a copy."""
-    bias: Bias
+    bias: LogitBias
     choices: int
-    format: Grammar | None = None
-    calls: Grammar | None = None
+    format: CompiledGrammar | None = None
+    calls: CompiledGrammar | None = None
     must_call: bool = False
     max_reasoning_tokens: int | None = None
     banned_texts: tuple[bytes, ...] = ()
@@ -46,17 +45,21 @@ class Rules:
         return bool(self.format or self.calls or self.banned_texts or limited)
 
 
-def rules_for(body: Body, model: GenerativeModel, prompt_ending: str) -> Rules:
+def build_output_config(body: Body, model: GenerativeModel, prompt_ending: str) -> OutputConfig:
     vocabulary = model.vocabulary
     banned = [*vocabulary.suppressed, *(vocabulary.end_ids if body.ignore_eos else ())]
-    bias = Bias(body.logit_bias or {}, banned)
+    bias = LogitBias(body.logit_bias or {}, banned)
     if isinstance(body, ChatCompletionRequest):
         rules = _chat_rules(body, model, prompt_ending, bias)
     else:
-        alphabet = model.grammars.alphabet()
-        rules = Rules(vocabulary, alphabet, Parser(Stage.TEXT), bias, body.choice_count)
+        alphabet = model.grammar_compiler.alphabet()
+        rules = OutputConfig(
+            vocabulary, alphabet, OutputParser(ParserState.TEXT), bias, body.choice_count
+        )
     if body.response_format:
-        rules.format = model.grammars.compile(format_source(body.response_format), rules.alphabet)
+        rules.format = model.grammar_compiler.compile(
+            format_source(body.response_format), rules.alphabet
+        )
     if rules.strict and isinstance(body, ChatCompletionRequest):
         # Many models open with a space or a newline. Unless the format does too, that is dropped.
         starts = rules.format.after if rules.format else lambda _: None
@@ -65,21 +68,21 @@ def rules_for(body: Body, model: GenerativeModel, prompt_ending: str) -> Rules:
 
 
 def _chat_rules(
-    body: ChatCompletionRequest, model: GenerativeModel, prompt_ending: str, bias: Bias
-) -> Rules:
+    body: ChatCompletionRequest, model: GenerativeModel, prompt_ending: str, bias: LogitBias
+) -> OutputConfig:
     capabilities, formatted = model.prompt_builder.capabilities, body.response_format is not None
     # Any model may think aloud, but only one that is known to may do so ahead of a grammar.
     reasoning = capabilities.reasoning or (None if formatted or body.must_call else THINK)
     markers = capabilities.reasoning.markers if capabilities.reasoning else []
     markers += (capabilities.calls or HERMES).markers if body.callable_functions else []
-    alphabet = model.grammars.alphabet(*markers)
+    alphabet = model.grammar_compiler.alphabet(*markers)
     toolbox, calls = _calls(body, model, alphabet) if body.callable_functions else (None, None)
     stage = _first_stage(reasoning, prompt_ending)
-    gap = capabilities.reasoning is not None and stage is not Stage.ANSWERING
-    return Rules(
+    gap = capabilities.reasoning is not None and stage is not ParserState.ANSWERING
+    return OutputConfig(
         model.vocabulary,
         alphabet,
-        Parser(stage, reasoning, toolbox, gap=gap, verbatim=formatted),
+        OutputParser(stage, reasoning, toolbox, gap=gap, verbatim=formatted),
         bias,
         body.choice_count,
         calls=calls,
@@ -90,24 +93,24 @@ def _chat_rules(
 
 
 def _calls(
-    body: ChatCompletionRequest, model: GenerativeModel, alphabet: Alphabet
-) -> tuple[Toolbox, Grammar]:
+    body: ChatCompletionRequest, model: GenerativeModel, alphabet: ParserVocabulary
+) -> tuple[ToolSet, CompiledGrammar]:
     capabilities, tools = model.prompt_builder.capabilities, enumerate(body.tools)
     syntax = capabilities.calls or HERMES
     places = {tool.function.name: f"tools[{at}].function.parameters" for at, tool in tools}
     several = body.parallel_tool_calls and isinstance(body.tool_choice, str)
 
-    def written(schemas: dict[str, Schema]) -> tuple[Toolbox, Source]:
-        toolbox = Toolbox(syntax, schemas, several=several, python_types=capabilities.python_types)
+    def written(schemas: dict[str, Schema]) -> tuple[ToolSet, GrammarSource]:
+        toolbox = ToolSet(syntax, schemas, several=several, python_types=capabilities.python_types)
         return toolbox, calls_source(toolbox, places, escapes_unicode=capabilities.escapes_unicode)
 
     for schemas in _ever_looser(body, places, tagged=syntax.tags is not None):
         with suppress(InvalidRequestError):
             toolbox, source = written(schemas)
-            if grammar := model.grammars.try_compile(source, alphabet):
+            if grammar := model.grammar_compiler.try_compile(source, alphabet):
                 return toolbox, grammar
     toolbox, source = written(schemas)  # One of these raises an error that names the fault.
-    return toolbox, model.grammars.compile(source, alphabet)
+    return toolbox, model.grammar_compiler.compile(source, alphabet)
 
 
 def _ever_looser(
@@ -134,9 +137,9 @@ def _banned_texts(
     return tuple(each.encode() for each in triggers if knows_calls or each in vocabulary.specials)
 
 
-def _first_stage(reasoning: ReasoningSyntax | None, prompt_ending: str) -> Stage:
+def _first_stage(reasoning: ReasoningSyntax | None, prompt_ending: str) -> ParserState:
     if reasoning and prompt_ending.rstrip().endswith(reasoning.open):
-        return Stage.REASONING
+        return ParserState.REASONING
     # Where parts are channels, every prompt ends as a closed block does.
     closed = reasoning and not reasoning.asides and prompt_ending.rstrip().endswith(reasoning.close)
-    return Stage.OPENING if reasoning and not closed else Stage.ANSWERING
+    return ParserState.OPENING if reasoning and not closed else ParserState.ANSWERING

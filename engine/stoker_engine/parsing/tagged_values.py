@@ -14,8 +14,8 @@ from typing import Any
 
 import msgspec
 
-from stoker_engine.grammar.schemas import constraints, resolved
-from stoker_engine.grammar.strings import string_patterns
+from stoker_engine.parsing.json_schema import constraints, resolved
+from stoker_engine.parsing.string_patterns import string_patterns
 from stoker_protocol.formats import Schema
 
 _BOUNDS: dict[str, Callable[[float, float], bool]] = {

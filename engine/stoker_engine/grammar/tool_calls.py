@@ -5,13 +5,13 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from stoker_engine.grammar.schemas import constraints, enforceable, normalised, standing_alone
-from stoker_engine.grammar.sources import MAX_BYTES, Source, arguments_grammar, check_size
-from stoker_engine.grammar.strings import string_patterns
-from stoker_engine.parsing.families import Tags
-from stoker_engine.parsing.notation import any_of, literal, pattern
-from stoker_engine.parsing.toolbox import KEY, Toolbox
-from stoker_engine.parsing.values import TaggedValue
+from stoker_engine.grammar.schema_rewrites import enforceable, standing_alone
+from stoker_engine.grammar.sources import MAX_BYTES, GrammarSource, arguments_grammar, check_size
+from stoker_engine.parsing.json_schema import constraints, normalised
+from stoker_engine.parsing.string_patterns import string_patterns
+from stoker_engine.parsing.syntax import ArgumentTags, any_of, literal, pattern
+from stoker_engine.parsing.tagged_values import TaggedValue
+from stoker_engine.parsing.tool_parser import KEY, ToolSet
 from stoker_protocol.errors import InvalidRequestError
 from stoker_protocol.formats import Function, Schema
 
@@ -48,9 +48,11 @@ def entangled(schema: Schema) -> str | None:
     return faults[0] if faults else None
 
 
-def calls_source(toolbox: Toolbox, places: dict[str, str], *, escapes_unicode: bool) -> Source:
+def calls_source(
+    toolbox: ToolSet, places: dict[str, str], *, escapes_unicode: bool
+) -> GrammarSource:
     """`places` says where each function's schema is in the request."""
-    syntax, writer = toolbox.syntax, _Writer(toolbox, escapes_unicode)
+    syntax, writer = toolbox.syntax, _LarkWriter(toolbox, escapes_unicode)
     firsts, laters = [], []
     for at, (name, schema) in enumerate(toolbox.schemas.items()):
         arguments = writer.arguments(name, schema, places[name])
@@ -65,11 +67,11 @@ def calls_source(toolbox: Toolbox, places: dict[str, str], *, escapes_unicode: b
         start += r" /[ \t\r\n]{1,8}/?"
     lark = {"lark_grammar": "\n".join([f"start: {start}", *writer.rules])}
     schemas = {places[name]: schema for name, schema in toolbox.schemas.items()}
-    return Source.of([lark, *writer.schemas.values()], "tools", schemas)
+    return GrammarSource.of([lark, *writer.schemas.values()], "tools", schemas)
 
 
-class _Writer:
-    def __init__(self, toolbox: Toolbox, escapes_unicode: bool) -> None:
+class _LarkWriter:
+    def __init__(self, toolbox: ToolSet, escapes_unicode: bool) -> None:
         self._toolbox, self._escapes_unicode = toolbox, escapes_unicode
         self.rules: list[str] = []
         self.schemas: dict[str, Schema] = {}
@@ -112,7 +114,7 @@ class _Writer:
         }
         return f'"{{" {self._in_any_order(written, schema, "/, ?/")} "}}"'
 
-    def _tagged_arguments(self, name: str, schema: Schema, tags: Tags) -> str:
+    def _tagged_arguments(self, name: str, schema: Schema, tags: ArgumentTags) -> str:
         def value(key: str | None, given: Any) -> str:
             return self._tagged(self._toolbox.value(name, key), given, tags)
 
@@ -167,7 +169,7 @@ class _Writer:
             self._json_names[key] = f"@{self.schemas[text]['name']}"
         return self._json_names[key]
 
-    def _tagged(self, value: TaggedValue, schema: Any, tags: Tags) -> str:
+    def _tagged(self, value: TaggedValue, schema: Any, tags: ArgumentTags) -> str:
         pad, end = literal(tags.pad), literal(tags.end)
         texts = [_text_of(each) for each in value.strings]
         if texts and value.brackets:

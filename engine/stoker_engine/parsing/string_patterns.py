@@ -2,7 +2,7 @@
 
 import re
 
-from stoker_engine.parsing.notation import any_of
+from stoker_engine.parsing.syntax import any_of
 from stoker_protocol.formats import Schema
 
 _DATE = (

@@ -11,16 +11,16 @@ from itertools import count
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker_engine.grammar.compiler import Grammar
-from stoker_engine.grammar.matcher import Matcher, stuck
-from stoker_engine.output.rules import Rules
+from stoker_engine.grammar.compiler import CompiledGrammar
+from stoker_engine.grammar.matcher import GrammarMatcher, stuck
+from stoker_engine.output.config import OutputConfig
 from stoker_engine.output.sampler import Floats
-from stoker_engine.parsing.parser import Parser, Stage
-from stoker_engine.parsing.scanner import Parsed
+from stoker_engine.parsing.output_parser import OutputParser, ParserState
+from stoker_engine.parsing.scanner import ParsedDelta
 
 
-class Guide:
-    def __init__(self, rules: Rules, parser: Parser) -> None:
+class GuidedDecoder:
+    def __init__(self, rules: OutputConfig, parser: OutputParser) -> None:
         self._rules, self._parser = rules, parser
         self._matcher = self._start(rules.format, b"") if _is_text(parser) else None
         self._longest_banned = max(map(len, rules.banned_texts), default=0)
@@ -38,7 +38,7 @@ class Guide:
         if matcher:
             return [min(self._rules.vocabulary.end_ids)] if matcher.finished else matcher.forced()
         most = self._rules.max_reasoning_tokens
-        if parser.stage is Stage.REASONING and most is not None and reasoning_tokens >= most:
+        if parser.stage is ParserState.REASONING and most is not None and reasoning_tokens >= most:
             assert parser.reasoning
             close = parser.reasoning.close
             return self._towards(close, parser.held.lstrip(b"\n")) or self._towards(close, b"")
@@ -49,7 +49,7 @@ class Guide:
         if self._matcher:
             logits[~self._matcher.allowed()] = -np.inf
             return sample(logits, 0)
-        if rules.strict and self._parser.stage is not Stage.REASONING:
+        if rules.strict and self._parser.stage is not ParserState.REASONING:
             if self._opens_after_a_blank(token := sample(logits.copy(), 0)):
                 return token
             logits[~self._openings()] = -np.inf
@@ -63,7 +63,7 @@ class Guide:
                 raise stuck("it is too complex, or allows no token here")
         return token
 
-    def accept(self, token: int, parsed: Parsed) -> None:
+    def accept(self, token: int, parsed: ParsedDelta) -> None:
         """Follow a token that the parser has just read."""
         if self._matcher:
             fits = self._matcher.accept(token)
@@ -76,7 +76,7 @@ class Guide:
         if self._longest_banned:
             self._recent = self._recent_with(token)[1 - self._longest_banned :]
 
-    def _start(self, grammar: Grammar | None, text: bytes) -> Matcher | None:
+    def _start(self, grammar: CompiledGrammar | None, text: bytes) -> GrammarMatcher | None:
         return grammar.after(text, self._rules.choices) if grammar else None
 
     def _recent_with(self, token: int) -> bytes:
@@ -106,9 +106,11 @@ class Guide:
         needs_lead_in = parser.reasoning and parser.reasoning.answer
         return bool(grammar and not needs_lead_in and grammar.after(text))
 
-    def _settled(self, parser: Parser, parsed: Parsed) -> tuple[Grammar | None, bytes]:
+    def _settled(
+        self, parser: OutputParser, parsed: ParsedDelta
+    ) -> tuple[CompiledGrammar | None, bytes]:
         """The grammar that has just come to apply, with the text that it has to catch up on."""
-        if parser.stage is Stage.CALLS:
+        if parser.stage is ParserState.CALLS:
             return self._rules.calls, parsed.source
         if _is_text(parser):
             return (
@@ -117,14 +119,17 @@ class Guide:
             )
         return None, b""
 
-    def _certain_call(self, token: int) -> Matcher | None:
+    def _certain_call(self, token: int) -> GrammarMatcher | None:
         """A model that starts a line with its own token for a call means one, whatever follows."""
         rules, held, reasoning = self._rules, self._parser.held, self._parser.reasoning
         starts_a_line = not _is_text(self._parser) or b"\n" in held
         signals = starts_a_line and token in rules.vocabulary.special_ids
         if not (self._parser.toolbox and held and (rules.must_call or signals)):
             return None
-        if self._parser.stage is Stage.REASONING and not self._parser.toolbox.syntax.from_reasoning:
+        if (
+            self._parser.stage is ParserState.REASONING
+            and not self._parser.toolbox.syntax.from_reasoning
+        ):
             return None
         if reasoning and any(each.encode().startswith(held.lstrip()) for each in reasoning.markers):
             return None
@@ -134,7 +139,7 @@ class Guide:
         """The tokens that lead towards reasoning, the format or a call."""
         rules, parser, reasoning = self._rules, self._parser, self._parser.reasoning
         grammars, tokens = [rules.calls], []
-        if reasoning and parser.stage is Stage.OPENING:
+        if reasoning and parser.stage is ParserState.OPENING:
             tokens += self._towards(reasoning.open, parser.held)
         if reasoning and reasoning.answer and not rules.must_call:
             tokens += self._towards(reasoning.answer, parser.held)
@@ -157,5 +162,5 @@ class Guide:
         return self._rules.alphabet.encode(marker.encode()[len(begun) :])[:1]
 
 
-def _is_text(parser: Parser) -> bool:
-    return parser.stage is Stage.TEXT
+def _is_text(parser: OutputParser) -> bool:
+    return parser.stage is ParserState.TEXT
