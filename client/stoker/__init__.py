@@ -7,10 +7,10 @@ TYPE_CHECKING = False  # Type checkers take it as true. Importing `typing` would
 if TYPE_CHECKING:
     from stoker.api.async_client import AsyncClient
     from stoker.api.client import Client
+    from stoker.api.conversation import AsyncConversation, Conversation
     from stoker.api.launch import connect, shared, spawn
     from stoker.api.streams import AsyncStream, Stream
     from stoker.api.tool_loop import Outcome
-    from stoker.conversation.faces import AsyncConversation, Conversation
     from stoker.core.generation import Token
     from stoker_protocol.completions import (
         ChatCompletion,
@@ -93,7 +93,7 @@ _MODULES = (
     "stoker.api.tool_loop",
     "stoker.api.async_client",
     "stoker.api.client",
-    "stoker.conversation.faces",
+    "stoker.api.conversation",
     "stoker.core.generation",
     "stoker.api.launch",
     "stoker.api.streams",

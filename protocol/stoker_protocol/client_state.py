@@ -150,7 +150,7 @@ class LastAnswers:
         self._records: dict[str | None, _AnswerRecord] = {}
         """By the model's name as it was given, the latest last. None is for all of them."""
 
-    def follow(self, model: str | None) -> Callable[[Chunk], None]:
+    def track(self, model: str | None) -> Callable[[Chunk], None]:
         """Begin a new answer, and return what takes its chunks."""
         texts: list[str] = []
         records = {name: self._records.get(name, _AnswerRecord()) for name in (model, None)}

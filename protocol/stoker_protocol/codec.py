@@ -11,7 +11,7 @@ import msgspec
 from stoker_protocol.errors import InvalidRequestError, RequestTooLargeError, StokerError
 from stoker_protocol.messages import Request, Throw, WorkerRequest, WorkerResponse
 from stoker_protocol.options import KvCacheType, LogLevel, ModelType, Priority
-from stoker_protocol.requests import Role, without_noise
+from stoker_protocol.requests import Role, without_ignored_fields
 from stoker_protocol.results import ErrorInfo
 from stoker_protocol.settings import Limits
 from stoker_protocol.value_limits import MAX_VALUES, refuse_too_many, too_many
@@ -124,7 +124,7 @@ def decode_body(data: bytes, kind: type[T], limits: Limits) -> T:
     except (msgspec.DecodeError, ValueError) as cause:
         raise InvalidRequestError(f"The body is not JSON: {cause}") from None
     check_shape(body, limits.max_nesting)
-    return validate(without_noise(body), kind)
+    return validate(without_ignored_fields(body), kind)
 
 
 def encode_request(request: Request) -> bytes:
@@ -197,7 +197,7 @@ def _typed(envelope: dict[Any, Any]) -> WorkerRequest:
         raise InvalidRequestError(message, param="kind")
     content = envelope.get("content")
     if isinstance(content, dict) and "request" in content:
-        content["request"] = without_noise(content["request"])
+        content["request"] = without_ignored_fields(content["request"])
     return validate(envelope, _KINDS[kind])
 
 

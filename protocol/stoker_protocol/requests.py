@@ -204,7 +204,7 @@ _NEUTRAL: dict[str, list[object]] = {
 }
 
 
-def without_noise(body: Any) -> Any:
+def without_ignored_fields(body: Any) -> Any:
     """Drop the fields of an unvalidated body that mean nothing, so the rest can be strict."""
     if not isinstance(body, dict):
         return body
@@ -219,7 +219,7 @@ def without_noise(body: Any) -> Any:
 
 
 def _normalized_message(message: Any) -> Any:
-    message = without_noise(message)
+    message = without_ignored_fields(message)
     # vLLM and Ollama name past reasoning `reasoning`. Some servers send it under both names.
     if isinstance(message, dict) and "reasoning" in message:
         reasoning = message.pop("reasoning")

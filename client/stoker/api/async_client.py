@@ -2,116 +2,45 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, Literal, Self, TypeVar, Unpack, overload
+from typing import Any, Self, TypeVar, Unpack, overload
 
-from stoker.api.async_support import bridged, on_thread, run_tool, start_with_images, with_bridges
+from stoker.api.conversation import AsyncConversation
 from stoker.api.keywords import (
     ActKeywords,
-    ChatKeywords,
-    CompletionKeywords,
     ConversationKeywords,
-    EmbeddingKeywords,
     Messages,
-    ModelName,
-    ParseKeywords,
     ReloadKeywords,
     TokenizeKeywords,
 )
-from stoker.api.models import AsyncModels
-from stoker.api.streams import AsyncStream, Done
-from stoker.api.tool_loop import Act, Function, Outcome
-from stoker.api.typed_output import Form
-from stoker.conversation.async_keeper import AsyncKeeper
-from stoker.conversation.faces import AsyncConversation
+from stoker.api.resources import AsyncChatResource, AsyncCompletions, AsyncEmbeddings, AsyncModels
+from stoker.api.streams import Done
+from stoker.api.tool_loop import Outcome, ToolFunction, ToolLoop
 from stoker.conversation.history import History
-from stoker.conversation.keeper import Keeper, Overflow
+from stoker.conversation.manager import AsyncConversationManager, ConversationManager, Overflow
 from stoker.conversation.turn import OnDropped
-from stoker.core.call import Call, OnProgress
+from stoker.core.arguments import ModelName
+from stoker.core.async_support import bridged, on_thread, run_tool, start_with_images, with_bridges
+from stoker.core.call import Call, InterruptWatch, OnProgress
 from stoker.core.call_factory import CallFactory
 from stoker.core.images import find_images
-from stoker.core.interrupts import InterruptWatch
 from stoker_protocol import messages as m
-from stoker_protocol.completions import (
-    ChatCompletion,
-    ChatCompletionChunk,
-    Completion,
-    CompletionChunk,
-)
-from stoker_protocol.embeddings import CreateEmbeddingResponse
 from stoker_protocol.options import LogLevel
-from stoker_protocol.requests import Body, ChatCompletionRequest, CompletionRequest
+from stoker_protocol.requests import ChatCompletionRequest
 from stoker_protocol.results import GenerateProgress, HeartbeatInfo, ModelInfo, Status
 
 T = TypeVar("T")
 
 
-class _Creator:
-    def __init__(self, desk: CallFactory) -> None:
-        self._desk = desk
-
-    async def _create(
-        self, kind: type[Body], stream: bool | None, keywords: Mapping[str, Any]
-    ) -> Any:
-        request = with_bridges(keywords) | {"stream": stream}
-        start = partial(self._desk.generate, kind)
-        generation = await start_with_images(self._desk.connection, request, start)
-        if stream:
-            return AsyncStream(self._desk.connection, generation)
-        return await generation.wait_async()
-
-
-class AsyncChatCompletions(_Creator):
-    @overload
-    async def create(
-        self, *, stream: Literal[False] | None = None, **keywords: Unpack[ChatKeywords]
-    ) -> ChatCompletion: ...
-    @overload
-    async def create(
-        self, *, stream: Literal[True], **keywords: Unpack[ChatKeywords]
-    ) -> AsyncStream[ChatCompletionChunk]: ...
-    async def create(self, *, stream: bool | None = None, **keywords: Unpack[ChatKeywords]) -> Any:
-        return await self._create(ChatCompletionRequest, stream, keywords)
-
-    async def parse(self, *, response_format: type[T], **keywords: Unpack[ParseKeywords]) -> T:
-        form = Form(response_format, keywords)
-        return form.read(await self._create(ChatCompletionRequest, False, form.keywords))
-
-
-class AsyncCompletions(_Creator):
-    @overload
-    async def create(
-        self, *, stream: Literal[False] | None = None, **keywords: Unpack[CompletionKeywords]
-    ) -> Completion: ...
-    @overload
-    async def create(
-        self, *, stream: Literal[True], **keywords: Unpack[CompletionKeywords]
-    ) -> AsyncStream[CompletionChunk]: ...
-    async def create(
-        self, *, stream: bool | None = None, **keywords: Unpack[CompletionKeywords]
-    ) -> Any:
-        return await self._create(CompletionRequest, stream, keywords)
-
-
-class AsyncEmbeddings(_Creator):
-    async def create(self, **keywords: Unpack[EmbeddingKeywords]) -> CreateEmbeddingResponse:
-        return await self._desk.embed(with_bridges(keywords)).wait_async()
-
-
-class AsyncChat:
-    def __init__(self, desk: CallFactory) -> None:
-        self.completions = AsyncChatCompletions(desk)
-
-
 class AsyncClient:
     """`client.aio`. Cancelling a task that awaits a call cancels the call."""
 
-    def __init__(self, desk: CallFactory, close: Callable[[], None]) -> None:
-        self._desk = desk
+    def __init__(self, factory: CallFactory, close: Callable[[], None]) -> None:
+        self._factory = factory
         self._close = close
-        self.chat = AsyncChat(desk)
-        self.completions = AsyncCompletions(desk)
-        self.embeddings = AsyncEmbeddings(desk)
-        self.models = AsyncModels(desk)
+        self.chat = AsyncChatResource(factory)
+        self.completions = AsyncCompletions(factory)
+        self.embeddings = AsyncEmbeddings(factory)
+        self.models = AsyncModels(factory)
 
     @overload
     async def reload(
@@ -142,12 +71,12 @@ class AsyncClient:
         **options: Unpack[ReloadKeywords],
     ) -> Any:
         given = {**options, "chat_opts": chat_opts}
-        return await self._desk.reload(model, given, bridged(on_progress), timeout).wait_async()
+        return await self._factory.reload(model, given, bridged(on_progress), timeout).wait_async()
 
     async def act(
         self,
         messages: Messages,
-        tools: Iterable[Function],
+        tools: Iterable[ToolFunction],
         *,
         max_rounds: int = 8,
         **keywords: Unpack[ActKeywords],
@@ -155,12 +84,14 @@ class AsyncClient:
         """An async function is awaited, and any other runs on a thread."""
         import anyio.lowlevel
 
-        with InterruptWatch(self._desk.connection) as watch:
+        with InterruptWatch(self._factory.connection) as watch:
             listed, _ = find_images(messages)
-            act = await on_thread(partial(Act, watch, listed, tools, max_rounds, keywords))
+            act = await on_thread(partial(ToolLoop, watch, listed, tools, max_rounds, keywords))
             while act.outcome is None:
                 await anyio.lowlevel.checkpoint_if_cancelled()
-                ask = partial(self._desk.generate, ChatCompletionRequest, with_bridges(act.request))
+                ask = partial(
+                    self._factory.generate, ChatCompletionRequest, with_bridges(act.request)
+                )
                 for errand in act.errands(await watch.start(ask).wait_async()):
                     with errand.reporting_failure():
                         errand.result = await run_tool(errand.run)
@@ -175,8 +106,10 @@ class AsyncClient:
         on_dropped: OnDropped | None = None,
         **defaults: Unpack[ConversationKeywords],
     ) -> AsyncConversation:
-        keeper = Keeper(self._desk, History(), overflow, on_dropped, defaults, bridged)
-        return AsyncConversation(AsyncKeeper(keeper, system, messages))
+        manager = ConversationManager(
+            self._factory, History(), overflow, on_dropped, defaults, bridged
+        )
+        return AsyncConversation(AsyncConversationManager(manager, system, messages))
 
     async def generate(
         self,
@@ -186,21 +119,21 @@ class AsyncClient:
         **keywords: Unpack[ActKeywords],
     ) -> str:
         def start(given: object) -> Call[str]:
-            return self._desk.generate_text(
+            return self._factory.generate_text(
                 given, bridged(on_message), stream_interval, with_bridges(keywords)
             )
 
-        call = await start_with_images(self._desk.connection, input, start)
+        call = await start_with_images(self._factory.connection, input, start)
         return await call.wait_async()
 
     async def get_message(self, model: ModelName | None = None) -> str:
-        return self._desk.get_message(model)
+        return self._factory.get_message(model)
 
     async def runtime_stats_text(self, model: ModelName | None = None) -> str:
-        return self._desk.runtime_stats_text(model)
+        return self._factory.runtime_stats_text(model)
 
     async def reset_chat(self, keep_stats: bool = False, *, timeout: float | None = None) -> None:
-        await self._desk.reset_chat(keep_stats, timeout).wait_async()
+        await self._factory.reset_chat(keep_stats, timeout).wait_async()
 
     async def forward_tokens_and_sample(
         self,
@@ -210,7 +143,7 @@ class AsyncClient:
         model: ModelName | None = None,
         timeout: float | None = None,
     ) -> int:
-        return await self._desk.forward(input_ids, is_prefill, model, timeout).wait_async()
+        return await self._factory.forward(input_ids, is_prefill, model, timeout).wait_async()
 
     async def tokenize(
         self,
@@ -220,46 +153,46 @@ class AsyncClient:
         timeout: float | None = None,
         **chat: Unpack[TokenizeKeywords],
     ) -> list[int]:
-        start = partial(self._desk.tokenize, text, model, timeout)
-        call = await start_with_images(self._desk.connection, chat, start)
+        start = partial(self._factory.tokenize, text, model, timeout)
+        call = await start_with_images(self._factory.connection, chat, start)
         return await call.wait_async()
 
     async def detokenize(
         self, tokens: Sequence[int], *, model: ModelName | None = None, timeout: float | None = None
     ) -> str:
-        return await self._desk.detokenize(tokens, model, timeout).wait_async()
+        return await self._factory.detokenize(tokens, model, timeout).wait_async()
 
     async def custom_request(
         self, name: str, message: object = None, *, timeout: float | None = None
     ) -> Any:
-        return await self._desk.custom_request(name, message, timeout).wait_async()
+        return await self._factory.custom_request(name, message, timeout).wait_async()
 
     async def get_gpu_vendor(self, *, timeout: float | None = None) -> str:
-        return await self._desk.ask(m.GetGpuVendor, str, timeout).wait_async()
+        return await self._factory.ask(m.GetGpuVendor, str, timeout).wait_async()
 
     async def get_max_storage_buffer_binding_size(self, *, timeout: float | None = None) -> int:
-        return await self._desk.ask(m.GetMaxBufferSize, int, timeout).wait_async()
+        return await self._factory.ask(m.GetMaxBufferSize, int, timeout).wait_async()
 
     async def unload(self, model: ModelName | None = None, *, timeout: float | None = None) -> None:
-        await self._desk.unload(model, timeout).wait_async()
+        await self._factory.unload(model, timeout).wait_async()
 
     def interrupt_generate(self, stream_id: str | None = None) -> Done:
-        self._desk.interrupt_generate(stream_id)
+        self._factory.interrupt_generate(stream_id)
         return Done()
 
     async def set_log_level(self, level: LogLevel, *, timeout: float | None = None) -> None:
-        await self._desk.set_log_level(level, timeout).wait_async()
+        await self._factory.set_log_level(level, timeout).wait_async()
 
     async def set_app_config(
         self, config: Mapping[str, Any], *, timeout: float | None = None
     ) -> None:
-        await self._desk.set_app_config(config, timeout).wait_async()
+        await self._factory.set_app_config(config, timeout).wait_async()
 
     async def keep_alive(self, *, timeout: float | None = None) -> HeartbeatInfo:
-        return await self._desk.ask(m.KeepAlive, HeartbeatInfo, timeout).wait_async()
+        return await self._factory.ask(m.KeepAlive, HeartbeatInfo, timeout).wait_async()
 
     async def status(self, *, timeout: float | None = None) -> Status:
-        return await self._desk.ask(m.GetStatus, Status, timeout).wait_async()
+        return await self._factory.ask(m.GetStatus, Status, timeout).wait_async()
 
     async def close(self) -> None:
         import anyio.to_thread

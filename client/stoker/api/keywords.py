@@ -1,15 +1,14 @@
 """The keyword arguments of each call, for editors and type checkers. The protocol checks them."""
 
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, Required, TypedDict
 
+from stoker.core.arguments import ModelName
 from stoker.core.generation import Token
 from stoker_protocol.completions import ChatMessage
 from stoker_protocol.options import KvCacheType, Priority
 from stoker_protocol.results import Progress
 
-ModelName = str | os.PathLike[str]
 Messages = Iterable[Mapping[str, Any] | ChatMessage]
 
 

@@ -64,7 +64,9 @@ def spawn(
 
         connection = Connection([Address(endpoint)], seconds(timeout) or DEFAULT_TIMEOUT)
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
-        stack.callback(Supervisor(settings, chosen.supervisor, write_log, connection.shut).stop)
+        stack.callback(
+            Supervisor(settings, chosen.supervisor, write_log, connection.shut_down).stop
+        )
         return Client(connection, endpoint, stack.pop_all().close)
 
 

@@ -3,17 +3,17 @@
 from collections.abc import AsyncIterator, Awaitable, Generator, Iterator
 from typing import Generic, Self, TypeVar
 
-from stoker.core.call import Line
+from stoker.core.call import CallConnection
 from stoker.core.cancellation import join_scope, raise_if_cancelled
+from stoker.core.channels import ChannelClosedError
 from stoker.core.generation import GenerationCall
-from stoker.core.mailbox import ClosedError
 
 C = TypeVar("C")
 
 
 class _Handle:
-    def __init__(self, line: Line, generation: GenerationCall) -> None:
-        self._line = line
+    def __init__(self, connection: CallConnection, generation: GenerationCall) -> None:
+        self._connection = connection
         self._generation = generation
         self._left = False
         self._readers: list[None] = []
@@ -26,10 +26,10 @@ class _Handle:
         return self._generation.uuid
 
     def _interrupt(self) -> None:
-        self._line.post(self._generation.interrupt)
+        self._connection.post(self._generation.interrupt)
 
     def _close(self) -> None:
-        self._generation.mailbox.close(discard=True)
+        self._generation.results.close(discard=True)
         self._generation.cancel()
 
     def _enter(self) -> None:
@@ -38,13 +38,13 @@ class _Handle:
         self._readers.append(None)
         if self._left:
             self._left = False
-            self._line.post(self._generation.unsuspend)
+            self._connection.post(self._generation.unsuspend)
 
     def _leave_loop(self) -> None:
         self._readers.pop()
         if not self._readers and not self._generation.ended:
             self._left = True
-            self._line.post(self._generation.suspend)
+            self._connection.post(self._generation.suspend)
 
     def __del__(self) -> None:
         # With `on_token`, an app has no need to keep the stream.
@@ -66,8 +66,8 @@ class Stream(_Handle, Generic[C]):
     def __next__(self) -> C:
         self._enter()
         try:
-            chunk: C = self._generation.mailbox.get()
-        except ClosedError:
+            chunk: C = self._generation.results.get()
+        except ChannelClosedError:
             raise StopIteration from None
         finally:
             self._readers.pop()
@@ -113,8 +113,8 @@ class AsyncStream(_Handle, Generic[C]):
     async def __anext__(self) -> C:
         self._enter()
         try:
-            chunk: C = await self._generation.mailbox.aget()
-        except ClosedError:
+            chunk: C = await self._generation.results.aget()
+        except ChannelClosedError:
             raise StopAsyncIteration from None
         finally:
             self._readers.pop()

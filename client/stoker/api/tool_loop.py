@@ -12,15 +12,15 @@ from typing import Any, get_type_hints
 
 import msgspec
 
-from stoker.api.typed_output import Shape
+from stoker.api.typed_output import TypeAdapter
 from stoker.core.arguments import plain_messages
+from stoker.core.call import InterruptWatch
 from stoker.core.cancellation import raise_if_cancelled
-from stoker.core.interrupts import InterruptWatch
 from stoker.core.logs import log
 from stoker_protocol.completions import ChatCompletion, ToolCall
 from stoker_protocol.errors import InvalidRequestError
 
-Function = Callable[..., object]
+ToolFunction = Callable[..., object]
 
 
 @dataclass(frozen=True)
@@ -37,12 +37,12 @@ class Outcome:
 
 
 class _Tool:
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: ToolFunction) -> None:
         if not callable(function) or not hasattr(function, "__name__"):
             message = f"`tools` takes named Python functions, not {function!r}"
             raise InvalidRequestError(message, param="tools")
         self.function, self.name = function, function.__name__
-        self.shape = Shape(_arguments_of(function), "tools")
+        self.shape = TypeAdapter(_arguments_of(function), "tools")
         schema = self.shape.schema
         parameters = schema["$defs"].pop(schema.pop("$ref").rpartition("/")[2])
         del parameters["title"]
@@ -54,7 +54,7 @@ class _Tool:
 
 
 @dataclass
-class Errand:
+class ToolInvocation:
     """One call to run. Whoever runs it sets `result`."""
 
     tool: _Tool
@@ -91,12 +91,12 @@ class Errand:
         return {"role": "tool", "tool_call_id": self.call.id, "content": text}
 
 
-class Act:
+class ToolLoop:
     def __init__(
         self,
         watch: InterruptWatch,
         messages: Iterable[object],
-        functions: Iterable[Function],
+        functions: Iterable[ToolFunction],
         max_rounds: int,
         keywords: Mapping[str, Any],
     ) -> None:
@@ -120,7 +120,7 @@ class Act:
             request["tool_choice"] = "auto" if self._rounds < self._max_rounds else "none"
         return request
 
-    def errands(self, answer: ChatCompletion) -> Iterator[Errand]:
+    def errands(self, answer: ChatCompletion) -> Iterator[ToolInvocation]:
         """The answer's calls, until they are all run or the act is stopped."""
         choice = answer.choices[0]
         message = choice.message.model_dump()
@@ -134,7 +134,7 @@ class Act:
             if self._is_stopped():
                 return self._conclude(_as_aborted(answer), message, calls_run=count)
             tool = next(each for each in self._tools if each.name == call.function.name)
-            yield (errand := Errand(tool, call))
+            yield (errand := ToolInvocation(tool, call))
             self._messages.append(errand.message)
         if self._is_stopped():
             self._conclude(_as_aborted(answer), message, calls_run=len(calls))
@@ -159,7 +159,7 @@ def _as_aborted(answer: ChatCompletion) -> ChatCompletion:
     return msgspec.structs.replace(answer, choices=[choice])
 
 
-def _arguments_of(function: Function) -> type[msgspec.Struct]:
+def _arguments_of(function: ToolFunction) -> type[msgspec.Struct]:
     """The function keeps its own defaults, so an argument that is left out stays unset."""
     try:
         hints = get_type_hints(function, include_extras=True)

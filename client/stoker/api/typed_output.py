@@ -12,7 +12,7 @@ from stoker_protocol.errors import InvalidAnswerError, InvalidRequestError
 T = TypeVar("T")
 
 
-class Shape(Generic[T]):
+class TypeAdapter(Generic[T]):
     def __init__(self, kind: type[T], param: str) -> None:
         self._kind = kind
         self._definitions: dict[str, Any] = {}
@@ -37,7 +37,7 @@ class Shape(Generic[T]):
         return schema
 
 
-class Form(Generic[T]):
+class ParseRequest(Generic[T]):
     """The request and the result of `parse`."""
 
     def __init__(self, kind: type[T], keywords: Mapping[str, Any]) -> None:
@@ -45,7 +45,7 @@ class Form(Generic[T]):
             if keywords.get(name) not in (None, harmless):
                 message = f"`parse` returns one object, so `{name}` needs `create`"
                 raise InvalidRequestError(message, param=name)
-        self._shape = Shape(kind, "response_format")
+        self._shape = TypeAdapter(kind, "response_format")
         wanted = {"type": "json_schema", "json_schema": {"schema": self._shape.schema}}
         self.keywords = {**keywords, "response_format": wanted}
 

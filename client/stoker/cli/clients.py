@@ -13,7 +13,7 @@ from typer import Argument
 import stoker
 from stoker.api.launch import find_addresses
 from stoker.cli import exits, terminal
-from stoker.core.link import look_up
+from stoker.core.transport import resolve_address
 from stoker_protocol.messages import Request
 from stoker_protocol.settings import Address
 
@@ -58,13 +58,13 @@ def any_worker(*, offline: bool = False) -> stoker.Client:
 
 def ask(client: stoker.Client, request: Callable[..., Request], returns: type[T]) -> T:
     """For the owner's requests, which have no place in the Python API."""
-    return client._desk.ask(request, returns, None).wait()
+    return client._factory.ask(request, returns, None).wait()
 
 
 def _is_listening(address: Address) -> bool:
     """ZeroMQ hides a refused connection, and no timeout tells an absent worker from a busy one."""
     with suppress(OSError, ValueError):
-        if (found := look_up(address)) is None:
+        if (found := resolve_address(address)) is None:
             return False
         if sys.platform != "win32" and found.endpoint.startswith("ipc://"):
             with socket.socket(socket.AF_UNIX) as probe:

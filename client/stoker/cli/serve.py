@@ -156,7 +156,7 @@ def gateway(
         reloader.subscribers += [server.reload_keys, lambda new: upstream.reload_models(new.models)]
         server.serve_until_stopped(say)
     finally:
-        connection.shut(AbortedError("The gateway has stopped"))
+        connection.shut_down(AbortedError("The gateway has stopped"))
 
 
 def keygen(

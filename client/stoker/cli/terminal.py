@@ -12,7 +12,7 @@ import msgspec
 from typer import Option
 
 from stoker.cli import exits
-from stoker.core.descriptors import fill_standard_streams
+from stoker.core.logs import fill_standard_streams
 
 Json = Annotated[bool, Option("--json", help="Print JSON, for programs.")]
 

@@ -113,7 +113,7 @@ class ClusterUpstream(Upstream):
         if connection := self._connections.pop(address, None):
             self.restarts += 1
             error = WorkerUnavailableError("The replica's worker has gone")
-            asyncio.get_running_loop().run_in_executor(None, connection.shut, error)
+            asyncio.get_running_loop().run_in_executor(None, connection.shut_down, error)
 
 
 async def _is_ready(connection: Connection) -> bool:

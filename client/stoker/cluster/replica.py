@@ -13,8 +13,8 @@ import ray
 from stoker.api.launch import connect
 from stoker.config import paths
 from stoker.config.file import Config
-from stoker.core.link import look_up
 from stoker.core.logs import to_stderr
+from stoker.core.transport import resolve_address
 from stoker.supervision.supervisor import Supervisor
 from stoker_protocol.errors import StokerError
 from stoker_protocol.settings import ADDRESS_SCHEME, Address
@@ -74,7 +74,7 @@ class Replica:
                 self._last_used = time.monotonic()
 
     def _healthy_address(self) -> Address | None:
-        return look_up(self._address_file) if self._supervisor.healthy else None
+        return resolve_address(self._address_file) if self._supervisor.healthy else None
 
     async def _wait_for(self, condition: Callable[[], T | None]) -> T:
         while not (result := condition()):

@@ -1,6 +1,8 @@
 """A generation that answers a history, and knows at every moment what that history has become.
 
 It belongs to the I/O thread, so the history is right whether or not anyone reads the answer.
+
+Chooses how far the window slides when the context fills.
 """
 
 import copy
@@ -11,14 +13,13 @@ from typing import Any
 import msgspec
 
 from stoker.conversation.history import History, PlainMessage
-from stoker.conversation.window import slid
-from stoker.core.call import Line
-from stoker.core.courier import CallbackThread
+from stoker.core.call import CallConnection
+from stoker.core.channels import CallbackThread
 from stoker.core.generation import GenerationCall
 from stoker_protocol.chunks import ChunkAccumulator
 from stoker_protocol.completions import ChatCompletion, ChatCompletionChunk, Chunk, ToolCall
 from stoker_protocol.errors import ContextWindowSizeExceededError, StokerError
-from stoker_protocol.requests import ChatCompletionRequest
+from stoker_protocol.requests import ChatCompletionRequest, Message, TextPart
 from stoker_protocol.results import StreamInfo
 
 OnDropped = Callable[[list[PlainMessage]], object]
@@ -27,7 +28,7 @@ OnDropped = Callable[[list[PlainMessage]], object]
 class Turn(GenerationCall):
     def __init__(
         self,
-        line: Line,
+        connection: CallConnection,
         body: ChatCompletionRequest,
         *,
         before: History,
@@ -37,7 +38,7 @@ class Turn(GenerationCall):
         **options: Any,
     ) -> None:
         """`body` holds the window of `asked`. A turn that is refused goes back to `before`."""
-        super().__init__(line, body, **options)
+        super().__init__(connection, body, **options)
         self.outcome: History | None = None
         """Set once, before the caller hears of the end. Any thread may read it."""
         self._chat = body
@@ -47,8 +48,8 @@ class Turn(GenerationCall):
         self._on_dropped = on_dropped
         self._received = ChunkAccumulator()
         self._has_token = False
-        if slides and on_dropped and not self._courier:
-            self._courier = CallbackThread(self._nudge)
+        if slides and on_dropped and not self._callbacks:
+            self._callbacks = CallbackThread(self._nudge)
 
     def so_far(self) -> History:
         if self.outcome:
@@ -90,14 +91,14 @@ class Turn(GenerationCall):
         self._conclude(error)
         super().abandon(error)
 
-    def _take(self, chunks: list[Chunk]) -> None:
+    def _on_chunks(self, chunks: list[Chunk]) -> None:
         if not self._has_token and any(each.tokens for c in chunks for each in c.choices):
             self._has_token = True
             self._report_dropped()
         for chunk in chunks:
             if self._received.add(chunk):
                 self._conclude(None)
-        super()._take(chunks)
+        super()._on_chunks(chunks)
 
     def _conclude(self, error: StokerError | None) -> None:
         if not self.outcome:
@@ -134,3 +135,42 @@ def _is_finished(call: ToolCall) -> bool:
     with suppress(msgspec.DecodeError):
         return isinstance(msgspec.json.decode(call.function.arguments), dict)
     return False
+
+
+_BYTES_AROUND_A_MESSAGE = 16
+_BYTES_FOR_AN_IMAGE = 1000  # The length of its URL says nothing of its tokens.
+
+
+def slid(history: History, body: ChatCompletionRequest, prompt_tokens: int, limit: int) -> History:
+    """Drop the oldest turns if the prompt leaves too little room for the answer.
+
+    Only the whole prompt's tokens are known, so a turn's share is judged by its size. The worker
+    counts the shorter prompt, and if that is still too long, the window slides again.
+    """
+    wanted = body.max_completion_tokens or body.max_tokens or limit // 4
+    budget = limit - min(wanted, limit // 2)
+    starts = [at for at in history.turn_starts if at > history.window_start]
+    if prompt_tokens <= budget or not starts:
+        return history
+
+    sizes = dict(zip(history.window, map(_size, body.messages), strict=True))
+    tools = len(msgspec.msgpack.encode(body.tools))
+    capacity = (sum(sizes.values()) + tools) * budget / prompt_tokens - tools
+    shortest = history.starting_at(starts[-1])
+    needed = shortest.window.keys()
+    # Every slide costs the prefix cache, so half of the room for earlier turns is left free.
+    room = (capacity - sum(sizes[at] for at in needed)) / 2
+    earlier = [at for at in sizes if at not in needed]
+    for at in reversed(earlier):
+        if (room := room - sizes[at]) < 0 or at == earlier[0]:
+            return history.starting_at(next(start for start in starts if start > at))
+    return history
+
+
+def _size(message: Message) -> int:
+    parts = message.content if isinstance(message.content, list) else []
+    images = sum(not isinstance(each, TextPart) for each in parts)
+    texts = [each.text for each in parts if isinstance(each, TextPart)]
+    texts += [message.content] if isinstance(message.content, str) else []
+    texts += [call.function.name + call.function.arguments for call in message.tool_calls]
+    return _BYTES_AROUND_A_MESSAGE + len("".join(texts).encode()) + images * _BYTES_FOR_AN_IMAGE

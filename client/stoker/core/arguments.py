@@ -10,9 +10,11 @@ import msgspec
 from stoker.core.images import is_sequence, with_data_urls
 from stoker_protocol.codec import validate
 from stoker_protocol.errors import InvalidRequestError
-from stoker_protocol.requests import without_noise
+from stoker_protocol.requests import without_ignored_fields
 
 T = TypeVar("T")
+
+ModelName = str | os.PathLike[str]
 
 
 def request_body(fields: Mapping[str, Any], kind: type[T]) -> T:
@@ -24,7 +26,7 @@ def request_body(fields: Mapping[str, Any], kind: type[T]) -> T:
     fields |= extra
     if "messages" in fields:
         fields["messages"] = plain_messages(fields["messages"])
-    return validate(without_noise(plain(fields)), kind)
+    return validate(without_ignored_fields(plain(fields)), kind)
 
 
 def plain_messages(messages: Any) -> Any:

@@ -1,6 +1,8 @@
 """A call in progress: what it asks the worker next, and what it makes of each reply.
 
 A call belongs to the I/O thread. Other threads use `wait`, `wait_async` and `cancel` alone.
+
+Lets `interrupt_generate` reach work that has no request open, such as a tool that is running.
 """
 
 import os
@@ -12,8 +14,7 @@ from typing import Any, Generic, Protocol, Self, TypeVar
 import msgspec
 
 from stoker.core.cancellation import join_scope, raise_if_cancelled
-from stoker.core.courier import CallbackThread
-from stoker.core.mailbox import Mailbox
+from stoker.core.channels import CallbackThread, Channel
 from stoker_protocol.errors import AbortedError, StokerError, WorkerCrashedError
 from stoker_protocol.messages import CRASHES_TO_FAIL, CRASHES_TO_RUN_ALONE, Request
 from stoker_protocol.results import Progress
@@ -34,12 +35,13 @@ def new_id() -> str:
     return os.urandom(12).hex()
 
 
-class Line(Protocol):
+class CallConnection(Protocol):
     """What a call needs of its connection. Only `post` is safe on other threads."""
 
     @property
     def online(self) -> bool: ...
     def post(self, command: Callable[[], object]) -> None: ...
+    def submit(self, call: "Call[Any]") -> None: ...
     def start(self, call: "Call[Any]") -> None: ...
     def advance(self, call: "Call[Any]") -> None: ...
     def withdraw(self, call: "Call[Any]") -> None: ...
@@ -52,7 +54,7 @@ class Call(Generic[T]):
 
     def __init__(
         self,
-        line: Line,
+        connection: CallConnection,
         timeout: float | None,
         on_progress: OnProgress | None = None,
         *,
@@ -66,7 +68,7 @@ class Call(Generic[T]):
         """For a connection that speaks for several clients."""
         self.finish: Callable[[Any], T] = lambda answer: answer
         """Makes the result from the answer, on the thread that waits."""
-        self.mailbox: Mailbox[T] = Mailbox(self._nudge)
+        self.results: Channel[T] = Channel(self._nudge)
         self.ended = False
         self.asked: str | None = None
         """The uuid of the request whose reply it waits for."""
@@ -75,34 +77,34 @@ class Call(Generic[T]):
         self.waited = 0.0
         self.waited_offline = 0.0
         """Seconds since it last made progress, and how many of those had no worker."""
-        self._line = line
+        self._connection = connection
         self._on_progress = on_progress
-        self._courier = CallbackThread(self._nudge) if on_progress or calls_back else None
+        self._callbacks = CallbackThread(self._nudge) if on_progress or calls_back else None
 
     def wait(self) -> T:
         join_scope(self)
         try:
-            return self.finish(self.mailbox.get())
+            return self.finish(self.results.get())
         finally:
             self.cancel()
 
     async def wait_async(self) -> T:
         join_scope(self)
         try:
-            return self.finish(await self.mailbox.aget())
+            return self.finish(await self.results.aget())
         finally:
             self.cancel()
 
     def cancel(self, error: StokerError | None = None) -> None:
         """End it, and give any waiter `error`. It takes no lock, so a finaliser may call it."""
         if error or not self.ended:  # One that has ended can still have callbacks to discard.
-            self._line.post(partial(self.abandon, error))
+            self._connection.post(partial(self.abandon, error))
 
-    def succeed(self, earlier: Any) -> None:
+    def resume_from(self, earlier: Any) -> None:
         """Before it starts, take over from a call that has ended with its connection."""
 
     def _nudge(self) -> None:
-        self._line.post(partial(self._line.advance, self))
+        self._connection.post(partial(self._connection.advance, self))
 
     # The rest runs on the I/O thread.
 
@@ -138,7 +140,7 @@ class Call(Generic[T]):
     def age(self, seconds: float) -> None:
         if self.asked or self.wants_reply:
             self.waited += seconds
-            self.waited_offline += 0 if self._line.online else seconds
+            self.waited_offline += 0 if self._connection.online else seconds
 
     def interrupt(self) -> None:
         """Stop its work. A call that is answered at once has none."""
@@ -148,37 +150,37 @@ class Call(Generic[T]):
         if self.ended:
             return
         self.ended = True
-        self._line.remove(self)
-        self._deliver(self.mailbox.close, error)
-        if self._courier:
-            self._courier.errands.close()
+        self._connection.remove(self)
+        self._deliver(self.results.close, error)
+        if self._callbacks:
+            self._callbacks.errands.close()
 
     def abandon(self, error: StokerError | None = None) -> None:
         """End now, without waiting for a callback that may be blocked."""
-        self.mailbox.close(error)
-        if self._courier:
-            self._courier.errands.close(discard=True)
+        self.results.close(error)
+        if self._callbacks:
+            self._callbacks.errands.close(discard=True)
         self.end(error)
 
     def _deliver(self, function: Callable[..., object], *arguments: object) -> None:
-        if self._courier:
-            self._courier.send(function, *arguments)
+        if self._callbacks:
+            self._callbacks.send(function, *arguments)
         else:
             function(*arguments)
 
 
-class Question(Call[T]):
+class ControlCall(Call[T]):
     """One request that is safe to send again, and its one reply."""
 
     def __init__(
         self,
-        line: Line,
+        connection: CallConnection,
         request: Callable[..., Request],
         returns: type[T],
         timeout: float | None = None,
         then: Callable[[], object] = lambda: None,
     ) -> None:
-        super().__init__(line, timeout)
+        super().__init__(connection, timeout)
         self._request = request(uuid=self.uuid)
         self._returns = returns
         self._then = then
@@ -189,25 +191,25 @@ class Question(Call[T]):
     def on_return(self, content: object) -> None:
         answer = msgspec.convert(content, self._returns)
         self._then()
-        self.mailbox.put(answer)
+        self.results.put(answer)
         self.end()
 
 
-class Lookup(Call[T]):
+class LocalCall(Call[T]):
     """Runs a function on the I/O thread, and asks the worker nothing."""
 
     is_local = True
 
-    def __init__(self, line: Line, function: Callable[[], T]) -> None:
-        super().__init__(line, None)
+    def __init__(self, connection: CallConnection, function: Callable[[], T]) -> None:
+        super().__init__(connection, None)
         self._function = function
 
     def on_start(self) -> None:
-        self.mailbox.put(self._function())
+        self.results.put(self._function())
         self.end()
 
 
-class Work(Call[T]):
+class ComputeCall(Call[T]):
     """A call that makes the worker compute, and so may be what kills it."""
 
     crashes = 0
@@ -219,7 +221,7 @@ class Work(Call[T]):
     def clear_crashes(self) -> None:
         self.crashes = self._kills = 0
 
-    def succeed(self, earlier: Self) -> None:
+    def resume_from(self, earlier: Self) -> None:
         self.crashes = earlier.crashes + earlier._suspected
 
     def on_progress(self, progress: Progress) -> None:
@@ -243,3 +245,52 @@ class Work(Call[T]):
 
     def interrupt(self) -> None:
         self.end(AbortedError("The call was interrupted"))
+
+
+C = TypeVar("C", bound=Call[Any])
+
+
+class InterruptWatch(Call[None]):
+    """A call that sends nothing, and records whether it was interrupted inside its `with` block."""
+
+    def __init__(self, connection: CallConnection) -> None:
+        super().__init__(connection, None)
+        self._connection = connection
+        self._interrupted = False
+
+    def __enter__(self) -> Self:
+        self._connection.submit(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()
+
+    def was_interrupted(self) -> bool:
+        """Counts every interrupt made so far. Raises `AbortedError` if the client is closed."""
+        self._connection.submit(lookup := LocalCall(self._connection, lambda: self._interrupted))
+        return lookup.results.get()
+
+    def start(self, begin: Callable[[], C]) -> C:
+        """Begin a call. If there has been an interrupt, the call ends without sending anything."""
+        token = starts_parked.set(True)
+        try:
+            call = begin()
+        finally:
+            starts_parked.reset(token)
+        self._connection.post(partial(self._release, call))
+        return call
+
+    # The rest runs on the I/O thread.
+
+    @property
+    def wants_reply(self) -> bool:
+        return False
+
+    def interrupt(self) -> None:
+        self._interrupted = True
+
+    def _release(self, call: Call[Any]) -> None:
+        call.parked = False
+        if self._interrupted:
+            call.interrupt()
+        self._connection.advance(call)

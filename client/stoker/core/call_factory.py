@@ -6,13 +6,12 @@ from itertools import count
 from types import NoneType
 from typing import Any, TypeVar
 
-from stoker.api.keywords import ModelName
 from stoker.config.paths import locate_model
-from stoker.core.arguments import callback, plain, plain_messages, request_body, seconds
-from stoker.core.call import Call, OnProgress, Question
-from stoker.core.connection import Connection, Default
+from stoker.core.arguments import ModelName, callback, plain, plain_messages, request_body, seconds
+from stoker.core.call import Call, ControlCall, OnProgress
+from stoker.core.connection import Connection, ModelKind
 from stoker.core.generation import GenerationCall, Token
-from stoker.core.tasks import Forward, Load, ModelTask, Once, Task
+from stoker.core.unary import AtMostOnceCall, ForwardCall, ModelCall, ReloadCall, UnaryCall
 from stoker_protocol import messages as m
 from stoker_protocol.codec import validate
 from stoker_protocol.completions import ChatCompletion
@@ -29,7 +28,7 @@ C = TypeVar("C", bound=Call[Any])
 class CallFactory:
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
-        self._wishes = connection.wishes
+        self._state = connection.state
 
     def generate(
         self,
@@ -44,7 +43,7 @@ class CallFactory:
         timeout = seconds(fields.pop("timeout", None))
         body = request_body(fields, kind)
         body.model = self._locate(body.model)
-        generation = make(self.connection, body, wishes=self._wishes, timeout=timeout, **hooks)
+        generation = make(self.connection, body, state=self._state, timeout=timeout, **hooks)
         return self._submit(generation, None if body.model else "chat")
 
     def generate_text(
@@ -55,7 +54,7 @@ class CallFactory:
         keywords: Mapping[str, Any],
     ) -> Call[str]:
         validate({"input": "", "streamInterval": interval}, m.GenerateParams)
-        conversation, steps, text = self._wishes.conversation, count(1), ""
+        conversation, steps, text = self._state.conversation, count(1), ""
         request = conversation.build_request(plain_messages(given), keywords)
         on_token = callback("on_token", request.get("on_token"))
         on_message = callback("on_message", on_message)
@@ -79,13 +78,13 @@ class CallFactory:
         return generation
 
     def get_message(self, model: ModelName | None) -> str:
-        return self._wishes.last_answers.message(self._locate(model))
+        return self._state.last_answers.message(self._locate(model))
 
     def runtime_stats_text(self, model: ModelName | None) -> str:
-        return self._wishes.last_answers.stats(self._locate(model))
+        return self._state.last_answers.stats(self._locate(model))
 
     def reset_chat(self, keep_stats: bool, timeout: float | None) -> Call[None]:
-        self.connection.post(partial(self._wishes.reset, keep_stats=keep_stats))
+        self.connection.post(partial(self._state.reset, keep_stats=keep_stats))
         return self.ask(partial(m.ResetChat, m.ResetParams(bool(keep_stats))), NoneType, timeout)
 
     def forward(
@@ -98,7 +97,7 @@ class CallFactory:
         fields = {"inputIds": input_ids, "isPrefill": is_prefill, "modelId": self._locate(model)}
         params = validate(plain(fields), m.ForwardParams)
         asked = (m.ForwardTokensAndSample, params, int, seconds(timeout))
-        call = Forward(self.connection, self._wishes, *asked)
+        call = ForwardCall(self.connection, self._state, *asked)
         return self._submit(call, None if params.model_id else "chat")
 
     def embed(self, arguments: Mapping[str, Any]) -> Call[CreateEmbeddingResponse]:
@@ -131,7 +130,7 @@ class CallFactory:
     def custom_request(self, name: str, message: object, timeout: float | None) -> Call[Any]:
         params = validate(plain({"requestName": name, "requestMessage": message}), m.CustomParams)
         return self._submit(
-            Once(self.connection, m.CustomRequest, params, object, seconds(timeout))
+            AtMostOnceCall(self.connection, m.CustomRequest, params, object, seconds(timeout))
         )
 
     def reload(
@@ -150,7 +149,9 @@ class CallFactory:
         merged: list[Any] = [with_defaults(each, reloads) for _, each in params.models]
         params.chat_opts = merged if several else merged[0]
         hook = callback("on_progress", on_progress)
-        return self._submit(Load(self.connection, params, self._wishes, seconds(timeout), hook))
+        return self._submit(
+            ReloadCall(self.connection, params, self._state, seconds(timeout), hook)
+        )
 
     def unload(self, model: ModelName | None, timeout: float | None) -> Call[None]:
         name = self._locate(model)
@@ -169,7 +170,7 @@ class CallFactory:
         return self._in_store(m.PullModel, model, StoredModel, timeout, on_progress)
 
     def delete_model(self, model: ModelName, timeout: float | None) -> Call[None]:
-        self.connection.post(partial(self._wishes.note_unloaded, self._name(model)))
+        self.connection.post(partial(self._state.note_unloaded, self._name(model)))
         return self._in_store(m.DeleteModel, model, NoneType, timeout)
 
     def interrupt_generate(self, stream_id: str | None) -> None:
@@ -183,13 +184,13 @@ class CallFactory:
 
     def set_log_level(self, level: str, timeout: float | None) -> Call[None]:
         checked = validate({"uuid": "-", "content": level}, m.SetLogLevel).content
-        remember = partial(setattr, self._wishes, "log_level", checked)
+        remember = partial(setattr, self._state, "log_level", checked)
         return self.ask(partial(m.SetLogLevel, checked), NoneType, timeout, remember)
 
     def set_app_config(self, config: Mapping[str, Any], timeout: float | None) -> Call[None]:
         checked = validate(plain(config), AppConfig)
         checked.rename_models(locate_model)
-        remember = partial(setattr, self._wishes, "catalogue", checked)
+        remember = partial(setattr, self._state, "catalogue", checked)
         return self.ask(partial(m.SetAppConfig, checked), NoneType, timeout, remember)
 
     def ask(
@@ -199,7 +200,7 @@ class CallFactory:
         timeout: float | None,
         then: Callable[[], object] = lambda: None,
     ) -> Call[T]:
-        return self._submit(Question(self.connection, request, returns, seconds(timeout), then))
+        return self._submit(ControlCall(self.connection, request, returns, seconds(timeout), then))
 
     def _with_model(
         self,
@@ -210,8 +211,8 @@ class CallFactory:
         on_progress: object = None,
     ) -> Call[T]:
         asked = (kind, params, returns, seconds(timeout), callback("on_progress", on_progress))
-        default: Default = "embedding" if kind is m.Embed else "chat"
-        call = ModelTask[T](self.connection, self._wishes, *asked)
+        default: ModelKind = "embedding" if kind is m.Embed else "chat"
+        call = ModelCall[T](self.connection, self._state, *asked)
         return self._submit(call, None if params.model_id else default)
 
     def _in_store(
@@ -223,9 +224,11 @@ class CallFactory:
         on_progress: object = None,
     ) -> Call[T]:
         params, hook = m.StoreParams(self._name(model)), callback("on_progress", on_progress)
-        return self._submit(Task(self.connection, kind, params, returns, seconds(timeout), hook))
+        return self._submit(
+            UnaryCall(self.connection, kind, params, returns, seconds(timeout), hook)
+        )
 
-    def _submit(self, call: C, default: Default | None = None) -> C:
+    def _submit(self, call: C, default: ModelKind | None = None) -> C:
         self.connection.submit(call, default)
         return call
 
@@ -236,7 +239,7 @@ class CallFactory:
         if model == "":
             raise InvalidRequestError("A model's name cannot be empty", param="model")
         name: str = validate(plain(model), Name)
-        catalogue = self._wishes.catalogue
+        catalogue = self._state.catalogue
         if catalogue and any(entry.model_id == name for entry in catalogue.model_list):
             return name
         return locate_model(name)

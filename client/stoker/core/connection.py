@@ -8,14 +8,12 @@ from functools import partial
 from types import NoneType
 from typing import Any, Literal
 
-from stoker.core.call import Call, Question
+from stoker.core.call import Call, ControlCall
+from stoker.core.channels import CallbackThread, Command, CommandQueue
 from stoker.core.client_state import ClientState
-from stoker.core.courier import CallbackThread
-from stoker.core.descriptors import fill_standard_streams
-from stoker.core.inbox import Command, Inbox
-from stoker.core.logs import log
-from stoker.core.tasks import Load
+from stoker.core.logs import fill_standard_streams, log
 from stoker.core.transport import Transport
+from stoker.core.unary import ReloadCall
 from stoker_protocol import messages as m
 from stoker_protocol.client_state import DefaultModel
 from stoker_protocol.errors import (
@@ -28,9 +26,9 @@ from stoker_protocol.errors import (
 from stoker_protocol.results import ErrorInfo
 from stoker_protocol.settings import Address
 
-Event = Literal["lost", "back"]
-Default = Literal["chat", "embedding"]
-Summon = Callable[[Callable[[StokerError], object]], object]
+WorkerEvent = Literal["lost", "back"]
+ModelKind = Literal["chat", "embedding"]
+StartWorker = Callable[[Callable[[StokerError], object]], object]
 """Sees to it that a worker starts, or else tells why not."""
 
 _TICK = 0.05
@@ -41,27 +39,27 @@ _LONGEST_TICK = 0.5  # Any more was a suspend or a debugger, which is no one's t
 
 class Connection:
     def __init__(
-        self, addresses: list[Address], timeout: float, summon: Summon | None = None
+        self, addresses: list[Address], timeout: float, summon: StartWorker | None = None
     ) -> None:
         """`timeout` is how long a call that has none of its own waits for an absent worker."""
         fill_standard_streams()
         self._summon, self._unsummoned = summon, 0.0
-        self.wishes = ClientState()
+        self.state = ClientState()
         self.restarts = 0
         self._timeout = timeout
         self._calls: dict[Call[Any], None] = {}
         self._awaited: dict[str, Call[Any]] = {}
         self._held: dict[Call[Any], DefaultModel] = {}
         """Calls that name no model, and wait for a `reload` that was made before them."""
-        self._restoring: Load | None = None
-        self._subscribers: list[tuple[Event, Callable[[], object]]] = []
+        self._restoring: ReloadCall | None = None
+        self._subscribers: list[tuple[WorkerEvent, Callable[[], object]]] = []
         self._announcer: CallbackThread | None = None
         self._was_online = False
         self._end: StokerError | None = None
         self._ending = threading.Lock()
         self._pid = os.getpid()
-        self._contact = Transport(addresses, self)
-        self._inbox = Inbox()
+        self._transport = Transport(addresses, self)
+        self._commands = CommandQueue()
         self._thread = threading.Thread(target=self._run, name="stoker-io", daemon=True)
         self._thread.start()
 
@@ -69,32 +67,32 @@ class Connection:
 
     @property
     def online(self) -> bool:
-        return self._contact.online
+        return self._transport.online
 
     @property
     def responsive(self) -> bool:
-        return self._contact.responsive
+        return self._transport.responsive
 
     @property
     def ended(self) -> bool:
         return self._end is not None
 
     def post(self, command: Command) -> None:
-        self._inbox.post(command)
+        self._commands.post(command)
 
-    def submit(self, call: Call[Any], default: Default | None = None) -> None:
+    def submit(self, call: Call[Any], default: ModelKind | None = None) -> None:
         """Start a call. If the client has ended, the call gets the reason.
 
         A call that names no model says which `default` it takes.
         """
         if os.getpid() != self._pid:
-            return call.mailbox.close(AbortedError("A client cannot be used after a fork"))
+            return call.results.close(AbortedError("A client cannot be used after a fork"))
         with self._ending:
             if self._end is None:
                 return self.post(partial(self.start, call, default))
         call.abandon(self._end)
 
-    def subscribe(self, event: Event, callback: Callable[[], object]) -> Callable[[], None]:
+    def subscribe(self, event: WorkerEvent, callback: Callable[[], object]) -> Callable[[], None]:
         subscription = (event, callback)
 
         def unsubscribe() -> None:
@@ -103,7 +101,7 @@ class Connection:
         self._subscribers.append(subscription)
         return unsubscribe
 
-    def shut(self, reason: StokerError) -> None:
+    def shut_down(self, reason: StokerError) -> None:
         """End every call, and every later one, with `reason`."""
         with self._ending:
             self._end = self._end or reason
@@ -113,12 +111,12 @@ class Connection:
 
     # The rest runs on the I/O thread.
 
-    def start(self, call: Call[Any], default: Default | None = None) -> None:
+    def start(self, call: Call[Any], default: ModelKind | None = None) -> None:
         if not call.ended:
             self._calls[call] = None
             call.on_start()
             if default:
-                self._held[call] = self.wishes.reloads.model(embeds=default == "embedding")
+                self._held[call] = self.state.reloads.model(embeds=default == "embedding")
                 self._release(call)
             else:
                 self.advance(call)
@@ -132,7 +130,7 @@ class Connection:
         ):
             request = call.next_request()
             try:
-                self._contact.send(request)
+                self._transport.send(request)
             except StokerError as error:
                 return call.end(error)
             call.asked = request.uuid
@@ -147,7 +145,7 @@ class Connection:
         self.withdraw(call)
         self._calls.pop(call, None)
         self._held.pop(call, None)
-        if isinstance(call, Load):
+        if isinstance(call, ReloadCall):
             for each in list(self._held):
                 self._release(each)
 
@@ -166,10 +164,10 @@ class Connection:
 
     def forget_model(self, model: str | None) -> None:
         """Neither restore this model nor finish loading it."""
-        self.wishes.note_unloaded(model)
+        self.state.note_unloaded(model)
         for call in list(self._calls):
-            names = call.params.names if isinstance(call, Load) else []
-            if any(model is None or self.wishes.is_same_model(model, each) for each in names):
+            names = call.params.names if isinstance(call, ReloadCall) else []
+            if any(model is None or self.state.is_same_model(model, each) for each in names):
                 call.interrupt()
 
     def on_response(self, response: m.WorkerResponse) -> None:
@@ -179,7 +177,7 @@ class Connection:
         match response:
             case m.InitProgressCallback(content=progress):
                 call.on_progress(progress)
-                for held in self._held if isinstance(call, Load) else ():
+                for held in self._held if isinstance(call, ReloadCall) else ():
                     held.waited = held.waited_offline = 0.0
                     held.on_progress(progress)
             case m.Throw(content=ErrorInfo(name="WorkerUnavailableError")):
@@ -219,19 +217,19 @@ class Connection:
             call.end(error)
 
     def _restore(self) -> None:
-        wishes = self.wishes
-        if wishes.log_level:
-            self.start(Question(self, partial(m.SetLogLevel, wishes.log_level), NoneType))
-        if wishes.catalogue:
-            self.start(Question(self, partial(m.SetAppConfig, wishes.catalogue), NoneType))
+        state = self.state
+        if state.log_level:
+            self.start(ControlCall(self, partial(m.SetLogLevel, state.log_level), NoneType))
+        if state.catalogue:
+            self.start(ControlCall(self, partial(m.SetAppConfig, state.catalogue), NoneType))
         last = self._restoring
-        if last and last.params is wishes.loaded and last.crashes >= m.CRASHES_TO_FAIL:
+        if last and last.params is state.loaded and last.crashes >= m.CRASHES_TO_FAIL:
             return  # This model kills every worker that loads it.
-        if wishes.loaded and (last is None or last.ended):
-            self._restoring = Load(self, wishes.loaded, None)
+        if state.loaded and (last is None or last.ended):
+            self._restoring = ReloadCall(self, state.loaded, None)
             self.start(self._restoring)
 
-    def _announce(self, event: Event) -> None:
+    def _announce(self, event: WorkerEvent) -> None:
         log.info("The worker is %s", event)
         for subscribed, callback in self._subscribers:
             if subscribed == event:
@@ -244,33 +242,33 @@ class Connection:
             self._call_for_a_worker()
             while self._end is None:
                 idle = self.online and not self._calls
-                self._inbox.wait(self._contact.sockets, _IDLE_TICK if idle else _TICK)
+                self._commands.wait(self._transport.sockets, _IDLE_TICK if idle else _TICK)
                 if (elapsed := time.monotonic() - last_tick) >= _TICK:
                     last_tick += elapsed
                     self._age(elapsed)
-                self._contact.receive()
+                self._transport.receive()
                 self._obey()
         except Exception as cause:
             log.exception("The client's I/O thread failed")
-            self.shut(InternalError(f"The client failed: {cause!r}"))
+            self.shut_down(InternalError(f"The client failed: {cause!r}"))
         finally:
-            self._contact.close()
+            self._transport.close()
             self._obey()
             for call in list(self._calls):
                 call.abandon(self._end)
-            self._inbox.close()
+            self._commands.close()
             if self._announcer:
                 self._announcer.errands.close()
 
     def _obey(self) -> None:
-        while command := self._inbox.take():
+        while command := self._commands.take():
             command()
 
     def _age(self, elapsed: float) -> None:
-        if self._contact.may_have_lapsed(elapsed):
+        if self._transport.may_have_lapsed(elapsed):
             self._restore()
         seconds = min(elapsed, _LONGEST_TICK)
-        self._contact.age(seconds, busy=bool(self._calls))
+        self._transport.age(seconds, busy=bool(self._calls))
         self._unsummoned += seconds
         if self._calls and not self.online and self._unsummoned > _SUMMON_EVERY:
             self._call_for_a_worker()
@@ -291,9 +289,9 @@ class Connection:
     def _overdue(self, call: Call[Any]) -> StokerError | None:
         if call.timeout is None:
             overdue = call.waited_offline > self._timeout
-            return self._contact.absence(self._timeout) if overdue else None
+            return self._transport.absence(self._timeout) if overdue else None
         if call.waited <= call.timeout:
             return None
         if not self.responsive:
-            return self._contact.absence(call.timeout)
+            return self._transport.absence(call.timeout)
         return RequestTimeoutError(f"The call made no progress for {call.timeout:g} s")

@@ -1,5 +1,9 @@
-"""A chat or text completion, streamed or not: Init, then pulls, and Init again to resume."""
+"""A chat or text completion, streamed or not: Init, then pulls, and Init again to resume.
 
+What a generation has been given so far, which is all that a new worker needs to carry on.
+"""
+
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -8,13 +12,20 @@ from typing import Any, Self
 
 import msgspec
 
-from stoker.core.call import Line, OnProgress, Question, Work, new_id
+from stoker.core.call import CallConnection, ComputeCall, ControlCall, OnProgress, new_id
 from stoker.core.client_state import ClientState
-from stoker.core.transcript import Transcript
 from stoker_protocol import messages as m
-from stoker_protocol.chunks import ChunkAccumulator
-from stoker_protocol.completions import ChatCompletionChunk, Chunk, CompletionChunk, Part, Usage
+from stoker_protocol.chunks import ChunkAccumulator, ChunkWriter
+from stoker_protocol.completions import (
+    ChatCompletionChunk,
+    Chunk,
+    CompletionChunk,
+    Part,
+    Timings,
+    Usage,
+)
 from stoker_protocol.errors import StokerError, StreamNotFoundError
+from stoker_protocol.messages import Resume, ResumedChoice
 from stoker_protocol.requests import Body, ChatCompletionRequest
 from stoker_protocol.results import ChunkBatch, Progress, StreamInfo
 
@@ -41,30 +52,30 @@ def tokens_in(chunk: Chunk) -> Iterator[Token]:
 OnToken = Callable[[Token], object]
 
 
-class GenerationCall(Work[Any]):
+class GenerationCall(ComputeCall[Any]):
     """Its mailbox gets each chunk if it is streamed, and the whole answer if not."""
 
     def __init__(
         self,
-        line: Line,
+        connection: CallConnection,
         body: Body,
         *,
-        wishes: ClientState,
+        state: ClientState,
         timeout: float | None = None,
         on_progress: OnProgress | None = None,
         on_token: OnToken | None = None,
         gather_seconds: float = 0.0,
     ) -> None:
-        super().__init__(line, timeout, on_progress, calls_back=on_token is not None)
+        super().__init__(connection, timeout, on_progress, calls_back=on_token is not None)
         self.on_token = on_token
         self.streamed, self.include_usage = body.stream, body.include_usage
-        self.under_way = False
+        self.accepted = False
         """Whether a worker has accepted it, or is getting its model."""
         self._body = body
         unwatched = not body.stream and on_token is None and timeout is None
         self._gather_seconds = _GATHER_UNWATCHED if unwatched else gather_seconds
-        self._wishes = wishes
-        self._transcript = Transcript(body)
+        self._state = state
+        self._transcript = ResumeState(body)
         self._fold = None if body.stream else ChunkAccumulator()
         chat = isinstance(body, ChatCompletionRequest)
         self._pulled: type[ChunkBatch[Any]] = (
@@ -73,19 +84,19 @@ class GenerationCall(Work[Any]):
         self._held = False
         """Whether a worker may hold a stream for it."""
         self._attached = False
-        self._closing: Question[None] | None = None
+        self._closing: ControlCall[None] | None = None
         self._suspended = False
         self._interrupted = False
 
-    def succeed(self, earlier: Self) -> None:
-        super().succeed(earlier)
+    def resume_from(self, earlier: Self) -> None:
+        super().resume_from(earlier)
         self._transcript, self._fold = earlier._transcript, earlier._fold
-        self.under_way, self._gather_seconds = earlier.under_way, earlier._gather_seconds
+        self.accepted, self._gather_seconds = earlier.accepted, earlier._gather_seconds
 
     def on_start(self) -> None:
         """The model is settled now, so that a later `reload` cannot change it in mid-answer."""
-        self._pin = self._wishes.pin(self._body.model)
-        self._last_answers = self._wishes.last_answers.follow(self._pin()[0])
+        self._pin = self._state.pin(self._body.model)
+        self._last_answers = self._state.last_answers.track(self._pin()[0])
 
     @property
     def usage(self) -> Usage:
@@ -98,9 +109,9 @@ class GenerationCall(Work[Any]):
             return True
         if self._suspended or (self._closing and not self._closing.ended):
             return False
-        if self._courier and self._courier.errands.full:
+        if self._callbacks and self._callbacks.errands.full:
             return False
-        return self.on_token is not None or not self.mailbox.full
+        return self.on_token is not None or not self.results.full
 
     def next_request(self) -> m.Request:
         if self._attached:
@@ -118,13 +129,13 @@ class GenerationCall(Work[Any]):
     def on_return(self, content: object) -> None:
         if self._attached:
             self.clear_crashes()
-            self._take(msgspec.convert(content, self._pulled).chunks)
+            self._on_chunks(msgspec.convert(content, self._pulled).chunks)
         else:
             self._transcript.accept(msgspec.convert(content, StreamInfo))
-            self._attached = self._had_turn = self.under_way = True
+            self._attached = self._had_turn = self.accepted = True
 
     def on_progress(self, progress: Progress) -> None:
-        self.under_way = True
+        self.accepted = True
         super().on_progress(progress)
 
     def on_throw(self, error: StokerError) -> None:
@@ -152,24 +163,24 @@ class GenerationCall(Work[Any]):
             return self._abort()
         self._interrupted, self.waited = True, 0.0
         self._tell(partial(m.InterruptGenerate, m.OptionalStreamParams(self.uuid)))
-        self._line.advance(self)
+        self._connection.advance(self)
 
     def suspend(self) -> None:
         """Free the worker. If the reader comes back, the generation is replayed."""
         if not self.ended and not self._interrupted:
             self._suspended, self._attached = True, False
-            self._line.withdraw(self)
+            self._connection.withdraw(self)
             self._release()
 
     def unsuspend(self) -> None:
         self._suspended = False
-        self._line.advance(self)
+        self._connection.advance(self)
 
     def end(self, error: StokerError | None = None) -> None:
         super().end(error)
         self._release()
 
-    def _take(self, chunks: list[Chunk]) -> None:
+    def _on_chunks(self, chunks: list[Chunk]) -> None:
         for chunk in chunks:
             self._transcript.add(chunk)
             self._last_answers(chunk)
@@ -177,9 +188,9 @@ class GenerationCall(Work[Any]):
                 for token in tokens_in(chunk):
                     self._deliver(self.on_token, token)
             if self._fold and (whole := self._fold.add(chunk)):
-                self._deliver(self.mailbox.put, whole)
+                self._deliver(self.results.put, whole)
         if not self._fold:
-            self._deliver(self.mailbox.put, *chunks)
+            self._deliver(self.results.put, *chunks)
         if chunks and chunks[-1].usage:
             self.end()
 
@@ -189,7 +200,7 @@ class GenerationCall(Work[Any]):
             self._abort()
 
     def _abort(self) -> None:
-        self._take(self._transcript.abort(self.uuid, self._pin()[0]))
+        self._on_chunks(self._transcript.abort(self.uuid, self._pin()[0]))
 
     def _release(self) -> None:
         # The next Init has the same uuid, so it waits until the last one's reply has come.
@@ -197,8 +208,70 @@ class GenerationCall(Work[Any]):
             self._held = False
             self._closing = self._tell(partial(m.CloseStream, m.StreamParams(self.uuid)))
 
-    def _tell(self, request: Callable[..., m.Request]) -> Question[None]:
+    def _tell(self, request: Callable[..., m.Request]) -> ControlCall[None]:
         request = partial(request, client_id=self.client_id)
-        question = Question(self._line, request, NoneType, then=self._nudge)
-        self._line.start(question)
+        question = ControlCall(self._connection, request, NoneType, then=self._nudge)
+        self._connection.start(question)
         return question
+
+
+class ResumeState:
+    def __init__(self, body: Body) -> None:
+        self.count = 0
+        self._body = body
+        self._accepted: StreamInfo | None = None
+        self._choices: list[ResumedChoice] = []
+        self._reasoning_tokens = 0
+        self._final: Usage | None = None
+        self._began = time.monotonic()
+        self._first_token_after = 0.0
+
+    @property
+    def model(self) -> str | None:
+        return self._accepted.model_id if self._accepted else None
+
+    @property
+    def usage(self) -> Usage:
+        prompt = self._accepted.prompt_tokens if self._accepted else 0
+        completion = sum(len(each.tokens) for each in self._choices)
+        return self._final or Usage.of(prompt, completion, self._reasoning_tokens)
+
+    def accept(self, accepted: StreamInfo) -> None:
+        if self._accepted is None:
+            self._accepted = accepted
+            self._choices = [ResumedChoice([]) for _ in range(self._body.choice_count)]
+
+    def add(self, chunk: Chunk) -> None:
+        self.count += 1
+        chunk.model = self.model or chunk.model
+        for choice in chunk.choices:
+            so_far = self._choices[choice.index]
+            so_far.tokens += [token.id for token in choice.tokens]
+            self._reasoning_tokens += sum(token.part == "reasoning" for token in choice.tokens)
+            so_far.finished |= choice.finish_reason is not None
+            if choice.tokens and not self._first_token_after:
+                self._first_token_after = time.monotonic() - self._began
+        if chunk.usage and self._accepted:
+            # A worker knows only its own part of a generation that was resumed.
+            usage = self._final = chunk.usage
+            usage.prompt_tokens = usage.prompt_tokens or self._accepted.prompt_tokens
+            usage.total_tokens = usage.prompt_tokens + usage.completion_tokens
+            usage.completion_tokens_details.reasoning_tokens = self._reasoning_tokens
+            self._time(usage.extra)
+
+    def resume(self, crashes: int) -> Resume | None:
+        if (given := self._accepted) is None:
+            return Resume(crashes=crashes) if crashes else None
+        head = (given.seed, given.created, given.digest, given.context_size)
+        return Resume(*head, self.count, self._choices, crashes)
+
+    def abort(self, stream_id: str, model: str | None) -> list[Chunk]:
+        """Write the ending that the worker would have, had it been there to be interrupted."""
+        self.accept(StreamInfo(0, int(time.time()), "", 0, 0, model or ""))
+        assert self._accepted
+        writer = ChunkWriter(stream_id, self._body, self._accepted.model_id, self._accepted.created)
+        return writer.write_aborted(self._choices, self.usage)
+
+    def _time(self, timings: Timings) -> None:
+        timings.e2e_latency_s = time.monotonic() - self._began
+        timings.time_to_first_token_s = self._first_token_after

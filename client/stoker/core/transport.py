@@ -1,20 +1,26 @@
 """Keeps in touch with one of a list of addresses: shakes hands, pings, and reconnects or moves on.
 
 It belongs to the I/O thread.
+
+One DEALER socket, for one connection to one worker. It belongs to the I/O thread.
 """
 
 from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from enum import Enum, auto
+from pathlib import Path
 from typing import Protocol
 
 import msgspec
 import zmq
 
 from stoker.core.call import new_id
-from stoker.core.link import Break, Link, look_up
 from stoker.core.logs import log
 from stoker_protocol.codec import decode_response, encode_request, too_large
 from stoker_protocol.errors import (
     AccessDeniedError,
+    ConfigError,
     StokerError,
     WorkerUnavailableError,
     error_named,
@@ -29,7 +35,82 @@ from stoker_protocol.messages import (
     WorkerResponse,
 )
 from stoker_protocol.results import PROTOCOL_VERSION, HeartbeatInfo
-from stoker_protocol.settings import Address
+from stoker_protocol.settings import ADDRESS_SCHEME, Address
+
+
+class DisconnectReason(Enum):
+    DROPPED = auto()
+    KEY_REFUSED = auto()
+    WRONG_SECURITY = auto()
+    NO_HANDSHAKE = auto()
+
+
+_BREAKS = {
+    zmq.EVENT_DISCONNECTED: DisconnectReason.DROPPED,
+    zmq.EVENT_HANDSHAKE_FAILED_AUTH: DisconnectReason.KEY_REFUSED,
+    zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL: DisconnectReason.WRONG_SECURITY,
+    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL: DisconnectReason.NO_HANDSHAKE,
+}
+
+
+def resolve_address(address: Address) -> Address | None:
+    """Follow an endpoint that names an address file. Each new worker writes its own."""
+    if not address.endpoint.startswith(ADDRESS_SCHEME):
+        return address
+    try:
+        written = Path(address.endpoint.removeprefix(ADDRESS_SCHEME)).read_bytes()
+        return msgspec.json.decode(written, type=Address)
+    except (OSError, msgspec.DecodeError):
+        return None
+
+
+class DealerSocket:
+    def __init__(self, context: zmq.SyncContext, address: Address) -> None:
+        self.address = address
+        self._socket = socket = context.socket(zmq.DEALER)
+        socket.linger = 0
+        socket.sndhwm = 0  # What waits here is bounded by the app's own open calls.
+        socket.reconnect_ivl = 20
+        socket.reconnect_ivl_max = 100
+        socket.ipv6 = "://[" in address.endpoint
+        if address.server_key and address.secret_key:
+            socket.curve_serverkey = address.server_key.encode()
+            socket.curve_secretkey = address.secret_key.encode()
+            socket.curve_publickey = zmq.curve_public(address.secret_key.encode())
+        self._monitor = socket.get_monitor_socket(sum(_BREAKS), f"inproc://{new_id()}")
+        self.sockets = (socket, self._monitor)
+        try:
+            socket.connect(address.endpoint)
+        except zmq.ZMQError as cause:
+            self.close()
+            raise ConfigError(
+                f"Cannot connect to {address.endpoint}: {zmq.strerror(cause.errno or 0)}."
+                " An endpoint is ipc://PATH or tcp://HOST:PORT."
+            ) from None
+
+    def send(self, frame: bytes) -> None:
+        with suppress(zmq.Again):  # It has failed for good, which `broken` is about to say.
+            self._socket.send(frame, zmq.NOBLOCK)
+
+    def receive(self) -> Iterator[bytes]:
+        while _readable(self._socket):
+            yield self._socket.recv()
+
+    def broken(self) -> DisconnectReason | None:
+        if not _readable(self._monitor):
+            return None
+        event, _ = self._monitor.recv_multipart()
+        return _BREAKS[zmq.Event(memoryview(event)[:2].cast("H")[0])]
+
+    def close(self, linger_ms: int = 0) -> None:
+        self._socket.disable_monitor()
+        self._monitor.close(0)
+        self._socket.close(linger_ms)
+
+
+def _readable(socket: zmq.SyncSocket) -> bool:
+    return bool(zmq.zmq_poll([(socket, zmq.POLLIN)], 0))
+
 
 _PING_WHEN_BUSY = 0.25
 _PING_WHEN_IDLE = 2.0
@@ -40,8 +121,10 @@ _FIRST_TIME_TO_CONNECT = 0.5
 _RETRY_AFTER = 0.1
 
 _REFUSALS = {
-    Break.KEY_REFUSED: "does not allow this client's key",
-    Break.WRONG_SECURITY: "and this client disagree on whether to use `key` and `server_key`",
+    DisconnectReason.KEY_REFUSED: "does not allow this client's key",
+    DisconnectReason.WRONG_SECURITY: (
+        "and this client disagree on whether to use `key` and `server_key`"
+    ),
 }
 
 
@@ -63,17 +146,17 @@ class Transport:
         self._listener = listener
         self._context = zmq.Context()
         self._client_id = new_id()
-        self._link: Link | None = None
+        self._link: DealerSocket | None = None
         self._ping: str | None = None
         self._silent = 0.0
         self._pinged_at = 0.0
-        self._last_break: Break | None = None
+        self._last_break: DisconnectReason | None = None
         self._pulse: HeartbeatInfo | None = None
         self.online = False
         try:
             for address in addresses[1:]:  # A malformed one should not wait for a failover to show.
-                if found := look_up(address):
-                    Link(self._context, found).close()
+                if found := resolve_address(address):
+                    DealerSocket(self._context, found).close()
             self._dial()
         except StokerError:
             self._context.term()
@@ -96,7 +179,7 @@ class Transport:
     def absence(self, seconds: float) -> WorkerUnavailableError:
         endpoints = " or ".join(sorted(each.endpoint for each in self._addresses))
         message = f"No worker has answered at {endpoints} for {seconds:g} s"
-        if self._last_break is Break.NO_HANDSHAKE:
+        if self._last_break is DisconnectReason.NO_HANDSHAKE:
             message += ". Something listens there, but ends the handshake: check the keys"
         return WorkerUnavailableError(message, endpoint=self._address.endpoint)
 
@@ -136,7 +219,7 @@ class Transport:
         elif self._silent > self._patience:
             self._hang_up()
         elif not self.online:
-            if look_up(self._address) != self._link.address:
+            if resolve_address(self._address) != self._link.address:
                 self._dial()
         elif self._pulse and self._ping is None:
             interval = _PING_WHEN_BUSY if busy else _PING_WHEN_IDLE
@@ -169,8 +252,8 @@ class Transport:
         if self._link:
             self._link.close()
         self._link, self._silent = None, 0.0
-        if address := look_up(self._address):
-            self._link = Link(self._context, address)
+        if address := resolve_address(self._address):
+            self._link = DealerSocket(self._context, address)
             self._send_ping()
         else:
             self._addresses.rotate(-1)

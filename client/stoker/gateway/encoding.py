@@ -16,9 +16,9 @@ import msgspec
 from msgspec import Raw
 from msgspec.json import encode
 
-from stoker.core.call import Line
+from stoker.core.call import CallConnection
 from stoker.core.generation import GenerationCall
-from stoker.core.tasks import Task
+from stoker.core.unary import UnaryCall
 from stoker_protocol.completions import (
     ChatChoice,
     ChatLogprobs,
@@ -49,23 +49,25 @@ _CONTAINERS = (
 class CompactGeneration(GenerationCall):
     """A generation that keeps each token's logprobs as `Raw` JSON, instead of up to 43 objects."""
 
-    def _take(self, chunks: list[Chunk]) -> None:
+    def _on_chunks(self, chunks: list[Chunk]) -> None:
         for logprobs in (choice.logprobs for chunk in chunks for choice in chunk.choices):
             if isinstance(logprobs, ChatLogprobs):
                 logprobs.content = _as_json(logprobs.content)
             elif logprobs:
                 logprobs.top_logprobs = _as_json(logprobs.top_logprobs)
-        super()._take(chunks)
+        super()._on_chunks(chunks)
 
 
-class CompactEmbedding(Task[CreateEmbeddingResponse]):
+class CompactEmbedding(UnaryCall[CreateEmbeddingResponse]):
     """An embedding call that keeps each vector as one base64 string, until it is encoded."""
 
-    def __init__(self, line: Line, body: EmbeddingRequest, options: ChatOptions | None) -> None:
+    def __init__(
+        self, connection: CallConnection, body: EmbeddingRequest, options: ChatOptions | None
+    ) -> None:
         request = copy.copy(body)
         request.encoding_format = "base64"
         params = EmbeddingParams(body.model, options, request=request)
-        super().__init__(line, Embed, params, CreateEmbeddingResponse)
+        super().__init__(connection, Embed, params, CreateEmbeddingResponse)
         if body.encoding_format == "float":
             self.finish = _with_packed_vectors
 

@@ -109,9 +109,9 @@ class RequestHandler:
             call = CompactEmbedding(connection, body, options)
         else:
             body.priority = body.priority or caller.priority
-            wishes = ClientState(options={body.model or "": options})
+            state = ClientState(options={body.model or "": options})
             gather = _GATHER_SECONDS_ALONE if self._open_requests == 1 else _GATHER_SECONDS_SHARED
-            call = CompactGeneration(connection, body, wishes=wishes, gather_seconds=gather)
+            call = CompactGeneration(connection, body, state=state, gather_seconds=gather)
         # The worker schedules each API key as a separate client.
         call.client_id = f"{self._gateway_id}/{caller.name}"
         return call
@@ -143,7 +143,7 @@ class Responder:
         call = make_call(connection)
         call.uuid = self.adapter.request_id
         if self._call:
-            call.succeed(self._call)
+            call.resume_from(self._call)
         connection.submit(call)
         self._call = call
         try:
@@ -160,7 +160,7 @@ class Responder:
         while True:
             await anyio.sleep(_KEEP_ALIVE_SECONDS)
             call = self._call
-            streaming = isinstance(call, GenerationCall) and call.streamed and call.under_way
+            streaming = isinstance(call, GenerationCall) and call.streamed and call.accepted
             if streaming and self._silent and (event := self.adapter.keep_alive()):
                 await self._send_events(event)
             self._silent = True
@@ -184,7 +184,7 @@ class Responder:
     async def _send_stream(self, generation: GenerationCall) -> None:
         last = False
         while not last:
-            chunks: list[Chunk] = await generation.mailbox.aget_all()
+            chunks: list[Chunk] = await generation.results.aget_all()
             last = chunks[-1].usage is not None
             await self._send_events(b"".join(map(self.adapter.events, chunks)), last=last)
 

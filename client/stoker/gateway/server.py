@@ -94,7 +94,7 @@ class GatewayServer(uvicorn.Server):
         with anyio.move_on_after(self._http.drain_seconds):
             await self.skip_drain.wait()
         error = WorkerUnavailableError("The gateway is shutting down")
-        await anyio.to_thread.run_sync(self._connection.shut, error)
+        await anyio.to_thread.run_sync(self._connection.shut_down, error)
         await anyio.sleep(_FINAL_FLUSH_SECONDS)
         for stalled in list(self.server_state.connections):
             stalled.transport.abort()

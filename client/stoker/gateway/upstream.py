@@ -13,7 +13,7 @@ import anyio
 from stoker.core.call_factory import CallFactory
 from stoker.core.connection import Connection
 from stoker.core.logs import log
-from stoker.core.tasks import Load
+from stoker.core.unary import ReloadCall
 from stoker.gateway.adapter import StokerRequest
 from stoker_protocol.errors import (
     ModelNotFoundError,
@@ -184,7 +184,7 @@ class WorkerUpstream(Upstream):
     async def _load(self, models: list[CatalogueEntry]) -> None:
         restarts, embedding_models = self.connection.restarts, set()
         for entry in models:
-            load = Load(self.connection, ReloadParams(*entry.on_the_wire), None)
+            load = ReloadCall(self.connection, ReloadParams(*entry.on_the_wire), None)
             self.connection.submit(load)
             if (await load.wait_async()).model_type == "embedding":
                 embedding_models.add(entry.model_id)

@@ -12,8 +12,9 @@ from functools import partial
 from typing import Any, Generic, TypeVar, Unpack
 
 from stoker.api.client import Client
-from stoker.api.keywords import ConversationKeywords, Messages, ModelName, ReloadKeywords
-from stoker.conversation.faces import Content, Conversation
+from stoker.api.conversation import Content, Conversation
+from stoker.api.keywords import ConversationKeywords, Messages, ReloadKeywords
+from stoker.core.arguments import ModelName
 from stoker.core.logs import log
 from stoker.gui import tasks
 from stoker.gui.tasks import ENDINGS, BackgroundTask, Event

@@ -15,9 +15,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from stoker.api.client import Client
-from stoker.api.keywords import Messages, ModelName
+from stoker.api.conversation import Content, Conversation
+from stoker.api.keywords import Messages
 from stoker.api.streams import Stream
-from stoker.conversation.faces import Content, Conversation
+from stoker.core.arguments import ModelName
 from stoker.core.cancellation import CancelScope
 from stoker.core.generation import Token, tokens_in
 from stoker_protocol.chunks import ChunkAccumulator
@@ -141,9 +142,9 @@ def load(
     _refuse_reserved(options)
     timeout = options.pop("timeout", None)
     # `client.reload` gives no way to stop one load alone.
-    desk = client._desk
-    call = desk.reload(model, options, partial(chore.post, "progress"), timeout)
-    chore.stops_with(partial(desk.interrupt_generate, call.uuid))
+    factory = client._factory
+    call = factory.reload(model, options, partial(chore.post, "progress"), timeout)
+    chore.stops_with(partial(factory.interrupt_generate, call.uuid))
     return call.wait()
 
 

@@ -87,7 +87,7 @@ class Service:
                 upstream.set_models(ids_only(models := self._supervisor.models))
             self._update()
             if self._supervisor.failure:
-                connection.shut(self._supervisor.failure)
+                connection.shut_down(self._supervisor.failure)
 
         server = GatewayServer(listener, self._config, upstream, self._notifier, on_tick)
         self._reloader.subscribers.append(server.reload_keys)
@@ -95,7 +95,7 @@ class Service:
             if not self._stopping:
                 server.serve_until_stopped(self._announce)
         finally:
-            connection.shut(AbortedError("The gateway has stopped"))
+            connection.shut_down(AbortedError("The gateway has stopped"))
             self._stopping = True
             self._handle_stop_signals()  # The server replaced the handlers.
             self._skip_drain |= server.skip_drain.is_set()

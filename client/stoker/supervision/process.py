@@ -11,7 +11,7 @@ from importlib.util import find_spec
 
 import msgspec
 
-from stoker.core.descriptors import fill_standard_streams
+from stoker.core.logs import fill_standard_streams
 from stoker_protocol.errors import WorkerUnavailableError
 from stoker_protocol.options import CatalogueEntry
 from stoker_protocol.settings import MODELS, READY, SETTINGS_VARIABLE, WorkerSettings

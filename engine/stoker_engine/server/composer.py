@@ -22,7 +22,7 @@ from stoker_protocol.embeddings import CreateEmbeddingResponse, EmbeddingRequest
 from stoker_protocol.errors import AbortedError
 from stoker_protocol.messages import Resume
 from stoker_protocol.plugins import Engine
-from stoker_protocol.requests import ChatCompletionRequest, without_noise
+from stoker_protocol.requests import ChatCompletionRequest, without_ignored_fields
 from stoker_protocol.results import Progress
 
 
@@ -45,13 +45,13 @@ class Composer:
     async def rewrite(self, engine: Engine, body: ChatCompletionRequest) -> ChatCompletionRequest:
         with as_plugin_error(f"The engine {self._engine_spec.engine}"):
             written = await engine(msgspec.to_builtins(body), self)
-            rewritten = validate(without_noise(dict(written)), ChatCompletionRequest)
+            rewritten = validate(without_ignored_fields(dict(written)), ChatCompletionRequest)
             if (rewritten.n, rewritten.model) != (body.n, body.model):
                 raise ValueError("an engine cannot change `n` or `model`")
         return rewritten
 
     async def chat(self, *, model: str, **request: Any) -> ChatCompletion:
-        body = validate(without_noise(request), ChatCompletionRequest)
+        body = validate(without_ignored_fields(request), ChatCompletionRequest)
         answer: asyncio.Future[ChatCompletion] = asyncio.get_running_loop().create_future()
         head = (uuid.uuid4().hex, 0, time.monotonic())
         relay = Relay(*head, answer.set_result, answer.set_exception, self._pass_on)
@@ -75,7 +75,7 @@ class Composer:
         return whole
 
     async def embed(self, *, model: str, **request: Any) -> CreateEmbeddingResponse:
-        body = validate(without_noise(request), EmbeddingRequest)
+        body = validate(without_ignored_fields(request), EmbeddingRequest)
         spec = self._errands.catalogue.for_engine(self._session, self._engine_spec, model)
         return await self._errands.embed(self._session, spec, body, self._crashes, self._report)
 

@@ -22,7 +22,7 @@ from stoker_protocol.plugins import LogitProcessor
 from stoker_protocol.requests import (
     ChatCompletionRequest,
     CompletionRequest,
-    without_noise,
+    without_ignored_fields,
 )
 from stoker_protocol.results import GenerateProgress
 
@@ -45,7 +45,7 @@ class Dialogue:
         spec: ModelSpec,
     ) -> None:
         asked = memory.build_request(params.input, params.gen_config or {})
-        body = validate(without_noise(asked), ChatCompletionRequest)
+        body = validate(without_ignored_fields(asked), ChatCompletionRequest)
 
         def finish(answer: ChatCompletion) -> None:
             call.reply(memory.record_answer(asked, answer))
@@ -53,7 +53,7 @@ class Dialogue:
         resume = Resume(crashes=params.crashes)
         stream = self._pipeline.generate(session, call.relay(finish), body, spec, resume)
         if memory is session.memory:
-            stream.observers.append(session.last_answers.follow(spec.name))
+            stream.observers.append(session.last_answers.track(spec.name))
         if params.stream_interval:
             stream.observers.append(ProgressText(call.uuid, params.stream_interval, call.tell).add)
 

@@ -29,7 +29,12 @@ from stoker_protocol.client_state import DefaultModel
 from stoker_protocol.codec import validate
 from stoker_protocol.errors import InvalidRequestError, PluginError
 from stoker_protocol.model_names import canonical_name
-from stoker_protocol.requests import Body, ChatCompletionRequest, CompletionRequest, without_noise
+from stoker_protocol.requests import (
+    Body,
+    ChatCompletionRequest,
+    CompletionRequest,
+    without_ignored_fields,
+)
 from stoker_protocol.results import ModelInfo
 from stoker_protocol.settings import WorkerSettings
 
@@ -170,7 +175,7 @@ class Dispatcher:
             spec = self._catalogue.resolve(session, name, params.chat_opts, default)
             stream = self._pipeline.generate(session, call, body, spec, resume, streamed=streamed)
             if memory is session.memory:
-                stream.observers.append(session.last_answers.follow(spec.name))
+                stream.observers.append(session.last_answers.track(spec.name))
         if streamed:
             session.latest_stream = call.uuid
 
@@ -224,7 +229,7 @@ class Dispatcher:
         body: Body = CompletionRequest(prompt=params.text or "")
         how = (params.crashes, call.reporter(spec.name))
         if params.text is None:
-            chat = without_noise({"messages": params.messages, "tools": params.tools})
+            chat = without_ignored_fields({"messages": params.messages, "tools": params.tools})
             body = params.request or validate(chat, ChatCompletionRequest)
             body = await self._pipeline.compose(session, spec, body, *how)
         return await self._errands.tokenize(session, spec, body, *how)

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from msgspec import Meta
 
 import stoker
-from stoker.api.typed_output import Shape
+from stoker.api.typed_output import TypeAdapter
 from tests.kit import HELLO
 from tests.tiny_models import END
 
@@ -107,13 +107,13 @@ class Tree:
     ],
 )
 def test_every_dict_is_found_however_it_is_nested(kind, dicts):
-    assert str(Shape(kind, "response_format").schema).count("propertyNames") == dicts
+    assert str(TypeAdapter(kind, "response_format").schema).count("propertyNames") == dicts
 
 
 @given(st.integers(-1200, 1200), st.integers(0, 1500))
 def test_a_range_of_integer_keys_allows_exactly_those(low, width):
     kind = dict[Annotated[int, Meta(ge=low, le=low + width)], bool]
-    pattern = re.compile(Shape(kind, "response_format").schema["propertyNames"]["pattern"])
+    pattern = re.compile(TypeAdapter(kind, "response_format").schema["propertyNames"]["pattern"])
     allowed = [each for each in range(-1300, 2800) if pattern.search(str(each))]
     assert allowed == [*range(low, low + width + 1)]
 

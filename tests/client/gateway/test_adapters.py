@@ -62,7 +62,7 @@ def http(endpoint, models):
     app = build_app(upstream, Config(), keys, exposed=False, api_builders=apis)
     with TestClient(app, "http://localhost") as client:
         yield client
-    connection.shut(AbortedError("The test has ended"))
+    connection.shut_down(AbortedError("The test has ended"))
 
 
 def test_its_responses_and_streams_have_its_format_and_are_counted(http, client):

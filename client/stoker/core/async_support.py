@@ -7,11 +7,10 @@ from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from functools import partial
 from typing import Any, TypeVar
 
-from stoker.core.call import Call
+from stoker.core.call import Call, InterruptWatch
 from stoker.core.cancellation import CancelScope, raise_if_cancelled
 from stoker.core.connection import Connection
 from stoker.core.images import encode_images, find_images
-from stoker.core.interrupts import InterruptWatch
 
 T = TypeVar("T")
 C = TypeVar("C", bound=Call[Any])

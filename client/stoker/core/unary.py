@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from stoker.core.call import Line, OnProgress, Question, Work
+from stoker.core.call import CallConnection, ComputeCall, ControlCall, OnProgress
 from stoker.core.client_state import ClientState
 from stoker_protocol import messages as m
 from stoker_protocol.client_state import ReloadAttempt
@@ -17,17 +17,17 @@ from stoker_protocol.results import ModelInfo
 T = TypeVar("T")
 
 
-class Task(Work[T]):
+class UnaryCall(ComputeCall[T]):
     def __init__(
         self,
-        line: Line,
+        connection: CallConnection,
         kind: Callable[..., m.Request],
         params: Any,
         returns: type[T],
         timeout: float | None = None,
         on_progress: OnProgress | None = None,
     ) -> None:
-        super().__init__(line, timeout, on_progress)
+        super().__init__(connection, timeout, on_progress)
         self.params = params
         self._kind, self._returns = kind, returns
         self._sent = False
@@ -42,7 +42,7 @@ class Task(Work[T]):
         self._sent = False
         answer = msgspec.convert(content, self._returns)
         self._note(answer)
-        self._deliver(self.mailbox.put, answer)
+        self._deliver(self.results.put, answer)
         self.end()
 
     def end(self, error: StokerError | None = None) -> None:
@@ -51,65 +51,65 @@ class Task(Work[T]):
             self._sent = False
             which = m.OptionalStreamParams(self.uuid)
             stop = partial(m.InterruptGenerate, which, client_id=self.client_id)
-            self._line.start(Question(self._line, stop, NoneType))
+            self._connection.start(ControlCall(self._connection, stop, NoneType))
 
     def _note(self, answer: T) -> None:
         """Remember what the next worker must be told."""
 
 
-class ModelTask(Task[T]):
+class ModelCall(UnaryCall[T]):
     """Its model is settled when it starts, from what the client has reloaded by then."""
 
-    def __init__(self, line: Line, wishes: ClientState, *arguments: Any) -> None:
-        super().__init__(line, *arguments)
-        self._wishes = wishes
+    def __init__(self, connection: CallConnection, state: ClientState, *arguments: Any) -> None:
+        super().__init__(connection, *arguments)
+        self._state = state
 
     def on_start(self) -> None:
-        self._pin = self._wishes.pin(self.params.model_id, embeds=self._kind is m.Embed)
+        self._pin = self._state.pin(self.params.model_id, embeds=self._kind is m.Embed)
 
     def next_request(self) -> m.Request:
         self.params.model_id, self.params.chat_opts = self._pin()
         return super().next_request()
 
 
-class Load(Task[Any]):
+class ReloadCall(UnaryCall[Any]):
     def __init__(
         self,
-        line: Line,
+        connection: CallConnection,
         params: m.ReloadParams,
-        wishes: ClientState | None,
+        state: ClientState | None,
         timeout: float | None = None,
         on_progress: OnProgress | None = None,
     ) -> None:
-        """With `wishes`, the models become the client's defaults once they have loaded."""
+        """With `state`, the models become the client's defaults once they have loaded."""
         returns = list[ModelInfo] if isinstance(params.model_id, list) else ModelInfo
-        super().__init__(line, m.Reload, params, returns, timeout, on_progress)
-        self._wishes = wishes
+        super().__init__(connection, m.Reload, params, returns, timeout, on_progress)
+        self._state = state
         self._attempt: ReloadAttempt | None = None
 
     def on_start(self) -> None:
-        if self._wishes:
-            self._attempt = self._wishes.reloads.begin(self.params.names)
+        if self._state:
+            self._attempt = self._state.reloads.begin(self.params.names)
 
     def end(self, error: StokerError | None = None) -> None:
-        if self._wishes and self._attempt:
-            self._wishes.reloads.fail(self._attempt, error or AbortedError("It was cancelled"))
+        if self._state and self._attempt:
+            self._state.reloads.fail(self._attempt, error or AbortedError("It was cancelled"))
         super().end(error)
 
     def _note(self, answer: Any) -> None:
-        if self._wishes and self._attempt:
+        if self._state and self._attempt:
             infos = answer if isinstance(answer, list) else [answer]
             for (_, options), info in zip(self.params.models, infos, strict=True):
-                self._wishes.note_loaded(options, info)
-            self._wishes.reloads.succeed(self._attempt, infos)
+                self._state.note_loaded(options, info)
+            self._state.reloads.succeed(self._attempt, infos)
 
 
-class Forward(ModelTask[int]):
+class ForwardCall(ModelCall[int]):
     """Sends only the new tokens, unless the worker has lost the others."""
 
     def on_start(self) -> None:
         super().on_start()
-        self._conversation = self._wishes.conversation
+        self._conversation = self._state.conversation
         self.params.position = len(self._conversation.tokens)
         self._whole = [*self._conversation.tokens, *self.params.input_ids]
 
@@ -125,14 +125,14 @@ class Forward(ModelTask[int]):
 
     def _end_if_reset(self) -> None:
         """Sent again, it would put the old sequence back in the worker."""
-        if self._conversation is not self._wishes.conversation:
+        if self._conversation is not self._state.conversation:
             self.end(AbortedError("`reset_chat` has cleared this call's sequence"))
 
     def _note(self, answer: int) -> None:
         self._conversation.tokens = self._whole
 
 
-class Once(Task[T]):
+class AtMostOnceCall(UnaryCall[T]):
     """It may have effects, so it is never sent twice."""
 
     def on_turned_away(self) -> None:

@@ -7,31 +7,30 @@ from typing import Any, Generic, Literal, Self, TypeVar, Unpack, overload
 from stoker.api.keywords import ConversationKeywords as Keywords
 from stoker.api.streams import AsyncStream, Stream
 from stoker.config.paths import StrPath
-from stoker.conversation.async_keeper import AsyncKeeper
-from stoker.conversation.keeper import Keeper
+from stoker.conversation.manager import AsyncConversationManager, ConversationManager
 from stoker_protocol.completions import ChatCompletion, ChatCompletionChunk
 
 Content = str | Iterable[Any]
 ToolResults = Mapping[str, object]
-K = TypeVar("K", Keeper, AsyncKeeper)
+K = TypeVar("K", ConversationManager, AsyncConversationManager)
 
 
 class _Face(Generic[K]):
-    def __init__(self, keeper: K) -> None:
-        self._keeper: K = keeper
+    def __init__(self, manager: K) -> None:
+        self._manager: K = manager
 
     @property
     def messages(self) -> list[dict[str, Any]]:
         """A copy of the whole history, with an open turn's answer as far as it has come."""
-        return copy.deepcopy(list(self._keeper.history.messages))
+        return copy.deepcopy(list(self._manager.history.messages))
 
     @property
     def dropped(self) -> list[dict[str, Any]]:
         """Those of `messages` that the sliding window no longer shows the model."""
-        return copy.deepcopy(self._keeper.history.dropped)
+        return copy.deepcopy(self._manager.history.dropped)
 
 
-class Conversation(_Face[Keeper]):
+class Conversation(_Face[ConversationManager]):
     """Comes from `client.conversation()`. Any thread may use it, one turn at a time."""
 
     def send(
@@ -42,7 +41,7 @@ class Conversation(_Face[Keeper]):
         **keywords: Unpack[Keywords],
     ) -> ChatCompletion:
         """Add a user message, or the results of the last answer's calls by id, and answer."""
-        answer: ChatCompletion = self._keeper.send(content, tool_results, False, keywords).wait()
+        answer: ChatCompletion = self._manager.send(content, tool_results, False, keywords).wait()
         return answer
 
     def stream(
@@ -53,8 +52,8 @@ class Conversation(_Face[Keeper]):
         **keywords: Unpack[Keywords],
     ) -> Stream[ChatCompletionChunk]:
         """As `send`, but this returns at once. However the stream ends, its text is kept."""
-        turn = self._keeper.send(content, tool_results, True, keywords)
-        return Stream(self._keeper.connection, turn)
+        turn = self._manager.send(content, tool_results, True, keywords)
+        return Stream(self._manager.connection, turn)
 
     @overload
     def regenerate(
@@ -66,24 +65,24 @@ class Conversation(_Face[Keeper]):
     ) -> Stream[ChatCompletionChunk]: ...
     def regenerate(self, *, stream: bool = False, **keywords: Unpack[Keywords]) -> Any:
         """Replace the last answer, or answer the last message if it has none."""
-        turn = self._keeper.regenerate(stream, keywords)
-        return Stream(self._keeper.connection, turn) if stream else turn.wait()
+        turn = self._manager.regenerate(stream, keywords)
+        return Stream(self._manager.connection, turn) if stream else turn.wait()
 
     def edit(self, index: int, content: Content) -> None:
         """Replace the content of `messages[index]`, and drop all that follows it."""
-        self._keeper.edit(index, content)
+        self._manager.edit(index, content)
 
     def save(self, path: StrPath) -> None:
         """Write the history as JSON, atomically."""
-        self._keeper.save(path)
+        self._manager.save(path)
 
     def load(self, path: StrPath) -> Self:
         """Replace the history, system prompt included, with a saved one."""
-        self._keeper.load(path)
+        self._manager.load(path)
         return self
 
 
-class AsyncConversation(_Face[AsyncKeeper]):
+class AsyncConversation(_Face[AsyncConversationManager]):
     """Comes from `client.aio.conversation()`."""
 
     async def send(
@@ -93,7 +92,7 @@ class AsyncConversation(_Face[AsyncKeeper]):
         tool_results: ToolResults | None = None,
         **keywords: Unpack[Keywords],
     ) -> ChatCompletion:
-        turn = await self._keeper.send(content, tool_results, False, keywords)
+        turn = await self._manager.send(content, tool_results, False, keywords)
         answer: ChatCompletion = await turn.wait_async()
         return answer
 
@@ -104,8 +103,8 @@ class AsyncConversation(_Face[AsyncKeeper]):
         tool_results: ToolResults | None = None,
         **keywords: Unpack[Keywords],
     ) -> AsyncStream[ChatCompletionChunk]:
-        turn = await self._keeper.send(content, tool_results, True, keywords)
-        return AsyncStream(self._keeper.connection, turn)
+        turn = await self._manager.send(content, tool_results, True, keywords)
+        return AsyncStream(self._manager.connection, turn)
 
     @overload
     async def regenerate(
@@ -116,22 +115,22 @@ class AsyncConversation(_Face[AsyncKeeper]):
         self, *, stream: Literal[True], **keywords: Unpack[Keywords]
     ) -> AsyncStream[ChatCompletionChunk]: ...
     async def regenerate(self, *, stream: bool = False, **keywords: Unpack[Keywords]) -> Any:
-        turn = await self._keeper.regenerate(stream, keywords)
-        return AsyncStream(self._keeper.connection, turn) if stream else await turn.wait_async()
+        turn = await self._manager.regenerate(stream, keywords)
+        return AsyncStream(self._manager.connection, turn) if stream else await turn.wait_async()
 
     def edit(self, index: int, content: Content) -> Awaitable[None]:
         """Awaiting this is optional: each later call waits for the edit."""
-        return self._keeper.edit(index, content)
+        return self._manager.edit(index, content)
 
     async def save(self, path: StrPath) -> None:
         import anyio.to_thread
 
-        keeper = await self._keeper.ready()
-        await anyio.to_thread.run_sync(keeper.save, path)
+        manager = await self._manager.ready()
+        await anyio.to_thread.run_sync(manager.save, path)
 
     async def load(self, path: StrPath) -> Self:
         import anyio.to_thread
 
-        keeper = await self._keeper.ready()
-        await anyio.to_thread.run_sync(keeper.load, path)
+        manager = await self._manager.ready()
+        await anyio.to_thread.run_sync(manager.load, path)
         return self

@@ -1,22 +1,34 @@
-"""Carries items from the I/O thread to a reader on any thread, on asyncio or on trio."""
+"""Carries items from the I/O thread to a reader on any thread, on asyncio or on trio.
+
+Runs an app's callbacks in order, on a thread where they can block and harm no one else.
+
+How other threads hand commands to the I/O thread, and wake it.
+"""
 
 import copy
+import socket
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any, Generic, TypeVar
+from functools import partial
+from typing import Any, Generic, ParamSpec, TypeVar
+
+import zmq
+
+from stoker.core.cancellation import scope_context
+from stoker.core.logs import log
 
 T = TypeVar("T")
 
 _ROOM = 32
 
 
-class ClosedError(Exception):
+class ChannelClosedError(Exception):
     """The mailbox is empty, and nothing more will come."""
 
 
-class Mailbox(Generic[T]):
+class Channel(Generic[T]):
     """`put` never waits. A writer looks at `full`, and hears by `on_room` when that has passed."""
 
     def __init__(self, on_room: Callable[[], object] = lambda: None) -> None:
@@ -42,7 +54,7 @@ class Mailbox(Generic[T]):
     def close(self, error: Exception | None = None, *, discard: bool = False) -> None:
         """After the last item, `get` raises the error. The first close is the one that counts."""
         with self._lock:
-            self._end = self._end or error or ClosedError()
+            self._end = self._end or error or ChannelClosedError()
             if discard:
                 self._items.clear()
         self._wake()
@@ -100,3 +112,61 @@ def _from_any_thread(function: Callable[[], object]) -> Callable[[], object]:
     loop: Any = anyio.lowlevel.current_token().native_token
     schedule = getattr(loop, "call_soon_threadsafe", None) or loop.run_sync_soon
     return lambda: schedule(function)
+
+
+P = ParamSpec("P")
+
+
+class CallbackThread:
+    def __init__(self, on_room: Callable[[], object] = lambda: None) -> None:
+        self.errands: Channel[Callable[[], object]] = Channel(on_room)
+        # A callback's own client calls belong to the cancel scope of the call that it serves.
+        run = partial(scope_context().run, self._run)
+        threading.Thread(target=run, name="stoker-callbacks", daemon=True).start()
+
+    def send(self, callback: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None:
+        self.errands.put(partial(callback, *args, **kwargs))
+
+    def _run(self) -> None:
+        with suppress(ChannelClosedError):
+            while True:
+                errand = self.errands.get()
+                try:
+                    errand()
+                except BaseException:  # Even `sys.exit()` in a callback must not strand its call.
+                    log.exception("A callback raised. Its call carries on.")
+
+
+Command = Callable[[], object]
+
+
+class CommandQueue:
+    def __init__(self) -> None:
+        self._commands: deque[Command] = deque()
+        self._bell, self._ear = socket.socketpair()
+        self._bell.setblocking(False)
+        self._ear.setblocking(False)
+
+    def post(self, command: Command) -> None:
+        """This takes no lock, so a finaliser or a signal handler may call it."""
+        self._commands.append(command)
+        with suppress(OSError):  # It has rung enough already, or has been closed.
+            self._bell.send(b"!")
+
+    def wait(self, sockets: Iterable[zmq.SyncSocket], seconds: float) -> None:
+        """Return when there is a command, when a socket can be read, or after `seconds`."""
+        watched: list[Any] = [(each, zmq.POLLIN) for each in (self._ear.fileno(), *sockets)]
+        ready: dict[Any, int] = dict(zmq.zmq_poll(watched, int(seconds * 1000)))
+        if self._ear.fileno() in ready:
+            with suppress(BlockingIOError):
+                self._ear.recv(65536)
+
+    def take(self) -> Command | None:
+        try:
+            return self._commands.popleft()
+        except IndexError:
+            return None
+
+    def close(self) -> None:
+        self._bell.close()
+        self._ear.close()

@@ -1,0 +1,188 @@
+"""`client.models` and `client.aio.models`: the worker's store."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, Literal, TypeVar, Unpack, overload
+
+from stoker.api.keywords import (
+    ChatKeywords,
+    CompletionKeywords,
+    EmbeddingKeywords,
+    ParseKeywords,
+)
+from stoker.api.streams import AsyncStream, Stream
+from stoker.api.typed_output import ParseRequest
+from stoker.core.arguments import ModelName
+from stoker.core.async_support import bridged, start_with_images, with_bridges
+from stoker.core.call import OnProgress
+from stoker.core.call_factory import CallFactory
+from stoker.core.cancellation import raise_if_cancelled
+from stoker_protocol.completions import (
+    ChatCompletion,
+    ChatCompletionChunk,
+    Completion,
+    CompletionChunk,
+)
+from stoker_protocol.embeddings import CreateEmbeddingResponse
+from stoker_protocol.requests import Body, ChatCompletionRequest, CompletionRequest
+from stoker_protocol.results import StoredModel
+
+T = TypeVar("T")
+
+
+class _Creator:
+    def __init__(self, factory: CallFactory) -> None:
+        self._factory = factory
+
+    def _create(self, kind: type[Body], stream: bool | None, keywords: Mapping[str, Any]) -> Any:
+        generation = self._factory.generate(kind, {**keywords, "stream": stream})
+        return Stream(self._factory.connection, generation) if stream else generation.wait()
+
+
+class ChatCompletions(_Creator):
+    @overload
+    def create(
+        self, *, stream: Literal[False] | None = None, **keywords: Unpack[ChatKeywords]
+    ) -> ChatCompletion: ...
+    @overload
+    def create(
+        self, *, stream: Literal[True], **keywords: Unpack[ChatKeywords]
+    ) -> Stream[ChatCompletionChunk]: ...
+    def create(self, *, stream: bool | None = None, **keywords: Unpack[ChatKeywords]) -> Any:
+        """Answer a chat. With `stream=True`, this returns at once."""
+        return self._create(ChatCompletionRequest, stream, keywords)
+
+    def parse(self, *, response_format: type[T], **keywords: Unpack[ParseKeywords]) -> T:
+        """Answer with an instance of a msgspec Struct, a dataclass or a Pydantic model."""
+        form = ParseRequest(response_format, keywords)
+        return form.read(self._create(ChatCompletionRequest, False, form.keywords))
+
+
+class Completions(_Creator):
+    @overload
+    def create(
+        self, *, stream: Literal[False] | None = None, **keywords: Unpack[CompletionKeywords]
+    ) -> Completion: ...
+    @overload
+    def create(
+        self, *, stream: Literal[True], **keywords: Unpack[CompletionKeywords]
+    ) -> Stream[CompletionChunk]: ...
+    def create(self, *, stream: bool | None = None, **keywords: Unpack[CompletionKeywords]) -> Any:
+        """Continue a raw prompt. With `stream=True`, this returns at once."""
+        return self._create(CompletionRequest, stream, keywords)
+
+
+class Embeddings(_Creator):
+    def create(self, **keywords: Unpack[EmbeddingKeywords]) -> CreateEmbeddingResponse:
+        return self._factory.embed(keywords).wait()
+
+
+class ChatResource:
+    def __init__(self, factory: CallFactory) -> None:
+        self.completions = ChatCompletions(factory)
+
+
+class _AsyncCreator:
+    def __init__(self, factory: CallFactory) -> None:
+        self._factory = factory
+
+    async def _create(
+        self, kind: type[Body], stream: bool | None, keywords: Mapping[str, Any]
+    ) -> Any:
+        request = with_bridges(keywords) | {"stream": stream}
+        start = partial(self._factory.generate, kind)
+        generation = await start_with_images(self._factory.connection, request, start)
+        if stream:
+            return AsyncStream(self._factory.connection, generation)
+        return await generation.wait_async()
+
+
+class AsyncChatCompletions(_AsyncCreator):
+    @overload
+    async def create(
+        self, *, stream: Literal[False] | None = None, **keywords: Unpack[ChatKeywords]
+    ) -> ChatCompletion: ...
+    @overload
+    async def create(
+        self, *, stream: Literal[True], **keywords: Unpack[ChatKeywords]
+    ) -> AsyncStream[ChatCompletionChunk]: ...
+    async def create(self, *, stream: bool | None = None, **keywords: Unpack[ChatKeywords]) -> Any:
+        return await self._create(ChatCompletionRequest, stream, keywords)
+
+    async def parse(self, *, response_format: type[T], **keywords: Unpack[ParseKeywords]) -> T:
+        form = ParseRequest(response_format, keywords)
+        return form.read(await self._create(ChatCompletionRequest, False, form.keywords))
+
+
+class AsyncCompletions(_AsyncCreator):
+    @overload
+    async def create(
+        self, *, stream: Literal[False] | None = None, **keywords: Unpack[CompletionKeywords]
+    ) -> Completion: ...
+    @overload
+    async def create(
+        self, *, stream: Literal[True], **keywords: Unpack[CompletionKeywords]
+    ) -> AsyncStream[CompletionChunk]: ...
+    async def create(
+        self, *, stream: bool | None = None, **keywords: Unpack[CompletionKeywords]
+    ) -> Any:
+        return await self._create(CompletionRequest, stream, keywords)
+
+
+class AsyncEmbeddings(_AsyncCreator):
+    async def create(self, **keywords: Unpack[EmbeddingKeywords]) -> CreateEmbeddingResponse:
+        return await self._factory.embed(with_bridges(keywords)).wait_async()
+
+
+class AsyncChatResource:
+    def __init__(self, factory: CallFactory) -> None:
+        self.completions = AsyncChatCompletions(factory)
+
+
+class Models:
+    def __init__(self, factory: CallFactory) -> None:
+        self._factory = factory
+
+    def retrieve(self, model: ModelName, *, timeout: float | None = None) -> StoredModel:
+        """A model's size, whether it is stored and whether it fits. No weights are fetched."""
+        return self._factory.describe_model(model, timeout).wait()
+
+    def pull(
+        self,
+        model: ModelName,
+        *,
+        on_progress: OnProgress | None = None,
+        timeout: float | None = None,
+    ) -> StoredModel:
+        """Store a model without loading it. `interrupt_generate` stops it, and it resumes later."""
+        return self._factory.pull_model(model, on_progress, timeout).wait()
+
+    def delete(self, model: ModelName, *, timeout: float | None = None) -> None:
+        raise_if_cancelled()  # It changes the client before it asks the worker.
+        self._factory.delete_model(model, timeout).wait()
+
+    def list(self, *, timeout: float | None = None) -> list[StoredModel]:
+        return self._factory.list_models(timeout).wait()
+
+
+class AsyncModels:
+    def __init__(self, factory: CallFactory) -> None:
+        self._factory = factory
+
+    async def retrieve(self, model: ModelName, *, timeout: float | None = None) -> StoredModel:
+        return await self._factory.describe_model(model, timeout).wait_async()
+
+    async def pull(
+        self,
+        model: ModelName,
+        *,
+        on_progress: OnProgress | None = None,
+        timeout: float | None = None,
+    ) -> StoredModel:
+        return await self._factory.pull_model(model, bridged(on_progress), timeout).wait_async()
+
+    async def delete(self, model: ModelName, *, timeout: float | None = None) -> None:
+        await self._factory.delete_model(model, timeout).wait_async()
+
+    async def list(self, *, timeout: float | None = None) -> list[StoredModel]:
+        return await self._factory.list_models(timeout).wait_async()
