@@ -1,9 +1,13 @@
-"""The `stoker` command. What is slow to import, rich and prompt_toolkit, waits until it is used."""
+"""The `stoker` command line.
+
+Slow imports (rich, prompt_toolkit, gguf and the HTTP server) happen inside the functions that need
+them, so that every other command starts quickly.
+"""
 
 import os
 import sys
 
-_INTERRUPTED = 130
+_INTERRUPTED = 130  # `ExitCode.INTERRUPTED`, which cannot be imported before Ctrl-C is handled.
 
 
 def main() -> None:
@@ -12,15 +16,15 @@ def main() -> None:
 
         # A KeyboardInterrupt inside an import or an exit hook can be swallowed, or become another
         # error. Nothing needs cleaning up before or after the command, so Ctrl-C just exits then.
-        usual = signal.getsignal(signal.SIGINT)
-        at_once = usual if usual == signal.SIG_IGN else lambda *_: os._exit(_INTERRUPTED)
-        signal.signal(signal.SIGINT, at_once)
+        original = signal.getsignal(signal.SIGINT)
+        exit_now = original if original == signal.SIG_IGN else lambda *_: os._exit(_INTERRUPTED)
+        signal.signal(signal.SIGINT, exit_now)
         from stoker.cli.app import run_command
 
-        signal.signal(signal.SIGINT, usual)
+        signal.signal(signal.SIGINT, original)
         try:
             sys.exit(run_command())
         finally:
-            signal.signal(signal.SIGINT, at_once)
+            signal.signal(signal.SIGINT, exit_now)
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)

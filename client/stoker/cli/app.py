@@ -1,11 +1,28 @@
-"""Puts the commands together, and turns whatever one raises into a line and an exit code."""
+"""Registers the commands, runs one, and turns any exception into one line and an exit code."""
 
+import io
+import os
+import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from itertools import pairwise
 from typing import Annotated
 
 import typer
 
-from stoker.cli import bench, completion, doctor, exits, ps, run, serve, store, terminal
+from stoker.cli import bench, doctor, ps, run, serve, store, terminal
+from stoker.cli.terminal import ExitCode
+from stoker_protocol import errors
+
+_UsageError = typer.BadParameter.__mro__[1]  # typer does not export it.
+_ERRORS_BY_CODE = {
+    ExitCode.BAD_INPUT: (_UsageError, errors.InvalidRequestError, errors.ConfigError),
+    ExitCode.NOT_FOUND: (errors.ModelNotFoundError, errors.StreamNotFoundError),
+    ExitCode.NO_WORKER: (errors.WorkerUnavailableError,),
+    ExitCode.DENIED: (errors.AccessDeniedError,),
+}
+_BASH_WORD_BREAKS = re.compile("[:=@]+")
 
 app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
@@ -17,8 +34,8 @@ for command in (
     *(serve.serve, serve.worker, serve.gateway, serve.keygen, doctor.doctor, bench.bench),
 ):
     app.command()(command)
-app.add_typer(store.app, name="cache")
-# What Ollama calls them.
+app.add_typer(store.cache_app, name="cache")
+# Ollama's names for the same commands.
 app.command("list", hidden=True)(store.ls)
 app.command("stop", hidden=True)(ps.unload)
 
@@ -32,26 +49,68 @@ def stoker(
     if version:
         from importlib import metadata
 
-        terminal.say(f"stoker {metadata.version('stoker')}")
+        terminal.print_line(f"stoker {metadata.version('stoker')}")
         raise typer.Exit
     if context.invoked_subcommand is None:
-        terminal.say(context.get_help())
+        terminal.print_line(context.get_help())
 
 
 def run_command() -> int | None:
-    terminal.prepare()
+    """Run the command that `sys.argv` names, and return its exit code."""
+    terminal.configure_streams()
     try:
-        with completion.whole_words():
+        with _bash_word_completion():
             code: int | None = app(prog_name="stoker", standalone_mode=False)
-        terminal.write("")  # A closed pipe may show only as the last of the output is flushed.
+        terminal.write("")  # A closed pipe may show only when the last output is flushed.
     except SystemExit as stop:
         if not isinstance(stop.__context__, BrokenPipeError):
             raise
-        terminal.discard(sys.__stdout__)  # typer met a closed pipe in its own output, such as help.
-        return exits.CLOSED_PIPE
+        terminal.silence(sys.__stdout__)  # typer met a closed pipe in its own output, such as help.
+        return ExitCode.CLOSED_PIPE
     except Exception as error:
-        if exits.debugging():
+        if terminal.is_debugging():
             raise
-        terminal.complain(exits.one_line(error))
-        return exits.code_for(error)
+        terminal.print_error(error)
+        return _exit_code_for(error)
     return code
+
+
+def _exit_code_for(error: Exception) -> ExitCode:
+    codes = (code for code, kinds in _ERRORS_BY_CODE.items() if isinstance(error, kinds))
+    return next(codes, ExitCode.FAILED)
+
+
+@contextmanager
+def _bash_word_completion() -> Iterator[None]:
+    """Make tab completion work for words that bash splits, such as `owner/repo:Q8_0`.
+
+    typer is given the words as they were typed, and bash only the part that it will replace.
+    """
+    if os.environ.get("_STOKER_COMPLETE") != "complete_bash":
+        yield
+        return
+    # The installed completion script puts each of bash's words on its own line.
+    pieces = os.environ["COMP_WORDS"].split("\n")[: int(os.environ["COMP_CWORD"]) + 1]
+    words = _join_pieces(pieces)
+    if words != pieces:
+        os.environ.update(COMP_WORDS="\n".join(words), COMP_CWORD=str(len(words) - 1))
+    # bash replaces the text after the last `:` or `=`, or from the last `@` onwards.
+    prefix = re.match(r".*([:=]|(?=@))", words[-1]) if not pieces[-1].endswith(words[-1]) else None
+    output = io.StringIO()
+    try:
+        with redirect_stdout(output):
+            yield
+    finally:
+        for candidate in output.getvalue().splitlines():
+            terminal.print_line(candidate.removeprefix(prefix[0] if prefix else ""))
+
+
+def _join_pieces(pieces: list[str]) -> list[str]:
+    """Undo bash's splitting. An empty piece is the cursor after a space, so it starts a word."""
+    words = pieces[:1]
+    for previous, piece in pairwise(pieces):
+        if piece and (_BASH_WORD_BREAKS.fullmatch(piece) or _BASH_WORD_BREAKS.fullmatch(previous)):
+            words[-1] += piece
+        else:
+            words.append(piece)
+    return words

@@ -1,151 +1,181 @@
-"""The interactive chat of `stoker run`, and its slash commands."""
+"""The interactive chat of `stoker run`: its line editor and its slash commands."""
 
 import os
 import re
 import shlex
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from prompt_toolkit import PromptSession
+from prompt_toolkit.completion import WordCompleter
+from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.output import create_output
+from prompt_toolkit.shortcuts import CompleteStyle
+
 import stoker
-from stoker.cli import exits, terminal
-from stoker.cli.answer import Ask, Presenter
+from stoker.cli import terminal
+from stoker.cli.answer import AnswerPrinter, StartStream
+from stoker.cli.prompt import find_image, message_content
 from stoker.config import paths
 
-_KEYS = '''\
-Ctrl-C stops an answer, and Ctrl-D leaves. For several lines, paste them,
-put them between """ and """, or press Alt-Enter for each new one.'''
-_QUOTED = 30
+_FENCE = '"""'
+_KEYS_HELP = f"""\
+Ctrl-C stops an answer, and Ctrl-D exits. To send several lines, paste them,
+put them between {_FENCE} and {_FENCE}, or press Alt-Enter for each new line."""
+_EXCERPT_CHARACTERS = 30
 _ALIASES = {"/exit": "/bye", "/quit": "/bye", "/?": "/help"}
 
 
-def image_at(path: str | Path) -> Path:
-    """A slip in its name should not cost a model's load, or a typed message."""
-    if not (found := paths.absolute(path)).is_file():
-        raise stoker.ConfigError(f"There is no image {found}")
-    return found
+class _SlashCommand(NamedTuple):
+    """One of the chat's commands. `argument` is its placeholder in the help, if it takes one."""
 
-
-def content_of(text: str, images: list[Path]) -> str | list[Path | str]:
-    return [*images, text] if images else text
-
-
-class _Command(NamedTuple):
     action: Callable[..., object]
     help: str
     argument: str = ""
 
 
-class Chat:
+class InteractiveChat:
+    """A read-answer loop over one conversation, which drops old turns when the context fills."""
+
     def __init__(
         self,
         client: stoker.Client,
-        presenter: Presenter,
+        printer: AnswerPrinter,
         system: str | None,
         images: list[Path],
         defaults: dict[str, Any],
     ) -> None:
-        self._presenter, self._system, self._images = presenter, system, images
+        self._printer, self._system, self._pending_images = printer, system, images
         self._client, self._defaults = client, defaults
         self._dropped: list[dict[str, Any]] = []
-        self._conversation = self._begin()
+        self._conversation = self._new_conversation()
         self._commands = {
-            "/clear": _Command(self._clear, "Forget the chat so far"),
-            "/retry": _Command(self._retry, "Answer the last message again"),
-            "/system": _Command(self._instruct, "Begin again with this system prompt", "TEXT"),
-            "/image": _Command(self._attach, "Send an image with the next message", "FILE"),
-            "/save": _Command(self._save, "Write the chat to a file", "FILE"),
-            "/load": _Command(self._load, "Carry on a saved chat", "FILE"),
-            "/stats": _Command(self._toggle_stats, "Show or hide token counts and speeds"),
-            "/help": _Command(self._help, "Show this"),
-            "/bye": _Command(self._leave, "Leave"),
+            "/clear": _SlashCommand(self._clear, "Clear the chat"),
+            "/retry": _SlashCommand(self._retry, "Answer the last message again"),
+            "/system": _SlashCommand(self._set_system, "Restart with this system prompt", "TEXT"),
+            "/image": _SlashCommand(self._attach, "Send an image with the next message", "FILE"),
+            "/save": _SlashCommand(self._save, "Save the chat to a file", "FILE"),
+            "/load": _SlashCommand(self._load, "Continue a saved chat", "FILE"),
+            "/stats": _SlashCommand(self._toggle_stats, "Show or hide token counts and speeds"),
+            "/help": _SlashCommand(self._help, "Show this help"),
+            "/bye": _SlashCommand(self._exit, "Exit"),
         }
 
     def run(self) -> None:
-        from stoker.cli.editor import Editor
-
-        editor = Editor(list(self._commands))
+        editor = _line_editor(list(self._commands))
         while True:
             try:
-                self._take(editor.read())
+                self._handle_input(editor.prompt())
             except EOFError:
                 return
             except KeyboardInterrupt:
-                terminal.note("Use Ctrl-D or /bye to leave.")
+                terminal.print_note("Use Ctrl-D or /bye to exit.")
             except (stoker.StokerError, OSError) as error:
-                terminal.complain(exits.one_line(error))
+                terminal.print_error(error)
 
-    def _begin(self) -> stoker.Conversation:
+    def _new_conversation(self) -> stoker.Conversation:
         return self._client.conversation(
             self._system, overflow="slide", on_dropped=self._dropped.extend, **self._defaults
         )
 
-    def _take(self, line: str) -> None:
-        if slash := re.fullmatch(r"(/[\w?]*)(?:\s+(.*))?", line.strip(), re.DOTALL):
-            self._obey(slash[1], slash[2])
+    def _handle_input(self, line: str) -> None:
+        if command := re.fullmatch(r"(/[\w?]*)(?:\s+(.*))?", line.strip(), re.DOTALL):
+            self._run_command(command[1], command[2])
         elif line.strip():
-            quoted = re.fullmatch(r'(?s)"""\n?(.*?)\s*"""\s*', line)
-            text = quoted[1] if quoted and line.count('"""') == 2 else line
-            content, self._images = content_of(text, self._images), []
+            fenced = re.fullmatch(rf"(?s){_FENCE}\n?(.*?)\s*{_FENCE}\s*", line)
+            text = fenced[1] if fenced and line.count(_FENCE) == 2 else line
+            content, self._pending_images = message_content(text, self._pending_images), []
             self._answer(partial(self._conversation.stream, content))
 
-    def _obey(self, name: str, argument: str | None) -> None:
+    def _run_command(self, name: str, argument: str | None) -> None:
         if (command := self._commands.get(_ALIASES.get(name, name))) is None:
             raise stoker.ConfigError(f"There is no command {name}. /help lists them.")
         if bool(argument) != bool(command.argument):
-            raise stoker.ConfigError(f"Use it so: {name} {command.argument}".strip())
+            raise stoker.ConfigError(f"Usage: {name} {command.argument}".strip())
         if argument and command.argument == "FILE":
-            argument = _unquoted(argument)
+            argument = _unquote_path(argument)
         command.action(*filter(None, [argument]))
 
-    def _answer(self, ask: Ask) -> None:
-        ending = self._presenter.present(ask)
-        if ending.reason == "abort" and not ending.interrupted:
-            terminal.warn("The worker's owner cancelled the answer.")
+    def _answer(self, start_stream: StartStream) -> None:
+        ending = self._printer.print(start_stream)
+        if ending.finish_reason == "abort" and not ending.interrupted:
+            terminal.print_warning("The worker's owner cancelled the answer.")
         if self._dropped:
-            terminal.note(_describe_dropped(self._dropped))
+            terminal.print_note(_describe_dropped(self._dropped))
             self._dropped.clear()
-        terminal.note("")
+        terminal.print_note("")
 
     def _retry(self) -> None:
-        self._answer(lambda **hooks: self._conversation.regenerate(stream=True, **hooks))
+        self._answer(lambda **callbacks: self._conversation.regenerate(stream=True, **callbacks))
 
     def _clear(self) -> None:
-        self._conversation, self._images = self._begin(), []
-        terminal.note("The chat begins again.")
+        self._conversation, self._pending_images = self._new_conversation(), []
+        terminal.print_note("Started a new chat.")
 
-    def _instruct(self, system: str) -> None:
+    def _set_system(self, system: str) -> None:
         self._system = system
         self._clear()
 
     def _attach(self, path: str) -> None:
-        self._images.append(image_at(path))
-        terminal.note(f"{self._images[-1].name} will go with the next message.")
+        self._pending_images.append(image := find_image(path))
+        terminal.print_note(f"{image.name} will be sent with the next message.")
 
     def _save(self, path: str) -> None:
         self._conversation.save(path)
-        terminal.note(f"Saved {paths.absolute(path)}")
+        terminal.print_note(f"Saved {paths.absolute(path)}")
 
     def _load(self, path: str) -> None:
         messages = self._conversation.load(path).messages
-        terminal.note(f"Loaded {terminal.counted(len(messages), 'message')}.")
+        terminal.print_note(f"Loaded {terminal.format_count(len(messages), 'message')}.")
 
     def _toggle_stats(self) -> None:
-        self._presenter.stats = not self._presenter.stats
-        terminal.note(f"Statistics are {'on' if self._presenter.stats else 'off'}.")
+        self._printer.show_stats = not self._printer.show_stats
+        terminal.print_note(f"Statistics are {'on' if self._printer.show_stats else 'off'}.")
 
     def _help(self) -> None:
         rows = [(f"{name} {each.argument}", each.help) for name, each in self._commands.items()]
-        terminal.note(f"{terminal.columns(rows)}\n\n{_KEYS}\n")
+        terminal.print_note(f"{terminal.format_table(rows)}\n\n{_KEYS_HELP}\n")
 
-    def _leave(self) -> None:
+    def _exit(self) -> None:
         raise EOFError
 
 
-def _unquoted(path: str) -> str:
-    """A terminal quotes or escapes the name of a file that is dropped on it."""
+def _line_editor(commands: list[str]) -> PromptSession[str]:
+    """Ctrl-C raises KeyboardInterrupt, and Ctrl-D EOFError. History is never written to disk."""
+    bindings = KeyBindings()
+
+    @bindings.add("enter")
+    def send_unless_fenced(event: KeyPressEvent) -> None:
+        buffer = event.current_buffer
+        if buffer.text.startswith(_FENCE) and buffer.text.count(_FENCE) == 1:
+            buffer.insert_text("\n")
+        else:
+            buffer.validate_and_handle()
+
+    @bindings.add("escape", "enter")
+    def insert_newline(event: KeyPressEvent) -> None:
+        event.current_buffer.insert_text("\n")
+
+    return PromptSession(
+        ">>> ",
+        multiline=True,
+        prompt_continuation="... ",
+        placeholder=[("fg:ansibrightblack", "Send a message (/? for help)")],
+        key_bindings=bindings,
+        completer=WordCompleter(commands, sentence=True),
+        complete_while_typing=False,
+        complete_style=CompleteStyle.READLINE_LIKE,
+        enable_suspend=True,
+        output=create_output(sys.stdout if sys.stdout.isatty() else sys.stderr),
+    )
+
+
+def _unquote_path(path: str) -> str:
+    """Remove the quotes or escapes that a terminal adds when a file is dragged onto it."""
     with suppress(ValueError):
         [word] = shlex.split(path, posix=os.name != "nt")
         return word.strip('"')
@@ -155,6 +185,7 @@ def _unquoted(path: str) -> str:
 def _describe_dropped(messages: list[dict[str, Any]]) -> str:
     last = next(each["content"] for each in reversed(messages) if each["role"] == "user")
     text = last if isinstance(last, str) else " ".join(part.get("text", "") for part in last)
-    start = " ".join(text[:_QUOTED].split()) + ("..." if len(text) > _QUOTED else "")
-    count = terminal.counted(len(messages), "older message")
+    ellipsis = "..." if len(text) > _EXCERPT_CHARACTERS else ""
+    start = " ".join(text[:_EXCERPT_CHARACTERS].split()) + ellipsis
+    count = terminal.format_count(len(messages), "older message")
     return f'To fit the context, the model no longer sees {count}, up to "{start}" and its answer.'

@@ -1,88 +1,90 @@
-"""Finds a worker for a command: the running one, or else a private one."""
+"""Gives a command its client: one for the running worker, or one for a new private worker."""
 
 import os
 import socket
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import Annotated, TypeVar
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
-
-from typer import Argument
 
 import stoker
 from stoker.api.launch import find_addresses
-from stoker.cli import exits, terminal
-from stoker.core.transport import resolve_address
+from stoker.cli import terminal
+from stoker.cli.progress import ProgressDisplay
+from stoker.core.link import look_up
 from stoker_protocol.messages import Request
 from stoker_protocol.settings import Address
 
 T = TypeVar("T")
 
-_SECONDS_TO_APPEAR = 1.0  # A worker that is named may be starting, or between two processes.
+# The worker that STOKER_ENDPOINT names may be starting or restarting, so it gets a moment.
+_CONNECT_SECONDS = 1.0
 
 
-def running() -> stoker.Client | None:
-    """A worker that STOKER_ENDPOINT names must be there. The default one need not be."""
+def connect_if_running() -> stoker.Client | None:
+    """Return None if no worker is at the default endpoint. One at STOKER_ENDPOINT must exist."""
     key, server_key = os.environ.get("STOKER_KEY"), os.environ.get("STOKER_SERVER_KEY")
     listening = _is_listening(find_addresses(None, key, server_key)[0])
     if not listening and not os.environ.get("STOKER_ENDPOINT"):
         return None
     with ExitStack() as on_failure:
         client = on_failure.enter_context(stoker.connect(key=key, server_key=server_key))
-        reminder = terminal.Reminder("The worker does not answer. Waiting for it, or for another.")
-        client.on_worker_lost(reminder.start)
-        client.on_worker_back(reminder.cancel)
-        with reminder:
-            client.keep_alive(timeout=None if listening else _SECONDS_TO_APPEAR)
+        notice = terminal.DelayedNotice(
+            "The worker does not answer. Waiting for it, or for its replacement."
+        )
+        client.on_worker_lost(notice.start)
+        client.on_worker_back(notice.cancel)
+        with notice:
+            client.keep_alive(timeout=None if listening else _CONNECT_SECONDS)
         on_failure.pop_all()
     return client
 
 
-def required() -> stoker.Client:
-    if client := running():
+def connect_or_fail() -> stoker.Client:
+    if client := connect_if_running():
         return client
     raise stoker.WorkerUnavailableError("No worker is running. Start one with `stoker serve`.")
 
 
-def private(*, offline: bool = False) -> stoker.Client:
-    return stoker.spawn(offline=offline, log_file=None if exits.debugging() else os.devnull)
+def spawn_private(*, offline: bool = False) -> stoker.Client:
+    return stoker.spawn(offline=offline, log_file=None if terminal.is_debugging() else os.devnull)
 
 
-def any_worker(*, offline: bool = False) -> stoker.Client:
-    """A running worker may download, so `offline` uses one only if it is named."""
+def connect_or_spawn(*, offline: bool = False) -> stoker.Client:
+    """A running worker may download, so with `offline` it is used only if the user named it."""
     if offline and not os.environ.get("STOKER_ENDPOINT"):
-        return private(offline=True)
-    return running() or private()
+        return spawn_private(offline=True)
+    return connect_if_running() or spawn_private()
 
 
-def ask(client: stoker.Client, request: Callable[..., Request], returns: type[T]) -> T:
-    """For the owner's requests, which have no place in the Python API."""
-    return client._factory.ask(request, returns, None).wait()
+def load_model(client: stoker.Client, model: str, options: dict[str, Any]) -> stoker.ModelInfo:
+    """Load a model with a progress bar, and print its warnings."""
+    with ProgressDisplay() as display:
+        info: stoker.ModelInfo = client.reload(model, on_progress=display.show, **options)
+    for warning in info.warnings:
+        terminal.print_warning(warning)
+    return info
+
+
+def admin_request(client: stoker.Client, request: Callable[..., Request], returns: type[T]) -> T:
+    """Send a request that only the worker's owner may make. The Python API has none of these."""
+    return client._desk.ask(request, returns, None).wait()
 
 
 def _is_listening(address: Address) -> bool:
-    """ZeroMQ hides a refused connection, and no timeout tells an absent worker from a busy one."""
+    """Probe the endpoint with a plain socket.
+
+    ZeroMQ hides a refused connection, and a timeout cannot tell an absent worker from a busy one.
+    """
     with suppress(OSError, ValueError):
-        if (found := resolve_address(address)) is None:
+        if (resolved := look_up(address)) is None:
             return False
-        if sys.platform != "win32" and found.endpoint.startswith("ipc://"):
+        if sys.platform != "win32" and resolved.endpoint.startswith("ipc://"):
             with socket.socket(socket.AF_UNIX) as probe:
-                probe.settimeout(_SECONDS_TO_APPEAR)
-                return probe.connect_ex(found.endpoint.removeprefix("ipc://")) == 0
-        if (url := urlsplit(found.endpoint)).scheme == "tcp" and url.port:
-            socket.create_connection((url.hostname, url.port), _SECONDS_TO_APPEAR).close()
+                probe.settimeout(_CONNECT_SECONDS)
+                return probe.connect_ex(resolved.endpoint.removeprefix("ipc://")) == 0
+        if (url := urlsplit(resolved.endpoint)).scheme == "tcp" and url.port:
+            socket.create_connection((url.hostname, url.port), _CONNECT_SECONDS).close()
             return True
     return False
-
-
-def complete_model(incomplete: str) -> list[str]:
-    with suppress(stoker.StokerError), any_worker() as client:
-        names = [*client.status().catalogue, *(each.id for each in client.models.list())]
-        return [name for name in dict.fromkeys(names) if name.startswith(incomplete)]
-    return []
-
-
-_MODEL = "A .gguf file, a checkpoint folder, owner/repo[:QUANT] or a catalogue id."
-Model = Annotated[str, Argument(help=_MODEL, autocompletion=complete_model)]
-Models = Annotated[list[str], Argument(help=_MODEL, autocompletion=complete_model)]

@@ -1,6 +1,6 @@
-"""`stoker doctor`: what this installation can do, what is wrong with it, and the cure.
+"""`stoker doctor`: reports what this installation can do, what is wrong, and how to fix it.
 
-The GPUs that this machine has, whatever llama.cpp can see, and how to build for each.
+It detects the machine's GPUs without llama.cpp, so it can tell when the build cannot use one.
 """
 
 import os
@@ -19,92 +19,55 @@ import msgspec
 from typer import Exit
 
 import stoker
-from stoker.cli import clients, exits, terminal
+from stoker.cli import clients, options, terminal
+from stoker.cli.terminal import ExitCode, format_bytes
 from stoker.config import paths
 
-PCI_DEVICES = Path("/sys/bus/pci/devices")
-BINDING = "llama-cpp-python"
-
+_BINDING = "llama-cpp-python"
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
 _PCI_VENDORS = {"0x10de": "NVIDIA", "0x1002": "AMD", "0x8086": "Intel"}
-_DISPLAY_CLASS = "0x03"
-
-
-class Remedy(NamedTuple):
-    backends: tuple[str, ...]
-    """Those that can drive the vendor's GPUs. The first is the one to build."""
-    needs: str
-
-
-REMEDIES = {
-    "NVIDIA": Remedy(("cuda", "vulkan"), "NVIDIA's driver and the CUDA toolkit"),
-    "Apple": Remedy(("metal",), "Xcode's command line tools"),
-    "AMD": Remedy(("vulkan", "hip"), "a Vulkan driver and the Vulkan SDK"),
-    "Intel": Remedy(("vulkan", "sycl"), "a Vulkan driver and the Vulkan SDK"),
-}
-"""The vendor that is likeliest to be fast comes first."""
+_PCI_DISPLAY_CLASS = "0x03"
 
 
 class Gpu(NamedTuple):
+    """A GPU that the operating system reports."""
+
     vendor: str
     name: str
 
 
-def find_gpus() -> list[Gpu]:
-    """The best comes first."""
-    if (platform.system(), platform.machine()) == ("Darwin", "arm64"):
-        return [Gpu("Apple", "Apple silicon")]
-    named = _ask_nvidia_smi()
-    others = [each for each in _on_pci_bus() if not (named and each.vendor == "NVIDIA")]
-    return sorted(named + others, key=lambda each: list(REMEDIES).index(each.vendor))
+class _VendorSupport(NamedTuple):
+    """The llama.cpp backends for one vendor's GPUs, best first, and what building the best needs."""
+
+    backends: tuple[str, ...]
+    prerequisites: str
 
 
-def build_command(version: str, backend: str | None) -> str:
-    """Builds llama.cpp afresh in this environment. A cache would give the old build back."""
-    if shutil.which("uv") and not find_spec("pip"):
-        steps = [["uv", "pip", "install", "--python", sys.executable, "--reinstall", "--no-cache"]]
-    else:
-        steps = [] if find_spec("pip") else [[sys.executable, "-m", "ensurepip"]]
-        steps += [[sys.executable, "-m", "pip", "install", "--force-reinstall", "--no-cache-dir"]]
-    steps[-1] += ["--no-deps", "--no-binary", BINDING, f"{BINDING}=={version}"]
-    flags = f'CMAKE_ARGS="-DGGML_{backend.upper()}=on"' if backend else ""
-    if os.name == "nt":  # For PowerShell.
-        lines = [f"& {subprocess.list2cmdline(each)}" for each in steps]
-        return "; ".join([f"$env:{flags}", *lines] if flags else lines)
-    *first, last = map(shlex.join, steps)
-    return " && ".join([*first, f"{flags} {last}".strip()])
-
-
-def _ask_nvidia_smi() -> list[Gpu]:
-    with suppress(OSError, subprocess.SubprocessError):
-        command = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
-        names = subprocess.run(command, capture_output=True, text=True, timeout=20, check=True)
-        return [Gpu("NVIDIA", name.strip()) for name in names.stdout.strip().splitlines()]
-    return []
-
-
-def _on_pci_bus() -> list[Gpu]:
-    """This finds a card that has no driver, too."""
-    gpus = []
-    for device in sorted(PCI_DEVICES.glob("*")):
-        with suppress(OSError):
-            vendor = _PCI_VENDORS.get((device / "vendor").read_text().strip())
-            if vendor and (device / "class").read_text().startswith(_DISPLAY_CLASS):
-                gpus.append(Gpu(vendor, f"{vendor} GPU at {device.name}"))
-    return gpus
+_VENDORS = {
+    "NVIDIA": _VendorSupport(("cuda", "vulkan"), "NVIDIA's driver and the CUDA toolkit"),
+    "Apple": _VendorSupport(("metal",), "Xcode's command line tools"),
+    "AMD": _VendorSupport(("vulkan", "hip"), "a Vulkan driver and the Vulkan SDK"),
+    "Intel": _VendorSupport(("vulkan", "sycl"), "a Vulkan driver and the Vulkan SDK"),
+}
+"""The vendors whose GPUs are likely to be fastest come first."""
 
 
 class Finding(msgspec.Struct):
+    """A problem or a note, with a shell command that fixes or diagnoses it if there is one."""
+
     level: Literal["problem", "note"]
     text: str
     command: str | None = None
 
 
-class Report(msgspec.Struct, rename="camel"):
+class DoctorReport(msgspec.Struct, rename="camel"):
+    """Everything that `stoker doctor` prints. It is also the shape of its JSON output."""
+
     versions: dict[str, str]
     home: str
     free_disk_bytes: int
     gpus: list[str]
-    """What the system has. `device` is what llama.cpp uses."""
+    """The GPUs that the system has. `device` is the one that llama.cpp uses."""
     gpu_backends: list[str] | None = None
     device: str | None = None
     memory_budget: int | None = None
@@ -112,60 +75,64 @@ class Report(msgspec.Struct, rename="camel"):
     findings: list[Finding] = []
 
 
-def doctor(as_json: terminal.Json = False) -> None:
-    """Check the installation and the GPU, and say how to fix them."""
-    report = examine()
+def doctor(as_json: options.Json = False) -> None:
+    """Check the installation and the GPU, and suggest fixes."""
+    report = _diagnose()
     if as_json:
-        terminal.say_json(report)
+        terminal.print_json(report)
     else:
-        terminal.say(_page(report))
-    if any(each.level == "problem" for each in report.findings):
-        raise Exit(exits.FAILED)
+        terminal.print_line(_format_report(report))
+    if any(finding.level == "problem" for finding in report.findings):
+        raise Exit(ExitCode.FAILED)
 
 
-def examine() -> Report:
-    """It asks a new worker, as a running one may be older than the build, or on another machine."""
+def _diagnose() -> DoctorReport:
+    """Start a new worker, because a running one may predate the build or be on another machine."""
     home, gpus = paths.find_home(), find_gpus()
-    report = Report(_versions(), str(home), _free_disk(home), [each.name for each in gpus])
-    binding = report.versions[BINDING]
+    report = DoctorReport(_versions(), str(home), _free_disk(home), [gpu.name for gpu in gpus])
+    binding_version = report.versions[_BINDING]
     try:
-        with clients.private(offline=True) as client:
+        with clients.spawn_private(offline=True) as client:
             status = client.status()
     except stoker.WorkerUnavailableError as error:
-        said = error.details.get("log", [])[-1:]
-        text = " ".join([error.message.splitlines()[0], *said])
-        backend = REMEDIES[gpus[0].vendor].backends[0] if gpus else None
-        native = any(sign in text for sign in ("llama", "ggml", "shared", "signal"))
-        cure = build_command(binding, backend) if native else None
-        report.findings.append(Finding("problem", text, cure))
+        last_log_line = error.details.get("log", [])[-1:]
+        text = " ".join([error.message.splitlines()[0], *last_log_line])
+        backend = _VENDORS[gpus[0].vendor].backends[0] if gpus else None
+        is_native_fault = any(word in text for word in ("llama", "ggml", "shared", "signal"))
+        fix = _rebuild_command(binding_version, backend) if is_native_fault else None
+        report.findings.append(Finding("problem", text, fix))
     except stoker.StokerError as error:
         report.findings.append(Finding("problem", error.message))
     else:
         report.gpu_backends, report.device = status.gpu_backends, status.device
         report.memory_budget = status.memory_budget
         if gpus and status.device == "CPU":
-            report.findings.append(unused_gpu(gpus[0], status.gpu_backends, binding))
-    report.findings += _check_running(report)
+            finding = explain_unused_gpu(gpus[0], status.gpu_backends, binding_version)
+            report.findings.append(finding)
+    report.findings += _check_running_worker(report)
     return report
 
 
-def unused_gpu(gpu: Gpu, built_with: list[str], binding: str) -> Finding:
-    remedy = REMEDIES[gpu.vendor]
-    # Most of Intel's are built into the processor, and no faster than it.
+def explain_unused_gpu(gpu: Gpu, built_backends: list[str], binding_version: str) -> Finding:
+    support = _VENDORS[gpu.vendor]
+    # Most Intel GPUs are integrated, and no faster than the CPU.
     level: Literal["problem", "note"] = "note" if gpu.vendor == "Intel" else "problem"
-    if able := [each for each in remedy.backends if each in built_with]:
+    if backend := next((name for name in support.backends if name in built_backends), None):
         text = (
-            f"llama.cpp is built for {able[0]}, but does not find the {gpu.name}. Check its driver,"
+            f"llama.cpp is built for {backend}, but does not find the {gpu.name}. Check its driver,"
             " and that no variable such as CUDA_VISIBLE_DEVICES hides it."
         )
-        return Finding(level, text, {"cuda": "nvidia-smi", "vulkan": "vulkaninfo"}.get(able[0]))
-    text = f"This build of llama.cpp cannot use the {gpu.name}. With {remedy.needs}, rebuild it:"
-    return Finding(level, text, build_command(binding, remedy.backends[0]))
+        return Finding(level, text, {"cuda": "nvidia-smi", "vulkan": "vulkaninfo"}.get(backend))
+    text = (
+        f"This build of llama.cpp cannot use the {gpu.name}."
+        f" Install {support.prerequisites}, and rebuild it:"
+    )
+    return Finding(level, text, _rebuild_command(binding_version, support.backends[0]))
 
 
-def _check_running(report: Report) -> Iterator[Finding]:
+def _check_running_worker(report: DoctorReport) -> Iterator[Finding]:
     try:
-        if client := clients.running():
+        if client := clients.connect_if_running():
             with client:
                 status = client.status()
             report.running_pid = status.pid
@@ -173,38 +140,87 @@ def _check_running(report: Report) -> Iterator[Finding]:
                 text = f"The running worker is on {status.device}. A new one gets {report.device}."
                 yield Finding("note", text)
     except stoker.StokerError as error:
-        yield Finding("problem", exits.one_line(error))
+        yield Finding("problem", terminal.format_error(error))
 
 
 def _versions() -> dict[str, str]:
+    """If the binding is not installed, give the version that Stoker pins, for the rebuild."""
     from importlib import metadata
 
     versions = {"stoker": metadata.version("stoker"), "python": platform.python_version()}
     try:
-        return versions | {BINDING: metadata.version(BINDING)}
+        return versions | {_BINDING: metadata.version(_BINDING)}
     except metadata.PackageNotFoundError:
-        pin = next(each for each in metadata.requires("stoker") or [] if BINDING in each)
-        return versions | {BINDING: pin.partition("==")[2]}
+        pin = next(line for line in metadata.requires("stoker") or [] if _BINDING in line)
+        return versions | {_BINDING: pin.partition("==")[2]}
 
 
 def _free_disk(home: Path) -> int:
-    return shutil.disk_usage(next(each for each in (home, *home.parents) if each.exists())).free
+    return shutil.disk_usage(next(path for path in (home, *home.parents) if path.exists())).free
 
 
-def _page(report: Report) -> str:
+def _format_report(report: DoctorReport) -> str:
     backends = report.gpu_backends
     rows = [
         *report.versions.items(),
-        ("home", f"{report.home} ({terminal.size(report.free_disk_bytes)} free)"),
-        ("system's GPUs", ", ".join(report.gpus) or "none"),
+        ("home", f"{report.home} ({format_bytes(report.free_disk_bytes)} free)"),
+        ("system GPUs", ", ".join(report.gpus) or "none"),
         ("backends", backends is not None and ", ".join([*backends, "cpu"])),
-        ("models run on", report.device),
-        ("memory for them", report.memory_budget and terminal.size(report.memory_budget)),
+        ("device", report.device),
+        ("memory budget", report.memory_budget and format_bytes(report.memory_budget)),
         ("running worker", f"pid {report.running_pid}" if report.running_pid else "none"),
     ]
     findings = [
-        f"{each.level}: {each.text}" + (f"\n\n    {each.command}" if each.command else "")
-        for each in report.findings
+        f"{finding.level}: {finding.text}"
+        + (f"\n\n    {finding.command}" if finding.command else "")
+        for finding in report.findings
     ]
-    facts = terminal.columns(row for row in rows if row[1])
-    return "\n\n".join([facts, *(findings or ["No problems found."])])
+    table = terminal.format_table(row for row in rows if row[1])
+    return "\n\n".join([table, *(findings or ["No problems found."])])
+
+
+def _rebuild_command(version: str, backend: str | None) -> str:
+    """Return the shell command that rebuilds llama.cpp in this environment.
+
+    It disables the installer's cache, which would otherwise supply the old build again.
+    """
+    if shutil.which("uv") and not find_spec("pip"):
+        steps = [["uv", "pip", "install", "--python", sys.executable, "--reinstall", "--no-cache"]]
+    else:
+        steps = [] if find_spec("pip") else [[sys.executable, "-m", "ensurepip"]]
+        steps += [[sys.executable, "-m", "pip", "install", "--force-reinstall", "--no-cache-dir"]]
+    steps[-1] += ["--no-deps", "--no-binary", _BINDING, f"{_BINDING}=={version}"]
+    flags = f'CMAKE_ARGS="-DGGML_{backend.upper()}=on"' if backend else ""
+    if os.name == "nt":  # Use PowerShell's syntax.
+        lines = [f"& {subprocess.list2cmdline(step)}" for step in steps]
+        return "; ".join([f"$env:{flags}", *lines] if flags else lines)
+    *preparation, install = map(shlex.join, steps)
+    return " && ".join([*preparation, f"{flags} {install}".strip()])
+
+
+def find_gpus(pci_devices: Path = _PCI_DEVICES) -> list[Gpu]:
+    """List the machine's GPUs, with the one that is likely to be fastest first."""
+    if (platform.system(), platform.machine()) == ("Darwin", "arm64"):
+        return [Gpu("Apple", "Apple silicon")]
+    nvidia = _nvidia_smi_gpus()
+    others = [gpu for gpu in _pci_gpus(pci_devices) if not (nvidia and gpu.vendor == "NVIDIA")]
+    return sorted(nvidia + others, key=lambda gpu: list(_VENDORS).index(gpu.vendor))
+
+
+def _nvidia_smi_gpus() -> list[Gpu]:
+    with suppress(OSError, subprocess.SubprocessError):
+        command = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+        names = subprocess.run(command, capture_output=True, text=True, timeout=20, check=True)
+        return [Gpu("NVIDIA", name.strip()) for name in names.stdout.strip().splitlines()]
+    return []
+
+
+def _pci_gpus(pci_devices: Path) -> list[Gpu]:
+    """Scan Linux's list of PCI devices, which also shows a card that has no driver."""
+    gpus = []
+    for device in sorted(pci_devices.glob("*")):
+        with suppress(OSError):
+            vendor = _PCI_VENDORS.get((device / "vendor").read_text().strip())
+            if vendor and (device / "class").read_text().startswith(_PCI_DISPLAY_CLASS):
+                gpus.append(Gpu(vendor, f"{vendor} GPU at {device.name}"))
+    return gpus

@@ -1,4 +1,7 @@
-"""What a GGUF file says of its model. gguf's own reader takes many seconds over a vocabulary."""
+"""Reads the few facts that `stoker show` prints from a GGUF file's header.
+
+`gguf.GGUFReader` is too slow for this: it takes 15 s and 500 MB for Qwen2's vocabulary alone.
+"""
 
 import math
 import mmap
@@ -7,11 +10,14 @@ from typing import Any
 
 import msgspec
 
-_NUMBERS = dict(zip((*range(8), 10, 11, 12), "BbHhIif?Qqd", strict=True))
+# GGUF's value types. The numeric ones map to `struct` codes, and the only other one is the array.
+_STRUCT_CODES = dict(zip((*range(8), 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _UINT32, _UINT64 = 8, 4, 10
 
 
-class Header(msgspec.Struct, rename="camel"):
+class GgufSummary(msgspec.Struct, rename="camel"):
+    """What a GGUF file says about its model. `parameters` is None for a split model."""
+
     architecture: str | None
     parameters: int | None
     trained_context: int | None
@@ -19,8 +25,8 @@ class Header(msgspec.Struct, rename="camel"):
     license: str | None
 
 
-def read_header(path: str) -> Header | None:
-    """None if it cannot be read. What is wrong with the file, a load will say."""
+def read_summary(path: str) -> GgufSummary | None:
+    """Return None for a file that cannot be read. Loading the model reports what is wrong."""
     try:
         with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             return _parse(data)
@@ -28,30 +34,30 @@ def read_header(path: str) -> Header | None:
         return None
 
 
-def _parse(data: mmap.mmap) -> Header:
+def _parse(data: mmap.mmap) -> GgufSummary:
     from gguf import LlamaFileType
 
-    def read(kind: int) -> Any:
-        if code := _NUMBERS.get(kind):
+    def read(value_type: int) -> Any:
+        if code := _STRUCT_CODES.get(value_type):
             return struct.unpack(f"<{code}", data.read(struct.calcsize(code)))[0]
-        if kind == _STRING:
+        if value_type == _STRING:
             return data.read(read(_UINT64)).decode(errors="replace")
-        each = read(_UINT32)
-        return [read(each) for _ in range(read(_UINT64))]
+        item_type = read(_UINT32)
+        return [read(item_type) for _ in range(read(_UINT64))]
 
-    def tensor_size() -> int:
-        read(_STRING)
+    def read_tensor_size() -> int:
+        read(_STRING)  # Skip the tensor's name.
         shape: list[int] = [read(_UINT64) for _ in range(read(_UINT32))]
-        data.read(12)  # Its type and offset.
+        data.read(12)  # Skip its type and offset.
         return math.prod(shape)
 
-    data.seek(8)  # The magic and the version.
-    tensors, count = read(_UINT64), read(_UINT64)
-    fields = {read(_STRING): read(read(_UINT32)) for _ in range(count)}
-    parameters = sum(tensor_size() for _ in range(tensors))
+    data.seek(8)  # Skip the magic number and the version.
+    tensor_count, field_count = read(_UINT64), read(_UINT64)
+    fields = {read(_STRING): read(read(_UINT32)) for _ in range(field_count)}
+    parameters = sum(read_tensor_size() for _ in range(tensor_count))
     architecture = fields.get("general.architecture")
-    quantizations = {each.value: each.name.partition("_")[2] for each in LlamaFileType}
-    return Header(
+    quantizations = {kind.value: kind.name.partition("_")[2] for kind in LlamaFileType}
+    return GgufSummary(
         architecture,
         parameters if fields.get("split.count", 1) <= 1 else None,
         fields.get(f"{architecture}.context_length"),

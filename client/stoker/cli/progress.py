@@ -1,10 +1,11 @@
-"""Shows a call's progress on standard error: bars on a terminal, and a line a stage elsewhere."""
+"""Shows the progress of downloads, model loads and prefill on standard error."""
 
 import sys
 import threading
 from typing import TYPE_CHECKING, Self
 
 from stoker.cli import terminal
+from stoker.cli.terminal import format_bytes
 from stoker_protocol.results import Progress
 
 if TYPE_CHECKING:
@@ -12,11 +13,14 @@ if TYPE_CHECKING:
     from rich.progress import TaskID
 
 _SLOW_STAGES = ("download", "import")
-_SECONDS_UNSHOWN = 0.3  # A bar for less would only flicker.
+_BAR_DELAY_SECONDS = 0.3  # A bar for a shorter wait would only flicker.
 
 
 class ProgressDisplay:
-    """`show` runs on a call's callback thread, and does nothing once the block has been left."""
+    """Progress bars on a terminal, and otherwise one line for each slow stage.
+
+    `show` runs on the call's callback thread, and does nothing after the `with` block has ended.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -30,22 +34,22 @@ class ProgressDisplay:
         with self._lock:
             if self._closed:
                 return
-            if terminal.is_screen(sys.stderr):
-                if slow or self._bars or progress.time_elapsed > _SECONDS_UNSHOWN:
+            if terminal.supports_ansi(sys.stderr):
+                if slow or self._bars or progress.time_elapsed > _BAR_DELAY_SECONDS:
                     self._draw(progress)
             elif slow and progress.stage not in self._announced:
                 self._announced.add(progress.stage)
-                terminal.note(progress.text)
+                terminal.print_note(progress.text)
 
     def _draw(self, progress: Progress) -> None:
         bars = self._bars = self._bars or _start_bars()
         if progress.stage not in self._tasks:
-            self._tasks[progress.stage] = bars.add_task(terminal.harmless(progress.text), size="")
+            self._tasks[progress.stage] = bars.add_task(terminal.escape_controls(progress.text), size="")
         task, size = self._tasks[progress.stage], ""
         if progress.total and progress.stage in _SLOW_STAGES:
-            size = f"{terminal.size(progress.completed or 0)}/{terminal.size(progress.total)}"
+            size = f"{format_bytes(progress.completed or 0)}/{format_bytes(progress.total)}"
             if speed := bars.tasks[task].speed:
-                size += f" {terminal.size(speed * progress.total)}/s"
+                size += f" {format_bytes(speed * progress.total)}/s"
         bars.update(task, total=1, completed=progress.progress, size=size)
 
     def __enter__(self) -> Self:
@@ -64,7 +68,8 @@ def _start_bars() -> "Bars":
     from rich.table import Column
 
     console = Console(stderr=True)
-    console.width -= len(" ^C")  # If its echo wrapped the line, the bar would not be erased.
+    # Leave room for the echo of Ctrl-C. If it wrapped the line, the bar would not be erased.
+    console.width -= len(" ^C")
     bars = progress.Progress(
         progress.TextColumn(
             "{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=2)

@@ -1,4 +1,4 @@
-"""`stoker run`: one answer on standard output, or a chat."""
+"""`stoker run`: prints one answer, or starts an interactive chat."""
 
 from functools import partial
 from pathlib import Path
@@ -7,18 +7,17 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 import stoker
-from stoker.cli import clients, exits, loading, options, terminal
-from stoker.cli.answer import Presenter
-from stoker.cli.chat import Chat, content_of, image_at
-from stoker.cli.prompt import Question
-from stoker.cli.schema import read_format
+from stoker.cli import clients, options
+from stoker.cli.answer import AnswerPrinter
+from stoker.cli.prompt import PromptInput, find_image, message_content
+from stoker.cli.schema import read_response_format
+from stoker.cli.terminal import ExitCode
 
 
 def run(
-    model: clients.Model,
+    model: options.Model,
     prompt: Annotated[
-        list[str] | None,
-        Argument(help="What to ask, after any text that is piped in."),
+        list[str] | None, Argument(help="The prompt. It goes after any text that is piped in.")
     ] = None,
     stdin: Annotated[
         bool | None,
@@ -32,27 +31,32 @@ def run(
         list[Path] | None, Option(metavar="FILE", help="An image to ask about. Can be repeated.")
     ] = None,
     image_max_tokens: Annotated[
-        int | None, Option(metavar="TOKENS", min=1, help="For each image. Fewer are faster.")
+        int | None,
+        Option(metavar="TOKENS", min=1, help="The most tokens per image. Fewer are faster."),
     ] = None,
     schema: Annotated[
         str | None,
-        Option(metavar="FILE", help="A JSON Schema for the answer: a file, or its text."),
+        Option(metavar="FILE", help="A JSON Schema for the answer, as a file or as JSON text."),
     ] = None,
-    temperature: Annotated[float | None, Option(help="0 takes the likeliest token.")] = None,
-    max_tokens: Annotated[int | None, Option(metavar="TOKENS", help="The longest answer.")] = None,
-    seed: Annotated[int | None, Option(help="Makes the answer repeatable.")] = None,
+    temperature: Annotated[
+        float | None, Option(help="The sampling temperature. 0 is greedy decoding.")
+    ] = None,
+    max_tokens: Annotated[
+        int | None, Option(metavar="TOKENS", help="The most tokens to generate.")
+    ] = None,
+    seed: Annotated[int | None, Option(help="The random seed, for a repeatable answer.")] = None,
     no_think: Annotated[bool, Option("--no-think", help="Answer without reasoning.")] = False,
-    context: loading.Context = None,
-    settings: loading.Settings = None,
+    context: options.ContextSize = None,
+    assignments: options.ModelOptions = None,
     stats: Annotated[
         bool, Option("--stats", "--verbose", help="Show token counts and speeds.")
     ] = False,
-    as_json: terminal.Json = False,
+    as_json: options.Json = False,
     offline: options.Offline = False,
 ) -> None:
     """Chat with a model, or answer one prompt."""
-    chosen = loading.read_options(
-        settings,
+    model_options = options.parse_model_options(
+        assignments,
         context_window_size=context,
         image_max_tokens=image_max_tokens,
         temperature=temperature,
@@ -60,24 +64,27 @@ def run(
         seed=seed,
     )
     defaults: dict[str, Any] = {
-        "max_tokens": chosen.get("max_tokens"),  # The window keeps this much room.
-        "response_format": None if schema is None else read_format(schema),
+        # A chat's sliding window needs `max_tokens`, to keep that much room for the answer.
+        "max_tokens": model_options.get("max_tokens"),
+        "response_format": None if schema is None else read_response_format(schema),
         "reasoning_effort": "none" if no_think else None,
     }
-    images = [*map(image_at, image or [])]
-    question = Question.read(" ".join(prompt or []), stdin)
-    presenter = Presenter(stats, as_json, defaults["max_tokens"])
-    with clients.any_worker(offline=offline) as client:
-        loading.load(client, model, chosen)
-        if question is None:
-            return Chat(client, presenter, system, images, defaults).run()
-        text = question.final_text()
+    images = [*map(find_image, image or [])]
+    prompt_input = PromptInput.read(" ".join(prompt or []), stdin)
+    printer = AnswerPrinter(stats, as_json, defaults["max_tokens"])
+    with clients.connect_or_spawn(offline=offline) as client:
+        clients.load_model(client, model, model_options)
+        if prompt_input is None:
+            from stoker.cli.chat import InteractiveChat  # prompt_toolkit is slow to import.
+
+            return InteractiveChat(client, printer, system, images, defaults).run()
+        content = message_content(prompt_input.final_text(), images)
         conversation = client.conversation(system, **defaults)
-        ending = presenter.present(partial(conversation.stream, content_of(text, images)))
+        ending = printer.print(partial(conversation.stream, content))
     if ending.interrupted:
-        raise Exit(exits.INTERRUPTED)
-    question.refuse_late_input()
-    if ending.reason == "abort":
+        raise Exit(ExitCode.INTERRUPTED)
+    prompt_input.fail_if_input_came_late()
+    if ending.finish_reason == "abort":
         raise stoker.AbortedError("The worker's owner cancelled the answer")
-    if ending.reason == "length" and schema is not None:
+    if ending.finish_reason == "length" and schema is not None:
         raise stoker.InvalidAnswerError("The answer was cut short, so it does not fit the schema")

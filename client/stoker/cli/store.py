@@ -1,7 +1,4 @@
-"""`stoker pull`, `ls`, `show` and `rm`: the model store.
-
-`stoker cache`: the KV states that workers keep on disk.
-"""
+"""The commands for what Stoker keeps on disk: `pull`, `ls`, `show`, `rm` and `cache clear`."""
 
 import time
 from contextlib import suppress
@@ -11,62 +8,90 @@ import typer
 
 from stoker import ModelInfo, StoredModel
 from stoker.cli import clients, options, terminal
-from stoker.cli.gguf_header import Header, read_header
+from stoker.cli.gguf_header import GgufSummary, read_summary
 from stoker.cli.progress import ProgressDisplay
+from stoker.cli.terminal import format_bytes
 from stoker.config import paths
 
+cache_app = typer.Typer()
 
-def pull(models: clients.Models, as_json: terminal.Json = False) -> None:
+
+def pull(models: options.Models, as_json: options.Json = False) -> None:
     """Download or import models. An interrupted pull resumes."""
-    with clients.any_worker() as client:
+    with clients.connect_or_spawn() as client:
         for name in models:
             with ProgressDisplay() as display:
                 model = client.models.pull(name, on_progress=display.show)
             if as_json:
-                terminal.say_json(model)
+                terminal.print_json(model)
             else:
-                terminal.say(f"Stored {model.id} ({terminal.size(model.size)})")
+                terminal.print_line(f"Stored {model.id} ({format_bytes(model.size)})")
 
 
-def ls(as_json: terminal.Json = False) -> None:
-    """List the stored models, and the unfinished downloads."""
-    with clients.any_worker() as client:
+def ls(as_json: options.Json = False) -> None:
+    """List stored models and unfinished downloads."""
+    with clients.connect_or_spawn() as client:
         models = client.models.list()
     if as_json:
-        return terminal.say_json(models)
-    rows = [(each.id, terminal.size(each.size), _age(each), _state(each)) for each in models]
-    terminal.say(terminal.columns([("NAME", "SIZE", "MODIFIED", "STATE"), *rows]))
+        return terminal.print_json(models)
+    rows = [(model.id, format_bytes(model.size), _age(model), _state(model)) for model in models]
+    terminal.print_line(terminal.format_table([("NAME", "SIZE", "MODIFIED", "STATE"), *rows]))
 
 
 def show(
-    model: clients.Model, offline: options.Offline = False, as_json: terminal.Json = False
+    model: options.Model, offline: options.Offline = False, as_json: options.Json = False
 ) -> None:
-    """Describe a model, without downloading or loading it."""
-    with clients.any_worker(offline=offline) as client:
-        stored = client.models.retrieve(model)
-    header = read_header(stored.path) if stored.path else None
+    """Describe a model without downloading or loading it."""
+    with clients.connect_or_spawn(offline=offline) as client:
+        entry = client.models.retrieve(model)
+    summary = read_summary(entry.path) if entry.path else None
     if as_json:
-        return terminal.say_json(msgspec.to_builtins(stored) | {"header": header})
-    to_fetch = f"no, {terminal.size(stored.download_size)} to download"
+        return terminal.print_json(msgspec.to_builtins(entry) | {"header": summary})
+    not_stored = f"no, {format_bytes(entry.download_size)} to download"
     rows = [
-        ("name", stored.id),
-        *(_facts(header) if header else []),
-        ("size", terminal.size(stored.size)),
-        ("stored", stored.path or ("yes" if stored.stored else to_fetch)),
-        ("modified", _age(stored)),
-        ("vision", "yes" if stored.vision else "no"),
-        ("fits in memory", "yes" if stored.fits else "no"),
-        ("loaded", _placement(stored.loaded) if stored.loaded else ""),
+        ("name", entry.id),
+        *(_summary_rows(summary) if summary else []),
+        ("size", format_bytes(entry.size)),
+        ("stored", entry.path or ("yes" if entry.stored else not_stored)),
+        ("modified", _age(entry)),
+        ("vision", "yes" if entry.vision else "no"),
+        ("fits in memory", "yes" if entry.fits else "no"),
+        ("loaded", _describe_loaded(entry.loaded) if entry.loaded else ""),
     ]
-    terminal.say(terminal.columns(row for row in rows if row[1]))
+    terminal.print_line(terminal.format_table(row for row in rows if row[1]))
 
 
-def rm(models: clients.Models) -> None:
+def rm(models: options.Models) -> None:
     """Delete stored models."""
-    with clients.any_worker() as client:
+    with clients.connect_or_spawn() as client:
         for name in models:
             client.models.delete(name)
-            terminal.say(f"Deleted {name}")
+            terminal.print_line(f"Deleted {name}")
+
+
+@cache_app.callback(invoke_without_command=True)
+def cache(context: typer.Context) -> None:
+    """Manage the on-disk KV cache of prompts and answers."""
+    if context.invoked_subcommand is None:
+        terminal.print_line(context.get_help())
+
+
+@cache_app.command()
+def clear() -> None:
+    """Delete the on-disk KV cache. This is safe while workers run."""
+    home = paths.find_home()
+    count = total_bytes = 0
+    # The folders stay, so a running worker can go on writing. It treats a missing file as a miss.
+    for folder in (home / "cache", *home.glob("run/*/cache")):
+        with suppress(FileNotFoundError):
+            for path in list(folder.iterdir()):
+                if path.suffix in (".state", ".partial"):
+                    with suppress(FileNotFoundError):  # A worker has renamed or removed the file.
+                        size = path.stat().st_size
+                        path.unlink()
+                        count, total_bytes = count + 1, total_bytes + size
+    files = terminal.format_count(count, "file")
+    terminal.print_line(f"Deleted {files} ({format_bytes(total_bytes)}) from {home}")
 
 
 def _state(model: StoredModel) -> str:
@@ -76,48 +101,21 @@ def _state(model: StoredModel) -> str:
 
 
 def _age(model: StoredModel) -> str:
-    return f"{terminal.duration(time.time() - model.modified)} ago" if model.modified else ""
+    return f"{terminal.format_duration(time.time() - model.modified)} ago" if model.modified else ""
 
 
-def _facts(header: Header) -> list[tuple[str, object]]:
-    millions = (header.parameters or 0) / 1e6
+def _summary_rows(summary: GgufSummary) -> list[tuple[str, object]]:
+    millions = (summary.parameters or 0) / 1e6
     parameters = f"{millions / 1e3:.1f}B" if millions >= 999 else f"{millions:.3g}M"
     return [
-        ("architecture", header.architecture),
-        ("parameters", header.parameters and parameters),
-        ("quantization", header.quantization),
-        ("trained context", header.trained_context),
-        ("license", header.license),
+        ("architecture", summary.architecture),
+        ("parameters", summary.parameters and parameters),
+        ("quantization", summary.quantization),
+        ("trained context", summary.trained_context),
+        ("license", summary.license),
     ]
 
 
-def _placement(model: ModelInfo) -> str:
-    memory = terminal.size(model.memory_bytes)
+def _describe_loaded(model: ModelInfo) -> str:
+    memory = format_bytes(model.memory_bytes)
     return f"on {model.device}, in {memory}, with a context of {model.context_size}"
-
-
-app = typer.Typer()
-
-
-@app.callback(invoke_without_command=True)
-def cache(context: typer.Context) -> None:
-    """Manage the prompts and answers that are cached on disk."""
-    if context.invoked_subcommand is None:
-        terminal.say(context.get_help())
-
-
-@app.command()
-def clear() -> None:
-    """Delete the KV states on disk. This is safe while workers run."""
-    home = paths.find_home()
-    count = size = 0
-    # Only files are deleted, so a worker can go on writing. It treats a missing one as a miss.
-    for folder in (home / "cache", *home.glob("run/*/cache")):
-        with suppress(FileNotFoundError):
-            for path in list(folder.iterdir()):
-                if path.suffix in (".state", ".partial"):
-                    with suppress(FileNotFoundError):  # A worker has renamed or removed it.
-                        length = path.stat().st_size
-                        path.unlink()
-                        count, size = count + 1, size + length
-    terminal.say(f"Deleted {terminal.counted(count, 'file')} ({terminal.size(size)}) from {home}")

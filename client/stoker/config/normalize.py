@@ -23,7 +23,7 @@ T = TypeVar("T")
 _SYNONYMS = {"warning": "warn"}
 
 
-def choice_for(given: str, choices: Iterable[T]) -> T | None:
+def match_choice(given: str, choices: Iterable[T]) -> T | None:
     """The choice that was meant, whatever its case."""
     name = given.strip().lower()
     names = (name, _SYNONYMS.get(name))
@@ -39,7 +39,7 @@ def _respelled(value: object, kind: Any) -> Any:
     for member in getattr(kind, "types", ()):
         value = _respelled(value, member)
     if isinstance(value, str):
-        return choice_for(value, getattr(kind, "values", ())) or value
+        return match_choice(value, getattr(kind, "values", ())) or value
     if isinstance(value, list):
         return [_respelled(each, getattr(kind, "item_type", None)) for each in value]
     if isinstance(value, dict):
@@ -48,7 +48,7 @@ def _respelled(value: object, kind: Any) -> Any:
     return value
 
 
-def suggestion(given: str, known: Iterable[str]) -> str | None:
+def suggest_name(given: str, known: Iterable[str]) -> str | None:
     import difflib
 
     names = sorted(known)
@@ -63,7 +63,7 @@ def advice_on_key(key: str, table: str, document: type[msgspec.Struct]) -> str |
     for name, keys in tables.items():
         if key in keys:
             return f"It belongs in [{name}]." if name else "It belongs above every table."
-    return suggestion(key, tables.get(table, ()))
+    return suggest_name(key, tables.get(table, ()))
 
 
 def _tables(kind: Any, name: str) -> Iterator[tuple[str, list[str]]]:
