@@ -44,7 +44,9 @@ class ProgressDisplay:
     def _draw(self, progress: Progress) -> None:
         bars = self._bars = self._bars or _start_bars()
         if progress.stage not in self._tasks:
-            self._tasks[progress.stage] = bars.add_task(terminal.escape_controls(progress.text), size="")
+            self._tasks[progress.stage] = bars.add_task(
+                terminal.escape_controls(progress.text), size=""
+            )
         task, size = self._tasks[progress.stage], ""
         if progress.total and progress.stage in _SLOW_STAGES:
             size = f"{format_bytes(progress.completed or 0)}/{format_bytes(progress.total)}"
