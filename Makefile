@@ -6,7 +6,8 @@ DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
 .PHONY: install install-client demo test test-gpu test-packaging test-ray lint bench chaos
 
-# The cache is tried first: behind a mirror that sends no ETag, uv would compile for every clone.
+# uv's cache is tried first, offline. Behind a package mirror that sends no ETag, an online sync
+# would compile llama.cpp again for every clone.
 install: | $(UV)
 	@$(BIN)/python -c 'import llama_cpp' 2>/dev/null || echo >&2 \
 	  "llama-cpp-python compiles once per machine: about ten minutes on two cores." \

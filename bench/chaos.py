@@ -1,4 +1,4 @@
-"""The long chaos run: 200 kills, and then 10,000 requests on one worker to show that it is flat."""
+"""The long chaos run: 200 worker kills, then 10,000 requests on one worker to check for leaks."""
 
 import tempfile
 import time
@@ -21,16 +21,16 @@ def footprint(pid: int | None) -> str:
 def main() -> None:
     with (
         tempfile.TemporaryDirectory() as folder,
-        stoker.spawn(home=folder, config=chaos.CONFIG) as owner,
+        stoker.spawn(home=folder, config=chaos.CONFIG) as client,
     ):
         kinds = tiny_models.KINDS.values()
         models = [tiny_models.write(Path(folder) / f"{kind}.gguf", kind) for kind in kinds]
-        run, began = chaos.Chaos(owner, models, seed=2), time.monotonic()
+        run, began = chaos.Chaos(client, models, seed=2), time.monotonic()
         for kills, requests in [(KILLS, 0)] * SAMPLES + [(0, REQUESTS)] * SAMPLES:
             run.run(kills // SAMPLES, requests // SAMPLES)
             print(
                 f"{run.faults['kill']} kills, {run.outcomes.total()} requests."
-                f" App: {footprint(None)}. Worker: {footprint(owner.status().pid)}."
+                f" App: {footprint(None)}. Worker: {footprint(client.status().pid)}."
             )
     print(f"{time.monotonic() - began:.0f} s. {dict(run.faults)} {dict(run.outcomes)}")
 

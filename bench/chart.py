@@ -1,4 +1,4 @@
-"""Draws the race for the README."""
+"""Draws the results of `bench.race` as the README's chart."""
 
 import math
 from pathlib import Path
@@ -10,6 +10,7 @@ _LABELS = {"-np 8": "llama-server -np 8", "tuned": "llama-server, tuned"}
 
 
 def draw(figures: dict[str, dict[str, list[float]]]) -> None:
+    """`figures` holds each round's result, by scenario title and then by server."""
     from matplotlib.figure import Figure
 
     rows = math.ceil(len(figures) / _COLUMNS)

@@ -1,4 +1,4 @@
-"""How late a 5 ms timer runs in each example's window, through a load, an answer and a crash."""
+"""Measures the delays of a 5 ms timer in each GUI example, during a load, an answer and a crash."""
 
 import os
 import random
@@ -23,7 +23,7 @@ HAS_DISPLAY = sys.platform != "linux" or bool(os.environ.get("DISPLAY"))
 
 
 class Trial:
-    """Kills the worker halfway through an answer, and notes each time that the timer runs."""
+    """Kills the worker halfway through an answer, and records when the timer fires."""
 
     def __init__(self, client: stoker.Client) -> None:
         self.client = client
@@ -35,7 +35,7 @@ class Trial:
     def tick(self) -> None:
         self.ticks.append(time.perf_counter())
 
-    def follow(self, bridge, job, leave: Callable[[], object]) -> None:
+    def watch_job(self, bridge, job, quit_loop: Callable[[], object]) -> None:
         def count(batch: list[stoker.Token]) -> None:
             if self.tokens < TOKENS // 2 <= self.tokens + len(batch):
                 bridge.run(lambda: os.kill(self.client.status().pid, signal.SIGKILL))
@@ -43,22 +43,22 @@ class Trial:
 
         bridge.worker_back.connect(lambda: setattr(self, "recovered", True))
         job.tokens.connect(count)
-        for ending in (job.finished, job.failed):
-            ending.connect(lambda _: leave())
+        for last_signal in (job.finished, job.failed):
+            last_signal.connect(lambda _: quit_loop())
 
     def gaps(self) -> list[float]:
         if self.tokens != TOKENS or not self.recovered:
-            raise RuntimeError("The answer did not carry on in a new worker")
+            raise RuntimeError("The answer did not resume on a new worker")
         return [1000 * (later - earlier) for earlier, later in pairwise(self.ticks)]
 
 
-def in_qt(trial: Trial, question: str) -> None:
+def run_qt(trial: Trial, question: str) -> None:
     window, loop = qt_chat.Window(trial.client, kit.MODEL), QEventLoop()
     window.conversation = trial.conversation
     window.show()
     window.entry.setText(question)
     window.send()
-    trial.follow(window.bridge, window.job, loop.quit)
+    trial.watch_job(window.bridge, window.job, loop.quit)
     timer = QTimer(timerType=Qt.TimerType.PreciseTimer)
     timer.timeout.connect(trial.tick)
     timer.start(TIMER_MILLISECONDS)
@@ -66,7 +66,7 @@ def in_qt(trial: Trial, question: str) -> None:
     window.close()
 
 
-def in_tk(trial: Trial, question: str) -> None:
+def run_tk(trial: Trial, question: str) -> None:
     def tick() -> None:
         trial.tick()
         timer[:] = [root.after(TIMER_MILLISECONDS, tick)]
@@ -77,7 +77,7 @@ def in_tk(trial: Trial, question: str) -> None:
     window.pack()
     window.entry.insert(0, question)
     window.send()
-    trial.follow(window.bridge, window.job, root.quit)
+    trial.watch_job(window.bridge, window.job, root.quit)
     root.after_idle(tick)
     root.mainloop()
     root.after_cancel(*timer)
@@ -85,21 +85,21 @@ def in_tk(trial: Trial, question: str) -> None:
 
 
 def main() -> None:
-    kit.heading(f"A window's {TIMER_MILLISECONDS} ms timer")
+    kit.print_heading(f"A window's {TIMER_MILLISECONDS} ms timer")
     QApplication([] if HAS_DISPLAY else ["bench", "-platform", "offscreen"])
-    toolkits = {"Qt": in_qt, "Tk": in_tk} if HAS_DISPLAY else {"Qt": in_qt}
+    toolkits = {"Qt": run_qt, "Tk": run_tk} if HAS_DISPLAY else {"Qt": run_qt}
     if not HAS_DISPLAY:
-        print("With no display, Qt paints offscreen and Tk is left out. Try xvfb-run.")
-    dice, rounds = random.Random(0), {name: [] for name in toolkits}
+        print("With no display, Qt paints offscreen and Tk is skipped. Try xvfb-run.")
+    rng, rounds = random.Random(0), {name: [] for name in toolkits}
     for _ in range(kit.ROUNDS):
-        for name, show in toolkits.items():
+        for name, run in toolkits.items():
             with stoker.spawn(config={"log_level": "ERROR"}) as client:
-                show(trial := Trial(client), kit.question(dice)[0]["content"])
+                run(trial := Trial(client), kit.question(rng)[0]["content"])
             rounds[name].append(trial.gaps())
     for name, gaps in rounds.items():
         percentiles = [statistics.quantiles(each, n=100)[98] for each in gaps]
-        kit.verdict(f"{name}, 99th percentile between ticks, ms", percentiles, under=16)
-        print(f"{name}, longest, ms: {kit.spread([*map(max, gaps)])}")
+        kit.check_target(f"{name}, 99th percentile between ticks, ms", percentiles, under=16)
+        print(f"{name}, longest, ms: {kit.summary([*map(max, gaps)])}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""What the Ray ingress and Ray's proxy cost: CPU for each token, and memory for each stream.
+"""Measures the CPU per token and the memory per stream of the Ray ingress and of Ray's proxy.
 
-A tiny model, slowed to a real one's pace, stands in for the GPU.
+A tiny model, slowed to a real model's token rate, takes the place of a GPU.
 """
 
 import tempfile
@@ -18,19 +18,21 @@ from tests.http_kit import GatewayClient
 from tests.kit import eventually, say
 from tests.ray_kit import cluster
 
-PACED, HELD = 32, 500
+RATE_STREAMS, MEMORY_STREAMS = 32, 500
 _SECONDS = 8
-_TITLES = {"Stoker's ingress": "default:Ingress", "Ray's proxy": "ProxyActor"}
+_PROCESS_TITLES = {"Stoker's ingress": "default:Ingress", "Ray's proxy": "ProxyActor"}
 
 
-def find(title: str) -> psutil.Process:
-    family = psutil.Process().children(recursive=True)
-    return next(each for each in family if title in " ".join(each.cmdline()))
+def find_process(title: str) -> psutil.Process:
+    descendants = psutil.Process().children(recursive=True)
+    return next(each for each in descendants if title in " ".join(each.cmdline()))
 
 
-def read(site: GatewayClient, client: int, counts: list[int], stop: threading.Event) -> None:
+def count_events(
+    gateway: GatewayClient, client: int, counts: list[int], stop: threading.Event
+) -> None:
     body = {"messages": say(str(client)), "stream": True, "ignore_eos": True}
-    with closing(site.open("/v1/chat/completions", body)) as connection:
+    with closing(gateway.open("/v1/chat/completions", body)) as connection:
         connection.sock.settimeout(600)
         for line in connection.getresponse():
             counts[client] += line.startswith(b"data")
@@ -38,38 +40,38 @@ def read(site: GatewayClient, client: int, counts: list[int], stop: threading.Ev
                 return
 
 
-def cpu(process: psutil.Process) -> float:
+def cpu_seconds(process: psutil.Process) -> float:
     return sum(process.cpu_times()[:2])
 
 
-def measure_rate(site: GatewayClient, parts: dict[str, psutil.Process]) -> None:
-    counts, stop, rates = [0] * PACED, threading.Event(), {name: [] for name in parts}
-    with ThreadPoolExecutor(PACED) as pool:
-        for client in range(PACED):
-            pool.submit(read, site, client, counts, stop)
+def measure_rate(gateway: GatewayClient, processes: dict[str, psutil.Process]) -> None:
+    counts, stop, rates = [0] * RATE_STREAMS, threading.Event(), {name: [] for name in processes}
+    with ThreadPoolExecutor(RATE_STREAMS) as pool:
+        for client in range(RATE_STREAMS):
+            pool.submit(count_events, gateway, client, counts, stop)
         eventually(lambda: all(counts), 60)
         for _ in range(kit.ROUNDS):
-            tokens, used = sum(counts), {name: cpu(each) for name, each in parts.items()}
+            tokens = sum(counts)
+            used = {name: cpu_seconds(each) for name, each in processes.items()}
             time.sleep(_SECONDS)
             tokens = sum(counts) - tokens
-            for name, each in parts.items():
-                rates[name].append(tokens / (cpu(each) - used[name]))
+            for name, each in processes.items():
+                rates[name].append(tokens / (cpu_seconds(each) - used[name]))
         stop.set()
-    print(f"{PACED} streams of {tokens / PACED / _SECONDS:.0f} tokens/s each")
+    print(f"{RATE_STREAMS} streams of {tokens / RATE_STREAMS / _SECONDS:.0f} tokens/s each")
     for name, each in rates.items():
-        print(f"{name}, tokens/s per core: {kit.spread(each)}")
+        print(f"{name}, tokens/s per core: {kit.summary(each)}")
 
 
-def measure_memory(site: GatewayClient, parts: dict[str, psutil.Process]) -> None:
-    before = {name: each.memory_info().rss for name, each in parts.items()}
+def measure_memory(gateway: GatewayClient, processes: dict[str, psutil.Process]) -> None:
+    before = {name: each.memory_info().rss for name, each in processes.items()}
     body = {"messages": say("a" * 4000), "stream": True, "ignore_eos": True}
-    connections = [site.open("/v1/chat/completions", body) for _ in range(HELD)]
-    eventually(lambda: site.metrics()["stoker_open_requests",] == HELD, 120)
+    connections = [gateway.open("/v1/chat/completions", body) for _ in range(MEMORY_STREAMS)]
+    eventually(lambda: gateway.metrics()["stoker_open_requests",] == MEMORY_STREAMS, 120)
     time.sleep(_SECONDS)
-    for name, each in parts.items():
-        print(
-            f"{name}, KiB per stream: {(each.memory_info().rss - before[name]) / HELD / 1024:.0f}"
-        )
+    for name, each in processes.items():
+        growth = each.memory_info().rss - before[name]
+        print(f"{name}, KiB per stream: {growth / MEMORY_STREAMS / 1024:.0f}")
     for each in connections:
         each.close()
 
@@ -80,13 +82,13 @@ def main() -> None:
         config = {"limits": {"max_streams_per_client": 1024}, "speculation": False}
         arguments = {"model": model, "streams": 1024, "config": config}
         faults = str(Path(tiny_models.__file__).with_name("faults"))
-        with cluster(arguments, PYTHONPATH=faults, SECONDS_PER_STEP="0.015") as site:
-            parts = {name: find(title) for name, title in _TITLES.items()}
+        with cluster(arguments, PYTHONPATH=faults, SECONDS_PER_STEP="0.015") as gateway:
+            processes = {name: find_process(title) for name, title in _PROCESS_TITLES.items()}
             print("Through Ray's proxy:")
-            measure_rate(site, parts)
+            measure_rate(gateway, processes)
             print("At the ingress's own port:")
-            measure_rate(site.direct, dict([next(iter(parts.items()))]))
-            measure_memory(site, parts)
+            measure_rate(gateway.direct, dict([next(iter(processes.items()))]))
+            measure_memory(gateway, processes)
 
 
 if __name__ == "__main__":

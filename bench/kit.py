@@ -1,4 +1,4 @@
-"""What the benchmarks share: the model, prompts, timing a stream, and printing the figures."""
+"""Shared by the benchmarks: the model, prompts, stream timing and the printing of results."""
 
 import os
 import platform
@@ -22,11 +22,15 @@ from stoker_protocol.options import ChatOptions
 
 MODEL = os.environ.get("BENCH_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 ROUNDS = int(os.environ.get("BENCH_ROUNDS", "5"))
-# Scenarios act while a long prompt is being read, so it must take over a second on this device.
+# Some scenarios act during a long prompt's prefill, so that must take over a second on the device.
 LONG_PROMPT = int(os.environ.get("BENCH_LONG_PROMPT", "1500"))
 
 _TOPICS = "rivers glass bread chess comets bees maps sleep bridges salt clocks wool".split()  # noqa: SIM905
-_FORMS = ["Write a story about {} and {}.", "Explain what {} and {} share.", "Compare {} with {}."]
+_TEMPLATES = [
+    "Write a story about {} and {}.",
+    "Explain what {} and {} share.",
+    "Compare {} with {}.",
+]
 
 
 @cache
@@ -40,25 +44,25 @@ def vocabulary() -> Vocabulary:
     return Weights([model_path()], ChatOptions(gpu_layers=0), lambda _: True).vocabulary
 
 
-def passage(dice: random.Random, tokens: int) -> str:
-    """This many tokens of real prose, from a random place in Python's language reference."""
+def passage(rng: random.Random, tokens: int) -> str:
+    """Return `tokens` tokens of real prose, from a random place in Python's language reference."""
     words = " ".join(topics.values()).split()
-    start = dice.randrange(len(words) - 2 * tokens)
-    # The number keeps a passage out of any cache, should two begin at the same place.
-    text = " ".join([f"{dice.randrange(10**4)}.", *words[start : start + 2 * tokens]])
+    start = rng.randrange(len(words) - 2 * tokens)
+    # The leading number makes the prefix cache miss, even if two passages start at the same word.
+    text = " ".join([f"{rng.randrange(10**4)}.", *words[start : start + 2 * tokens]])
     pieces = map(vocabulary().piece, vocabulary().encode(text, parse_special=False)[:tokens])
     return b"".join(pieces).decode(errors="ignore")
 
 
-def question(dice: random.Random) -> list[dict[str, str]]:
-    """The number in front keeps it out of any cache."""
-    text = dice.choice(_FORMS).format(*dice.sample(_TOPICS, 2))
-    return [{"role": "user", "content": f"{dice.randrange(100, 1000)}. {text}"}]
+def question(rng: random.Random) -> list[dict[str, str]]:
+    """Return a short chat. Its leading random number makes the prefix cache miss."""
+    text = rng.choice(_TEMPLATES).format(*rng.sample(_TOPICS, 2))
+    return [{"role": "user", "content": f"{rng.randrange(100, 1000)}. {text}"}]
 
 
 @dataclass
 class Timeline:
-    """When a request was sent, and when each of its tokens came."""
+    """The times at which a request was sent and each of its tokens arrived."""
 
     began: float = field(default_factory=time.perf_counter)
     tokens: list[float] = field(default_factory=list)
@@ -71,16 +75,16 @@ class Timeline:
         self.tokens.append(time.perf_counter())
 
     @property
-    def first_token(self) -> float:
+    def time_to_first_token(self) -> float:
         return self.tokens[0] - self.began
 
     @property
     def rate(self) -> float:
-        """Tokens a second, from the first on."""
+        """Tokens per second, not counting the time to the first token."""
         return (len(self.tokens) - 1) / (self.tokens[-1] - self.tokens[0])
 
     @property
-    def worst_gap(self) -> float:
+    def longest_gap(self) -> float:
         return max(later - earlier for earlier, later in pairwise(self.tokens))
 
 
@@ -92,27 +96,30 @@ def timed_chat(client: stoker.Client, **keywords: object) -> Timeline:
 
 
 def total_rate(timelines: list[Timeline]) -> float:
-    """Tokens a second over all, from the first request to the last token."""
+    """The combined tokens per second, from the first request to the last token."""
     seconds = max(each.tokens[-1] for each in timelines) - min(each.began for each in timelines)
     return sum(len(each.tokens) for each in timelines) / seconds
 
 
-def ratios(these: list[float], those: list[float]) -> list[float]:
-    """Round by round, so that the machine's drift cancels."""
-    return [this / that for this, that in zip(these, those, strict=True)]
+def ratios(numerators: list[float], denominators: list[float]) -> list[float]:
+    """Divide round by round, so that drift in the machine's speed cancels out."""
+    return [top / bottom for top, bottom in zip(numerators, denominators, strict=True)]
 
 
-def spread(values: list[float]) -> str:
+def summary(values: list[float]) -> str:
+    """Format the median and the range."""
     middle, low, high = (float(f"{pick(values):.3g}") for pick in (statistics.median, min, max))
     return f"{middle:g} ({low:g} to {high:g})"
 
 
-def heading(title: str) -> None:
+def print_heading(title: str) -> None:
     print(f"\n{title}: {MODEL}, {usable_cores()} cores, {platform.machine()}")
     print(f"Medians of {ROUNDS} interleaved rounds, with the range.")
 
 
-def verdict(name: str, values: list[float], *, at_least: float = 0, under: float = 1e99) -> None:
+def check_target(
+    name: str, values: list[float], *, at_least: float = 0, under: float = 1e99
+) -> None:
     met = at_least <= statistics.median(values) < under
     target = f"at least {at_least:g}" if at_least else f"under {under:g}"
-    print(f"{name}: {spread(values)}; target {target}: {'met' if met else 'MISSED'}")
+    print(f"{name}: {summary(values)}; target {target}: {'met' if met else 'MISSED'}")

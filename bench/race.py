@@ -1,4 +1,7 @@
-"""Stoker against its peers over HTTP, on one GGUF file. Arguments pick scenarios by name."""
+"""Compares Stoker with llama-server and llama-cpp-python's server, over HTTP, on one GGUF file.
+
+Arguments select scenarios by their function names in `bench.scenarios`.
+"""
 
 import sys
 import time
@@ -13,65 +16,71 @@ from bench.servers import BINDING, DEFAULT, NP8, STOKER, TUNED, Server
 
 
 @dataclass(frozen=True)
-class Heat:
+class Comparison:
+    """A scenario, and the speed-up over other servers that Stoker aims for in it."""
+
     title: str
     run: Callable[[Server, Random], float]
     target: float
-    against: tuple[str, ...] = (DEFAULT,)
-    """In each round, the best of these sets the bar."""
+    baselines: tuple[str, ...] = (DEFAULT,)
+    """In each round, Stoker is compared with the best of these servers."""
 
-    def advantages(self, figures: dict[str, list[float]]) -> list[float]:
-        rounds = list(zip(*(figures[name] for name in self.against), strict=True))
+    def speedups(self, figures: dict[str, list[float]]) -> list[float]:
+        rounds = list(zip(*(figures[name] for name in self.baselines), strict=True))
         if self.title.endswith("tokens/s"):
             return kit.ratios(figures[STOKER], [max(each) for each in rounds])
         return kit.ratios([min(each) for each in rounds], figures[STOKER])
 
 
-HEATS = [
-    Heat("One client, tokens/s", scenarios.one_client, 0.95, (DEFAULT, NP8, TUNED)),
-    Heat("Eight clients, tokens/s", scenarios.many_clients, 1.1, (NP8,)),
-    Heat("Eight on one new 1,000-token prompt, s", scenarios.shared_prompt, 3),
-    Heat(f"Worst pause beside a {kit.LONG_PROMPT:,}-token prompt, s", scenarios.worst_pause, 20),
-    Heat("First token behind that prompt, s", scenarios.question_behind, 12),
-    Heat("First token after its client hangs up, s", scenarios.after_hang_up, 20),
-    Heat("A form of 12 booleans, s", scenarios.form, 3),
-    Heat("Copying a passage, tokens/s", scenarios.copying, 1.5),
-    Heat("A long prompt alone, tokens/s", scenarios.prefill, 0.9),
-    # After this, only a server that read the prompt again would have touched its large buffers.
-    Heat("Restart to the next turn's first token, s", scenarios.restart, 3),
+COMPARISONS = [
+    Comparison("One client, tokens/s", scenarios.one_client, 0.95, (DEFAULT, NP8, TUNED)),
+    Comparison("Eight clients, tokens/s", scenarios.many_clients, 1.1, (NP8,)),
+    Comparison("Eight on one new 1,000-token prompt, s", scenarios.shared_prompt, 3),
+    Comparison(
+        f"Worst pause beside a {kit.LONG_PROMPT:,}-token prompt, s", scenarios.worst_pause, 20
+    ),
+    Comparison("First token behind that prompt, s", scenarios.question_behind, 12),
+    Comparison("First token after its client hangs up, s", scenarios.after_hang_up, 20),
+    Comparison("A form of 12 booleans, s", scenarios.form, 3),
+    Comparison("Copying a passage, tokens/s", scenarios.copying, 1.5),
+    Comparison("A long prompt alone, tokens/s", scenarios.prefill, 0.9),
+    # This must come after the prefill scenario. After a restart, only a server that had to prefill
+    # the prompt again has warm compute buffers, which would give it an advantage there.
+    Comparison("Restart to the next turn's first token, s", scenarios.restart, 3),
 ]
-# It serves one request at a time, and has no `json_schema` format.
-_BEYOND_THE_BINDING = (scenarios.worst_pause, scenarios.form)
-_SECONDS_TO_SETTLE = 2.5  # Each scenario meets a server that has been idle, as at its start.
+# llama-cpp-python's server serves one request at a time, and has no `json_schema` format.
+_UNSUPPORTED_BY_BINDING = (scenarios.worst_pause, scenarios.form)
+_SECONDS_TO_SETTLE = 2.5  # Each scenario starts on a server that has been idle.
 
 
 def main(chosen: list[str]) -> None:
-    kit.heading("The race")
-    heats = [heat for heat in HEATS if not chosen or heat.run.__name__ in chosen]
-    needed = [STOKER, *sorted({name for heat in heats for name in heat.against})]
+    kit.print_heading("Against other servers")
+    cases = [case for case in COMPARISONS if not chosen or case.run.__name__ in chosen]
+    needed = [STOKER, *sorted({name for case in cases for name in case.baselines})]
     names = needed if chosen else [STOKER, DEFAULT, NP8, TUNED, BINDING]
-    figures = {heat: {name: [] for name in names} for heat in heats}
+    figures = {case: {name: [] for name in names} for case in cases}
     with ExitStack() as stack:
-        field = [stack.enter_context(closing(servers.start(name))) for name in names]
-        for turn in range(kit.ROUNDS):
-            for heat in heats:
-                for server in field[turn % len(field) :] + field[: turn % len(field)]:
-                    if server.name == BINDING and heat.run in _BEYOND_THE_BINDING:
+        running = [stack.enter_context(closing(servers.start(name))) for name in names]
+        for round_index in range(kit.ROUNDS):
+            first = round_index % len(running)  # The servers take turns to go first.
+            for case in cases:
+                for server in running[first:] + running[:first]:
+                    if server.name == BINDING and case.run in _UNSUPPORTED_BY_BINDING:
                         continue
                     server.ask(messages=kit.question(Random(0)), max_tokens=2)
                     time.sleep(_SECONDS_TO_SETTLE if server.name == STOKER else 0)
-                    figures[heat][server.name].append(
-                        heat.run(server, Random(f"{turn}{heat.title}"))
+                    figures[case][server.name].append(
+                        case.run(server, Random(f"{round_index}{case.title}"))
                     )
     print(f"\n| | {' | '.join(names)} |\n|{'---|' * (len(names) + 1)}")
-    for heat, row in figures.items():
-        cells = (kit.spread(each) if each else "n/a" for each in row.values())
-        print(f"| {heat.title} | {' | '.join(cells)} |")
-    print(f"| Peak memory, MiB | {' | '.join(str(each.peak_bytes >> 20) for each in field)} |\n")
-    for heat, row in figures.items():
-        kit.verdict(f"{heat.title}, advantage", heat.advantages(row), at_least=heat.target)
+    for case, row in figures.items():
+        cells = (kit.summary(each) if each else "n/a" for each in row.values())
+        print(f"| {case.title} | {' | '.join(cells)} |")
+    print(f"| Peak memory, MiB | {' | '.join(str(each.peak_bytes >> 20) for each in running)} |\n")
+    for case, row in figures.items():
+        kit.check_target(f"{case.title}, speed-up", case.speedups(row), at_least=case.target)
     if not chosen:
-        draw({heat.title: row for heat, row in figures.items()})
+        draw({case.title: row for case, row in figures.items()})
 
 
 if __name__ == "__main__":

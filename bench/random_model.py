@@ -17,7 +17,7 @@ F32, Q4_K, Q6_K = (gguf.GGMLQuantizationType[name] for name in ("F32", "Q4_K", "
 
 
 def write_vocabulary(out: gguf.GGUFWriter) -> None:
-    """Short runs of letters, so that English takes about two characters a token."""
+    """Tokens are short runs of letters, so English takes about two characters per token."""
     runs = ("".join(each) for size in (2, 3, 4) for each in product(ascii_lowercase, repeat=size))
     words = list(islice(runs, VOCABULARY - 256 - len(CONTROL)))
     out.add_tokenizer_model("gpt2")
@@ -34,10 +34,10 @@ def write_vocabulary(out: gguf.GGUFWriter) -> None:
 
 
 def shapes() -> dict[str, tuple[int, ...]]:
-    narrow = WIDTH // HEADS * KV_HEADS
+    kv_width = WIDTH // HEADS * KV_HEADS
     layer = {"attn_norm": (WIDTH,), "ffn_norm": (WIDTH,), "ffn_down": (WIDTH, FFN)}
     layer |= dict.fromkeys(["attn_q", "attn_output"], (WIDTH, WIDTH))
-    layer |= dict.fromkeys(["attn_k", "attn_v"], (narrow, WIDTH))
+    layer |= dict.fromkeys(["attn_k", "attn_v"], (kv_width, WIDTH))
     layer |= dict.fromkeys(["ffn_gate", "ffn_up"], (FFN, WIDTH))
     ends = dict.fromkeys(["token_embd", "output"], (VOCABULARY, WIDTH)) | {"output_norm": (WIDTH,)}
     return ends | {f"blk.{i}.{name}": shape for i in range(LAYERS) for name, shape in layer.items()}
@@ -54,13 +54,13 @@ def tensor_type(name: str) -> gguf.GGMLQuantizationType:
 
 
 def random_tensor(
-    shape: tuple[int, ...], kind: gguf.GGMLQuantizationType, dice: np.random.Generator
+    shape: tuple[int, ...], kind: gguf.GGMLQuantizationType, rng: np.random.Generator
 ) -> np.ndarray:
-    """Random blocks, scaled so that a row has a mean near 0 and a norm near 1."""
+    """Return random blocks, scaled so that a row has a mean near 0 and a norm near 1."""
     if kind == F32:
         return np.ones(shape, np.float32)
     values, size = gguf.GGML_QUANT_SIZES[kind]
-    blocks = dice.integers(0, 256, (shape[0] * shape[1] // values, size), np.uint8)
+    blocks = rng.integers(0, 256, (shape[0] * shape[1] // values, size), np.uint8)
     deviation = shape[1] ** -0.5
     if kind == Q4_K:
         # A block starts with a scale and an offset, and then a 6-bit factor of each for every
@@ -76,7 +76,7 @@ def random_tensor(
 
 
 def main(path: str) -> None:
-    out, dice = gguf.GGUFWriter(path, "llama", use_temp_file=True), np.random.default_rng(0)
+    out, rng = gguf.GGUFWriter(path, "llama", use_temp_file=True), np.random.default_rng(0)
     out.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_K_M)
     out.add_context_length(CONTEXT)
     out.add_embedding_length(WIDTH)
@@ -88,9 +88,9 @@ def main(path: str) -> None:
     write_vocabulary(out)
     for name, shape in shapes().items():
         kind = tensor_type(name)
-        tensor = random_tensor(shape, kind, dice)
+        tensor = random_tensor(shape, kind, rng)
         if name == "output":
-            # A single byte can be invalid UTF-8, which a server holds back, so none is likely.
+            # Make single-byte tokens unlikely: a server holds back those that are invalid UTF-8.
             tensor[:256] = 0
         out.add_tensor(f"{name}.weight", tensor, raw_dtype=kind)
     out.write_header_to_file()

@@ -1,4 +1,4 @@
-"""What each server is put through. Each scenario returns one figure, and leaves it idle."""
+"""The scenarios of `bench.race`. Each returns one measurement, and leaves the server idle."""
 
 import json
 import time
@@ -9,28 +9,30 @@ from random import Random
 from bench import kit
 from bench.servers import Server
 
-_MAY_END = {"ignore_eos": False, "logit_bias": {}, "max_tokens": 600}
+_ALLOW_EOS = {"ignore_eos": False, "logit_bias": {}, "max_tokens": 600}
 
 
-def one_client(server: Server, dice: Random) -> float:
-    return server.ask(messages=kit.question(dice), max_tokens=128, seed=dice.getrandbits(30)).rate
+def one_client(server: Server, rng: Random) -> float:
+    return server.ask(messages=kit.question(rng), max_tokens=128, seed=rng.getrandbits(30)).rate
 
 
-def many_clients(server: Server, dice: Random, clients: int = 8, tokens: int = 96) -> float:
-    bodies = [
-        {"messages": kit.question(dice), "seed": dice.getrandbits(30)} for _ in range(clients)
-    ]
-    return kit.total_rate(together(server, bodies, tokens))
+def many_clients(server: Server, rng: Random, clients: int = 8, tokens: int = 96) -> float:
+    bodies = [{"messages": kit.question(rng), "seed": rng.getrandbits(30)} for _ in range(clients)]
+    return kit.total_rate(ask_concurrently(server, bodies, tokens))
 
 
-def shared_prompt(server: Server, dice: Random) -> float:
-    system = {"role": "system", "content": kit.passage(dice, 1000)}
-    timelines = together(server, [{"messages": [system, *kit.question(dice)]} for _ in range(8)], 8)
+def shared_prompt(server: Server, rng: Random) -> float:
+    """Return the seconds to answer eight requests that share one uncached system prompt."""
+    system = {"role": "system", "content": kit.passage(rng, 1000)}
+    timelines = ask_concurrently(
+        server, [{"messages": [system, *kit.question(rng)]} for _ in range(8)], 8
+    )
     return max(each.tokens[-1] for each in timelines) - min(each.began for each in timelines)
 
 
-def worst_pause(server: Server, dice: Random) -> float:
-    question, long, sent = kit.question(dice), long_chat(dice), []
+def worst_pause(server: Server, rng: Random) -> float:
+    """Return a stream's longest gap between tokens while a long prompt is prefilled."""
+    question, long, sent = kit.question(rng), long_chat(rng), []
     with ThreadPoolExecutor() as pool:
 
         def until(timeline: kit.Timeline) -> bool:
@@ -38,62 +40,68 @@ def worst_pause(server: Server, dice: Random) -> float:
                 sent.append(pool.submit(server.ask, messages=long, max_tokens=1))
             return bool(sent) and sent[0].done()
 
-        return server.ask(until, messages=question, max_tokens=1500).worst_gap
+        return server.ask(until, messages=question, max_tokens=1500).longest_gap
 
 
-def question_behind(server: Server, dice: Random) -> float:
+def question_behind(server: Server, rng: Random) -> float:
+    """Return a short question's time to first token during a long prompt's prefill."""
     with ThreadPoolExecutor() as pool:
-        pool.submit(server.ask, messages=long_chat(dice), max_tokens=1)
-        time.sleep(dice.uniform(0.3, 1))
-        return server.ask(messages=kit.question(dice), max_tokens=4).first_token
+        pool.submit(server.ask, messages=long_chat(rng), max_tokens=1)
+        time.sleep(rng.uniform(0.3, 1))
+        return server.ask(messages=kit.question(rng), max_tokens=4).time_to_first_token
 
 
-def after_hang_up(server: Server, dice: Random) -> float:
-    with closing(server.send(messages=long_chat(dice), max_tokens=16)):
-        time.sleep(dice.uniform(0.3, 1))
-    return server.ask(messages=kit.question(dice), max_tokens=4).first_token
+def after_hang_up(server: Server, rng: Random) -> float:
+    """Return the time to first token after another client disconnects during a long prefill."""
+    with closing(server.send(messages=long_chat(rng), max_tokens=16)):
+        time.sleep(rng.uniform(0.3, 1))
+    return server.ask(messages=kit.question(rng), max_tokens=4).time_to_first_token
 
 
-def copying(server: Server, dice: Random) -> float:
-    text = kit.passage(dice, 250)
+def copying(server: Server, rng: Random) -> float:
+    """Return the rate of an answer that copies its prompt, which suits speculative decoding."""
+    text = kit.passage(rng, 250)
     opening = " ".join(text.split()[:8])
     prompt = f"Text:\n{text}\n\nThe same text again:\n{opening}"
     return server.ask(prompt=prompt, max_tokens=200, temperature=0).rate
 
 
-def form(server: Server, dice: Random) -> float:
-    words = [word for word in kit.passage(dice, 400).lower().split() if word.isalpha()]
-    fields = {f"mentions_{'_'.join(dice.sample(words, 4))}": {"type": "boolean"} for _ in range(12)}
+def form(server: Server, rng: Random) -> float:
+    """Return the seconds to generate a JSON object whose schema forces most of its tokens."""
+    words = [word for word in kit.passage(rng, 400).lower().split() if word.isalpha()]
+    fields = {f"mentions_{'_'.join(rng.sample(words, 4))}": {"type": "boolean"} for _ in range(12)}
     schema = {"type": "object", "properties": fields, "required": [*fields]}
     named = {"name": "form", "schema": schema | {"additionalProperties": False}}
-    wanted = {"type": "json_schema", "json_schema": named}
-    timeline = server.ask(messages=kit.question(dice), response_format=wanted, **_MAY_END)
+    response_format = {"type": "json_schema", "json_schema": named}
+    timeline = server.ask(messages=kit.question(rng), response_format=response_format, **_ALLOW_EOS)
     assert json.loads(timeline.text).keys() == fields.keys()
     return timeline.tokens[-1] - timeline.began
 
 
-def prefill(server: Server, dice: Random) -> float:
-    return kit.LONG_PROMPT / server.ask(messages=long_chat(dice), max_tokens=4).first_token
+def prefill(server: Server, rng: Random) -> float:
+    return kit.LONG_PROMPT / server.ask(messages=long_chat(rng), max_tokens=4).time_to_first_token
 
 
-def restart(server: Server, dice: Random) -> float:
-    return restart_after(server, dice, long_chat(dice))[1]
+def restart(server: Server, rng: Random) -> float:
+    return restart_after(server, rng, long_chat(rng))[1]
 
 
-def restart_after(server: Server, dice: Random, chat: list[dict[str, str]]) -> tuple[float, float]:
-    """Seconds to this chat's first token, and from a restart to that of its next turn."""
+def restart_after(server: Server, rng: Random, chat: list[dict[str, str]]) -> tuple[float, float]:
+    """Return the chat's time to first token, and the time from a restart to its next answer."""
     first = server.ask(messages=chat, max_tokens=24)
-    chat = [*chat, {"role": "assistant", "content": first.text}, *kit.question(dice)]
+    chat = [*chat, {"role": "assistant", "content": first.text}, *kit.question(rng)]
     server.stop()
     began = time.perf_counter()
     server.start()
-    return first.first_token, server.ask(messages=chat, max_tokens=4).tokens[0] - began
+    return first.time_to_first_token, server.ask(messages=chat, max_tokens=4).tokens[0] - began
 
 
-def long_chat(dice: Random, tokens: int = kit.LONG_PROMPT) -> list[dict[str, str]]:
-    return [{"role": "user", "content": f"{kit.passage(dice, tokens)}\n\nSummarise this."}]
+def long_chat(rng: Random, tokens: int = kit.LONG_PROMPT) -> list[dict[str, str]]:
+    return [{"role": "user", "content": f"{kit.passage(rng, tokens)}\n\nSummarise this."}]
 
 
-def together(server: Server, bodies: list[dict[str, object]], tokens: int) -> list[kit.Timeline]:
+def ask_concurrently(
+    server: Server, bodies: list[dict[str, object]], tokens: int
+) -> list[kit.Timeline]:
     with ThreadPoolExecutor(len(bodies)) as pool:
         return list(pool.map(lambda body: server.ask(**body, max_tokens=tokens), bodies))

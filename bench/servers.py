@@ -1,4 +1,4 @@
-"""The servers in the race, as black boxes: a command, a port, and streamed OpenAI requests."""
+"""Starts the servers that are compared, and times streamed OpenAI requests to them."""
 
 import http.client
 import json
@@ -30,8 +30,10 @@ STOKER, DEFAULT, NP8, TUNED, BINDING = (
 
 
 class Server:
+    """A server process on a free loopback port, with its own temporary `STOKER_HOME`."""
+
     def __init__(self, name: str, command: list[object]) -> None:
-        """`{port}` in the command is filled in."""
+        """`{port}` in the command is replaced by the port."""
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
         self.name = name
@@ -57,8 +59,8 @@ class Server:
         raise RuntimeError(f"{self.name} did not start:\n{log.read_text()}")
 
     def stop(self) -> None:
-        family = [self._process, *self._process.children(recursive=True)]
-        self.peak_bytes = max(self.peak_bytes, sum(map(_peak_memory, family)))
+        processes = [self._process, *self._process.children(recursive=True)]
+        self.peak_bytes = max(self.peak_bytes, sum(map(_peak_memory, processes)))
         self._process.terminate()
         try:
             self._process.wait(30)
@@ -71,18 +73,18 @@ class Server:
 
     def send(self, **body: object) -> http.client.HTTPConnection:
         path = "/v1/completions" if "prompt" in body else "/v1/chat/completions"
-        # The binding's server has no `ignore_eos`, and the others need no bias.
-        endless = {"logit_bias": dict.fromkeys(kit.vocabulary().end_ids, -100)}
-        endless = endless if self.name == BINDING else {"ignore_eos": True}
+        # llama-cpp-python's server has no `ignore_eos`, so it gets a bias against end tokens.
+        no_eos = {"logit_bias": dict.fromkeys(kit.vocabulary().end_ids, -100)}
+        no_eos = no_eos if self.name == BINDING else {"ignore_eos": True}
         connection = self._connect()
-        text = json.dumps({**SAMPLING, **endless, "stream": True, **body})
+        text = json.dumps({**SAMPLING, **no_eos, "stream": True, **body})
         connection.request("POST", path, text, {"content-type": "application/json"})
         return connection
 
     def ask(
         self, until: Callable[[kit.Timeline], object] | None = None, **body: object
     ) -> kit.Timeline:
-        """Time each token. With `until`, hang up as soon as it returns true."""
+        """Send a request and time each token. Disconnect as soon as `until` returns true."""
         timeline = kit.Timeline()
         with closing(self.send(**body)) as connection, connection.getresponse() as response:
             timeline.status = response.status

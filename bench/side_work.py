@@ -1,4 +1,4 @@
-"""How a stream fares while the worker encodes an image, or a large batch of embeddings."""
+"""Measures a stream's speed while the worker encodes an image or a large batch of embeddings."""
 
 import time
 from collections.abc import Callable
@@ -9,51 +9,54 @@ from PIL import Image
 import stoker
 from bench import kit
 
-EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
-SEER = "HuggingFaceTB/SmolVLM-256M-Instruct"
+EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
-def embed(client: stoker.Client, dice: Random) -> None:
-    words = kit.passage(dice, 20_000).split()
+def embed(client: stoker.Client, rng: Random) -> None:
+    words = kit.passage(rng, 20_000).split()
     texts = [" ".join(words[at : at + 50]) for at in range(0, 200 * 50, 50)]
-    client.embeddings.create(model=EMBEDDER, input=texts, truncate=True)
+    client.embeddings.create(model=EMBEDDING_MODEL, input=texts, truncate=True)
 
 
-def look(client: stoker.Client, dice: Random) -> None:
-    image = Image.frombytes("RGB", (64, 64), dice.randbytes(3 * 64 * 64))
+def encode_image(client: stoker.Client, rng: Random) -> None:
+    image = Image.frombytes("RGB", (64, 64), rng.randbytes(3 * 64 * 64))
     messages = [{"role": "user", "content": [image, "What is this?"]}]
-    client.chat.completions.create(model=SEER, messages=messages, max_tokens=1)
+    client.chat.completions.create(model=VISION_MODEL, messages=messages, max_tokens=1)
 
 
 def measure(client: stoker.Client, work: Callable[[stoker.Client, Random], None]) -> None:
-    alone, beside, pauses, shares = [], [], [], []
-    for turn in range(kit.ROUNDS):
-        dice = Random(turn)
+    alone, beside, pauses, relative_rates = [], [], [], []
+    for round_index in range(kit.ROUNDS):
+        rng = Random(round_index)
         began = time.perf_counter()
-        work(client, dice)
+        work(client, rng)
         alone.append(time.perf_counter() - began)
-        usual = kit.timed_chat(client, messages=kit.question(dice), max_tokens=64).rate
+        usual_rate = kit.timed_chat(client, messages=kit.question(rng), max_tokens=64).rate
         timeline = kit.Timeline()
         with client.chat.completions.create(
-            messages=kit.question(dice),
+            messages=kit.question(rng),
             stream=True,
             ignore_eos=True,
             on_token=lambda _, timeline=timeline: timeline.mark(),
         ):
-            work(client, dice)
+            work(client, rng)
         beside.append(time.perf_counter() - timeline.began)
-        pauses.append(timeline.worst_gap)
-        shares.append(timeline.rate / usual)
-    print(f"{work.__name__}: {kit.spread(alone)} s alone, {kit.spread(beside)} s beside a stream")
-    print(f"  The stream's speed, of its usual: {kit.spread(shares)}")
-    print(f"  Its worst pause, s: {kit.spread(pauses)}")
+        pauses.append(timeline.longest_gap)
+        relative_rates.append(timeline.rate / usual_rate)
+    print(f"{work.__name__}: {kit.summary(alone)} s alone, {kit.summary(beside)} s beside a stream")
+    print(f"  The stream's relative speed: {kit.summary(relative_rates)}")
+    print(f"  Its longest pause, s: {kit.summary(pauses)}")
 
 
 def main() -> None:
-    kit.heading("Side work")
+    kit.print_heading("Embeddings and images during a stream")
     with stoker.spawn() as client:
-        client.reload([SEER, EMBEDDER, kit.MODEL], chat_opts=[{"image_max_tokens": 64}, None, None])
-        for work in (embed, look):
+        client.reload(
+            [VISION_MODEL, EMBEDDING_MODEL, kit.MODEL],
+            chat_opts=[{"image_max_tokens": 64}, None, None],
+        )
+        for work in (embed, encode_image):
             measure(client, work)
 
 

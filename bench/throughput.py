@@ -1,4 +1,4 @@
-"""One client against a bare llama.cpp decode loop, and eight clients against one."""
+"""Compares one client with a bare llama.cpp decode loop, and eight clients with one."""
 
 import ctypes
 import multiprocessing
@@ -29,7 +29,7 @@ def _bare_context(path: str) -> tuple[object, int]:
 
 
 def bare_rate(path: str) -> float:
-    """Decode and argmax, with llama.cpp's defaults and nothing of Stoker's."""
+    """Return the tokens/s of greedy decoding with llama.cpp's defaults and no Stoker code."""
     import llama_cpp as native
     import numpy as np
 
@@ -52,29 +52,29 @@ def ask(client: stoker.Client, seed: int, temperature: float | None = None) -> k
 
 
 def main() -> None:
-    kit.heading("Throughput")
+    kit.print_heading("Throughput")
     path = str(kit.model_path())
     bare, greedy, one, alone, eight = [], [], [], [], []
     with ExitStack() as stack:
-        # Guessed tokens would flatter one client against the loop, and eight against one.
-        owner = stack.enter_context(stoker.spawn(config={"speculation": False}))
-        clients = [stack.enter_context(stoker.connect(owner.endpoint)) for _ in range(8)]
+        # Speculative decoding is off, because it would distort both comparisons.
+        client = stack.enter_context(stoker.spawn(config={"speculation": False}))
+        clients = [stack.enter_context(stoker.connect(client.endpoint)) for _ in range(8)]
         threads = stack.enter_context(ThreadPoolExecutor(8))
         process = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
-        ask(owner, -1)
+        ask(client, -1)
         process.submit(bare_rate, path).result()
-        for turn in range(kit.ROUNDS):
+        for round_index in range(kit.ROUNDS):
             bare.append(process.submit(bare_rate, path).result())
-            greedy.append(ask(owner, turn, temperature=0).rate)
-            one.append((timeline := ask(owner, turn * 9)).rate)
+            greedy.append(ask(client, round_index, temperature=0).rate)
+            one.append((timeline := ask(client, round_index * 9)).rate)
             alone.append(kit.total_rate([timeline]))
-            seeds = range(turn * 9 + 1, turn * 9 + 9)
+            seeds = range(round_index * 9 + 1, round_index * 9 + 9)
             eight.append(kit.total_rate(list(threads.map(ask, clients, seeds))))
     for name, rates in (("Bare loop", bare), ("One client", one), ("Eight clients", eight)):
-        print(f"{name}, tokens/s: {kit.spread(rates)}")
-    kit.verdict("One, greedy like the loop / bare", kit.ratios(greedy, bare), at_least=0.9)
-    kit.verdict("One, sampling / bare", kit.ratios(one, bare), at_least=0.9)
-    kit.verdict("Eight / one", kit.ratios(eight, alone), at_least=1.6)
+        print(f"{name}, tokens/s: {kit.summary(rates)}")
+    kit.check_target("One, greedy like the loop / bare", kit.ratios(greedy, bare), at_least=0.9)
+    kit.check_target("One, sampling / bare", kit.ratios(one, bare), at_least=0.9)
+    kit.check_target("Eight / one", kit.ratios(eight, alone), at_least=1.6)
 
 
 if __name__ == "__main__":
