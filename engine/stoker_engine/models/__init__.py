@@ -1,1 +1,1 @@
-"""A loaded model, with everything that is built once for it."""
+"""The loaded models: each holds its weights and everything that is built once for them."""

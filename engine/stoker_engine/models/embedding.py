@@ -1,4 +1,4 @@
-"""A loaded model that makes embeddings. A request runs on a thread of its own."""
+"""The model that computes embeddings. Each request runs on its own thread."""
 
 import base64
 from collections.abc import Iterator
@@ -29,60 +29,70 @@ from stoker_protocol.errors import (
 )
 
 _DEFAULT_CONTEXT = 8192
-# Attention is computed between all of a batch's tokens, and on a CPU that soon outweighs batching.
-_TOKENS_IN_A_BATCH_ON_A_CPU = 256
-_FOREIGN_IDS = (
+# Attention is computed between all tokens of a batch. On a CPU, that cost soon outweighs the gain
+# from batching.
+_CPU_BATCH_TOKENS = 256
+_FOREIGN_IDS_HINT = (
     ". Token ids must be this model's own, so send text if they are another tokenizer's."
     " LangChain's OpenAIEmbeddings sends tiktoken's unless `check_embedding_ctx_length=False`."
 )
 
 
 class EmbeddingModel(LoadedModel):
+    """A loaded model that turns texts into vectors."""
+
     def __init__(self, files: ModelFiles, weights: Weights, threads: int | None) -> None:
         super().__init__(files, weights, threads)
         self.type = "embedding"
-        self._natural_size = min(self._natural_size, _DEFAULT_CONTEXT)
-        self.context_size = size = weights.options.context_window_size or self._natural_size
-        if size > weights.trained_context > 0:  # llama.cpp aborts at a position that it lacks.
+        self._default_size = min(self._default_size, _DEFAULT_CONTEXT)
+        self.context_size = size = weights.options.context_window_size or self._default_size
+        # llama.cpp aborts on a position beyond those that the model has.
+        if size > weights.trained_context > 0:
             message = f"This model has only {weights.trained_context} positions, and not {size}"
             raise ModelLoadError(message, wanted=size, limit=weights.trained_context)
-        self._encoder = EmbeddingContext(weights, size, self._threads)
-        self._parts.callback(self._encoder.close)
-        self._batch_size = size if weights.gpu_layers else min(size, _TOKENS_IN_A_BATCH_ON_A_CPU)
-        self._encoding = ComputeLock()
-        self.memory_bytes += self._encoder.cache_bytes
+        self._context = EmbeddingContext(weights, size, self._threads)
+        self._resources.callback(self._context.close)
+        self._batch_size = size if weights.gpu_layers else min(size, _CPU_BATCH_TOKENS)
+        self._context_lock = ComputeLock()
+        self.memory_bytes += self._context.cache_bytes
 
     def embed(
         self,
         request: EmbeddingRequest,
         name: str,
         size: int,
-        cores: ComputeLock,
+        compute_lock: ComputeLock,
         encoding: Encoding | None,
         report: ProgressCallback,
     ) -> CreateEmbeddingResponse:
-        """With the reply's `encoding`, vectors are encoded here, and not on the event loop."""
-        if (request.dimensions or 0) > (width := self._encoder.width):
+        """Embed a request's inputs, each of at most `size` tokens.
+
+        If the reply's `encoding` is given, the vectors are serialised here, to spare the event
+        loop.
+        """
+        if (request.dimensions or 0) > (width := self._context.width):
             message = f"`dimensions` is {request.dimensions}, and this model's vectors have {width}"
             raise InvalidRequestError(message, param="dimensions", limit=width)
         sequences: list[list[int]] = []
-        for index, given in enumerate(request.inputs):
-            if index:  # A cancel takes effect at a report. The total is not known yet.
+        for index, item in enumerate(request.inputs):
+            if index:  # Report, so that a cancel can take effect. The total is not known yet.
                 report("prefill", 0, 0)
-            sequences.append(self._tokens(index, given, size, request.truncate))
+            sequences.append(self._input_tokens(index, item, size, request.truncate))
         total, done, data = sum(map(len, sequences)), 0, list[Embedding]()
 
         def pause() -> None:
             report("prefill", done, total)
-            cores.yield_if_contended()
+            compute_lock.yield_if_contended()
 
         for batch in self._batches(sequences):
             report("prefill", done, total)
-            with self._encoding, cores:  # Requests take turns by the batch.
-                report("prefill", done, total)  # It may have been cancelled as it waited.
-                vectors = self._encoder.encode(batch, pause)
+            # Concurrent requests alternate, one batch at a time.
+            with self._context_lock, compute_lock:
+                # The request may have been cancelled while it waited.
+                report("prefill", done, total)
+                vectors = self._context.encode(batch, pause)
             for vector in vectors:
-                value: Any = _finished(vector, request)
+                value: Any = _format_vector(vector, request)
                 value = Raw(encoding.encode(value)) if encoding else value
                 data.append(Embedding(len(data), value))
             done += sum(map(len, batch))
@@ -91,18 +101,20 @@ class EmbeddingModel(LoadedModel):
     def tokenize(self, text: str) -> list[int]:
         return self.vocabulary.encode(text, parse_special=False, add_special=True)
 
-    def _tokens(self, index: int, given: str | list[int], size: int, truncate: bool) -> list[int]:
+    def _input_tokens(
+        self, index: int, item: str | list[int], size: int, truncate: bool
+    ) -> list[int]:
         param = f"input[{index}]"
-        tokens = self.tokenize(given) if isinstance(given, str) and given else given
+        tokens = self.tokenize(item) if isinstance(item, str) and item else item
         if not tokens or isinstance(tokens, str):
             raise InvalidRequestError(f"`{param}` is empty", param=param, index=index)
         try:
             self.vocabulary.check_ids(tokens, param)
         except InvalidRequestError as error:
-            raise InvalidRequestError(error.message + _FOREIGN_IDS, **error.details) from None
+            raise InvalidRequestError(error.message + _FOREIGN_IDS_HINT, **error.details) from None
         if len(tokens) <= size:
             return tokens
-        if truncate:  # The model pools at, or was trained with, the marker that ends a text.
+        if truncate:  # Keep the end token: the model pools at it, or was trained with it.
             ending = tokens[-1:] if tokens[-1] in self.vocabulary.special_ids else []
             return tokens[: size - len(ending)] + ending
         raise ContextWindowSizeExceededError(
@@ -125,7 +137,8 @@ class EmbeddingModel(LoadedModel):
         yield batch
 
 
-def _finished(vector: NDArray[np.float32], request: EmbeddingRequest) -> list[float] | str:
+def _format_vector(vector: NDArray[np.float32], request: EmbeddingRequest) -> list[float] | str:
+    """Shorten a vector to the requested dimensions, normalise it, and encode it."""
     vector = vector[: request.dimensions]
     if not np.isfinite(length := np.linalg.norm(vector)):
         raise InternalError("The model's output is not a number. Its file may be damaged.")

@@ -1,4 +1,4 @@
-"""A loaded model: its weights and context, and what is built once for them."""
+"""The base class of loaded models, and the model that generates text."""
 
 import time
 from contextlib import ExitStack
@@ -16,13 +16,14 @@ from stoker_engine.store.files import ModelFiles
 from stoker_protocol.options import ChatOptions, ModelType
 from stoker_protocol.results import ModelInfo
 
-_BYTES_PER_THREAD = 4 * 2**20  # With less to do than this, a thread only waits for the others.
-_EXACT = ("devices", "tensor_split", "flash_attention", "kv_cache_type", "image_max_tokens")
-LOAD_OPTIONS = ("context_window_size", "gpu_layers", *_EXACT)
+# A thread with fewer bytes of weights than this only waits for the others.
+_BYTES_PER_THREAD = 4 * 2**20
+_EXACT_OPTIONS = ("devices", "tensor_split", "flash_attention", "kv_cache_type", "image_max_tokens")
+LOAD_OPTIONS = ("context_window_size", "gpu_layers", *_EXACT_OPTIONS)
 
 
 class LoadedModel:
-    """What the pool knows of a model of any type."""
+    """A loaded model of any type, with the properties that the pool needs."""
 
     type: ModelType
     context_size: int
@@ -33,41 +34,48 @@ class LoadedModel:
         self.only_embeds = weights.embeds
         self._weights = weights
         self._threads = threads or min(usable_cores(), weights.size // _BYTES_PER_THREAD + 1)
-        self._natural_size = natural_size(weights.trained_context)
+        self._default_size = natural_size(weights.trained_context)
         self._warnings: list[str] = []
-        self._parts = ExitStack()
+        self._resources = ExitStack()
 
     def close(self) -> None:
-        self._parts.close()
+        self._resources.close()
         self._weights.close()
 
     def satisfies(self, options: ChatOptions) -> bool:
-        """Whether a request with these options can use this model as it is."""
+        """Whether a request with these options can use this model without a reload."""
         if options.context_window_size is not None:
             large_enough = options.context_window_size <= self.context_size
         else:
             was_default = self.options.context_window_size is None
-            large_enough = was_default or self.context_size >= self._natural_size
+            large_enough = was_default or self.context_size >= self._default_size
         layers = (None, self.options.gpu_layers, self._weights.gpu_layers)
         placed = options.gpu_layers in layers or not self._weights.has_gpu
-        same = all(getattr(options, name) in (None, getattr(self.options, name)) for name in _EXACT)
-        return large_enough and placed and same and not self._is_worse_than(options)
+        same = all(
+            getattr(options, name) in (None, getattr(self.options, name)) for name in _EXACT_OPTIONS
+        )
+        return large_enough and placed and same and not self._is_degraded_for(options)
 
-    def _is_worse_than(self, options: ChatOptions) -> bool:
-        """What one client gave up for speed or memory, another must not lose without asking."""
-        own = self.options
-        given_up = {
-            "image_max_tokens": self.type == "VLM" and own.image_max_tokens is not None,
-            "kv_cache_type": (own.kv_cache_type or "").startswith("q"),
-            "gpu_layers": self._weights.has_gpu and own.gpu_layers == 0,
+    def _is_degraded_for(self, options: ChatOptions) -> bool:
+        """Whether the model was loaded with a trade-off that these options do not ask for.
+
+        One client's choice to save memory or time must not affect another client.
+        """
+        loaded = self.options
+        degraded = {
+            "image_max_tokens": self.type == "VLM" and loaded.image_max_tokens is not None,
+            "kv_cache_type": (loaded.kv_cache_type or "").startswith("q"),
+            "gpu_layers": self._weights.has_gpu and loaded.gpu_layers == 0,
         }
-        return any(lost and getattr(options, name) is None for name, lost in given_up.items())
+        return any(
+            is_degraded and getattr(options, name) is None for name, is_degraded in degraded.items()
+        )
 
     def context_size_for(self, options: ChatOptions) -> int:
-        return options.context_window_size or min(self.context_size, self._natural_size)
+        return options.context_window_size or min(self.context_size, self._default_size)
 
     def describe(self, name: str, options: ChatOptions | None = None) -> ModelInfo:
-        """What a caller with these options gets. With none, what is loaded."""
+        """Describe the model as a caller with these options gets it, or else as it is loaded."""
         weights, size = (
             self._weights,
             self.context_size_for(options) if options else self.context_size,
@@ -85,11 +93,11 @@ class LoadedModel:
 
     def _warnings_for(self, options: ChatOptions, size: int) -> list[str]:
         weights, warnings = self._weights, [*self._warnings]
-        if missing := weights.why_no_gpu(options.gpu_layers):
-            warnings.append(f"A GPU was wanted, but {missing}. The model runs on the CPU.")
+        if reason := weights.why_no_gpu(options.gpu_layers):
+            warnings.append(f"A GPU was wanted, but {reason}. The model runs on the CPU.")
         if options.gpu_layers is None and 0 < weights.gpu_layers < weights.layers:
             warnings.append(f"Only {weights.gpu_layers} of {weights.layers} layers are on the GPU.")
-        if options.context_window_size is None and size < self._natural_size:
+        if options.context_window_size is None and size < self._default_size:
             warnings.append(f"The context is lowered to {size} tokens, to fit in memory.")
         if size > weights.trained_context > 0:
             warnings.append(f"The model was trained on {weights.trained_context} tokens only.")
@@ -97,23 +105,26 @@ class LoadedModel:
 
 
 class GenerativeModel(LoadedModel):
-    """One that generates. `context`, `scheduler` and `cost_model` belong to the decode thread."""
+    """A model that generates text.
+
+    Only the decode thread may use `context`, `scheduler` and `cost_model`.
+    """
 
     def __init__(
-        self, files: ModelFiles, weights: Weights, threads: int | None, most_bytes: int
+        self, files: ModelFiles, weights: Weights, threads: int | None, max_bytes: int
     ) -> None:
         super().__init__(files, weights, threads)
         options = weights.options
         self._free_cores = None if threads else FreeCores()
-        with self._parts as parts:
+        with self._resources as resources:
             self.image_encoder = ImageEncoder(files.projector, weights, threads or usable_cores())
-            parts.callback(self.image_encoder.close)
+            resources.callback(self.image_encoder.close)
             self.context, self.context_size = fit_context(
-                weights, options.context_window_size, self._threads, most_bytes - self.memory_bytes
+                weights, options.context_window_size, self._threads, max_bytes - self.memory_bytes
             )
-            parts.callback(self.context.close)
+            resources.callback(self.context.close)
             self.cost_model = StepCostModel(_warm_up(self.context))
-            self._parts = parts.pop_all()
+            self._resources = resources.pop_all()
         self.type = "VLM" if self.image_encoder.available else "LLM"
         self.memory_bytes += (self.context.cell_bytes + self.context.state_bytes).total()
         self._warnings += filter(None, [self.image_encoder.load_error])
@@ -125,10 +136,10 @@ class GenerativeModel(LoadedModel):
         content = (files.digest, options.image_max_tokens)
         layout = (self.context.cache_type, options.flash_attention, weights.device)
         self.state_format = repr((*content, *layout, self.context.version))
-        """What a saved state must have in common with this model, to be restored into it."""
+        """A saved KV state can be restored only into a model that has the same value here."""
 
     def adjust_threads(self, *, was_idle: bool) -> None:
-        """Unless the operator chose a number of threads, use no more than there are free cores."""
+        """Use no more threads than there are free cores, unless the operator set the number."""
         if self._free_cores and self._threads > 1:
             self.context.use_threads(min(self._threads, self._free_cores.count(was_idle=was_idle)))
 
@@ -138,7 +149,10 @@ def projector_bytes(files: ModelFiles) -> int:
 
 
 def _warm_up(context: LlamaContext) -> float:
-    """The first step pages in weights and compiles kernels. Keep that out of the decode loop."""
+    """Run one step and return its duration in seconds.
+
+    The first step pages in the weights and compiles kernels, which would stall the decode loop.
+    """
     began = time.perf_counter()
     context.decode([BatchEntry(0, 0, [0], 1)])
     context.truncate(0, 0)

@@ -1,1 +1,1 @@
-"""The operator's plugins, and the one that is built in."""
+"""The plugin registry, and the built-in image captioning plugin."""

@@ -1,4 +1,7 @@
-"""Lets a chat model that cannot see answer about images. It uses only what any plugin can."""
+"""The `caption` engine: it replaces each image with a caption, for a model without vision.
+
+It uses only the public plugin interface.
+"""
 
 import hashlib
 from typing import Any
@@ -6,7 +9,7 @@ from typing import Any
 from stoker_protocol.plugins import EngineContext, Registry
 
 _PROMPT = "Describe this image, with any text in it."
-_KEPT = 256
+_CACHE_SIZE = 256
 
 
 def register(plugins: Registry) -> None:
@@ -16,19 +19,20 @@ def register(plugins: Registry) -> None:
 async def caption_images(request: dict[str, Any], context: EngineContext) -> dict[str, Any]:
     for message in request["messages"]:
         parts = message["content"] if isinstance(message.get("content"), list) else []
-        for at, part in enumerate(parts):
+        for index, part in enumerate(parts):
             if part["type"] == "image_url":
                 caption = await _caption(part, context)
-                parts[at] = {"type": "text", "text": f"User uploaded image: {caption}"}
+                parts[index] = {"type": "text", "text": f"User uploaded image: {caption}"}
     return request
 
 
 async def _caption(image: dict[str, Any], context: EngineContext) -> str:
+    """Caption an image, through a least-recently-used cache in the plugin's state."""
     settings, captions = context.settings, context.state
     key = hashlib.sha256(repr((image, settings)).encode()).digest()
     if key not in captions:
         question = [image, {"type": "text", "text": settings.get("prompt", _PROMPT)}]
-        # It is greedy, so that a worker that takes over writes the same caption.
+        # Sampling is greedy, so that a restarted worker writes the same caption.
         answer = await context.chat(
             model=settings["image_to_text_model"],
             messages=[{"role": "user", "content": question}],
@@ -38,6 +42,6 @@ async def _caption(image: dict[str, Any], context: EngineContext) -> str:
         captions[key] = (answer.choices[0].message.content or "").strip()
     caption: str = captions.pop(key)
     captions[key] = caption
-    if len(captions) > _KEPT:
+    if len(captions) > _CACHE_SIZE:
         del captions[next(iter(captions))]
     return caption

@@ -1,4 +1,4 @@
-"""Loads plugins, and keeps what each raises to the request that it was serving."""
+"""Loads plugins, and confines a plugin's exception to the request that it was serving."""
 
 import asyncio
 import importlib
@@ -20,17 +20,19 @@ from stoker_protocol.model_names import canonical_name
 from stoker_protocol.plugins import Engine, LogitProcessor
 from stoker_protocol.settings import PluginSpec
 
-Factory = Callable[[], LogitProcessor]
+ProcessorFactory = Callable[[], LogitProcessor]
 
 
 class PluginRegistry:
+    """The request handlers, engines and logit processors that plugins have registered."""
+
     def __init__(
         self, plugins: list[PluginSpec], aliases_of: Callable[[str], Container[str]] = lambda _: ()
     ) -> None:
         self._aliases_of = aliases_of
         self._handlers: dict[str, Callable[[Any], object]] = {}
         self._engines: dict[str, Engine] = {}
-        self._factories: list[tuple[Factory, str | None]] = []
+        self._factories: list[tuple[ProcessorFactory, str | None]] = []
         captions.register(self)
         for plugin in plugins:
             self._load(plugin)
@@ -38,7 +40,7 @@ class PluginRegistry:
     def add_handler(self, name: str, handler: Callable[[Any], object]) -> None:
         _add(self._handlers, name, handler)
 
-    def add_logit_processor(self, factory: Factory, *, model: str | None = None) -> None:
+    def add_logit_processor(self, factory: ProcessorFactory, *, model: str | None = None) -> None:
         self._factories.append((factory, model))
 
     def add_engine(self, name: str, engine: Engine) -> None:
@@ -56,11 +58,11 @@ class PluginRegistry:
         return engine
 
     def logit_processors(self, *names: str) -> list[LogitProcessor]:
-        """New ones, for a model that has these catalogue ids and, last, this name."""
+        """Create the processors for a model. `names` are its catalogue ids, and last its source."""
         aliases = self._aliases_of(names[-1]) if self._factories and names else ()
         return [
-            _Guarded(make)
-            for make, model in self._factories
+            _GuardedProcessor(factory)
+            for factory, model in self._factories
             if model is None or model in names or canonical_name(model) in aliases
         ]
 
@@ -74,60 +76,66 @@ class PluginRegistry:
             raise ConfigError(f"The plugin {plugin.module} cannot be loaded: {cause!r}") from None
 
 
-class _Guarded:
-    def __init__(self, factory: Factory) -> None:
-        self._blamed = partial(
+class _GuardedProcessor:
+    """Wraps a plugin's logit processor, checks its output and converts its exceptions."""
+
+    def __init__(self, factory: ProcessorFactory) -> None:
+        self._guard = partial(
             as_plugin_error, f"The logit processor {getattr(factory, '__name__', '')}"
         )
-        with self._blamed():
+        with self._guard():
             self._processor = factory()
 
     def process_logits(self, logits: NDArray[np.float32]) -> None:
-        with self._blamed():
+        with self._guard():
             if (changed := self._processor.process_logits(logits)) is not None:
                 logits[:] = np.reshape(changed, logits.shape)
             if not np.isfinite(logits.max()):
                 raise ValueError("it left no token to choose, or a logit that is not finite")
 
     def process_sampled_token(self, token: int) -> None:
-        with self._blamed():
+        with self._guard():
             self._processor.process_sampled_token(token)
 
     def reset_state(self) -> None:
-        with self._blamed():
+        with self._guard():
             self._processor.reset_state()
 
 
 @contextmanager
-def as_plugin_error(who: str) -> Iterator[None]:
+def as_plugin_error(plugin: str) -> Iterator[None]:
+    """Convert any exception but a Stoker error to a `PluginError` that names the plugin."""
     try:
         yield
     except StokerError as error:
-        if isinstance(error, ConnectionError):  # Its client would take this worker for stopping.
-            raise PluginError(f"{who} raised {error!r}") from None
+        # The client would conclude that this worker is stopping.
+        if isinstance(error, ConnectionError):
+            raise PluginError(f"{plugin} raised {error!r}") from None
         raise
     except BaseException as cause:
         if isinstance(cause, asyncio.CancelledError) and _is_being_cancelled():
             raise
-        log.exception("%s failed", who)
-        raise PluginError(f"{who} raised {cause!r}") from None
+        log.exception("%s failed", plugin)
+        raise PluginError(f"{plugin} raised {cause!r}") from None
 
 
 def _is_being_cancelled() -> bool:
-    """A plugin that awaits a cancelled task of its own raises the same error."""
+    """Tell a cancelled request from a plugin that awaited a cancelled task of its own."""
     try:
         return bool((task := asyncio.current_task()) and task.cancelling())
     except RuntimeError:
         return False
 
 
-def _add(known: dict[str, Any], name: str, value: object) -> None:
-    if known.setdefault(name, value) is not value:
+def _add(registered: dict[str, Any], name: str, value: object) -> None:
+    if registered.setdefault(name, value) is not value:
         raise ValueError(f"{name!r} is registered twice")
 
 
-def _find(known: Mapping[str, Any], name: str, param: str) -> Any:
-    if name not in known:
-        message = f"No plugin has the `{param}` {name!r}. There are: {', '.join(known) or 'none'}"
-        raise InvalidRequestError(message, param=param, available=list(known))
-    return known[name]
+def _find(registered: Mapping[str, Any], name: str, param: str) -> Any:
+    if name not in registered:
+        message = (
+            f"No plugin has the `{param}` {name!r}. There are: {', '.join(registered) or 'none'}"
+        )
+        raise InvalidRequestError(message, param=param, available=list(registered))
+    return registered[name]

@@ -1,1 +1,1 @@
-"""Which models are loaded, who holds each, and who must make room. Runs on the event loop."""
+"""The model pool: it loads models, shares them and evicts them. It runs on the event loop."""

@@ -1,4 +1,4 @@
-"""How much memory the models may have, how much one needs, and which must leave for it."""
+"""The pool's memory budget: what a model needs, and which models must be evicted for it."""
 
 from typing import NamedTuple
 
@@ -13,72 +13,87 @@ from stoker_protocol.errors import ModelLoadError
 from stoker_protocol.options import ChatOptions
 from stoker_protocol.settings import PoolSettings
 
-_SHARE = 0.9  # The rest is for compute buffers.
-_ROUNDING = 2**16  # llama.cpp gives a buffer's size in hundredths of a MiB.
+_USABLE_FRACTION = 0.9  # The rest is left for compute buffers.
+_ROUNDING_BYTES = 2**16  # llama.cpp logs a buffer's size in hundredths of a MiB.
 
 
 class MemoryEstimate(NamedTuple):
-    least: int
-    """With the smallest context that will do."""
-    most: int
+    """The bytes that a model needs for its weights, projector and KV cache."""
+
+    minimum: int
+    """With the smallest acceptable KV cache."""
+    preferred: int
+    """With the KV cache that the model gets when memory is plentiful."""
 
     @classmethod
     def for_model(cls, files: ModelFiles, options: ChatOptions) -> "MemoryEstimate":
-        """This reads the model's header, so it is slow."""
-        shape, chosen = read_shape(files.paths, options), options.context_window_size
-        weights = shape.weight_bytes + projector_bytes(files) + _ROUNDING
-        cells = (whole_pages(chosen or 1), cells_for(chosen or natural_size(shape.trained_context)))
-        return cls(*(weights + each * shape.cache_bytes_per_token for each in cells))
+        """Estimate from the model's header. This is slow, so call it off the event loop."""
+        shape, requested = read_shape(files.paths, options), options.context_window_size
+        weights = shape.weight_bytes + projector_bytes(files) + _ROUNDING_BYTES
+        cells = (
+            whole_pages(requested or 1),
+            cells_for(requested or natural_size(shape.trained_context)),
+        )
+        return cls(*(weights + count * shape.cache_bytes_per_token for count in cells))
 
 
 class MemoryBudget:
+    """The limits on the total size and the number of loaded models."""
+
     def __init__(self, settings: PoolSettings) -> None:
         on_gpus, on_host = sum(gpu.free_bytes for gpu in find_gpus()), available_memory()
-        self._most_models = settings.max_models or 2**31
-        self.bytes = settings.max_bytes or int(_SHARE * (on_gpus or on_host))
-        self.ceiling = settings.max_bytes or int(_SHARE * (on_gpus + on_host))
-        """For a model that is too large for the GPUs alone, and spills into the host's memory."""
+        self._max_models = settings.max_models or 2**31
+        self.bytes = settings.max_bytes or int(_USABLE_FRACTION * (on_gpus or on_host))
+        self.ceiling = settings.max_bytes or int(_USABLE_FRACTION * (on_gpus + on_host))
+        """The limit for a model that is too large for the GPUs, and spills into host memory."""
 
     def is_ample_for(self, files: ModelFiles) -> bool:
-        """Whether a model that is alone can do without being measured, which slows a restart."""
+        """Whether a model clearly fits alone. It then needs no estimate, which slows a restart."""
         return sum(path.stat().st_size for path in files.paths) + 2**30 < self.bytes // 2
 
     def plan(
-        self, name: str, need: MemoryEstimate, entries: list[PoolEntry]
+        self, name: str, estimate: MemoryEstimate, entries: list[PoolEntry]
     ) -> tuple[list[PoolEntry], int]:
-        """The models that must leave for a new one, and the bytes that it then may take."""
-        allowance = self._allowance(name, need, entries)
-        victims = self._victims(min(need.most, allowance), entries)
-        staying = (each for each in entries if not each.pinned and each not in victims)
-        return victims, allowance - sum(each.model.memory_bytes for each in staying)
+        """Return the models to evict for a new one, and the bytes that it may then use."""
+        allowance = self._allowance(name, estimate, entries)
+        victims = self._victims(min(estimate.preferred, allowance), entries)
+        staying = (entry for entry in entries if not entry.pinned and entry not in victims)
+        return victims, allowance - sum(entry.model.memory_bytes for entry in staying)
 
-    def _allowance(self, name: str, need: MemoryEstimate, entries: list[PoolEntry]) -> int:
-        """The bytes that a model gets, once all that can leave for it have."""
-        pinned = [each for each in entries if each.pinned]
-        taken = sum(each.model.memory_bytes for each in pinned)
-        limit = self.bytes if 0 < need.least <= self.bytes - taken else self.ceiling
-        names = ", ".join(each.name for each in pinned)
-        if len(pinned) >= self._most_models:
+    def _allowance(self, name: str, estimate: MemoryEstimate, entries: list[PoolEntry]) -> int:
+        """The bytes that are available once every model that is not pinned has been evicted."""
+        pinned = [entry for entry in entries if entry.pinned]
+        pinned_bytes = sum(entry.model.memory_bytes for entry in pinned)
+        limit = self.bytes if 0 < estimate.minimum <= self.bytes - pinned_bytes else self.ceiling
+        names = ", ".join(entry.name for entry in pinned)
+        if len(pinned) >= self._max_models:
             message = f"{name} does not fit: {names} are pinned, and max_models is {len(pinned)}"
-            raise ModelLoadError(message, limit=self._most_models)
-        if need.least > limit - taken:
-            message = f"{name} does not fit: it needs {_size(need.least)}, and the budget is"
-            held = f", of which the pinned {names} hold {_size(taken)}" if pinned else ""
-            raise ModelLoadError(
-                f"{message} {_size(limit)}{held}", needed=need.least, limit=limit, pinned=taken
+            raise ModelLoadError(message, limit=self._max_models)
+        if estimate.minimum > limit - pinned_bytes:
+            message = (
+                f"{name} does not fit: it needs {_format_size(estimate.minimum)}, and the budget is"
             )
-        return limit - taken
+            held = (
+                f", of which the pinned {names} hold {_format_size(pinned_bytes)}" if pinned else ""
+            )
+            raise ModelLoadError(
+                f"{message} {_format_size(limit)}{held}",
+                needed=estimate.minimum,
+                limit=limit,
+                pinned=pinned_bytes,
+            )
+        return limit - pinned_bytes
 
     def _victims(self, size: int, entries: list[PoolEntry]) -> list[PoolEntry]:
-        """Those that must leave for a model of this size: the idle first, the oldest first."""
-        staying, leaving = [*entries], []
+        """Choose the models to evict: idle ones first, and the least recently used first."""
+        staying, victims = [*entries], []
         for entry in sorted(entries, key=lambda each: (each.users > 0, each.used_at)):
             fits = sum(each.model.memory_bytes for each in staying) + size <= self.bytes
-            if not entry.pinned and not (fits and len(staying) < self._most_models):
+            if not entry.pinned and not (fits and len(staying) < self._max_models):
                 staying.remove(entry)
-                leaving.append(entry)
-        return leaving
+                victims.append(entry)
+        return victims
 
 
-def _size(count: int) -> str:
+def _format_size(count: int) -> str:
     return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"

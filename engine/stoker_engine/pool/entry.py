@@ -1,5 +1,6 @@
-"""A model as it is asked for, and as the pool holds it."""
+"""The pool's records: a model as a client requests it, and as the pool holds it."""
 
+import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -12,12 +13,12 @@ from stoker_protocol.model_names import canonical_name
 from stoker_protocol.options import ChatOptions, ModelType
 from stoker_protocol.results import ModelInfo
 
-_MOST_SOURCES = 256
+_MAX_SOURCES = 256
 
 
 @dataclass(frozen=True)
 class EngineSpec:
-    """The engine that rewrites a request before its model answers."""
+    """Names the plugin engine that rewrites a request before the model answers it."""
 
     engine: str
     settings: dict[str, Any]
@@ -26,13 +27,13 @@ class EngineSpec:
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """A model as a client asked for it, with any catalogue entry applied."""
+    """A model as a client requested it, with any catalogue entry applied."""
 
     name: str
     source: str
     options: ChatOptions
     load_options: ChatOptions
-    """For a remote client these are the operator's: it must not cause a second, larger copy."""
+    """A remote client gets the operator's options, so that it cannot load a second, larger copy."""
     type: ModelType | None = None
     integrity: str | None = None
     engine_spec: EngineSpec | None = None
@@ -41,7 +42,7 @@ class ModelSpec:
     remote: bool = False
     """A remote client is not told where a model's files are."""
     threads: ThreadQuota | None = None
-    """Its client's, for finding and fetching the files."""
+    """The client's thread quota, which limits its lookups and downloads."""
 
     @property
     def embeds(self) -> bool:
@@ -50,43 +51,54 @@ class ModelSpec:
 
 @dataclass(eq=False)
 class PoolEntry:
+    """A loaded model, with the clients and requests that hold it."""
+
     model: LoadedModel
     spec: ModelSpec
-    """The request that it is listed under."""
+    """The spec whose name the model is listed under."""
     files: ModelFiles
-    """The model's files as they were last looked up, with their present names and times."""
+    """The model's files as they were last looked up, with their current names and times."""
     load_seconds: float
     sources: set[str] = field(default_factory=set)
-    """The names that it has been asked for by, which need no lookup while it is loaded."""
+    """The names by which the model was requested. They need no lookup while it is loaded."""
     users: int = 0
-    """Requests that are using it now."""
+    """The number of requests that are using the model now."""
     owners: dict[object, ChatOptions] = field(default_factory=dict)
-    """Clients that have used it and not unloaded it, with what each last asked for."""
-    unwanted: bool = False
-    dismissed: bool = False
-    """The worker's owner wants it gone, whoever holds it."""
+    """The clients that have used the model and not unloaded it, with their latest options."""
+    unload_requested: bool = False
+    """A client unloaded the model, so it is evicted once it has no owners and no users."""
+    unload_forced: bool = False
+    """The operator unloaded the model, so it is evicted once idle, even if it has owners."""
     loaded_at: float = field(default_factory=time.monotonic)
     used_at: float = field(default_factory=time.monotonic)
     last_user: object = None
-    closed_by: set[object] = field(default_factory=set)
-    """Loads that wait for its memory, and meanwhile keep new requests off it."""
-    yielders: set[Callable[[], object]] = field(default_factory=set)
-    """Each asks one of its users to let go, if that can be replayed and no one is reading it."""
+    """The client whose request most recently began to use the model."""
+    drained_by: set[object] = field(default_factory=set)
+    """The pending evictions that keep new requests off the model."""
+    admission: asyncio.Event = field(default_factory=asyncio.Event)
+    """New requests wait for this event while the model is being drained."""
+    preempt_callbacks: set[Callable[[], object]] = field(default_factory=set)
+    """Each asks a request to release the model, if nobody reads it and it can be replayed."""
 
     @property
     def name(self) -> str:
         return self.spec.name
+
+    def admit_waiting(self) -> None:
+        """Wake the requests that are waiting now. Later ones wait for the next call."""
+        self.admission.set()
+        self.admission = asyncio.Event()
 
     def describe(self) -> ModelInfo:
         info = self.model.describe(self.name)
         info.stored_id = None if self.spec.remote else self.files.id
         return info
 
-    def is_called(self, source: str) -> bool:
+    def has_name(self, source: str) -> bool:
         return source in self.sources or canonical_name(source) in self.files.aliases
 
-    def note_source(self, source: str, files: ModelFiles) -> None:
-        if len(self.sources) < _MOST_SOURCES:
+    def add_source(self, source: str, files: ModelFiles) -> None:
+        if len(self.sources) < _MAX_SOURCES:
             self.sources.add(source)
         self.files = replace(files, aliases=files.aliases | self.files.aliases)
 
@@ -94,6 +106,7 @@ class PoolEntry:
     def pinned(self) -> bool:
         return any(options.pinned for options in self.owners.values())
 
-    def time_to_live(self, usual: float) -> float:
-        asked = [options.ttl_seconds for options in self.owners.values()]
-        return max((usual if each is None else each for each in asked), default=usual)
+    def time_to_live(self, default: float) -> float:
+        """The longest idle time that any owner asked for, in seconds."""
+        requested = [options.ttl_seconds for options in self.owners.values()]
+        return max((default if each is None else each for each in requested), default=default)

@@ -1,47 +1,79 @@
-"""When models do not fit together, they take turns: long enough that loading is a small part."""
+"""Decides when a load may evict the models whose memory it needs.
+
+Models that do not fit together share the memory in time slices, which are long enough that loading
+takes a small part of the time. When a model's slice is over, it is drained: it finishes its running
+requests and admits no new ones.
+"""
 
 import time
 
 from stoker_engine.pool.entry import PoolEntry
 
-_SHORTEST_TURN = 2.0
-_LOADS_IN_A_TURN = 5
-_LINGER = 0.25  # A client's next request often follows its last within this time.
-_FIRST_PATIENCE, _MOST_PATIENCE = 5.0, 30.0
+_MIN_SLICE_SECONDS = 2.0
+_SLICE_PER_LOAD_SECOND = 5
+# A client's next request often follows its last one closely, so an idle model stays this long.
+_LINGER_SECONDS = 0.25
+# A request releases its model just after its reply, so the client's next one can arrive first.
+_RELEASE_SECONDS = 0.05
+_FIRST_DRAIN_TIMEOUT, _MAX_DRAIN_TIMEOUT = 5.0, 30.0
 
 
-class Claim:
-    """One load's wait for other models' memory."""
+class PendingEviction:
+    """One load's wait for the memory of other models, which are called its victims."""
 
     def __init__(self, owner: object) -> None:
+        """`owner` is the client that asked for the load."""
         self._owner = owner
-        self._closed: list[PoolEntry] = []
-        self._patience = _FIRST_PATIENCE
-        self._pressed_at = time.monotonic()
+        self._started_at = time.monotonic()
+        self._draining: list[PoolEntry] = []
+        self._drain_timeout = _FIRST_DRAIN_TIMEOUT
+        self._drain_deadline = self._started_at + self._drain_timeout
+        self.next_deadline = self._drain_deadline
+        """When `update` must be called again, even if nothing in the pool has changed."""
 
-    def press(self, victims: list[PoolEntry]) -> bool:
-        """Whether they can all leave now. Those whose turn is over take no new requests."""
+    def update(self, victims: list[PoolEntry]) -> bool:
+        """Drain the victims whose slice is over, and return whether all can be evicted now."""
         now = time.monotonic()
-        self.close()
-        if now - self._pressed_at > self._patience:
-            # An answer that goes on and on must not keep other requests off its model for ever.
-            self._pressed_at, self._patience = now, min(2 * self._patience, _MOST_PATIENCE)
-            return False
-        self._closed = [each for each in victims if _had_its_turn(each, now)]
-        for entry in self._closed:
-            entry.closed_by.add(self)
-            for ask in list(entry.yielders):
-                ask()
-        return all(not each.users and self._is_done(each, now) for each in victims)
+        self._drain([entry for entry in victims if _slice_end(entry) <= now])
+        times = [self._evictable_at(entry) for entry in victims if not entry.users]
+        if len(times) == len(victims) and max(times, default=now) <= now:
+            return True
+        if now >= self._drain_deadline:
+            # A very long answer must not keep other requests off its model indefinitely.
+            for entry in self._draining:
+                entry.admit_waiting()
+            self._drain_timeout = min(2 * self._drain_timeout, _MAX_DRAIN_TIMEOUT)
+            self._drain_deadline = now + self._drain_timeout
+        times += [*map(_slice_end, victims), self._drain_deadline]
+        self.next_deadline = min(each for each in times if each > now)
+        return False
+
+    def preempt_users(self) -> None:
+        """Ask the requests on the draining models to release them, where they can."""
+        for entry in self._draining:
+            for preempt in list(entry.preempt_callbacks):
+                preempt()
 
     def close(self) -> None:
-        for entry in self._closed:
-            entry.closed_by.discard(self)
+        self._drain([])
 
-    def _is_done(self, entry: PoolEntry, now: float) -> bool:
-        resting = now - entry.used_at > _LINGER
-        return resting or entry in self._closed or entry.last_user is self._owner
+    def _drain(self, entries: list[PoolEntry]) -> None:
+        """Drain exactly these entries, and let the others admit requests again."""
+        for entry in entries:
+            entry.drained_by.add(self)
+        for entry in set(self._draining).difference(entries):
+            entry.drained_by.remove(self)
+            if not entry.drained_by:
+                entry.admit_waiting()
+        self._draining = entries
+
+    def _evictable_at(self, idle: PoolEntry) -> float:
+        # A client that has moved on from one model to another will not come back at once.
+        moved_on = (
+            idle.last_user is self._owner and idle.used_at < self._started_at + _RELEASE_SECONDS
+        )
+        return min(idle.used_at + (0 if moved_on else _LINGER_SECONDS), _slice_end(idle))
 
 
-def _had_its_turn(entry: PoolEntry, now: float) -> bool:
-    return now - entry.loaded_at > max(_SHORTEST_TURN, _LOADS_IN_A_TURN * entry.load_seconds)
+def _slice_end(entry: PoolEntry) -> float:
+    return entry.loaded_at + max(_MIN_SLICE_SECONDS, _SLICE_PER_LOAD_SECOND * entry.load_seconds)

@@ -1,4 +1,7 @@
-"""The loaded models, and who holds each."""
+"""The model pool: it shares loaded models between requests, and loads and evicts them.
+
+An owner is a client that has used a model. A user is a request that is running on it now.
+"""
 
 import asyncio
 import time
@@ -17,8 +20,14 @@ from stoker_engine.models.embedding import EmbeddingModel
 from stoker_engine.models.model import LOAD_OPTIONS, GenerativeModel, LoadedModel
 from stoker_engine.pool.budget import MemoryBudget, MemoryEstimate
 from stoker_engine.pool.entry import ModelSpec, PoolEntry
-from stoker_engine.pool.eviction import Claim
-from stoker_engine.runtime.jobs import ProgressCallback, SharedJob, SharedJobs, run_on_new_thread
+from stoker_engine.pool.eviction import PendingEviction
+from stoker_engine.runtime.jobs import (
+    REPORT_INTERVAL,
+    ProgressCallback,
+    SharedJob,
+    SharedJobs,
+    run_on_new_thread,
+)
 from stoker_engine.runtime.logs import log
 from stoker_engine.store.files import ModelFiles
 from stoker_engine.store.store import Store
@@ -34,10 +43,11 @@ from stoker_protocol.results import ModelInfo
 from stoker_protocol.settings import WorkerSettings
 
 _LOAD_STEPS = 100
-_LOOK_EVERY = 0.05
 
 
 class ModelPool:
+    """The loaded models, kept within a memory budget by least-recently-used eviction."""
+
     def __init__(self, store: Store, decode_loop: DecodeLoop, settings: WorkerSettings) -> None:
         self.store = store
         self.budget = MemoryBudget(settings.pool)
@@ -47,36 +57,38 @@ class ModelPool:
         self._fetches: SharedJobs[ModelFiles] = SharedJobs()
         self._loads: SharedJobs[None] = SharedJobs()
         self._freeing: set[asyncio.Event] = set()
-        # Each load sizes its context to the memory that the last one left.
-        self._loading = anyio.Lock()
+        """One event for each evicted model whose memory has not been freed yet."""
+        self._changed = asyncio.Event()
+        # Loads run one at a time, because each sizes its KV cache to the memory that is left.
+        self._load_lock = anyio.Lock()
 
     def describe(self) -> list[ModelInfo]:
         return [entry.describe() for entry in self._entries]
 
     def describe_file(self, path: Path) -> ModelInfo | None:
-        """The newest loaded copy of the model in this file, whose path has no links."""
+        """Describe the newest loaded copy of the model in this file. `path` must be resolved."""
         copies = (each for each in reversed(self._entries) if each.files.paths[0] == path)
         return next((each.describe() for each in copies), None)
 
     def aliases_of(self, source: str) -> frozenset[str]:
-        """The canonical names of the loaded model that was asked for so. Any thread may ask."""
-        found = (each.files.aliases for each in list(self._entries) if each.is_called(source))
-        return next(found, frozenset())
+        """The canonical names of the loaded model with this name. Any thread may call this."""
+        matches = (each.files.aliases for each in list(self._entries) if each.has_name(source))
+        return next(matches, frozenset())
 
     def relabel(self, retired: set[str], offered: list[ModelSpec]) -> None:
-        """List each model under the operator's present id for it, and none under a retired id."""
+        """After a catalogue change, list each model under its current id and no retired one."""
         for entry in self._entries:
-            own = [each for each in offered if self._find(entry.files, each) is entry]
-            own = [each for each in own if each.source in entry.sources]
-            if own and entry.name not in (each.name for each in own):
-                entry.spec = own[0]
-            elif not own and entry.name in retired and not entry.spec.remote:
+            matching = [each for each in offered if self._find(entry.files, each) is entry]
+            matching = [each for each in matching if each.source in entry.sources]
+            if matching and entry.name not in (each.name for each in matching):
+                entry.spec = matching[0]
+            elif not matching and entry.name in retired and not entry.spec.remote:
                 entry.spec = replace(entry.spec, name=entry.files.id)
 
-    def can_fit(self, need: MemoryEstimate) -> bool:
-        """Whether a model would fit, once those that are not pinned had left."""
+    def can_fit(self, estimate: MemoryEstimate) -> bool:
+        """Whether a model would fit if every model that is not pinned were evicted."""
         try:
-            self.budget.plan("", need, self._entries)
+            self.budget.plan("", estimate, self._entries)
         except ModelLoadError:
             return False
         return True
@@ -84,11 +96,15 @@ class ModelPool:
     async def fetch(
         self, spec: ModelSpec, report: ProgressCallback, *, refresh: bool
     ) -> ModelFiles:
-        """Find, download or import the files. `refresh` notices that a loaded file changed."""
+        """Find, download or import a model's files.
+
+        The files of a loaded model are reused without a lookup. `refresh` forces the lookup, and so
+        detects a file that has been replaced.
+        """
         known = [entry for entry in self._entries if spec.source in entry.sources]
         if known and not refresh and not spec.integrity:
             files = known[-1].files
-            # Another copy would be read from the files as they are now.
+            # A second copy needs a new lookup, as it would be read from the current files.
             if self._find(files, spec) and not files.were_edited_in_place():
                 return files
 
@@ -112,143 +128,176 @@ class ModelPool:
         reloading: bool = False,
         preempt: Callable[[], object] = lambda: None,
     ) -> AsyncIterator[LoadedModel]:
-        """Hold a model that satisfies the options, loading one if there is none.
+        """Hold a model that satisfies the spec for one request, and load one if there is none.
 
-        When `reloading`, one that is there already is reported as if it had been loaded.
+        With `reloading`, a model that is already loaded is reported as if it had just been.
+        `preempt` is called repeatedly while another load waits for this model's memory.
         """
-        options, announce = spec.load_options, reloading
-        key = (files, spec.type, repr([getattr(options, name) for name in LOAD_OPTIONS]))
-        while (entry := self._find(files, spec)) is None or entry.closed_by:
-            if entry:
-                report("queue", 0, 1)
-                await anyio.sleep(_LOOK_EVERY / 2)
-            else:
-                await self._loads.share(key, partial(self._load, spec, files, owner), report)
-                announce = True
-        _check(entry.model, spec)
-        if announce:
-            entry.dismissed = False
+        entry, was_loaded = await self._find_or_load(spec, files, owner, report)
+        _check_compatible(entry.model, spec)
+        if announce := reloading or was_loaded:
+            entry.unload_forced = False
             report("load", _LOAD_STEPS, _LOAD_STEPS)
             for warning in entry.model.describe(spec.name, spec.options).warnings:
                 log.warning("%s: %s", spec.name, warning)
-        for other in self._entries:
-            if other.files != files and spec.source in other.sources:
-                other.sources.remove(spec.source)
-                if announce and not other.sources:  # As when a link points to a new model.
-                    entry.owners = other.owners | entry.owners
-                    other.owners, other.unwanted = {}, True
-        entry.note_source(spec.source, files)
-        # Only a reload takes back a pin or a time to live.
-        entry.owners[owner] = with_defaults(options, None if reloading else entry.owners.get(owner))
-        entry.yielders.add(preempt)
-        entry.unwanted, entry.last_user = False, owner
+        self._assign_source(entry, spec.source, files, take_owners=announce)
+        # Only a reload can remove a pin or a time to live.
+        previous = None if reloading else entry.owners.get(owner)
+        entry.owners[owner] = with_defaults(spec.load_options, previous)
+        entry.preempt_callbacks.add(preempt)
+        entry.unload_requested, entry.last_user = False, owner
         entry.users += 1
+        self._notify_change()
         try:
             yield entry.model
         finally:
             entry.users -= 1
-            entry.yielders.discard(preempt)
+            entry.preempt_callbacks.discard(preempt)
             entry.used_at = time.monotonic()
-            self._collect()
+            self._evict_unneeded()
 
     def unload(self, owner: object, source: str | None) -> None:
-        """The model goes once no request uses it and no other client holds it."""
+        """Release an owner's hold on one model, or on all of its models if `source` is None.
+
+        The model is evicted once no request uses it and no other client holds it.
+        """
         for entry in self._entries:
-            if owner in entry.owners if source is None else entry.is_called(source):
-                entry.unwanted = True
+            if owner in entry.owners if source is None else entry.has_name(source):
+                entry.unload_requested = True
                 entry.owners.pop(owner, None)
-        self._collect()
+        self._evict_unneeded()
 
     def unpin(self, owner: object) -> None:
         for entry in self._entries:
             if options := entry.owners.get(owner):
                 entry.owners[owner] = msgspec.structs.replace(options, pinned=None)
+        self._notify_change()
 
     async def evict_file(self, path: Path) -> None:
-        """Free every copy of the model in this file, whoever holds it, unless one is needed."""
+        """Evict every copy of the model in this file. Fails if a copy is in use or pinned."""
         copies = [each for each in self._entries if each.model.files.paths[0] == path]
         if needed := next((each for each in copies if each.users or each.pinned), None):
             raise InvalidRequestError(f"{needed.name} is {'in use' if needed.users else 'pinned'}")
-        await self._remove(copies)
+        await self._evict_and_wait(copies)
 
     async def force_unload(self, name: str, source: str) -> int:
-        """Free a model whoever holds it, once no request uses it. Returns how many still do."""
+        """Evict a model despite its owners, as soon as no request uses it.
+
+        Returns the number of requests that are still using it.
+        """
         named = {
-            each.files for each in self._entries if each.name == name or each.is_called(source)
+            entry.files for entry in self._entries if entry.name == name or entry.has_name(source)
         }
-        copies = [each for each in self._entries if each.files in named]
+        copies = [entry for entry in self._entries if entry.files in named]
         if not copies:
             raise ModelNotFoundError(f"{name} is not loaded")
-        for each in copies:
-            each.dismissed = True
-        await self._remove([each for each in copies if not each.users])
-        return sum(each.users for each in copies)
+        for entry in copies:
+            entry.unload_forced = True
+        await self._evict_and_wait([entry for entry in copies if not entry.users])
+        return sum(entry.users for entry in copies)
 
     def release_owner(self, owner: object) -> None:
-        """A client has gone. Its models stay warm for the next, unless someone unloaded them."""
+        """Forget a client that has left. Its models stay loaded unless someone unloaded them."""
         for entry in self._entries:
             entry.owners.pop(owner, None)
-        self._collect()
+        self._evict_unneeded()
 
     def evict_expired(self) -> None:
+        """Evict the models that have been idle for longer than their time to live."""
         for entry in [each for each in self._entries if not each.users and not each.pinned]:
-            # Those who waited for a load have not begun to use it in its first moments.
-            least = 0 if entry.last_user else 1
-            lifetime = max(entry.time_to_live(self._settings.pool.ttl_seconds), least)
+            # A new model stays a second, so that the requests that waited for it can start.
+            minimum = 0 if entry.last_user else 1
+            lifetime = max(entry.time_to_live(self._settings.pool.ttl_seconds), minimum)
             if time.monotonic() - entry.used_at > lifetime:
-                self._retire(entry)
+                self._evict(entry)
 
     def _find(self, files: ModelFiles, spec: ModelSpec) -> PoolEntry | None:
         for entry in reversed(self._entries):
             model = entry.model
-            in_role = model.only_embeds or (model.type == "embedding") == spec.embeds
-            if model.files == files and in_role and model.satisfies(spec.load_options):
+            same_task = model.only_embeds or (model.type == "embedding") == spec.embeds
+            if model.files == files and same_task and model.satisfies(spec.load_options):
                 return entry
         return None
+
+    async def _find_or_load(
+        self, spec: ModelSpec, files: ModelFiles, owner: object, report: ProgressCallback
+    ) -> tuple[PoolEntry, bool]:
+        """Return an entry that admits this request, and whether the request waited for a load."""
+        key = (files, spec.type, repr([getattr(spec.load_options, name) for name in LOAD_OPTIONS]))
+        was_loaded, admitted_to = False, None
+        while True:
+            if (entry := self._find(files, spec)) is None:
+                await self._loads.share(key, partial(self._load, spec, files, owner), report)
+                was_loaded = True
+            elif entry.drained_by and entry is not admitted_to:
+                await _wait_for(entry.admission, partial(report, "queue", 0, 1))
+                admitted_to = entry
+            else:
+                return entry, was_loaded
+
+    def _assign_source(
+        self, entry: PoolEntry, source: str, files: ModelFiles, *, take_owners: bool
+    ) -> None:
+        """Make a name mean this entry. It may have meant other files, as when a link is changed."""
+        for other in self._entries:
+            if other.files != files and source in other.sources:
+                other.sources.remove(source)
+                if take_owners and not other.sources:
+                    entry.owners = other.owners | entry.owners
+                    other.owners, other.unload_requested = {}, True
+        entry.add_source(source, files)
 
     async def _load(
         self, spec: ModelSpec, files: ModelFiles, owner: object, job: SharedJob[None]
     ) -> None:
-        """The wait for room is outside the lock, so that it holds up no model that fits."""
-        need: MemoryEstimate | None = None
-        with closing(Claim(owner)) as claim:
+        """Make room for a model, and load it.
+
+        The wait for room is outside the load lock, so that it does not delay a model that fits.
+        """
+
+        def while_waiting() -> None:
+            job.report("queue", 0, 1)
+            eviction.preempt_users()
+
+        estimate: MemoryEstimate | None = None
+        with closing(PendingEviction(owner)) as eviction:
             while True:
-                if self._loading.locked():
+                if self._load_lock.locked():
                     job.report("queue", 0, 1)
-                async with self._loading:
+                async with self._load_lock:
                     if self._find(files, spec):
                         return
-                    if self._entries or not self.budget.is_ample_for(files):
-                        need = need or await run_on_new_thread(
-                            partial(MemoryEstimate.for_model, files, spec.load_options)
-                        )
-                    victims, room = self.budget.plan(
-                        spec.name, need or MemoryEstimate(0, 0), self._entries
-                    )
-                    if claim.press(victims):
+                    if not estimate and (self._entries or not self.budget.is_ample_for(files)):
+                        measure = partial(MemoryEstimate.for_model, files, spec.load_options)
+                        estimate = await run_on_new_thread(measure)
+                    needed = estimate or MemoryEstimate(0, 0)
+                    victims, max_bytes = self.budget.plan(spec.name, needed, self._entries)
+                    if eviction.update(victims):
                         job.report("load", 0, _LOAD_STEPS)
-                        await self._remove(victims)
-                        return await self._add(spec, files, room, job)
-                job.report("queue", 0, 1)
-                await anyio.sleep(_LOOK_EVERY)
+                        await self._evict_and_wait(victims)
+                        return await self._add(spec, files, max_bytes, job)
+                with anyio.move_on_after(eviction.next_deadline - time.monotonic()):
+                    await _wait_for(self._changed, while_waiting)
 
     async def _add(
-        self, spec: ModelSpec, files: ModelFiles, room: int, job: SharedJob[None]
+        self, spec: ModelSpec, files: ModelFiles, max_bytes: int, job: SharedJob[None]
     ) -> None:
         began = time.monotonic()
-        model = await run_on_new_thread(partial(self._open, spec, files, room, job))
+        model = await run_on_new_thread(partial(self._open, spec, files, max_bytes, job))
         if job.abandoned:
             return await run_on_new_thread(model.close)
         self._entries.append(PoolEntry(model, spec, files, time.monotonic() - began, {spec.source}))
         self._decode_loop.counters.loads += 1
-        self._collect()
+        self._evict_unneeded()
         info = model.describe(spec.name)
         log.info("Loaded %s on %s, context %d", spec.name, info.device, info.context_size)
 
     def _open(
-        self, spec: ModelSpec, files: ModelFiles, room: int, job: SharedJob[None]
+        self, spec: ModelSpec, files: ModelFiles, max_bytes: int, job: SharedJob[None]
     ) -> LoadedModel:
-        def keep_going(done: float) -> bool:
+        """Load the weights and create the context. This runs on a job thread."""
+
+        def on_progress(done: float) -> bool:
             try:
                 job.report("load", int(done * (_LOAD_STEPS - 1)), _LOAD_STEPS)
             except AbortedError:
@@ -258,7 +307,7 @@ class ModelPool:
         threads = self._settings.threads
         with ExitStack() as on_failure:
             weights = on_failure.enter_context(
-                closing(Weights(files.paths, spec.load_options, keep_going))
+                closing(Weights(files.paths, spec.load_options, on_progress))
             )
             fetch_again = partial(self.store.fetch, spec.source, job.report, spec.integrity)
             if not files.are_unchanged() and fetch_again() != files:
@@ -267,40 +316,49 @@ class ModelPool:
             model = (
                 EmbeddingModel(files, weights, threads)
                 if embeds
-                else GenerativeModel(files, weights, threads, room)
+                else GenerativeModel(files, weights, threads, max_bytes)
             )
             on_failure.pop_all()
         return model
 
-    async def _remove(self, entries: list[PoolEntry]) -> None:
-        """Return once their memory is free, and that of any that left before."""
+    async def _evict_and_wait(self, entries: list[PoolEntry]) -> None:
+        """Evict these models, and wait until the memory of every evicted model is free."""
         for entry in entries:
-            self._retire(entry)
+            self._evict(entry)
         for freed in list(self._freeing):
             await freed.wait()
 
-    def _retire(self, entry: PoolEntry) -> None:
+    def _evict(self, entry: PoolEntry) -> None:
         def on_freed() -> None:
             self._freeing.remove(freed)
             freed.set()
 
         self._entries.remove(entry)
+        entry.admit_waiting()
+        self._notify_change()
         self._freeing.add(freed := asyncio.Event())
         self._decode_loop.retire(entry.model, on_freed)
         log.info("Unloaded %s", entry.name)
 
-    def _collect(self) -> None:
+    def _evict_unneeded(self) -> None:
+        """Evict the idle models that have been unloaded, or replaced by a later load."""
         for entry in list(self._entries):
-            heir = self._heir(entry)
-            preempt = entry.dismissed or (entry.unwanted and not entry.owners)
-            if entry.users == 0 and (heir or preempt):
-                if heir:
-                    heir.owners = entry.owners | heir.owners
-                    heir.sources |= entry.sources
-                self._retire(entry)
+            replacement = self._replacement_for(entry)
+            unloaded = entry.unload_forced or (entry.unload_requested and not entry.owners)
+            if entry.users == 0 and (replacement or unloaded):
+                if replacement:
+                    replacement.owners = entry.owners | replacement.owners
+                    replacement.sources |= entry.sources
+                self._evict(entry)
+        self._notify_change()
 
-    def _heir(self, entry: PoolEntry) -> PoolEntry | None:
-        """A later load of the same path that makes this one needless."""
+    def _notify_change(self) -> None:
+        """Wake the loads that wait for room, so that they choose their victims again."""
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    def _replacement_for(self, entry: PoolEntry) -> PoolEntry | None:
+        """A later load of the same path that has newer content, or can serve the same requests."""
         old = entry.model
         for later in self._entries[self._entries.index(entry) + 1 :]:
             new = later.model
@@ -310,7 +368,7 @@ class ModelPool:
         return None
 
 
-def _check(model: LoadedModel, spec: ModelSpec) -> None:
+def _check_compatible(model: LoadedModel, spec: ModelSpec) -> None:
     if not model.satisfies(spec.options):
         raise AccessDeniedError(
             f"Only the operator may change how {spec.name} is loaded. Its context is"
@@ -318,3 +376,11 @@ def _check(model: LoadedModel, spec: ModelSpec) -> None:
         )
     if spec.type not in (None, model.type) and (spec.type, model.type) != ("LLM", "VLM"):
         raise ModelLoadError(f"{spec.name} has the `model_type` {model.type}, not {spec.type}")
+
+
+async def _wait_for(event: asyncio.Event, keep_alive: Callable[[], object]) -> None:
+    """Wait for an event. `keep_alive` runs at intervals, so that no client's timeout expires."""
+    while not event.is_set():
+        keep_alive()
+        with anyio.move_on_after(REPORT_INTERVAL):
+            await event.wait()

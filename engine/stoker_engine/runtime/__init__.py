@@ -1,1 +1,1 @@
-"""What every part of the worker may use: the log, host resources, threads and the compute lock."""
+"""Services for every part of the worker: the log, host resources, threads and the compute lock."""

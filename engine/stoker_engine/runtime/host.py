@@ -2,18 +2,18 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
 
 _CGROUPS = Path("/sys/fs/cgroup")
-_LOOK_EVERY = 0.25
-_TOLERATED = 0.35  # The part of a core that other programs may take before it is given up.
+_SAMPLE_SECONDS = 0.25
+_TOLERATED_LOAD = 0.35  # A core counts as free until other programs use this fraction of it.
 
 
 def usable_cores() -> int:
-    """Physical cores: llama.cpp's threads spin on each other, so one too many is far slower."""
+    """Count physical cores. llama.cpp's threads spin-wait, so one thread too many is far slower."""
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
         siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
@@ -26,37 +26,47 @@ def usable_cores() -> int:
     return max(cores, 1)
 
 
-class FreeCores:
-    """The cores that other programs leave. One thread without a core can slow a step 70 times."""
-
-    def __init__(self) -> None:
-        self._count = os.cpu_count() or 1
-        self._looked_at, self._spare = time.monotonic(), _spare_seconds()
-
-    def count(self, *, was_idle: bool) -> int:
-        """What others did while this process rested is no reason to give up a core now."""
-        elapsed = time.monotonic() - self._looked_at
-        if was_idle or elapsed >= _LOOK_EVERY:
-            spare = _spare_seconds()
-            if elapsed >= _LOOK_EVERY:
-                free = int((spare - self._spare) / elapsed + _TOLERATED)
-                self._count = max(free, self._count if was_idle else 1)
-            self._looked_at, self._spare = self._looked_at + elapsed, spare
-        return self._count
-
-
-def _spare_seconds() -> float:
-    """CPU time so far that was this process's, or that no other program on this machine wanted."""
+def _spare_cpu_seconds() -> float:
+    """The total CPU time so far that this process used, or that no program used."""
     times = psutil.cpu_times(percpu=True)
     allowed = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
     if allowed and allowed[-1] < len(times):
         times = [times[cpu] for cpu in allowed]
-    unused = (getattr(each, kind, 0.0) for each in times for kind in ("idle", "iowait", "steal"))
+    unused = (
+        getattr(cpu_time, kind, 0.0) for cpu_time in times for kind in ("idle", "iowait", "steal")
+    )
     return time.process_time() + sum(unused)
 
 
+class FreeCores:
+    """Measures how many cores other programs leave free.
+
+    One llama.cpp thread without a core of its own can make a step 70 times slower.
+    """
+
+    def __init__(
+        self,
+        clock: Callable[[], float] = time.monotonic,
+        spare_seconds: Callable[[], float] = _spare_cpu_seconds,
+    ) -> None:
+        self._clock, self._spare_seconds = clock, spare_seconds
+        self._count = os.cpu_count() or 1
+        self._sampled_at, self._spare = clock(), spare_seconds()
+
+    def count(self, *, was_idle: bool) -> int:
+        """With `was_idle`, the count cannot fall: load while this process was idle is ignored."""
+        elapsed = self._clock() - self._sampled_at
+        if was_idle or elapsed >= _SAMPLE_SECONDS:
+            spare = self._spare_seconds()
+            if elapsed >= _SAMPLE_SECONDS:
+                free = int((spare - self._spare) / elapsed + _TOLERATED_LOAD)
+                self._count = max(free, self._count if was_idle else 1)
+            self._sampled_at, self._spare = self._sampled_at + elapsed, spare
+        return self._count
+
+
 def available_memory() -> int:
-    """Bytes that can be had without swapping. The page cache counts as free."""
+    """The bytes that can be allocated without swapping. The page cache counts as free."""
     free: int = psutil.virtual_memory().available
     groups = [(group, "memory.max", "anon") for group in _own_cgroups()]
     groups.append((_CGROUPS / "memory", "memory.limit_in_bytes", "total_rss"))
@@ -68,7 +78,7 @@ def available_memory() -> int:
 
 
 def out_of_memory_kills() -> int:
-    """How many processes Linux has killed for lack of memory, in this cgroup if it counts them."""
+    """Count the processes that Linux's OOM killer has ended, in this cgroup if it has a counter."""
     for path in (*(group / "memory.events" for group in _own_cgroups()), Path("/proc/vmstat")):
         counters = dict(line.split() for line in _read(path).splitlines())
         if "oom_kill" in counters:

@@ -1,7 +1,4 @@
-"""Slow work that runs once, on a thread of its own, for however many requests wait for it.
-
-How slow work tells of its progress.
-"""
+"""Runs slow work off the event loop, with progress reports, cancellation and thread quotas."""
 
 import asyncio
 import threading
@@ -17,48 +14,52 @@ from stoker_protocol.errors import AbortedError, OverloadedError
 from stoker_protocol.results import Stage
 
 ProgressCallback = Callable[[Stage, int, int], None]
-"""Takes a stage, and what is completed of a total. Raises `AbortedError` if no one is waiting."""
+"""Takes a stage, the amount completed and the total. Raises `AbortedError` to cancel the work."""
 
-REPORT_EVERY = 0.1
-"""Seconds between the reports of work that waits, which is how soon it notices a cancel."""
+REPORT_INTERVAL = 0.1
+"""The seconds between the reports of blocked work, which is also how soon it notices a cancel."""
 
 
 T = TypeVar("T")
 
-_REPORT_INTERVAL = 0.05
-_MOST_THREADS = 1024
+_MIN_REPORT_GAP = 0.05
+_MAX_THREADS = 1024
 
 
 class SharedJob(Generic[T]):
+    """Work that runs once and reports its progress to every request that waits for it."""
+
     def __init__(self, work: Callable[["SharedJob[T]"], Awaitable[T]]) -> None:
         self._loop = asyncio.get_running_loop()
-        self._last: tuple[Stage, int, int] | None = None
+        self._last_report: tuple[Stage, int, int] | None = None
         self._reported_at = 0.0
         self._waiters: list[ProgressCallback] = []
         self.abandoned = False
         self.task = asyncio.ensure_future(work(self))
 
     def report(self, stage: Stage, completed: int, total: int) -> None:
-        """Any thread may call this. It is also where abandoned work stops."""
+        """Report progress from any thread. Raises `AbortedError` once every waiter has left."""
         if self.abandoned:
             raise AbortedError("No one waits for this any more")
-        if stage == "download" and (stage, completed, total) == self._last:
-            return  # A stalled download must not put off its client's timeout.
+        if stage == "download" and (stage, completed, total) == self._last_report:
+            return  # A stalled download must not postpone its client's timeout.
         now = time.monotonic()
-        is_news = self._last is None or self._last[0] != stage or 0 < completed == total
-        if is_news or now - self._reported_at > _REPORT_INTERVAL:
-            self._last, self._reported_at = (stage, completed, total), now
-            self._loop.call_soon_threadsafe(self._tell, stage, completed, total)
+        is_milestone = (
+            self._last_report is None or self._last_report[0] != stage or 0 < completed == total
+        )
+        if is_milestone or now - self._reported_at > _MIN_REPORT_GAP:
+            self._last_report, self._reported_at = (stage, completed, total), now
+            self._loop.call_soon_threadsafe(self._broadcast, stage, completed, total)
 
-    def _tell(self, stage: Stage, completed: int, total: int) -> None:
+    def _broadcast(self, stage: Stage, completed: int, total: int) -> None:
         for report in self._waiters:
             report(stage, completed, total)
 
     async def wait(self, report: ProgressCallback) -> T:
         self._waiters.append(report)
         try:
-            if self._last:
-                report(*self._last)
+            if self._last_report:
+                report(*self._last_report)
             return await asyncio.shield(self.task)
         finally:
             self._waiters.remove(report)
@@ -66,6 +67,8 @@ class SharedJob(Generic[T]):
 
 
 class SharedJobs(Generic[T]):
+    """The running jobs by key, so that requests for the same work share one job."""
+
     def __init__(self) -> None:
         self._running: dict[Hashable, SharedJob[T]] = {}
 
@@ -76,7 +79,7 @@ class SharedJobs(Generic[T]):
     async def share(
         self, key: Hashable, work: Callable[[SharedJob[T]], Awaitable[T]], report: ProgressCallback
     ) -> T:
-        """Join the job with this key, or start it."""
+        """Wait for the job with this key, and start it if it is not running."""
         if (job := self.find(key)) is None:
             job = self._running[key] = SharedJob(work)
             job.task.add_done_callback(lambda _: self._forget(key, job))
@@ -86,21 +89,21 @@ class SharedJobs(Generic[T]):
         if self._running.get(key) is job:
             del self._running[key]
         if not job.task.cancelled():
-            job.task.exception()  # Or asyncio logs the error of a job that everyone left.
+            job.task.exception()  # Otherwise asyncio logs the error of an abandoned job.
 
 
 class ThreadQuota:
-    """Limits the threads that one client's requests hold. Further requests wait their turn."""
+    """Limits the threads that one client's requests hold. Further requests wait for a slot."""
 
-    _taken: ClassVar[int] = 0
-    """By all clients together."""
+    _total_in_use: ClassVar[int] = 0
+    """The threads that all clients hold together."""
 
-    def __init__(self, most: int) -> None:
-        self._free = asyncio.Semaphore(most)
+    def __init__(self, limit: int) -> None:
+        self._free = asyncio.Semaphore(limit)
 
     @asynccontextmanager
     async def slot(self) -> AsyncIterator[None]:
-        """For work whose thread ends soon after a cancel."""
+        """Hold a slot during a block. Use this for work whose thread ends soon after a cancel."""
         await self._acquire()
         try:
             yield
@@ -108,11 +111,11 @@ class ThreadQuota:
             self._release()
 
     async def run(self, work: Callable[[], T]) -> T:
-        """If this is cancelled, the thread keeps its slot until the work ends."""
+        """Run work on a thread. After a cancel, the thread keeps its slot until the work ends."""
 
         def on_done(done: asyncio.Future[T]) -> None:
             self._release()
-            done.exception()  # Or asyncio logs an error that no one waits for.
+            done.exception()  # Otherwise asyncio logs the error after a cancel.
 
         await self._acquire()
         running = run_on_new_thread(work)
@@ -121,31 +124,32 @@ class ThreadQuota:
 
     async def _acquire(self) -> None:
         await self._free.acquire()
-        if ThreadQuota._taken >= _MOST_THREADS:
+        if ThreadQuota._total_in_use >= _MAX_THREADS:
             self._free.release()
-            message = f"The limit of {_MOST_THREADS} threads for requests is reached"
-            raise OverloadedError(message, limit=_MOST_THREADS)
-        ThreadQuota._taken += 1
+            message = f"The limit of {_MAX_THREADS} threads for requests is reached"
+            raise OverloadedError(message, limit=_MAX_THREADS)
+        ThreadQuota._total_in_use += 1
 
     def _release(self) -> None:
-        ThreadQuota._taken -= 1
+        ThreadQuota._total_in_use -= 1
         self._free.release()
 
 
 def run_on_new_thread(work: Callable[[], T]) -> asyncio.Future[T]:
-    """The thread ends with its work.
+    """Run work on a thread that ends with it.
 
-    A pooled one would keep the OpenMP threads that llama.cpp gave it, and OpenMP stops spinning
-    when it has more threads than cores, which slows every later decode step. The result is a
-    future and not a task, because a `SystemExit` that leaves a task stops the event loop.
+    A pooled thread would keep the OpenMP threads that llama.cpp gave it. OpenMP stops spinning when
+    it has more threads than cores, which slows every later decode step. The result is a future and
+    not a task, because a `SystemExit` that escapes from a task stops the event loop.
     """
     outcome: Future[T] = Future()
-    outcome.set_running_or_notify_cancel()  # A cancel must leave it able to take the result.
+    # A running future cannot be cancelled, so the thread can always set its result.
+    outcome.set_running_or_notify_cancel()
 
     def run() -> None:
         try:
             outcome.set_result(work())
-        except StopIteration as error:  # No future can carry this one.
+        except StopIteration as error:  # An asyncio future cannot hold this exception.
             outcome.set_exception(RuntimeError(repr(error)))
         except BaseException as error:
             outcome.set_exception(error)
@@ -155,7 +159,10 @@ def run_on_new_thread(work: Callable[[], T]) -> asyncio.Future[T]:
 
 
 async def run_cancellable(work: Callable[[ProgressCallback], T], report: ProgressCallback) -> T:
-    """Run work that uses a model. If this is cancelled, it stops the work and waits for it."""
+    """Run work on a thread. A cancel stops the work at its next report, and waits for it to end.
+
+    The caller can therefore release a model that the work uses as soon as this returns.
+    """
 
     async def run(job: SharedJob[T]) -> T:
         return await run_on_new_thread(lambda: work(job.report))

@@ -17,5 +17,5 @@ def start_logging(level: LogLevel, kind: LogFormat) -> None:
 
 
 def request_extra(request_id: str) -> dict[str, str]:
-    """The `extra` of a line about one request."""
+    """The `extra` argument for a log line about one request."""
     return {"request_id": request_id}

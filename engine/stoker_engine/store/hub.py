@@ -14,7 +14,7 @@ import huggingface_hub as hub
 from huggingface_hub import errors
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-from stoker_engine.runtime.jobs import REPORT_EVERY, ProgressCallback
+from stoker_engine.runtime.jobs import REPORT_INTERVAL, ProgressCallback
 from stoker_engine.store.disk import partial_path, publish, require_space
 from stoker_engine.store.integrity import Hasher, Hashes, Integrity, hash_file
 from stoker_protocol.errors import DownloadError, ModelNotFoundError, StokerError
@@ -209,7 +209,7 @@ def _interruptibly(work: Callable[[], Awaitable[T]], tick: Callable[[], object])
 
     async def watch() -> T:
         task = asyncio.ensure_future(work())
-        while not (await asyncio.wait([task], timeout=REPORT_EVERY))[0]:
+        while not (await asyncio.wait([task], timeout=REPORT_INTERVAL))[0]:
             tick()
         return task.result()
 

@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from stoker_engine.runtime.jobs import REPORT_EVERY, ProgressCallback
+from stoker_engine.runtime.jobs import REPORT_INTERVAL, ProgressCallback
 from stoker_engine.store.disk import Record, read_record, short_hash, write_record
 from stoker_engine.store.files import FileState, file_state
 from stoker_protocol.errors import AbortedError, DownloadError, InvalidRequestError, ModelLoadError
@@ -148,7 +148,7 @@ class HashCache:
         with ThreadPoolExecutor(_READERS, "hash") as readers:
             try:
                 reads = {path: readers.submit(read, path) for path in hashers}
-                while (state := wait(reads.values(), REPORT_EVERY, FIRST_EXCEPTION)).not_done:
+                while (state := wait(reads.values(), REPORT_INTERVAL, FIRST_EXCEPTION)).not_done:
                     for each in state.done:
                         each.result()
                     # Only the end of the load itself may report the stage as complete.

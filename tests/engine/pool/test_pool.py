@@ -1,118 +1,252 @@
+"""The model pool itself, with real models and a real decode loop, and no socket."""
+
+import asyncio
 import shutil
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
 
 import pytest
 
-import stoker
-from tests.kit import ENDLESS, chat, eventually, fold, kill, loaded, take
+from stoker_engine.backend.native_log import start_backend
+from stoker_engine.decoding.loop import DecodeLoop
+from stoker_engine.pool.entry import ModelSpec
+from stoker_engine.pool.pool import ModelPool
+from stoker_engine.store.store import Store
+from stoker_protocol.errors import InvalidRequestError, ModelLoadError
+from stoker_protocol.options import ChatOptions
+from stoker_protocol.settings import PoolSettings, WorkerSettings
+
+pytestmark = pytest.mark.anyio
+
+
+class PoolDriver:
+    """Makes requests of a pool. Its models are copies of one file, named "a", "b" and "c"."""
+
+    def __init__(self, folder, home, settings):
+        self.folder = folder
+        self.decode_loop = DecodeLoop(asyncio.get_running_loop().call_soon_threadsafe, None)
+        worker = WorkerSettings(endpoint="", home=str(home), cache_folder="", pool=settings)
+        self.pool = ModelPool(Store(home, offline=True), self.decode_loop, worker)
+
+    @property
+    def loaded(self):
+        return "".join(info.model_id for info in self.pool.describe())
+
+    @property
+    def loads(self):
+        return self.decode_loop.counters.loads
+
+    def path(self, name):
+        return (self.folder / f"{name}.gguf").resolve()
+
+    @asynccontextmanager
+    async def use(self, name, owner="app", report=lambda *_: None, preempt=lambda: None, **options):
+        chosen = ChatOptions(**options)
+        spec = ModelSpec(name, str(self.path(name)), chosen, chosen)
+        files = await self.pool.fetch(spec, report, refresh=False)
+        async with self.pool.use(spec, files, owner, report, preempt=preempt) as model:
+            yield model
+
+    async def request(self, name, *arguments, **keywords):
+        """Use a model, and release it at once."""
+        async with self.use(name, *arguments, **keywords) as model:
+            return model
+
+    async def start_queued(self, name, owner="other"):
+        """Start a request that must wait, and return its task once it has reported `queue`."""
+        queued = asyncio.Event()
+
+        def report(stage, *_):
+            if stage == "queue":
+                queued.set()
+
+        task = asyncio.create_task(self.request(name, owner, report))
+        await queued.wait()
+        return task
+
+    @asynccontextmanager
+    async def drained(self, name, *, by):
+        """Use a model while the loads of the models in `by` drain it. Yields it and their tasks."""
+        preempted = asyncio.Event()
+        async with self.use(name, preempt=preempted.set) as model:
+            loads = [await self.start_queued(each) for each in by]
+            await preempted.wait()
+            yield model, loads
 
 
 @pytest.fixture
-def copies(models, tmp_path):
-    return [str(shutil.copy(models["dense"], tmp_path / f"{name}.gguf")) for name in "abc"]
+def anyio_backend():
+    return "asyncio"
 
 
 @pytest.fixture
-def size(client, models):
-    return client.reload(models["dense"]).memory_bytes
+async def start_pool(models, tmp_path, home):
+    start_backend()
+    for name in "abc":
+        shutil.copy(models["dense"], tmp_path / f"{name}.gguf")
+    drivers = []
+
+    def start(**settings):
+        drivers.append(PoolDriver(tmp_path, home, PoolSettings(**settings)))
+        return drivers[-1]
+
+    yield start
+    for driver in drivers:
+        for name in driver.loaded:
+            assert await driver.pool.force_unload(name, name) == 0
 
 
-def test_the_least_recently_used_leaves_and_a_pinned_one_stays(spawn, copies, size):
-    client, (a, b, c) = spawn(None, {"pool": {"max_bytes": int(2.5 * size)}}), copies
-    assert [each.model_id for each in client.reload([a, b])] == [a, b]
-    fold(chat(client, model=a, max_tokens=1))
-    client.reload(c, pinned=True)
-    assert loaded(client) == ["a", "c"]
-    for each in (a, b):
-        fold(chat(client, model=each, max_tokens=1))
-    assert loaded(client) == ["c", "b"]
-    client.reload([a], chat_opts=[{"context_window_size": 512}])
-    kill(client)
-    eventually(lambda: loaded(client) == ["c", "a"])
-    assert client.status().models[1].context_size == 512
+async def test_concurrent_requests_share_one_load(start_pool):
+    driver, reports = start_pool(), [[] for _ in range(4)]
+    requests = [
+        driver.request("a", object(), lambda *report, own=own: own.append(report))
+        for own in reports
+    ]
+    first, *others = await asyncio.gather(*requests)
+    assert (others, driver.loads) == ([first] * 3, 1)
+    assert [own[-1] for own in reports] == [("load", 100, 100)] * 4
 
 
-def test_an_idle_model_expires_unless_it_is_pinned(spawn, copies):
-    client = spawn(None, {"pool": {"ttl_seconds": 0.1}})
-    client.reload(copies, chat_opts=[{"pinned": True}, {"ttl_seconds": 999}, None])
-    eventually(lambda: loaded(client) == ["a", "b"])
-    assert fold(chat(client, max_tokens=1)).usage == (24, 1)
+async def test_a_larger_context_replaces_the_smaller_copy_once_that_is_idle(start_pool):
+    driver = start_pool()
+    async with driver.use("a", context_window_size=256):
+        larger = await driver.request("a", context_window_size=512)
+        assert driver.loaded == "aa"
+    assert [info.context_size for info in driver.pool.describe()] == [512]
+    assert await driver.request("a", context_window_size=256) is larger
 
 
-def test_a_model_that_cannot_fit_is_refused_with_the_sizes(spawn, copies, size):
-    client = spawn(None, {"pool": {"max_bytes": size // 4}})
-    assert "lowered" in client.reload(copies[0], pinned=True).warnings[0]
-    assert client.status().models[0].memory_bytes <= size // 4
-    with pytest.raises(stoker.ModelLoadError, match=r"needs [\d.]+ MiB.*budget.*pinned") as refused:
-        client.reload(copies[1])
-    assert refused.value.details["limit"] == size // 4
-    assert not client.models.retrieve(copies[1]).fits
-    client.unload()
-    assert client.models.retrieve(copies[1]).fits
-    with pytest.raises(stoker.ModelLoadError, match="does not fit"):
-        client.reload(copies[1], context_window_size=8192)
+async def test_the_least_recently_used_model_is_evicted(start_pool):
+    driver = start_pool(max_models=2)
+    for name in "abac":
+        await driver.request(name)
+    assert (driver.loaded, driver.loads) == ("ac", 3)
 
 
-def test_a_newcomer_waits_for_a_stream_and_every_ending_lets_it_in(spawn, copies, connect):
-    client, (a, b, _) = spawn(None, {"pool": {"max_models": 1}}), copies
-    other, stages = connect(client.endpoint), []
-    stream = chat(client, model=a, on_token=id, **ENDLESS | {"n": 16})
-    take(stream, 1)
-    with pytest.raises(stoker.ContextWindowSizeExceededError):
-        client.completions.create(model=a, prompt="x" * 9000)
-    given_up = chat(other, model=b, on_progress=lambda _: other.interrupt_generate())
-    assert fold(given_up).finishes == {0: "abort"}
-    waiting = chat(other, model=b, max_tokens=1, on_progress=lambda each: stages.append(each.stage))
-    eventually(lambda: "queue" in stages)
-    assert take(stream, 500)
-    assert (loaded(client), "load" in stages) == (["a"], False)
-    stream.close()
-    assert fold(waiting).usage == (24, 1)
-    assert loaded(client) == ["b"]
+async def test_an_idle_model_is_evicted_before_an_older_one_that_is_in_use(start_pool):
+    driver = start_pool(max_models=2)
+    async with driver.use("a"):
+        await driver.request("b")
+        await driver.request("c")
+    assert driver.loaded == "ac"
 
 
-def test_clients_that_want_different_models_take_long_turns(spawn, copies, connect):
-    owner = spawn(None, {"pool": {"max_models": 1}})
-
-    def ask_often(model):
-        client = connect(owner.endpoint)
-        return [fold(chat(client, model=model, max_tokens=3)) for _ in range(40)]
-
-    with ThreadPoolExecutor() as pool:
-        assert all(pool.map(ask_often, copies[:2]))
-    assert owner.status().counters.loads <= 10
+async def test_the_byte_budget_evicts_only_as_many_models_as_it_must(start_pool):
+    size = (await start_pool().request("a")).memory_bytes
+    driver = start_pool(max_bytes=int(2.5 * size))
+    for name in "abc":
+        await driver.request(name)
+    assert driver.loaded == "bc"
 
 
-def test_a_busy_model_gives_way_in_the_end(spawn, copies, connect):
-    owner, done = spawn(None, {"pool": {"max_models": 1}}), []
-
-    def keep_busy(_):
-        while not done:
-            fold(chat(owner, model=copies[0], max_tokens=60, ignore_eos=True))
-
-    with ThreadPoolExecutor() as pool:
-        busy = pool.map(keep_busy, range(3))
-        eventually(lambda: loaded(owner))
-        done.append(connect(owner.endpoint).reload(copies[1]))
-        list(busy)
-
-
-def test_a_stream_that_no_one_reads_gives_way_and_carries_on_later(spawn, copies):
-    client, (a, b, _) = spawn(None, {"pool": {"max_models": 1}}), copies
-    keywords = ENDLESS | {"model": a, "seed": 1, "max_tokens": 600}
-    expected, stream = fold(chat(client, **keywords)), chat(client, **keywords)
-    chunks = take(stream, 1)
-    assert fold(chat(client, model=b, max_tokens=1))
-    assert fold([*chunks, *stream]) == expected
+async def test_a_pinned_model_is_not_evicted_until_its_owner_leaves(start_pool):
+    driver = start_pool(max_models=1)
+    await driver.request("a", pinned=True)
+    await driver.request("a")  # A later request that does not mention the pin keeps it.
+    with pytest.raises(ModelLoadError, match="a are pinned"):
+        await driver.request("b", "other")
+    with pytest.raises(InvalidRequestError, match="a is pinned"):
+        await driver.pool.evict_file(driver.path("a"))
+    driver.pool.release_owner("app")
+    assert driver.loaded == "a"
+    await driver.request("b", "other")
+    assert driver.loaded == "b"
 
 
-def test_no_client_inherits_anothers_savings_or_loses_its_pin(spawn, connect, models):
-    client = spawn(None, {"pool": {"ttl_seconds": 0}})
-    client.reload(models["dense"], kv_cache_type="q8_0", flash_attention=True, pinned=True)
-    client.set_app_config({"model_list": [{"model_id": "it", "model": models["seeing"]}]})
-    client.reload(models["seeing"], pinned=True)
-    fold(chat(client, model="it", max_tokens=1))
-    connect(client.endpoint).reload(models["dense"], ttl_seconds=0.1)
-    assert client.status().counters.loads == 3
-    eventually(lambda: len(loaded(client)) == 2)
-    assert "seeing" in loaded(client)
+async def test_only_idle_unpinned_models_expire_and_the_longest_ttl_counts(start_pool):
+    driver = start_pool(ttl_seconds=0)
+    await driver.request("a", pinned=True)
+    await driver.request("b", ttl_seconds=999)
+    await driver.request("b", "other")
+    async with driver.use("c"):
+        driver.pool.evict_expired()
+        assert driver.loaded == "abc"
+    driver.pool.evict_expired()
+    assert driver.loaded == "ab"
+    driver.pool.release_owner("app")
+    driver.pool.evict_expired()
+    assert driver.loaded == ""
+
+
+async def test_an_unloaded_model_stays_while_it_has_a_user_or_another_owner(start_pool):
+    driver = start_pool()
+    await driver.request("a", "other")
+    async with driver.use("a"):
+        driver.pool.unload("app", None)
+    assert driver.loaded == "a"
+    async with driver.use("a", "other"):
+        driver.pool.unload("other", str(driver.path("a")))
+        assert driver.loaded == "a"
+    assert driver.loaded == ""
+
+
+async def test_a_load_waits_for_room_until_the_model_in_use_is_released(start_pool):
+    driver = start_pool(max_models=1)
+    async with driver.use("a"):
+        waiting = await driver.start_queued("b")
+        await driver.request("a")
+        assert (driver.loaded, waiting.done()) == ("a", False)
+    await waiting
+    assert driver.loaded == "b"
+
+
+async def test_a_waiting_load_takes_the_room_that_an_unpin_makes(start_pool):
+    driver = start_pool(max_models=2)
+    await driver.request("a", "operator", pinned=True)
+    async with driver.use("b"):
+        waiting = await driver.start_queued("c")
+        driver.pool.unpin("operator")
+        await waiting
+    assert driver.loaded == "bc"
+
+
+async def test_a_request_for_a_drained_model_runs_after_the_waiting_load(start_pool):
+    driver = start_pool(max_models=1)
+    async with driver.drained("a", by="b") as (first, [load]):
+        held_back = await driver.start_queued("a")
+    assert await held_back is not first
+    assert (load.done(), driver.loaded, driver.loads) == (True, "a", 3)
+
+
+async def test_an_endless_request_does_not_keep_others_off_a_drained_model(start_pool):
+    driver = start_pool(max_models=1)
+    async with driver.drained("a", by="bc") as (model, loads):
+        held_back = await driver.start_queued("a")
+        assert await held_back is model
+    await asyncio.gather(*loads)
+
+
+async def test_a_cancelled_wait_evicts_nothing_and_ends_the_drain(start_pool):
+    driver, reports = start_pool(max_models=1), []
+    async with driver.drained("a", by="b") as (model, [load]):
+        held_back = await driver.start_queued("a")
+        load.cancel()
+        assert await held_back is model
+        await driver.request("a", report=lambda *report: reports.append(report))
+    assert (reports, driver.loaded, driver.loads) == ([], "a", 1)
+
+
+@pytest.mark.parametrize("shared", [False, True])
+async def test_a_cancelled_load_ends_unless_another_request_shares_it(start_pool, shared):
+    def cancel_at_load(stage, _, total):
+        if (stage, total) == ("load", 100):
+            cancelled.cancel()
+
+    driver = start_pool()
+    cancelled = asyncio.create_task(driver.request("a", report=cancel_at_load))
+    if shared:
+        await driver.request("a", "other")
+    with pytest.raises(asyncio.CancelledError):
+        await cancelled
+    await driver.request("b")  # Loads run one at a time, so the first has ended by now.
+    assert (driver.loaded, driver.loads) == (("ab", 2) if shared else ("b", 1))
+
+
+async def test_a_failed_load_fails_every_waiter_and_can_be_retried(start_pool):
+    driver = start_pool()
+    whole = driver.path("a").read_bytes()
+    driver.path("a").write_bytes(whole[:-1000])
+    errors = await asyncio.gather(driver.request("a"), driver.request("a"), return_exceptions=True)
+    assert [type(error) for error in errors] == [ModelLoadError] * 2
+    driver.path("a").write_bytes(whole)
+    await driver.request("a")
+    assert driver.loaded == "a"
