@@ -1,23 +1,29 @@
 """Accepts other spellings of a choice, and suggests what a misspelt name was meant to be.
 
 Converts host names and web origins, as people type them, to the form that clients send.
+
+Reads text as any editor or shell saves it: UTF-8 or UTF-16, with a BOM or not, and CRLF.
 """
 
 import ipaddress
+import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import msgspec
+
+from stoker_protocol.errors import ConfigError
 
 T = TypeVar("T")
 
 _SYNONYMS = {"warning": "warn"}
 
 
-def choice_for(given: str, choices: Iterable[T]) -> T | None:
+def match_choice(given: str, choices: Iterable[T]) -> T | None:
     """The choice that was meant, whatever its case."""
     name = given.strip().lower()
     names = (name, _SYNONYMS.get(name))
@@ -33,7 +39,7 @@ def _respelled(value: object, kind: Any) -> Any:
     for member in getattr(kind, "types", ()):
         value = _respelled(value, member)
     if isinstance(value, str):
-        return choice_for(value, getattr(kind, "values", ())) or value
+        return match_choice(value, getattr(kind, "values", ())) or value
     if isinstance(value, list):
         return [_respelled(each, getattr(kind, "item_type", None)) for each in value]
     if isinstance(value, dict):
@@ -42,7 +48,7 @@ def _respelled(value: object, kind: Any) -> Any:
     return value
 
 
-def suggestion(given: str, known: Iterable[str]) -> str | None:
+def suggest_name(given: str, known: Iterable[str]) -> str | None:
     import difflib
 
     names = sorted(known)
@@ -57,7 +63,7 @@ def advice_on_key(key: str, table: str, document: type[msgspec.Struct]) -> str |
     for name, keys in tables.items():
         if key in keys:
             return f"It belongs in [{name}]." if name else "It belongs above every table."
-    return suggestion(key, tables.get(table, ()))
+    return suggest_name(key, tables.get(table, ()))
 
 
 def _tables(kind: Any, name: str) -> Iterator[tuple[str, list[str]]]:
@@ -118,3 +124,19 @@ def _ascii_host(host: str | None) -> str:
     if not re.fullmatch(r"[\w.-]+", name):
         raise ValueError("it must hold exactly one host name, such as app.example.com")
     return name
+
+
+def decode_text(data: bytes) -> str:
+    return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+
+
+def parse_file(path: Path, language: str, loads: Callable[[str], T]) -> T:
+    """Whatever is wrong with the file becomes a `ConfigError` that names it."""
+    try:
+        return loads(decode_text(path.read_bytes()))
+    except OSError as cause:
+        raise ConfigError(f"Cannot read {path}: {cause.strerror}") from None
+    except UnicodeDecodeError as cause:
+        raise ConfigError(f"{path} is not UTF-8 text: see byte {cause.start}") from None
+    except (ValueError, RecursionError) as cause:
+        raise ConfigError(f"{path} is not valid {language}: {cause}") from None

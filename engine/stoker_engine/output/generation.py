@@ -7,11 +7,11 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from stoker_engine.backend.patches import Patches
+from stoker_engine.backend.context import Patches
 from stoker_engine.models.model import GenerativeModel
 from stoker_engine.output.choice import Choice
-from stoker_engine.output.echo import PromptEcho, check_size
-from stoker_engine.output.rules import Rules, rules_for
+from stoker_engine.output.config import OutputConfig, build_output_config
+from stoker_engine.output.logprobs import PromptEcho, check_size
 from stoker_engine.output.sampler import Floats
 from stoker_engine.prompt.builder import Prompt
 from stoker_engine.scheduling.ngram_proposer import NgramProposer
@@ -44,11 +44,11 @@ class GenerationSpec:
 class Generation:
     def __init__(self, order: GenerationSpec, model: GenerativeModel, context_size: int) -> None:
         body = order.body
-        model.vocabulary.check(body.logit_bias or (), "logit_bias")
+        model.vocabulary.check_ids(body.logit_bias or (), "logit_bias")
         prompts = list(
             model.prompt_builder.build(body, order.created, context_size, order.cache_scope)
         )
-        rules = rules_for(body, model, prompts[0].ending)
+        rules = build_output_config(body, model, prompts[0].ending)
         self.model = model
         self.tiles = prompts[0].tiles
         self.prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
@@ -80,7 +80,7 @@ class Generation:
                 self._echoes[sequence] = echo
                 sequence.scorer = None if self.choices[sequence].generated else echo
 
-    def _add(self, prompt: Prompt, room: int, rules: Rules) -> Sequence:
+    def _add(self, prompt: Prompt, room: int, rules: OutputConfig) -> Sequence:
         order = self._order
         # Another choice, or the same request again, needs the state just before the last token.
         checkpoints = {*prompt.boundaries, len(prompt.tokens) - 1}
@@ -113,7 +113,7 @@ class Generation:
             message = f"`resume` has {len(replay)} choices, and the request {len(self.choices)}"
             raise InvalidRequestError(message, param="resume")
         for (sequence, choice), given in zip(self.choices.items(), replay, strict=True):
-            self.model.vocabulary.check(given.tokens, "resume")
+            self.model.vocabulary.check_ids(given.tokens, "resume")
             for token in given.tokens:
                 if choice.finish_reason:
                     message = f"`resume` has tokens past the end of choice {choice.index}"

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from stoker_engine.backend.patches import Patches
+from stoker_engine.backend.context import Patches
 from stoker_engine.backend.weights import Weights
 from stoker_engine.runtime.compute_lock import ComputeLock
 from stoker_engine.scheduling import placeholders
@@ -50,7 +50,7 @@ class ImageEncoder:
         self._pictures: dict[bytes, Picture] = {}
         """The least recently used comes first."""
         self._remembering, self._encoding = threading.Lock(), ComputeLock()
-        self.fault: str | None = None
+        self.load_error: str | None = None
         """Why a projector that is there cannot be used. The model still takes text."""
         if path:
             from stoker_engine.backend.projector import Projector
@@ -58,15 +58,15 @@ class ImageEncoder:
             try:
                 self._projector = Projector(path, weights, threads)
             except ModelLoadError as error:
-                self.fault = f"The model cannot see, as {error}"
+                self.load_error = f"The model cannot see, as {error}"
 
     @property
-    def open(self) -> bool:
+    def available(self) -> bool:
         return self._projector is not None
 
     def look_at(self, place: str, url: str, scope: str) -> Picture:
         if self._projector is None:
-            message = self.fault or (
+            message = self.load_error or (
                 "This model cannot see. Use one that has a projector (mmproj) file, or a catalogue"
                 " entry with an `image_to_text_model`."
             )
@@ -74,7 +74,7 @@ class ImageEncoder:
         key = hashlib.sha256(f"{scope}\0{url.partition(',')[2]}".encode()).digest()
         if (picture := self._pictures.get(key)) is None:
             image = read_pixels(url, place)
-            pieces = enumerate(self._projector.cut(*image.size, image.tobytes()))
+            pieces = enumerate(self._projector.split_into_tiles(*image.size, image.tobytes()))
             picture = [p if isinstance(p, list) else Tile(p, key + b"%d" % i) for i, p in pieces]
         return self._remember(key, picture)
 
@@ -83,7 +83,7 @@ class ImageEncoder:
 
         def pause() -> None:
             check()
-            cores.offer()
+            cores.yield_if_contended()
 
         count = 0
         for tile in tiles:

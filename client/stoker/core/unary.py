@@ -1,0 +1,144 @@
+"""Calls that make the worker work for one reply, and stop that work if they end first."""
+
+from collections.abc import Callable
+from functools import partial
+from types import NoneType
+from typing import Any, TypeVar
+
+import msgspec
+
+from stoker.core.call import CallConnection, ComputeCall, ControlCall, OnProgress
+from stoker.core.client_state import ClientState
+from stoker_protocol import messages as m
+from stoker_protocol.client_state import ReloadAttempt
+from stoker_protocol.errors import AbortedError, StateLostError, StokerError, WorkerUnavailableError
+from stoker_protocol.results import ModelInfo
+
+T = TypeVar("T")
+
+
+class UnaryCall(ComputeCall[T]):
+    def __init__(
+        self,
+        connection: CallConnection,
+        kind: Callable[..., m.Request],
+        params: Any,
+        returns: type[T],
+        timeout: float | None = None,
+        on_progress: OnProgress | None = None,
+    ) -> None:
+        super().__init__(connection, timeout, on_progress)
+        self.params = params
+        self._kind, self._returns = kind, returns
+        self._sent = False
+
+    def next_request(self) -> m.Request:
+        self._sent = True
+        if hasattr(self.params, "crashes"):  # The store's requests load no model.
+            self.params.crashes = self.crashes
+        return self._kind(self.params, uuid=self.uuid, client_id=self.client_id)
+
+    def on_return(self, content: object) -> None:
+        self._sent = False
+        answer = msgspec.convert(content, self._returns)
+        self._note(answer)
+        self._deliver(self.results.put, answer)
+        self.end()
+
+    def end(self, error: StokerError | None = None) -> None:
+        super().end(error)
+        if self._sent:
+            self._sent = False
+            which = m.OptionalStreamParams(self.uuid)
+            stop = partial(m.InterruptGenerate, which, client_id=self.client_id)
+            self._connection.start(ControlCall(self._connection, stop, NoneType))
+
+    def _note(self, answer: T) -> None:
+        """Remember what the next worker must be told."""
+
+
+class ModelCall(UnaryCall[T]):
+    """Its model is settled when it starts, from what the client has reloaded by then."""
+
+    def __init__(self, connection: CallConnection, state: ClientState, *arguments: Any) -> None:
+        super().__init__(connection, *arguments)
+        self._state = state
+
+    def on_start(self) -> None:
+        self._pin = self._state.pin(self.params.model_id, embeds=self._kind is m.Embed)
+
+    def next_request(self) -> m.Request:
+        self.params.model_id, self.params.chat_opts = self._pin()
+        return super().next_request()
+
+
+class ReloadCall(UnaryCall[Any]):
+    def __init__(
+        self,
+        connection: CallConnection,
+        params: m.ReloadParams,
+        state: ClientState | None,
+        timeout: float | None = None,
+        on_progress: OnProgress | None = None,
+    ) -> None:
+        """With `state`, the models become the client's defaults once they have loaded."""
+        returns = list[ModelInfo] if isinstance(params.model_id, list) else ModelInfo
+        super().__init__(connection, m.Reload, params, returns, timeout, on_progress)
+        self._state = state
+        self._attempt: ReloadAttempt | None = None
+
+    def on_start(self) -> None:
+        if self._state:
+            self._attempt = self._state.reloads.begin(self.params.names)
+
+    def end(self, error: StokerError | None = None) -> None:
+        if self._state and self._attempt:
+            self._state.reloads.fail(self._attempt, error or AbortedError("It was cancelled"))
+        super().end(error)
+
+    def _note(self, answer: Any) -> None:
+        if self._state and self._attempt:
+            infos = answer if isinstance(answer, list) else [answer]
+            for (_, options), info in zip(self.params.models, infos, strict=True):
+                self._state.note_loaded(options, info)
+            self._state.reloads.succeed(self._attempt, infos)
+
+
+class ForwardCall(ModelCall[int]):
+    """Sends only the new tokens, unless the worker has lost the others."""
+
+    def on_start(self) -> None:
+        super().on_start()
+        self._conversation = self._state.conversation
+        self.params.position = len(self._conversation.tokens)
+        self._whole = [*self._conversation.tokens, *self.params.input_ids]
+
+    def on_throw(self, error: StokerError) -> None:
+        if not isinstance(error, StateLostError):
+            return self.end(error)
+        self.params.position, self.params.input_ids = 0, self._whole
+        self._end_if_reset()
+
+    def on_back(self, *, new_worker: bool, stopped: bool) -> None:
+        super().on_back(new_worker=new_worker, stopped=stopped)
+        self._end_if_reset()
+
+    def _end_if_reset(self) -> None:
+        """Sent again, it would put the old sequence back in the worker."""
+        if self._conversation is not self._state.conversation:
+            self.end(AbortedError("`reset_chat` has cleared this call's sequence"))
+
+    def _note(self, answer: int) -> None:
+        self._conversation.tokens = self._whole
+
+
+class AtMostOnceCall(UnaryCall[T]):
+    """It may have effects, so it is never sent twice."""
+
+    def on_turned_away(self) -> None:
+        self._sent = False
+        self.end(WorkerUnavailableError("The worker was lost. The request may have run."))
+
+    def on_lost(self, *, drained: bool) -> None:
+        if self.asked:
+            self.on_turned_away()
