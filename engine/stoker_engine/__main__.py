@@ -15,9 +15,9 @@ def main() -> None:
         sys.exit("Start the worker with `stoker worker`.")
     settings = msgspec.json.decode(os.environ.pop(SETTINGS_VARIABLE), type=WorkerSettings)
     if settings.check_only:
-        from stoker_engine.process.check import find_fault
+        from stoker_engine.process.check import check_settings
 
-        sys.exit(find_fault(settings))
+        sys.exit(check_settings(settings))
     supervisor_pipe = SupervisorPipe() if settings.supervised else None
     start_logging(settings.log_level, settings.log_format)
     # numpy's BLAS is never used, and its idle threads would compete with llama.cpp's.

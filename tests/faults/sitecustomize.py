@@ -33,11 +33,11 @@ def install():
         time.sleep(float(os.environ.get("SECONDS_PER_EMBEDDING", 0)))
         return encode(self, *arguments)
 
-    def slow_decode(self, feeds, *arguments):
-        tokens = sum(len(feed[2]) for feed in feeds)
+    def slow_decode(self, entries, *arguments):
+        tokens = sum(len(entry[2]) for entry in entries)
         time.sleep(float(os.environ.get("SECONDS_PER_STEP", 0)))
         time.sleep(float(os.environ.get("SECONDS_PER_TOKEN", 0)) * tokens)
-        return decode(self, feeds, *arguments)
+        return decode(self, entries, *arguments)
 
     def faulty_load(self, paths, *arguments):
         if paths[0].stem == "crashes":

@@ -1,4 +1,4 @@
-"""Decides when a prefix goes to disk, and when one comes back. Runs on the decode thread."""
+"""Decides when a sequence's KV state is saved to disk, and when it is restored."""
 
 import hashlib
 from collections.abc import Callable
@@ -10,11 +10,13 @@ from stoker_engine.models.model import GenerativeModel
 from stoker_engine.scheduling.prefix_cache import Slot
 from stoker_engine.scheduling.sequence import Sequence
 
-_WORTH_READING = 32
-_WORTH_WRITING = 64
-_WORTH_WRITING_IN_MID_ANSWER = 128
-_SECONDS_AT_RISK = 0.6  # An answer is written once replaying its new tokens would take this long.
-_SHARE = 16  # A state is moved whole, so at least one part in this many must be of use.
+_MIN_TOKENS_TO_RESTORE = 32
+_MIN_TOKENS_TO_SAVE = 64
+_MIN_TOKENS_TO_SAVE_IN_MID_ANSWER = 128
+# An unfinished answer is saved once computing its unsaved tokens again would take this long.
+_MAX_REPLAY_SECONDS = 0.6
+# A state is copied whole, so it may be at most this many times as long as the part that is of use.
+_MAX_COPY_RATIO = 16
 
 
 class DiskHit(NamedTuple):
@@ -26,67 +28,78 @@ class DiskHit(NamedTuple):
 
 
 class KVOffloader:
-    def __init__(self, disk: DiskCache, command: Callable[[Callable[[], object]], None]) -> None:
-        """`command` runs a function on the decode thread, between steps."""
+    """Moves KV state between a model's context and the disk cache. Runs on the decode thread."""
+
+    def __init__(self, disk: DiskCache, post: Callable[[Callable[[], object]], None]) -> None:
+        """`post` runs a function on the decode thread, between steps."""
         self._disk = disk
-        self._command = command
-        self._reading: dict[tuple[GenerativeModel, DiskEntry], list[Callable[[], object]]] = {}
+        self._post = post
+        self._restoring: dict[tuple[GenerativeModel, DiskEntry], list[Callable[[], object]]] = {}
 
     def search(self, model: GenerativeModel, sequences: list[Sequence]) -> list[DiskHit]:
-        """Find the states that may be worth reading. Any thread may call this."""
+        """Find the states that may be worth restoring. Any thread may call this."""
         hits: dict[DiskEntry, DiskHit] = {}
         for sequence in sequences:
             length, entry = self._disk.find(_key(model, sequence), sequence.reusable_tokens[:-1])
-            sequence.saved = length
-            if entry and length >= max(_WORTH_READING, len(entry.tokens) // _SHARE):
+            sequence.saved_tokens = length
+            if entry and length >= max(_MIN_TOKENS_TO_RESTORE, len(entry.tokens) // _MAX_COPY_RATIO):
                 hit = DiskHit(sequence, entry, length)
                 hits[entry] = max(hit, hits.get(entry, hit), key=lambda each: each.length)
         return list(hits.values())
 
-    def recall(self, model: GenerativeModel, hit: DiskHit, then: Callable[[], object]) -> bool:
-        """If the disk has more of a prefix than memory does, start to read it, and call `then`."""
+    def start_restore(
+        self, model: GenerativeModel, hit: DiskHit, on_done: Callable[[], object]
+    ) -> bool:
+        """Start to read a state. Returns False if it adds too little to what is in memory."""
         sequence, entry, length = hit
         gain = length - model.scheduler.cache.match(sequence.tokens, sequence.scope).length
-        if gain < max(_WORTH_READING, len(entry.tokens) // (4 * _SHARE)):
+        if gain < max(_MIN_TOKENS_TO_RESTORE, len(entry.tokens) // (4 * _MAX_COPY_RATIO)):
             return False
-        waiting = self._reading.setdefault((model, entry), [])
-        waiting.append(then)
+        waiting = self._restoring.setdefault((model, entry), [])
+        waiting.append(on_done)
         if len(waiting) == 1:
-            adopt = partial(self._adopt, model, entry, sequence.scope)
-            self._disk.read(entry, lambda state: self._command(partial(adopt, state)))
+            finish = partial(self._finish_restore, model, entry, sequence.scope)
+            self._disk.read(entry, lambda state: self._post(partial(finish, state)))
         return True
 
-    def keep(
-        self, model: GenerativeModel, sequence: Sequence, slot: Slot, *, landmark: bool
+    def save(
+        self, model: GenerativeModel, sequence: Sequence, slot: Slot, *, at_boundary: bool
     ) -> None:
-        """A landmark is where a later prompt may branch off, such as the end of a message."""
+        """Save the slot's state if enough of it is new.
+
+        A boundary is a place from which a later prompt may continue, such as the end of a message.
+        """
         length = len(slot.tokens)
-        least = max(_WORTH_WRITING if landmark else _WORTH_WRITING_IN_MID_ANSWER, length // _SHARE)
-        if (unsaved := length - sequence.saved) < least:
+        minimum = _MIN_TOKENS_TO_SAVE if at_boundary else _MIN_TOKENS_TO_SAVE_IN_MID_ANSWER
+        minimum = max(minimum, length // _MAX_COPY_RATIO)
+        if (unsaved := length - sequence.saved_tokens) < minimum:
             return
-        if not landmark and model.cost_model.expected_seconds(unsaved, length) < _SECONDS_AT_RISK:
+        replay_seconds = model.cost_model.expected_seconds(unsaved, length)
+        if not at_boundary and replay_seconds < _MAX_REPLAY_SECONDS:
             return
         key, context = _key(model, sequence), model.context
-        sequence.saved, _ = self._disk.find(key, slot.tokens)
-        if length - sequence.saved >= least:
-            sequence.saved = length
+        sequence.saved_tokens, _ = self._disk.find(key, slot.tokens)
+        if length - sequence.saved_tokens >= minimum:
+            sequence.saved_tokens = length
             if self._disk.accepts(context.state_size(slot.id)):
                 shortest = context.shortest_prefix(slot.id, length)
                 self._disk.write(key, slot.tokens, shortest, context.save(slot.id))
 
-    def forget(self, model: object) -> None:
+    def cancel_restores(self, model: object) -> None:
         """The model is about to be freed, so nothing may be restored into it."""
-        self._reading = {key: each for key, each in self._reading.items() if key[0] is not model}
+        self._restoring = {
+            key: waiting for key, waiting in self._restoring.items() if key[0] is not model
+        }
 
-    def _adopt(
+    def _finish_restore(
         self, model: GenerativeModel, entry: DiskEntry, scope: str, state: State | None
     ) -> None:
-        waiting = self._reading.pop((model, entry), [])
+        waiting = self._restoring.pop((model, entry), [])
         if waiting and state is not None:
             restore = partial(model.context.restore, state=state)
-            model.scheduler.cache.adopt(entry.tokens.tolist(), scope, restore)
-        for then in waiting:
-            then()
+            model.scheduler.cache.insert(entry.tokens.tolist(), scope, restore)
+        for on_done in waiting:
+            on_done()
 
 
 def _key(model: GenerativeModel, sequence: Sequence) -> bytes:

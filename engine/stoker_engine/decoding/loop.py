@@ -35,19 +35,19 @@ _YIELD_COOLDOWN = 3
 _MAX_UNDELIVERED_STEPS = 32
 
 
-class Listener(Protocol):
+class GenerationListener(Protocol):
     """Receives a generation's chunks, progress and failure. It is called on the event loop."""
 
     @property
     def gathering(self) -> bool:
-        """Whether it will call `deliver` on a timer, so that chunks need not wake the loop."""
+        """Whether it will call `deliver_outputs` on a timer, so its chunks need no wake-up."""
 
     def on_chunks(self, chunks: list[Chunk]) -> None: ...
     def on_progress(self, stage: Stage, completed: int, total: int) -> None: ...
     def on_error(self, error: StokerError) -> None: ...
 
 
-class Prepared(NamedTuple):
+class PreparedGeneration(NamedTuple):
     """A generation that is ready to be submitted, with its prefixes that are on disk."""
 
     generation: Generation
@@ -58,9 +58,9 @@ class Prepared(NamedTuple):
 class StepOutput:
     """Everything that one step has for the event loop."""
 
-    progress: dict[Listener, tuple[Stage, int, int]] = field(default_factory=dict)
-    chunks: dict[Listener, list[Chunk]] = field(default_factory=dict)
-    errors: dict[Listener, StokerError] = field(default_factory=dict)
+    progress: dict[GenerationListener, tuple[Stage, int, int]] = field(default_factory=dict)
+    chunks: dict[GenerationListener, list[Chunk]] = field(default_factory=dict)
+    errors: dict[GenerationListener, StokerError] = field(default_factory=dict)
 
     @property
     def urgent(self) -> bool:
@@ -81,13 +81,14 @@ class _Job:
     """A generation, with the state of its flow control."""
 
     generation: Generation
-    listener: Listener
+    listener: GenerationListener
     credit: float
     """How many more chunks its reader has room for."""
     disk_reads: int = 0
     """How many of its prefixes are being read from disk."""
     scheduled: bool = False
     reported: bool = False
+    """Whether its listener has been sent any progress."""
     in_prefill: bool = True
 
 
@@ -103,7 +104,7 @@ class DecodeLoop:
         self._commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
         self._offloader = disk and KVOffloader(disk, self._commands.put)
         self._no_yield_until = 0.0
-        self._jobs: dict[Listener, _Job] = {}
+        self._jobs: dict[GenerationListener, _Job] = {}
         self._job_of: dict[Sequence, _Job] = {}
         self._models: list[GenerativeModel] = []
         self._isolated: object | None = None
@@ -117,24 +118,24 @@ class DecodeLoop:
 
     # Any thread may call these.
 
-    def prepare(self, generation: Generation) -> Prepared:
+    def prepare(self, generation: Generation) -> PreparedGeneration:
         """Search the disk cache on the caller's thread, as that takes time for each token."""
         sequences = generation.distinct_sequences
         hits = self._offloader.search(generation.model, sequences) if self._offloader else []
-        return Prepared(generation, hits)
+        return PreparedGeneration(generation, hits)
 
-    def submit(self, prepared: Prepared, listener: Listener, credit: float) -> None:
+    def submit(self, prepared: PreparedGeneration, listener: GenerationListener, credit: float) -> None:
         job = _Job(prepared.generation, listener, credit)
         self._commands.put(partial(self._start, job, prepared.disk_hits))
         if step := self.step:
             step.yield_to(job.generation.rank)
 
-    def grant(self, listener: Listener, credit: int) -> None:
-        self._commands.put(partial(self._grant, listener, credit))
+    def add_credit(self, listener: GenerationListener, credit: int) -> None:
+        self._commands.put(partial(self._add_credit, listener, credit))
         if (step := self.step) and (job := self._jobs.get(listener)) and job.credit <= 0:
             step.yield_to(job.generation.rank)
 
-    def abort(self, listener: Listener) -> None:
+    def abort(self, listener: GenerationListener) -> None:
         step, job = self.step, self._jobs.get(listener)
         self._commands.put(partial(self._abort, listener))
         if step and job:
@@ -144,9 +145,9 @@ class DecodeLoop:
         """Pause every generation but this listener's. None lets them all run again."""
         self._commands.put(partial(self._isolate, listener))
 
-    def retire(self, model: LoadedModel, then: Command) -> None:
-        """Free a model, and then call `then` on the event loop."""
-        self._commands.put(partial(self._retire, model, then))
+    def unload_model(self, model: LoadedModel, on_freed: Command) -> None:
+        """Free a model, and then call `on_freed` on the event loop."""
+        self._commands.put(partial(self._unload_model, model, on_freed))
 
     @property
     def alive(self) -> bool:
@@ -164,7 +165,7 @@ class DecodeLoop:
 
     # These run on the event loop.
 
-    def deliver(self) -> None:
+    def deliver_outputs(self) -> None:
         while self._outputs:
             self._outputs.popleft().deliver()
 
@@ -191,6 +192,7 @@ class DecodeLoop:
                         self.compute_lock.yield_if_contended()
 
     def _next_model(self) -> GenerativeModel | None:
+        """Run the commands that have arrived, and return a model that has work, if any."""
         while not self._commands.empty():
             self._commands.get()()
         return next((each for each in self._models if each.scheduler.busy), None)
@@ -240,9 +242,9 @@ class DecodeLoop:
         for part, rows in zip(step.slices, logits, strict=True):
             job = self._job_of[part.sequence]
             job.generation.note_prefill(step.began)
-            if rows and isinstance(pieces := sampled.setdefault(job, []), list):
+            if rows and isinstance(deltas := sampled.setdefault(job, []), list):
                 try:
-                    pieces += self._sample_slice(job.generation, part, rows)
+                    deltas += self._sample_slice(job.generation, part, rows)
                 except StokerError as error:
                     sampled[job] = error
                 except Exception as cause:
@@ -259,7 +261,7 @@ class DecodeLoop:
         if not part.samples:
             return []
         length = len(sequence.tokens)
-        pieces = generation.advance(sequence, rows[part.scored :], part.draft)
+        deltas = generation.advance(sequence, rows[part.scored :], part.draft)
         added = len(sequence.tokens) - length
         if part.draft:
             accepted = added - 1 - sequence.forced
@@ -267,7 +269,7 @@ class DecodeLoop:
             self.counters.drafted_tokens += len(part.draft)
             self.counters.accepted_tokens += accepted
         self.counters.completion_tokens += added
-        return pieces
+        return deltas
 
     def _progress(self, step: Step) -> StepOutput:
         output = StepOutput()
@@ -291,9 +293,9 @@ class DecodeLoop:
                 self._end(job, keep_cached=False)
                 output.errors[job.listener] = result
             elif result:
-                for piece in result:
-                    if piece.finish_reason:
-                        self._free(job, job.generation.sequences[piece.index])
+                for delta in result:
+                    if delta.finish_reason:
+                        self._free(job, job.generation.sequences[delta.index])
                 output.chunks[job.listener] = self._spend_credit(job, job.generation.write(result))
         return output
 
@@ -302,7 +304,7 @@ class DecodeLoop:
         if output.progress or output.chunks or output.errors:
             self._outputs.append(output)
             if output.urgent or len(self._outputs) >= _MAX_UNDELIVERED_STEPS:
-                self._post(self.deliver)
+                self._post(self.deliver_outputs)
 
     def _save_prefixes(self, step: Step) -> None:
         if not self._offloader:
@@ -310,12 +312,11 @@ class DecodeLoop:
         for part in step.slices:
             sequence, slot = part.sequence, part.slot
             job = self._job_of.get(sequence)
-            ended_or_began = (
-                not job or job.generation.choices[sequence].generated == 1 + sequence.forced
-            )
-            branch_point = ended_or_began or len(slot.tokens) in sequence.checkpoints
-            if branch_point or part.samples:
-                self._offloader.keep(step.model, sequence, slot, landmark=branch_point)
+            # A later prompt may continue from the end of this prompt, or from that of its answer.
+            at_an_end = not job or job.generation.choices[sequence].generated == 1 + sequence.forced
+            at_boundary = at_an_end or len(slot.tokens) in sequence.checkpoints
+            if at_boundary or part.samples:
+                self._offloader.save(step.model, sequence, slot, at_boundary=at_boundary)
 
     def _spend_credit(self, job: _Job, chunks: list[Chunk]) -> list[Chunk]:
         job.credit -= len(chunks)
@@ -324,7 +325,7 @@ class DecodeLoop:
             self.counters.cached_tokens += usage.prompt_tokens_details.cached_tokens
             self._end(job)
         else:
-            self._pause_or_run(job)
+            self._update_runnable(job)
         return chunks
 
     def _end(self, job: _Job, *, keep_cached: bool = True) -> None:
@@ -336,7 +337,7 @@ class DecodeLoop:
         job.generation.model.scheduler.remove(sequence, keep_cached=keep_cached)
         self._job_of.pop(sequence, None)
 
-    def _pause_or_run(self, job: _Job) -> None:
+    def _update_runnable(self, job: _Job) -> None:
         """A paused generation gives up its slots, so that it holds up no other."""
         runnable = job.credit > 0 and not job.disk_reads and self._isolated in (None, job.listener)
         if runnable != job.scheduled:
@@ -359,20 +360,20 @@ class DecodeLoop:
         if self._offloader:
             on_read = partial(self._on_disk_read, job.listener)
             for hit in disk_hits:
-                job.disk_reads += self._offloader.recall(generation.model, hit, on_read)
-        self._pause_or_run(job)
+                job.disk_reads += self._offloader.start_restore(generation.model, hit, on_read)
+        self._update_runnable(job)
 
-    def _on_disk_read(self, listener: Listener) -> None:
+    def _on_disk_read(self, listener: GenerationListener) -> None:
         if job := self._jobs.get(listener):
             job.disk_reads -= 1
-            self._pause_or_run(job)
+            self._update_runnable(job)
 
-    def _grant(self, listener: Listener, credit: int) -> None:
+    def _add_credit(self, listener: GenerationListener, credit: int) -> None:
         if job := self._jobs.get(listener):
             job.credit += credit
-            self._pause_or_run(job)
+            self._update_runnable(job)
 
-    def _abort(self, listener: Listener) -> None:
+    def _abort(self, listener: GenerationListener) -> None:
         if job := self._jobs.get(listener):
             chunks = self._spend_credit(job, job.generation.abort())
             self._emit(StepOutput(chunks={listener: chunks}))
@@ -380,16 +381,16 @@ class DecodeLoop:
     def _isolate(self, listener: object | None) -> None:
         self._isolated = listener
         for job in self._jobs.values():
-            self._pause_or_run(job)
+            self._update_runnable(job)
 
-    def _retire(self, model: LoadedModel, then: Command) -> None:
+    def _unload_model(self, model: LoadedModel, on_freed: Command) -> None:
         self._models = [each for each in self._models if each is not model]
         if self._offloader:
-            self._offloader.forget(model)
+            self._offloader.cancel_restores(model)
 
         def close() -> None:
             model.close()
-            self._post(then)
+            self._post(on_freed)
 
         # Freeing gigabytes takes long enough for other models' streams to notice.
         threading.Thread(target=close, name="unload", daemon=True).start()

@@ -14,8 +14,8 @@ _SECONDS_BESIDE_STREAMS = 0.13  # Running streams wait this long for their next 
 _SECONDS_ALONE = 0.25  # A new request or an interrupt waits this long.
 _SECONDS_IF_ABORTABLE = 1.6  # Nobody waits for such a step: it is aborted, and repeated later.
 _SECONDS_IF_ABORTABLE_AND_DEEP = 8.0
-_STRETCH_ALONE = 4
-_DEPTH_PER_TOKEN = 8
+_OVERRUN_ALONE = 4  # A prompt that is alone may exceed its time by this factor to fill one tile.
+_DEPTH_PER_TOKEN = 8  # Deep in a prompt, a step may hold one token for every this many before it.
 
 
 class Step:
@@ -36,7 +36,7 @@ class Step:
         self._others_wait = others_wait
         self._may_yield = may_yield and context.interruptible
         self._has_long_budget = False
-        self.slices = slices = model.scheduler.plan(self._budget, model.cost_model.seats)
+        self.slices = slices = model.scheduler.plan(self._budget, model.cost_model.max_streams)
         self._tokens = sum(each.size for each in slices)
         self._depth = sum(each.size * len(each.slot.tokens) for each in slices) // self._tokens
         self._rank = min(each.sequence.rank for each in slices)
@@ -60,7 +60,7 @@ class Step:
     def decode(self, patches_of: Callable[[Slice], Patches]) -> list[list[Logits]] | None:
         """Run the batch, and return the rows of logits of each slice. None if it was aborted."""
         began = time.perf_counter()
-        feeds = [
+        entries = [
             BatchEntry(
                 each.slot.id,
                 each.slot.position,
@@ -70,7 +70,7 @@ class Step:
             )
             for each in self.slices
         ]
-        logits = self.model.context.decode(feeds, self._signal)
+        logits = self.model.context.decode(entries, self._signal)
         self.model_seconds = time.perf_counter() - began
         if logits is not None and not any(each.draft for each in self.slices):
             self.model.cost_model.record(self._tokens, self._depth, self.model_seconds)
@@ -93,13 +93,14 @@ class Step:
             self._signal.set()
 
     def _budget(self, depth: int, streams: int) -> int:
+        """How many prompt tokens this step may hold (chunked prefill)."""
         context, cost_model = self.model.context, self.model.cost_model
         if streams or self._others_wait:
             tokens = cost_model.tokens_in(_SECONDS_BESIDE_STREAMS, depth)
         elif self._may_yield:
             # Large slices are more efficient, so a prompt that is alone gets them.
             self._has_long_budget = True
-            tokens = cost_model.tokens_in(_SECONDS_IF_ABORTABLE, depth, stretch=_STRETCH_ALONE)
+            tokens = cost_model.tokens_in(_SECONDS_IF_ABORTABLE, depth, overrun=_OVERRUN_ALONE)
             # Deep in a prompt, most of the work is attention, which a CPU computes in tiles. Each
             # thread pays in full for a tile that it shares, and a small slice shares most tiles.
             deep = round_down_to_tiles(depth // _DEPTH_PER_TOKEN)
@@ -107,5 +108,5 @@ class Step:
                 tokens, min(deep, cost_model.tokens_in(_SECONDS_IF_ABORTABLE_AND_DEEP, depth))
             )
         else:
-            tokens = cost_model.tokens_in(_SECONDS_ALONE, depth, stretch=_STRETCH_ALONE)
+            tokens = cost_model.tokens_in(_SECONDS_ALONE, depth, overrun=_OVERRUN_ALONE)
         return min(tokens, context.max_batch - streams)

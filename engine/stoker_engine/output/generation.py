@@ -194,7 +194,7 @@ class Generation:
 
     def usage(self) -> Usage:
         cached = sum(
-            min(len(prompt.tokens), *(each.reused or 0 for each in sequences))
+            min(len(prompt.tokens), *(each.cached_tokens or 0 for each in sequences))
             for prompt, sequences in self._by_prompt
         )
         now = time.monotonic()

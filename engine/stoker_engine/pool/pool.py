@@ -337,7 +337,7 @@ class ModelPool:
         entry.admit_waiting()
         self._notify_change()
         self._freeing.add(freed := asyncio.Event())
-        self._decode_loop.retire(entry.model, on_freed)
+        self._decode_loop.unload_model(entry.model, on_freed)
         log.info("Unloaded %s", entry.name)
 
     def _evict_unneeded(self) -> None:

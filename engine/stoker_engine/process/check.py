@@ -1,4 +1,4 @@
-"""The worker's part of `stoker serve --check`: its plugins, and its models short of a load."""
+"""The worker's part of `stoker serve --check`: it checks the plugins and the models' headers."""
 
 from pathlib import Path
 
@@ -13,12 +13,13 @@ from stoker_protocol.errors import StokerError
 from stoker_protocol.settings import WorkerSettings
 
 
-def find_fault(settings: WorkerSettings) -> str | None:
+def check_settings(settings: WorkerSettings) -> str | None:
+    """Return the first error that would stop a worker with these settings, if there is one."""
     start_backend()
     store = Store(Path(settings.home), offline=settings.offline)
     try:
         plugins = PluginRegistry(settings.plugins)
-        for spec in Catalogue(settings.models, remote=False).offered():
+        for spec in Catalogue(settings.models, remote=False).specs():
             if spec.integrity:
                 Integrity.parse(spec.integrity)
             if spec.engine_spec:

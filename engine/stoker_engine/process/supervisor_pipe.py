@@ -1,4 +1,4 @@
-"""Ties a supervised worker to its supervisor: it says that it lives, and dies when they part."""
+"""The pipes to the supervisor. The worker sends heartbeats, and exits when its input closes."""
 
 import ctypes
 import os
@@ -14,10 +14,12 @@ _SECONDS_TO_STOP = 2
 
 
 class SupervisorPipe:
+    """Takes over standard input and output, which the supervisor has connected to pipes."""
+
     def __init__(self) -> None:
         self._parent = os.getppid()
-        self._orders, self._pipe = os.dup(0), os.dup(1)
-        # On Windows, a library that looks at standard input as it loads would wait for our read.
+        self._input, self._output = os.dup(0), os.dup(1)
+        # On Windows, a library that inspects standard input would block behind our pending read.
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), 0)
         os.dup2(2, 1)  # Whatever a library prints must not reach the pipe.
@@ -25,21 +27,21 @@ class SupervisorPipe:
             # This ends even a worker that is frozen when its app is killed.
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
-    def watch(self, stop: Callable[[], object], adopt: Callable[[bytes], object]) -> None:
-        """Each line of standard input is new settings. An empty one, or the end, means stop."""
+    def listen(self, on_stop: Callable[[], object], on_settings: Callable[[bytes], object]) -> None:
+        """Each input line holds new settings. An empty line or the end of input means stop."""
 
-        def wait() -> None:
-            with open(self._orders, "rb", closefd=False) as lines:
+        def read_lines() -> None:
+            with open(self._input, "rb", closefd=False) as lines:
                 while line := lines.readline().strip():
-                    adopt(line)
-            stop()
+                    on_settings(line)
+            on_stop()
             time.sleep(_SECONDS_TO_STOP)
             os._exit(0)
 
-        threading.Thread(target=wait, name="lifeline", daemon=True).start()
+        threading.Thread(target=read_lines, name="supervisor-pipe", daemon=True).start()
 
-    def say(self, line: bytes) -> None:
-        if os.getppid() != self._parent:  # A fork of the app can keep the pipes open.
+    def send(self, line: bytes) -> None:
+        if os.getppid() != self._parent:  # A fork of a dead parent can keep the pipes open.
             os._exit(0)
         with suppress(OSError):
-            os.write(self._pipe, line)
+            os.write(self._output, line)

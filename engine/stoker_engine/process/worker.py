@@ -1,4 +1,4 @@
-"""Puts the worker together, runs its clock, obeys signals, and ends the process."""
+"""Assembles the worker, runs its periodic work, handles signals, and ends the process."""
 
 import asyncio
 import logging
@@ -26,7 +26,7 @@ from stoker_protocol.errors import StokerError
 from stoker_protocol.service import LogFormatter, Notifier
 from stoker_protocol.settings import ALIVE, CANNOT_START, IDLE, MODELS, READY, WorkerSettings
 
-_TICK = 0.25
+_TICK_SECONDS = 0.25
 _SECONDS_TO_FLUSH = 0.6
 
 
@@ -34,15 +34,17 @@ async def run(settings: WorkerSettings, supervisor_pipe: SupervisorPipe | None) 
     start_backend()
     async with anyio.create_task_group() as tasks:
         await Worker(settings, supervisor_pipe, tasks).start()
-    os._exit(1)  # Its tasks never end unless something has gone wrong.
+    os._exit(1)  # The worker's tasks end only if something has gone wrong.
 
 
 class Worker:
+    """The worker process: a server on the event loop, and a decode loop on its own thread."""
+
     def __init__(
         self, settings: WorkerSettings, supervisor_pipe: SupervisorPipe | None, tasks: TaskGroup
     ) -> None:
         self._settings, self._supervisor_pipe, self._tasks = settings, supervisor_pipe, tasks
-        # Without this task's context, anyio would not know what loop a callback runs on.
+        # Without this task's context, anyio would not know which loop a callback runs on.
         self._post = partial(
             asyncio.get_running_loop().call_soon_threadsafe, context=copy_context()
         )
@@ -53,88 +55,90 @@ class Worker:
         self._server: Server | None = None
 
     async def start(self) -> None:
+        spawn = self._tasks.start_soon
         try:
             self._server = server = Server(self._settings, self._decode_loop, self._tasks)
             self._on_signal("SIGINT", self._exit)
-            self._on_signal("SIGTERM", partial(self._tasks.start_soon, self._drain, server))
-            self._on_signal("SIGHUP", partial(self._tasks.start_soon, self._read_again, server))
+            self._on_signal("SIGTERM", partial(spawn, self._drain, server))
+            self._on_signal("SIGHUP", partial(spawn, self._reload_config, server))
             if self._supervisor_pipe:
-                adopt = partial(self._post, self._tasks.start_soon, self._adopt, server)
-                self._supervisor_pipe.watch(partial(self._post, self._exit), adopt)
-            self._tasks.start_soon(self._keep_time, server)
-            await server.load_catalogue()
+                on_settings = partial(self._post, spawn, self._apply_settings, server)
+                self._supervisor_pipe.listen(partial(self._post, self._exit), on_settings)
+            spawn(self._run_timer, server)
+            await server.operator_models.load()
         except StokerError as error:
             formatter = LogFormatter(self._settings.log_format)
             print(formatter.announcement(logging.ERROR, f"error: {error}"), file=sys.stderr)
             self._exit(CANNOT_START)
         self._notifier.ready()
-        if self._supervisor_pipe:
-            self._supervisor_pipe.say(READY)
+        self._tell_supervisor(READY)
 
     def _on_signal(self, name: str, action: Callable[[], object]) -> None:
         if number := getattr(signal, name, None):
             signal.signal(number, lambda *_: self._post(action))
 
-    async def _keep_time(self, server: Server) -> None:
-        loop, settings = self._decode_loop, self._settings
+    def _tell_supervisor(self, line: bytes) -> None:
+        if self._supervisor_pipe:
+            self._supervisor_pipe.send(line)
+
+    async def _run_timer(self, server: Server) -> None:
+        """Expire leases, send heartbeats, and exit if the worker has hung or has no clients."""
+        loop, settings, state = self._decode_loop, self._settings, server.state
         watchdog = Watchdog(loop, settings.stall_seconds)
-        step, alone_for = None, 0.0
+        last_step, idle_seconds = None, 0.0
         while loop.alive:
-            await anyio.sleep(_TICK)
-            server.age(_TICK)
-            watchdog.tick(_TICK)
-            server.stalled = watchdog.stalled
-            server.exit_log.note_hung(watchdog.hung)
-            alone_for = 0.0 if server.has_clients else alone_for + _TICK
+            await anyio.sleep(_TICK_SECONDS)
+            server.tick(_TICK_SECONDS)
+            watchdog.tick(_TICK_SECONDS)
+            state.stalled = watchdog.stalled
+            state.exit_log.note_hung(watchdog.hung)
             if not watchdog.hung:
                 self._notifier.healthy()
-                if loop.step is step:
+                if loop.step is last_step:
                     loop.repeat_progress()
             elif self._supervisor_pipe:
                 _crash(server, f"Computing has made no progress for {watchdog.quiet_seconds:.0f} s")
-            step = loop.step
-            if self._supervisor_pipe:
-                self._supervisor_pipe.say(ALIVE)
-            if settings.idle_seconds is not None and alone_for > settings.idle_seconds:
+            last_step = loop.step
+            self._tell_supervisor(ALIVE)
+            idle_seconds = 0.0 if len(state.sessions) else idle_seconds + _TICK_SECONDS
+            if settings.idle_seconds is not None and idle_seconds > settings.idle_seconds:
                 self._exit(IDLE)
         _crash(server, "The decode loop has failed")
 
     async def _drain(self, server: Server) -> None:
-        """A second SIGTERM does not wait."""
-        if server.start_draining():
+        """Finish the open requests and exit. A second SIGTERM exits at once."""
+        if not server.state.draining:
             self._notifier.stopping()
             with anyio.move_on_after(self._settings.drain_seconds):
-                while server.has_work:  # noqa: ASYNC110
-                    await anyio.sleep(0.02)
+                await server.drain()
         self._exit()
 
-    async def _read_again(self, server: Server) -> None:
-        """Only the command line can read a config file and its flags, so it is asked."""
+    async def _reload_config(self, server: Server) -> None:
+        """Get new settings from the CLI, which alone knows the config file and the flags."""
         if command := self._settings.print_settings:
-            done = await anyio.run_process(command, check=False)
-            if done.returncode:
-                reason = done.stderr.decode(errors="replace").strip()
+            result = await anyio.run_process(command, check=False)
+            if result.returncode:
+                reason = result.stderr.decode(errors="replace").strip()
                 return log.error("The config is not reloaded: %s", reason)
-            await self._adopt(server, done.stdout)
+            await self._apply_settings(server, result.stdout)
 
-    async def _adopt(self, server: Server, line: bytes) -> None:
-        """Keys change at once. Models may take long to fetch, and may turn out not to load."""
+    async def _apply_settings(self, server: Server, line: bytes) -> None:
+        """The keys change first, because the models may take long to fetch, or fail to load."""
         try:
-            asked = msgspec.json.decode(line, type=WorkerSettings)
-            new = self._settings.reloaded(asked)
-            server.allow(new.allowed_clients)
-            await server.offer(new.models)
+            requested = msgspec.json.decode(line, type=WorkerSettings)
+            new = self._settings.reloaded(requested)
+            server.set_allowed_keys(new.allowed_clients)
+            await server.operator_models.replace(new.models)
         except StokerError as error:
             return log.error("The models are not reloaded: %s", error)
         self._settings = new
         log.info("The keys and the models are reloaded")
-        if names := new.needing_restart(asked):
+        if names := new.needing_restart(requested):
             log.warning("These changed settings need a restart: %s", ", ".join(names))
-        if self._supervisor_pipe:
-            self._supervisor_pipe.say(MODELS + msgspec.json.encode(new.models) + b"\n")
+        self._tell_supervisor(MODELS + msgspec.json.encode(new.models) + b"\n")
 
     def _exit(self, code: int = 0) -> NoReturn:
-        """Other threads may be inside llama.cpp, which an orderly exit would free under them."""
+        """Skip Python's clean-up, which would free llama.cpp's memory while threads use it."""
         self._notifier.stopping()
         if self._server:
             self._server.close()
@@ -147,5 +151,5 @@ class Worker:
 def _crash(server: Server, reason: str) -> NoReturn:
     """Exit without telling the clients, so that they count it against their running requests."""
     log.error("%s", reason)
-    server.exit_log.note_crash(reason)
+    server.state.exit_log.note_crash(reason)
     os._exit(1)

@@ -1,4 +1,7 @@
-"""Decides which of the running sequences' tokens go into the next step."""
+"""Decides which of the running sequences' tokens go into the next step.
+
+A stream is a sequence that needs one more token decoded, and a prompt is one that needs several.
+"""
 
 from collections.abc import Callable
 
@@ -7,48 +10,55 @@ from stoker_engine.scheduling.sequence import BACKGROUND, Sequence, Slice, clien
 TokenBudget = Callable[[int, int], int]
 """How many prompt tokens a step may hold, given their depth and how many streams are in it."""
 
-_STEPS_BEFORE_COURTESY = 3
-_MOST_STREAMS_TO_DRAFT = 4  # A fuller batch has no idle arithmetic for guesses to use.
-_TOKENS_WITH_DRAFTS = 16
+_MAX_SKIPPING_STEPS = 3
+_MAX_STREAMS_TO_DRAFT = 4  # A fuller batch has no spare compute for draft tokens.
+_MAX_TOKENS_WITH_DRAFTS = 16
 
 
 class BatchBuilder:
-    """Urgent and short work goes first. Each fourth step is for whoever that has left out."""
+    """Builds each batch by priority, and within a priority puts the shortest prompt first.
+
+    Every fourth step goes to the sequences that this order skipped, so that none starves.
+    """
 
     def __init__(self) -> None:
-        self._owed = 0
+        self._skipping_steps = 0
+        """How many steps in a row have left out a running sequence."""
 
-    def fill(
-        self, running: list[Sequence], budget: TokenBudget, seats: int, rows: int
+    def build(
+        self, running: list[Sequence], budget: TokenBudget, max_streams: int, rows: int
     ) -> list[Slice]:
         """`rows` is how many rows of logits the step may spend on scoring prompts."""
-        courtesy = self._owed >= _STEPS_BEFORE_COURTESY
+        serve_skipped = self._skipping_steps >= _MAX_SKIPPING_STEPS
         foreground = [each for each in running if each.rank < BACKGROUND]
-        ready = running if courtesy or not foreground else foreground
-        streams = _seated([each for each in ready if each.pending == 1], seats)
-        prompts = _shortest_first([each for each in ready if each.pending > 1], courtesy=courtesy)
-        slices = _cut(prompts, budget(prompts[0].computed, len(streams)), rows) if prompts else []
+        ready = running if serve_skipped or not foreground else foreground
+        streams = _select_streams([each for each in ready if each.pending == 1], max_streams)
+        slices = []
+        if prompts := [each for each in ready if each.pending > 1]:
+            prompts = _order_prompts(prompts, serve_skipped=serve_skipped)
+            slices = _slice_prompts(prompts, budget(prompts[0].computed, len(streams)), rows)
         slices += map(_next_token, streams)
-        self._owed = 0 if courtesy or len(slices) == len(running) else self._owed + 1
+        skipped = not serve_skipped and len(slices) < len(running)
+        self._skipping_steps = self._skipping_steps + 1 if skipped else 0
         return slices
 
 
 def with_drafts(slices: list[Slice]) -> list[Slice]:
     """Add draft tokens to a step that holds only a few streams."""
-    if len(slices) > _MOST_STREAMS_TO_DRAFT or any(each.sequence.pending > 1 for each in slices):
+    if len(slices) > _MAX_STREAMS_TO_DRAFT or any(each.sequence.pending > 1 for each in slices):
         return slices
-    spare = _TOKENS_WITH_DRAFTS // len(slices) - 1
-    return [each._replace(draft=_draft(each.sequence, spare)) for each in slices]
+    limit = _MAX_TOKENS_WITH_DRAFTS // len(slices) - 1
+    return [each._replace(draft=_draft(each.sequence, limit)) for each in slices]
 
 
-def _draft(sequence: Sequence, spare: int) -> list[int]:
-    spare = min(spare, sequence.max_length - len(sequence.tokens) - 1)
-    return (
-        sequence.proposer.draft(sequence.tokens, spare) if sequence.proposer and spare > 0 else []
-    )
+def _draft(sequence: Sequence, limit: int) -> list[int]:
+    limit = min(limit, sequence.max_length - len(sequence.tokens) - 1)
+    if sequence.proposer and limit > 0:
+        return sequence.proposer.propose(sequence.tokens, limit)
+    return []
 
 
-def _cut(prompts: list[Sequence], budget: int, rows: int) -> list[Slice]:
+def _slice_prompts(prompts: list[Sequence], budget: int, rows: int) -> list[Slice]:
     slices = []
     # A long prompt that filled the rest of this step would delay a short one's first token.
     whole_only = prompts[0].pending <= budget
@@ -66,24 +76,22 @@ def _cut(prompts: list[Sequence], budget: int, rows: int) -> list[Slice]:
     return slices
 
 
-def _seated(streams: list[Sequence], seats: int) -> list[Sequence]:
-    """One client's many streams take turns, so that they do not slow every other client's."""
-    if len(streams) <= seats or len({each.client for each in streams}) == 1:
+def _select_streams(streams: list[Sequence], max_streams: int) -> list[Sequence]:
+    """Past `max_streams`, each client's streams take turns, but every client keeps at least one."""
+    if len(streams) <= max_streams or len({each.client for each in streams}) == 1:
         return streams
-    place = client_queue_positions(sorted(streams, key=lambda each: each.served_at))
-    in_turn = sorted(place, key=place.__getitem__)
-    return [each for seat, each in enumerate(in_turn) if seat < seats or place[each] == 0]
+    position = client_queue_positions(sorted(streams, key=lambda each: each.last_step))
+    order = sorted(position, key=position.__getitem__)
+    return [each for index, each in enumerate(order) if index < max_streams or position[each] == 0]
 
 
-def _shortest_first(prompts: list[Sequence], *, courtesy: bool) -> list[Sequence]:
-    if not prompts:
-        return []
-    place = client_queue_positions(sorted(prompts, key=lambda each: each.pending))
-    order = sorted(place, key=lambda each: (each.rank, place[each]))
-    if courtesy:
-        age = client_queue_positions(sorted(prompts, key=lambda each: each.arrival))
-        neglected = min(age, key=lambda each: (age[each], each.served_at))
-        order.sort(key=lambda each: each is not neglected)
+def _order_prompts(prompts: list[Sequence], *, serve_skipped: bool) -> list[Sequence]:
+    by_length = client_queue_positions(sorted(prompts, key=lambda each: each.pending))
+    order = sorted(by_length, key=lambda each: (each.rank, by_length[each]))
+    if serve_skipped:
+        by_age = client_queue_positions(sorted(prompts, key=lambda each: each.arrival))
+        longest_waiting = min(by_age, key=lambda each: (by_age[each], each.last_step))
+        order.sort(key=lambda each: each is not longest_waiting)
     return order
 
 

@@ -1,42 +1,46 @@
-"""Guesses a sequence's next tokens, from where its last few have appeared before.
+"""Speculative decoding by prompt lookup: drafts what followed the last n-gram earlier in the text.
 
-A guess is only ever checked against what the sampler picks anyway, so it changes no answer.
+A draft token is accepted only if the sampler picks it anyway, so drafting changes no answer.
 """
 
 import sys
 from itertools import takewhile
 
-_KEY_LENGTHS = (8, 3)
+_NGRAM_LENGTHS = (8, 3)
 _LEARNING_RATE = 0.25
-# A step with three guesses takes nearly twice as long as one with none, so they must be good.
-_GUESSES_BY_TRUST = ((0.98, 15), (0.88, 7), (0.75, 3))
+# A step with three draft tokens takes nearly twice as long as one with none, so most must be right.
+_DRAFT_LENGTH_BY_HIT_RATE = ((0.98, 15), (0.88, 7), (0.75, 3))
 
 
 class NgramProposer:
+    """Proposes draft tokens for one sequence, and more of them the more often it is right."""
+
     def __init__(self) -> None:
         self._text = ""
         """The tokens as characters, which `str` can search in C."""
-        self._next: int | None = None
-        self._trust = 0.5
+        self._match_end: int | None = None
+        """The index of the token that followed the matching n-gram."""
+        self._hit_rate = 0.5
 
-    def draft(self, tokens: list[int], most: int) -> list[int]:
-        self._catch_up(tokens)
-        if self._next is None:
+    def propose(self, tokens: list[int], limit: int) -> list[int]:
+        self._update(tokens)
+        if (start := self._match_end) is None:
             return []
-        wanted = next((count for trust, count in _GUESSES_BY_TRUST if self._trust >= trust), 0)
-        guess = tokens[self._next : self._next + max(min(wanted, most), 0)]
-        return list(takewhile(lambda token: token >= 0, guess))  # No image is ever sampled.
+        lengths = (length for rate, length in _DRAFT_LENGTH_BY_HIT_RATE if self._hit_rate >= rate)
+        draft = tokens[start : start + max(min(next(lengths, 0), limit), 0)]
+        return list(takewhile(lambda token: token >= 0, draft))  # An image is never sampled.
 
-    def _catch_up(self, tokens: list[int]) -> None:
-        """Trust follows what would have been guessed, so backing off and returning are free."""
+    def _update(self, tokens: list[int]) -> None:
+        """The hit rate counts predictions that were not proposed too, so it recovers at no cost."""
         new = tokens[len(self._text) :]
         for token in new:
-            if self._next is None:
+            if self._match_end is None:
                 break
-            hit = tokens[self._next] == token
-            self._trust += _LEARNING_RATE * (hit - self._trust)
-            self._next = self._next + 1 if hit else None
+            hit = tokens[self._match_end] == token
+            self._hit_rate += _LEARNING_RATE * (hit - self._hit_rate)
+            self._match_end = self._match_end + 1 if hit else None
         self._text += "".join([chr(token % sys.maxunicode) for token in new])
-        for length in _KEY_LENGTHS:
-            if self._next is None and (at := self._text.rfind(self._text[-length:], 0, -1)) >= 0:
-                self._next = at + length
+        for length in _NGRAM_LENGTHS:
+            if self._match_end is None:
+                start = self._text.rfind(self._text[-length:], 0, -1)
+                self._match_end = start + length if start >= 0 else None

@@ -23,17 +23,25 @@ class KVCache(Protocol):
 
 @dataclass(eq=False, slots=True)
 class Slot:
+    """One of llama.cpp's sequence ids, and the tokens whose KV state it holds."""
+
     id: int
     scope: str
     tokens: list[int] = field(default_factory=list)
-    runs: dict[object, int] = field(default_factory=dict)
-    """How many cells it holds of each run, in order. A copy shares its source's cells."""
+    segments: dict[object, int] = field(default_factory=dict)
+    """How many cells it holds of each segment, in order.
+
+    A segment is the cells that one slot computed. A copy of that slot shares those cells.
+    """
     is_checkpoint: bool = False
+    """A checkpoint is only ever copied, because its state could not be recovered once extended."""
     position: int = 0
-    """The next token's. An image can take fewer positions than it has tokens."""
+    """The position of the next token. An image can take fewer positions than it has tokens."""
 
 
 class PrefixMatch(NamedTuple):
+    """The slot that holds the first `length` tokens of a sequence."""
+
     length: int = 0
     slot: Slot | None = None
 
@@ -43,22 +51,25 @@ def common_prefix(a: list[int], b: list[int]) -> int:
 
 
 def agree_at(a: list[int], b: list[int], index: int) -> bool:
-    """A test in constant time that `common_prefix` can be longer than `index`."""
+    """A constant-time check. If it fails, `common_prefix` is at most `index`."""
     return index < min(len(a), len(b)) and a[index] == b[index]
 
 
 def cells_used(slots: Iterable[Slot]) -> int:
+    """Count the cells that these slots hold, each shared cell once."""
     longest: dict[object, int] = {}
     for slot in slots:
-        for run, length in slot.runs.items():
-            longest[run] = max(longest.get(run, 0), length)
+        for segment, length in slot.segments.items():
+            longest[segment] = max(longest.get(segment, 0), length)
     return sum(longest.values())
 
 
 class PrefixCache:
-    def __init__(self, memory: KVCache) -> None:
-        self._memory = memory
-        self._free = list(reversed(range(memory.slots)))
+    """Hands out slots, and keeps released ones until their cells are needed."""
+
+    def __init__(self, kv: KVCache) -> None:
+        self._kv = kv
+        self._free = list(reversed(range(kv.slots)))
         self._idle: list[Slot] = []  # The least recently used comes first.
         self.active: list[Slot] = []
 
@@ -74,42 +85,42 @@ class PrefixCache:
             length = placeholders.prefix_outside_tiles(tokens, length)
             if length <= best.length:
                 continue
-            if length >= self._memory.shortest_prefix(slot.id, len(slot.tokens)):
+            if length >= self._kv.shortest_prefix(slot.id, len(slot.tokens)):
                 best = PrefixMatch(length, slot)
         return best
 
     def acquire(self, match: PrefixMatch, scope: str) -> Slot:
-        """Give a sequence a slot of its own that holds the match, or at worst nothing."""
+        """Return a slot for one sequence. It holds the match, or is empty if that copy fails."""
         length, source = match
         if source in self._idle and length == len(source.tokens) and not source.is_checkpoint:
             self._idle.remove(source)
             slot = source
         else:
             slot = self._copy(source, length, scope)
-            slot.runs[object()] = 0
+            slot.segments[object()] = 0
         self.active.append(slot)
         return slot
 
     def extend(self, slot: Slot, tokens: list[int]) -> None:
         slot.tokens += tokens
         slot.position += placeholders.count_positions(tokens)
-        slot.runs[next(reversed(slot.runs))] += len(tokens)
+        slot.segments[next(reversed(slot.segments))] += len(tokens)
 
     def checkpoint(self, slot: Slot) -> None:
-        """Keep the slot's present state, for memory that cannot be cut back to it later."""
+        """Keep a copy of the slot, for a KV cache that cannot be truncated to here later."""
         if not any((each.scope, each.tokens) == (slot.scope, slot.tokens) for each in self._idle):
             kept = self._copy(slot, len(slot.tokens), slot.scope)
             kept.is_checkpoint = True
             self._idle.append(kept)
 
-    def adopt(self, tokens: list[int], scope: str, restore: Callable[[int], bool]) -> None:
-        """Take in a state from elsewhere, if it fits. `restore` puts it in a slot, by id."""
-        could_fit = cells_used(self.active) + len(tokens) <= self._memory.cells
+    def insert(self, tokens: list[int], scope: str, restore: Callable[[int], bool]) -> None:
+        """Add a saved state if it fits. `restore` loads it into the slot with the given id."""
+        could_fit = cells_used(self.active) + len(tokens) <= self._kv.cells
         if could_fit and self.make_room(len(tokens)):
             self._idle.append(slot := self._copy(None, 0, scope))
-            slot.tokens, slot.runs = tokens, {object(): len(tokens)}
+            slot.tokens, slot.segments = tokens, {object(): len(tokens)}
             slot.position = placeholders.count_positions(tokens)
-            slot.is_checkpoint = not self._memory.can_truncate
+            slot.is_checkpoint = not self._kv.can_truncate
             if not restore(slot.id):
                 self._evict(slot)
 
@@ -121,7 +132,7 @@ class PrefixCache:
 
     def make_room(self, cells: int) -> bool:
         """Evict idle slots until `cells` more fit. False if the active ones leave no room."""
-        while cells_used((*self._idle, *self.active)) + cells > self._memory.cells:
+        while cells_used((*self._idle, *self.active)) + cells > self._kv.cells:
             if not self._idle:
                 return False
             self._evict(self._idle[0])
@@ -133,24 +144,24 @@ class PrefixCache:
         slot = Slot(self._free.pop(), scope)
         if source is None:
             return slot
-        self._memory.copy(source.id, slot.id)
+        self._kv.copy(source.id, slot.id)
         position = source.position - placeholders.count_positions(source.tokens[length:])
-        if length < len(source.tokens) and not self._memory.truncate(slot.id, position):
-            self._memory.truncate(slot.id, 0)
+        if length < len(source.tokens) and not self._kv.truncate(slot.id, position):
+            self._kv.truncate(slot.id, 0)
             return slot
         if source in self._idle and 2 * length >= len(source.tokens):
-            # Sharing a few opening tokens is no use of the rest.
+            # The source counts as recently used only if at least half of it was copied.
             self._idle.remove(source)
             self._idle.append(source)
         slot.tokens, slot.position = source.tokens[:length], position
-        for run, held in source.runs.items():
+        for segment, held in source.segments.items():
             if taken := min(held, length):
-                slot.runs[run] = taken
+                slot.segments[segment] = taken
                 length -= taken
         return slot
 
     def _evict(self, slot: Slot) -> None:
         self._idle.remove(slot)
-        self._memory.truncate(slot.id, 0)
+        self._kv.truncate(slot.id, 0)
         self._free.append(slot.id)
         slot.tokens = []

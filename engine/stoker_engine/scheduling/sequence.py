@@ -24,38 +24,42 @@ class PromptScorer(Protocol):
 
 @dataclass(eq=False, slots=True)
 class Sequence:
+    """A prompt and the tokens generated after it, with their scheduling state."""
+
     tokens: list[int]
     client: object
     rank: int = RANKS["normal"]
     """Its priority. The lowest goes first."""
     checkpoints: Collection[int] = ()
-    """Lengths to keep its state at, where the memory cannot be cut back to them."""
+    """The lengths at which to keep a copy of its state, if the KV cache cannot be truncated."""
     scope: str = ""
     """It shares cached prefixes only with sequences of the same scope."""
     max_length: int = 2**62
     proposer: NgramProposer | None = None
     tiles: Mapping[range, bool] = field(default_factory=dict)
-    """Where its images' tokens are, and whether each run can be read a part at a time."""
+    """Where its images' tokens are, and whether each tile can be split across steps."""
     scorer: PromptScorer | None = None
     arrival: int = field(default_factory=count().__next__)
     slot: Slot | None = None
-    branch: int = 0
-    """The length at which others, who wait for its prefix, go their own way."""
+    fork_length: int = 0
+    """The length of the prefix that other sequences are waiting to copy from it."""
     waits_for: "tuple[Sequence, int] | None" = None
     """A running sequence, and the length of their shared prefix, which that one is computing."""
-    reused: int | None = None
+    cached_tokens: int | None = None
     """How many tokens the cache had when this was first admitted."""
     forced: int = 0
     """How many of its last tokens a grammar forced."""
-    saved: int = 0
+    saved_tokens: int = 0
     """How many tokens are known to be on disk."""
-    served_at: int = 0
+    last_step: int = 0
     """The step in which it last ran, or else began to wait."""
-    overtaken: int = 0
+    times_overtaken: int = 0
+    """How many later sequences were admitted while this one did not fit."""
 
     @property
-    def stops(self) -> tuple[int, ...]:
-        return (*self.checkpoints, self.branch)
+    def boundaries(self) -> tuple[int, ...]:
+        """The lengths at which a slice must end, so that the state there can be copied."""
+        return (*self.checkpoints, self.fork_length)
 
     @property
     def is_scoring(self) -> bool:
@@ -68,17 +72,18 @@ class Sequence:
         return self.tokens if position is None else self.tokens[: position + 1]
 
     def end_of_slice(self, budget: int) -> int:
-        """A slice is either text, or part of one tile of an image."""
+        """Where its next slice ends. A slice holds either text or a part of one image tile."""
         start = self.computed
         edges = [edge for tile in self.tiles for edge in (tile.start, tile.stop)]
         for tile, divisible in self.tiles.items():
             if start in tile and not divisible:
                 return tile.stop
-        ends = (*self.stops, *edges, len(self.tokens), start + budget)
+        ends = (*self.boundaries, *edges, len(self.tokens), start + budget)
         return min(end for end in ends if end > start)
 
     @property
     def computed(self) -> int:
+        """How many of its tokens are in the KV cache."""
         return len(self.slot.tokens) if self.slot else 0
 
     @property
@@ -95,10 +100,11 @@ class Slice(NamedTuple):
     end: int
     """How many of the sequence's tokens the slot holds with these."""
     samples: bool
+    """Whether it reaches the end of the sequence, so that the next token is sampled."""
     scored: int = 0
-    """How many of its first tokens need logits, to score the prompt. All that do not sample."""
+    """How many of its tokens need logits only for the log probabilities of the prompt."""
     draft: list[int] = []
-    """A guess at the tokens that come next, to be checked in the same step."""
+    """The proposed next tokens, which are verified in the same step."""
 
     @property
     def size(self) -> int:
@@ -113,7 +119,7 @@ class Slice(NamedTuple):
 def client_queue_positions(
     sequences: Iterable[Sequence], ahead: Iterable[Sequence] = ()
 ) -> dict[Sequence, int]:
-    """How many of its own client's come before each. Sorting by this gives clients turns."""
+    """Number each client's sequences from zero. Sorting by that number is round-robin order."""
     taken = Counter(each.client for each in ahead)
     found = {}
     for sequence in sequences:

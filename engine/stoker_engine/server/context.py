@@ -13,7 +13,7 @@ import anyio
 from stoker_engine.backend import devices
 from stoker_engine.decoding.loop import DecodeLoop
 from stoker_engine.models.model import LoadedModel
-from stoker_engine.plugins.registry import Plugins
+from stoker_engine.plugins.registry import PluginRegistry
 from stoker_engine.pool.entry import ModelSpec
 from stoker_engine.pool.pool import ModelPool
 from stoker_engine.runtime.jobs import ProgressCallback
@@ -52,7 +52,7 @@ class ServerState:
         store = Store(Path(settings.home), offline=settings.offline)
         self.pool = ModelPool(store, decode_loop, settings)
         self.catalogue = Catalogue(settings.models, remote=remote)
-        self.plugins = Plugins(settings.plugins, self.pool.aliases_of)
+        self.plugins = PluginRegistry(settings.plugins, self.pool.aliases_of)
         self.sessions = SessionTable(settings, self.pool, self.worker_id, remote=remote)
         self.admission = AdmissionControl(settings.limits)
         self.quarantine = Quarantine(decode_loop, follows_a_crash=self.exit_log.follows_a_crash)
@@ -92,7 +92,7 @@ class LoadContext:
 
     async def fetch(self, spec: ModelSpec, *, refresh: bool = False) -> ModelFiles:
         """Find, download or import a model's files. `refresh` checks a loaded model's too."""
-        return await self.server.pool.fetch(spec, self.report, look_again=refresh)
+        return await self.server.pool.fetch(spec, self.report, refresh=refresh)
 
     @asynccontextmanager
     async def use_model(
@@ -110,7 +110,7 @@ class LoadContext:
         async with (
             server.quarantine.admit(stream or object(), self.crashes, self.report) as ticket,
             server.pool.use(
-                spec, files, session, ticket.report, reloading=reloading, let_go=release
+                spec, files, session, ticket.report, reloading=reloading, preempt=release
             ) as model,
         ):
             ticket.on_loaded()
@@ -127,7 +127,7 @@ class LoadContext:
         self.loading |= files.aliases
         async with self.use_model(spec, files, reloading=True) as (model, _):
             if bias := spec.options.logit_bias:
-                check = partial(model.vocabulary.check, bias, "logit_bias")
+                check = partial(model.vocabulary.check_ids, bias, "logit_bias")
                 await anyio.to_thread.run_sync(check, limiter=self.session.prepare_threads)
             info = model.describe(spec.name, spec.options)
         info.stored_id = None if spec.remote else files.id
@@ -174,7 +174,7 @@ class RequestContext(LoadContext, Generic[Params]):
     def record_last_answer(self) -> None:
         """Make this request's generation the one that `getMessage` and `runtimeStatsText` show."""
         if self.stream and self.conversation is self.session.conversation:
-            self.stream.chunk_observers.append(self.session.last_answers.follow(self.model.name))
+            self.stream.chunk_observers.append(self.session.last_answers.track(self.model.name))
 
     def interrupt(self) -> None:
         if self.stream:

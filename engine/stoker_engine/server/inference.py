@@ -15,10 +15,10 @@ from stoker_engine.decoding.loop import PreparedGeneration
 from stoker_engine.models.embedding import EmbeddingModel
 from stoker_engine.models.model import GenerativeModel
 from stoker_engine.output.generation import Generation, GenerationSpec
-from stoker_engine.plugins.registry import blamed_on
+from stoker_engine.plugins.registry import as_plugin_error
 from stoker_engine.pool.entry import EngineSpec, ModelSpec
 from stoker_engine.runtime.jobs import ProgressCallback, run_cancellable
-from stoker_engine.runtime.logs import about, log
+from stoker_engine.runtime.logs import log, request_extra
 from stoker_engine.server.context import LoadContext, RequestContext
 from stoker_engine.server.request import as_stoker_error
 from stoker_engine.server.stream import StreamBuffer
@@ -30,7 +30,7 @@ from stoker_protocol.errors import AbortedError, InvalidRequestError, ModelChang
 from stoker_protocol.messages import CRASHES_TO_RUN_ALONE, SEED_LIMIT, Resume
 from stoker_protocol.options import with_defaults
 from stoker_protocol.plugins import LogitProcessor
-from stoker_protocol.requests import Body, ChatCompletionRequest, without_noise
+from stoker_protocol.requests import Body, ChatCompletionRequest, without_ignored_fields
 from stoker_protocol.results import StreamInfo
 
 
@@ -59,7 +59,7 @@ class GenerationTask:
         release = server.admission.reserve_choices(session, body, len(session.open_streams))
         seeds = (resume.seed, body.seed, secrets.randbelow(SEED_LIMIT))
         created = int(time.time()) if resume.created is None else resume.created
-        plugins_processors = partial(server.plugins.processors, *model.aliases, model.source)
+        plugins_processors = partial(server.plugins.logit_processors, *model.aliases, model.source)
         self._spec = GenerationSpec(
             body=body,
             client=session,
@@ -82,7 +82,7 @@ class GenerationTask:
             release()
             session.open_streams.remove(stream)
             seconds = time.monotonic() - received
-            log.info("%s: ended after %.2f s", stream_id, seconds, extra=about(stream_id))
+            log.info("%s: ended after %.2f s", stream_id, seconds, extra=request_extra(stream_id))
 
         session.open_streams.add(stream)
         stream.on_end.append(on_end)
@@ -119,7 +119,7 @@ class GenerationTask:
             if not isinstance(model := lease.model, GenerativeModel):
                 message = f"{name} is an embedding model, which cannot generate text"
                 raise InvalidRequestError(message, param="model")
-            size = model.size_for(stream.model.options)
+            size = model.context_size_for(stream.model.options)
             size = min(size, self._resume.context_size or size)
             prepared = await self._prepare(spec, model, size)
             if stream.ended:
@@ -164,7 +164,7 @@ async def compute_embeddings(
                 " it a catalogue entry whose `model_type` is `embedding`.",
                 param="model",
             )
-        size, compute_lock = model.size_for(spec.options), context.server.decode_loop.compute_lock
+        size, compute_lock = model.context_size_for(spec.options), context.server.decode_loop.compute_lock
         async with context.session.embed_threads:
             work = partial(model.embed, body, spec.name, size, compute_lock, encoding)
             return await run_cancellable(work, context.report)
@@ -178,9 +178,9 @@ async def apply_engine(context: LoadContext, spec: ModelSpec, body: Body) -> Bod
         message = f"{spec.name} has an engine, so it takes only chats"
         raise InvalidRequestError(message, param="model")
     engine = context.server.plugins.engine(engine_spec.engine)
-    with blamed_on(f"The engine {engine_spec.engine}"):
+    with as_plugin_error(f"The engine {engine_spec.engine}"):
         result = await engine(msgspec.to_builtins(body), _PluginEngineContext(context, engine_spec))
-        rewritten = validate(without_noise(dict(result)), ChatCompletionRequest)
+        rewritten = validate(without_ignored_fields(dict(result)), ChatCompletionRequest)
         if (rewritten.n, rewritten.model) != (body.n, body.model):
             raise ValueError("an engine cannot change `n` or `model`")
     return rewritten
@@ -196,7 +196,7 @@ class _PluginEngineContext:
         self.state = context.session.engine_states.setdefault(engine_spec.engine, {})
 
     async def chat(self, *, model: str, **request: Any) -> ChatCompletion:
-        body = validate(without_noise(request), ChatCompletionRequest)
+        body = validate(without_ignored_fields(request), ChatCompletionRequest)
         task = GenerationTask(
             self._context,
             self._resolve(model),
@@ -219,5 +219,5 @@ class _PluginEngineContext:
         return response
 
     async def embed(self, *, model: str, **request: Any) -> CreateEmbeddingResponse:
-        body = validate(without_noise(request), EmbeddingRequest)
+        body = validate(without_ignored_fields(request), EmbeddingRequest)
         return await compute_embeddings(self._context, self._resolve(model), body)

@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from stoker_engine.runtime.jobs import ProgressCallback
-from stoker_engine.runtime.logs import about, log
+from stoker_engine.runtime.logs import log, request_extra
 from stoker_engine.server.router import Peer, Router
 from stoker_protocol import messages as m
 from stoker_protocol.codec import Encoding, throw
@@ -73,7 +73,7 @@ class PendingRequest:
 
     def fail(self, error: StokerError) -> None:
         if not self.answered:
-            log.debug("%s: %s", self.uuid, type(error).__name__, extra=about(self.uuid))
+            log.debug("%s: %s", self.uuid, type(error).__name__, extra=request_extra(self.uuid))
             self.error = error
             self.respond(throw(self.uuid, error))
 

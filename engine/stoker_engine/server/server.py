@@ -8,7 +8,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from stoker_engine.decoding.loop import DecodeLoop
-from stoker_engine.runtime.logs import TRACE, about, log
+from stoker_engine.runtime.logs import TRACE, log, request_extra
 from stoker_engine.server.catalogue import Catalogue
 from stoker_engine.server.context import LoadContext, ServerState
 from stoker_engine.server.dispatcher import SHUTTING_DOWN, Dispatcher
@@ -51,7 +51,7 @@ class Server:
     def tick(self, seconds: float) -> None:
         """Do the periodic work. `seconds` have passed since the last call."""
         self._router.binding.restore_file()
-        self.state.pool.expire()
+        self.state.pool.evict_expired()
         self.state.quarantine.expire()
         self.state.sessions.tick(seconds)
         self._check_drained()
@@ -69,7 +69,7 @@ class Server:
         self._router.close()
 
     def _on_request(self, peer: Peer, frame: bytes, message: WorkerRequest) -> None:
-        log.log(TRACE, "%s: %s", message.uuid, type(message).__name__, extra=about(message.uuid))
+        log.log(TRACE, "%s: %s", message.uuid, type(message).__name__, extra=request_extra(message.uuid))
         try:
             if not self._is_allowed(peer.key):
                 raise AccessDeniedError(_KEY_REVOKED)

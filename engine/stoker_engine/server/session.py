@@ -203,7 +203,7 @@ class SessionTable:
         del self._sessions[session.key]
         self._releases.pop(session)()
         session.cancel_all()
-        self._pool.forget(session)
+        self._pool.release_owner(session)
         if session.log_level:
             self.update_log_level()
 

@@ -169,7 +169,7 @@ class RandomUsers:
             self.loop.isolate(chosen)
         elif live and roll > 0.5:
             (chosen := dice.choice(live)).credit += (credit := dice.randint(1, 30))
-            self.loop.grant(chosen, credit)
+            self.loop.add_credit(chosen, credit)
         return live
 
     def _submit(self, credit):

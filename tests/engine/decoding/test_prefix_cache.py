@@ -22,7 +22,7 @@ def ask(client, messages, **keywords):
 
 
 @pytest.fixture
-def once(command, connect, models, home):
+def ask_new_worker(command, connect, models, home):
     """Asks a new bare worker, which is then stopped."""
 
     def run(*chats, toml="", model=models["dense"], **options):
@@ -64,40 +64,40 @@ def test_an_operator_can_keep_clients_apart_even_through_a_restart(spawn, connec
     assert ask(client, long_chat())[1] > 600
 
 
-def test_a_prefix_outlives_its_worker(once, each_model, home):
-    cold, _ = once(long_chat(), model=each_model)
-    warm, cached = once(long_chat(), model=each_model)
+def test_a_prefix_outlives_its_worker(ask_new_worker, each_model, home):
+    cold, _ = ask_new_worker(long_chat(), model=each_model)
+    warm, cached = ask_new_worker(long_chat(), model=each_model)
     assert (warm, cached > 600) == (cold, True)
     modes = {stat.S_IMODE(file.stat().st_mode) for file in (home / "cache").iterdir()}
     assert (stat.S_IMODE((home / "cache").stat().st_mode), modes) == (0o700, {0o600})
 
 
-def test_a_damaged_or_foreign_entry_is_a_miss(once, home, models):
-    cold = once(long_chat())
+def test_a_damaged_or_foreign_entry_is_a_miss(ask_new_worker, home, models):
+    cold = ask_new_worker(long_chat())
     [file] = (home / "cache").iterdir()
     whole = file.read_bytes()
     flipped = whole[:-999] + bytes([whole[-999] ^ 1]) + whole[-998:]
     for data in (flipped, whole[:-1], b"", whole.replace(b"prefix-2", b"prefix-1")):
         file.write_bytes(data)
-        assert once(long_chat()) == cold
-    assert once(long_chat(), model=models["hybrid"])[1] == 0
-    assert once(long_chat(), kv_cache_type="f16")[1] == 0
-    assert once(long_chat())[1] > 600
+        assert ask_new_worker(long_chat()) == cold
+    assert ask_new_worker(long_chat(), model=models["hybrid"])[1] == 0
+    assert ask_new_worker(long_chat(), kv_cache_type="f16")[1] == 0
+    assert ask_new_worker(long_chat())[1] > 600
 
 
-def test_the_disk_keeps_the_latest_within_its_cap(once, home):
+def test_the_disk_keeps_the_latest_within_its_cap(ask_new_worker, home):
     toml = "cache.max_disk_bytes = 1_500_000"  # Room for two.
-    once(*(long_chat(topic=topic) for topic in "ABCD"), toml=toml)
+    ask_new_worker(*(long_chat(topic=topic) for topic in "ABCD"), toml=toml)
     assert sum(file.stat().st_size for file in (home / "cache").iterdir()) <= 1_500_000
-    assert once(long_chat(topic="C"), toml=toml)[1] > 600
-    assert once(long_chat(topic="A"), toml=toml)[1] == 0
+    assert ask_new_worker(long_chat(topic="C"), toml=toml)[1] > 600
+    assert ask_new_worker(long_chat(topic="A"), toml=toml)[1] == 0
 
 
-def test_the_disk_can_be_turned_off_or_unusable(once, home):
-    expected = once(long_chat(), toml="cache.disk = false")
+def test_the_disk_can_be_turned_off_or_unusable(ask_new_worker, home):
+    expected = ask_new_worker(long_chat(), toml="cache.disk = false")
     assert not (home / "cache").exists()
     (home / "cache").write_text("A file is in the way")
-    assert once(long_chat()) == expected
+    assert ask_new_worker(long_chat()) == expected
 
 
 def test_a_crash_resumes_from_the_disk_which_spawn_then_clears(spawn, home, each_model):

@@ -3,7 +3,7 @@ import time
 import pytest
 
 import stoker
-from stoker_engine.server.call import as_stoker_error
+from stoker_engine.server.request import as_stoker_error
 from tests import tiny_models
 from tests.kit import HELLO, chat, fold, say
 from tests.tiny_models import END, START

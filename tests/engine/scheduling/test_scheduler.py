@@ -8,8 +8,8 @@ from stoker_engine.scheduling.scheduler import Scheduler
 from stoker_engine.scheduling.sequence import BACKGROUND, Sequence
 
 
-class Memory:
-    """Holds its slots to llama.cpp's rules: shared cells, a fixed number, and no gaps."""
+class FakeKVCache:
+    """Checks llama.cpp's rules: a fixed number of cells, which copies share, and no gaps."""
 
     def __init__(self, slots=12, cells=10_000, can_truncate=True):
         self.slots, self.cells, self.can_truncate = slots, cells, can_truncate
@@ -28,9 +28,9 @@ class Memory:
         del self.held[slot][length:]
         return True
 
-    def step(self, scheduler, seats=16):
+    def step(self, scheduler, max_streams=16):
         """Run a step, and return a sequence for each token that it got."""
-        slices = scheduler.add_drafts(scheduler.plan(lambda *_: 16, seats))
+        slices = scheduler.add_drafts(scheduler.plan(lambda *_: 16, max_streams))
         assert slices
         for part in slices:
             cells = self.held[part.slot.id]
@@ -44,10 +44,10 @@ class Memory:
         sampled = []
         for part in slices:
             tokens, before = part.sequence.tokens, len(sampled)
-            for guess in [*part.draft, None] if part.samples else []:
+            for drafted in [*part.draft, None] if part.samples else []:
                 tokens.append(len(tokens) % 3 if len(tokens) % 29 else 7)
                 sampled.append(part.sequence)
-                if tokens[-1] != guess:
+                if tokens[-1] != drafted:
                     break
             if part.draft:
                 scheduler.accept_draft(part, len(sampled) - before - 1)
@@ -63,12 +63,12 @@ requests = st.tuples(
 
 
 @given(st.lists(requests, max_size=20), st.integers(4, 12), st.integers(120, 400), st.booleans())
-def test_whatever_fits_alone_finishes_within_the_memory(wanted, slots, cells, can_truncate):
-    memory = Memory(slots, cells, can_truncate)
-    scheduler, left = Scheduler(memory), {}
+def test_every_sequence_that_fits_alone_finishes_within_the_kv_cache(arrivals, slots, cells, can_truncate):
+    kv = FakeKVCache(slots, cells, can_truncate)
+    scheduler, left = Scheduler(kv), {}
     for _ in range(5000):
-        if wanted:
-            prompt, length, client, priority = wanted.pop()
+        if arrivals:
+            prompt, length, client, priority = arrivals.pop()
             sequence = Sequence(
                 prompt,
                 client,
@@ -83,7 +83,7 @@ def test_whatever_fits_alone_finishes_within_the_memory(wanted, slots, cells, ca
             scheduler.add(sequence)
         if not scheduler.busy:
             break
-        for sequence in memory.step(scheduler):
+        for sequence in kv.step(scheduler):
             left[sequence] -= 1
             if not left[sequence]:
                 scheduler.remove(sequence)
@@ -91,49 +91,49 @@ def test_whatever_fits_alone_finishes_within_the_memory(wanted, slots, cells, ca
 
 
 def test_a_running_stream_gets_a_token_in_every_step_beside_a_long_prompt():
-    scheduler = Scheduler(memory := Memory())
+    scheduler = Scheduler(kv := FakeKVCache())
     scheduler.add(stream := Sequence([9], "a"))
-    memory.step(scheduler)
+    kv.step(scheduler)
     scheduler.add(Sequence([1] * 500, "b"))
-    assert all(memory.step(scheduler) == [stream] for _ in range(20))
+    assert all(kv.step(scheduler) == [stream] for _ in range(20))
 
 
 def test_a_short_prompt_overtakes_a_long_one():
-    scheduler = Scheduler(memory := Memory())
+    scheduler = Scheduler(kv := FakeKVCache())
     scheduler.add(Sequence([1] * 500, "a"))
-    memory.step(scheduler)
+    kv.step(scheduler)
     scheduler.add(short := Sequence([2] * 10, "b"))
-    assert memory.step(scheduler) == [short]
+    assert kv.step(scheduler) == [short]
 
 
 @pytest.mark.parametrize("can_truncate", [True, False])
 def test_a_prefix_in_flight_is_computed_once(can_truncate):
-    scheduler = Scheduler(memory := Memory(can_truncate=can_truncate))
+    scheduler = Scheduler(kv := FakeKVCache(can_truncate=can_truncate))
     waiting = {Sequence([1] * 300 + [10 + i] * 5, i) for i in range(6)}
     for sequence in waiting:
         scheduler.add(sequence)
     while waiting:
-        for sequence in memory.step(scheduler):
+        for sequence in kv.step(scheduler):
             waiting.remove(sequence)
             scheduler.remove(sequence)
-    assert memory.computed == 300 + 6 * 5
+    assert kv.computed == 300 + 6 * 5
 
 
 def test_a_flood_from_one_client_leaves_room_for_another():
-    scheduler = Scheduler(memory := Memory())
+    scheduler = Scheduler(kv := FakeKVCache())
     for i in range(50):
         scheduler.add(Sequence([i], "flood"))
-    memory.step(scheduler)
+    kv.step(scheduler)
     scheduler.add(newcomer := Sequence([99], "other"))
-    assert newcomer in memory.step(scheduler)
+    assert newcomer in kv.step(scheduler)
 
 
 def test_a_long_prompt_is_not_starved_by_short_ones():
-    scheduler = Scheduler(memory := Memory())
+    scheduler = Scheduler(kv := FakeKVCache())
     scheduler.add(long := Sequence([1] * 160, "a"))
     for i in range(90):
         scheduler.add(short := Sequence([100 + i] * 12, "b"))
-        if long in (sampled := memory.step(scheduler)):
+        if long in (sampled := kv.step(scheduler)):
             return
         for each in sampled:
             scheduler.remove(each)
@@ -141,53 +141,53 @@ def test_a_long_prompt_is_not_starved_by_short_ones():
 
 
 def test_background_work_yields_three_steps_in_four():
-    scheduler = Scheduler(memory := Memory())
+    scheduler = Scheduler(kv := FakeKVCache())
     scheduler.add(background := Sequence([1], "a", BACKGROUND))
     scheduler.add(normal := Sequence([2], "a"))
-    sampled = [each for _ in range(40) for each in memory.step(scheduler)]
+    sampled = [each for _ in range(40) for each in kv.step(scheduler)]
     assert (sampled.count(normal), sampled.count(background)) == (40, 10)
 
 
 def test_background_work_gets_in_even_when_every_slot_is_always_taken():
-    scheduler = Scheduler(memory := Memory(slots=3, cells=10**6))
+    scheduler = Scheduler(kv := FakeKVCache(slots=3, cells=10**6))
     for i in range(2):
         scheduler.add(Sequence([i], "a"))
     scheduler.add(background := Sequence([9], "b", BACKGROUND))
-    assert any(background in memory.step(scheduler) for _ in range(1100))
+    assert any(background in kv.step(scheduler) for _ in range(1100))
 
 
 def test_one_clients_many_streams_take_turns_beside_anothers():
-    scheduler = Scheduler(memory := Memory(slots=96))
+    scheduler = Scheduler(kv := FakeKVCache(slots=96))
     for sequence in (flood := [Sequence([i], "flood") for i in range(30)]):
         scheduler.add(sequence)
-    assert len(memory.step(scheduler, seats=4)) == 30
+    assert len(kv.step(scheduler, max_streams=4)) == 30
     scheduler.add(other := Sequence([99], "other"))
-    sampled = [each for _ in range(20) for each in memory.step(scheduler, seats=4)]
+    sampled = [each for _ in range(20) for each in kv.step(scheduler, max_streams=4)]
     assert (sampled.count(other), {sampled.count(each) for each in flood}) == (20, {2})
 
 
 def test_the_least_recently_used_prefix_is_evicted():
-    scheduler = Scheduler(memory := Memory(cells=250))
+    scheduler = Scheduler(kv := FakeKVCache(cells=250))
 
     def reused(token):
         scheduler.add(sequence := Sequence([token] * 100, "a"))
-        while not memory.step(scheduler):
+        while not kv.step(scheduler):
             pass
         scheduler.remove(sequence)
-        return sequence.reused
+        return sequence.cached_tokens
 
     assert [reused(token) for token in (1, 2, 1, 3, 1, 2)] == [0, 0, 99, 0, 99, 0]
 
 
-def test_guesses_grow_while_they_are_right_and_stop_when_they_are_not():
+def test_drafts_grow_while_they_are_right_and_stop_when_they_are_not():
     passage, proposer = list(range(100)), NgramProposer()
-    drafts = [proposer.draft(passage + passage[:copied], 15) for copied in range(30)]
+    drafts = [proposer.propose(passage + passage[:copied], 15) for copied in range(30)]
     assert [len(each) for each in drafts[::4]] == [0, 0, 7, 7, 15, 15, 15, 15]
     assert drafts[-1] == passage[29:44]
     tokens = passage + passage[:29]
-    for i in range(60):  # Three tokens of the passage, and then always a surprise.
+    for i in range(60):  # Three tokens of the passage, and then an unrelated one.
         tokens.append(i + 30 if i % 4 < 3 else 500 + i)
-        assert proposer.draft(tokens, 15) == [] or i < 8
+        assert proposer.propose(tokens, 15) == [] or i < 8
 
 
 @pytest.mark.parametrize(("per_token", "tokens"), [(0.05, 8), (0.004, 30), (0.0002, 576)])
@@ -211,9 +211,9 @@ class CountedTokens(list):
 
 
 def test_choices_that_wait_for_one_prompt_are_not_compared_again_in_each_step():
-    scheduler, CountedTokens.scans = Scheduler(memory := Memory(slots=96)), 0
+    scheduler, CountedTokens.scans = Scheduler(kv := FakeKVCache(slots=96)), 0
     for _ in range(50):
         scheduler.add(Sequence(CountedTokens([1] * 1600), "a"))
     for _ in range(90):
-        memory.step(scheduler)
+        kv.step(scheduler)
     assert CountedTokens.scans < 4 * 50

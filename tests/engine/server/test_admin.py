@@ -1,4 +1,4 @@
-"""The owner's requests: listRequests, cancelRequest and evictModel."""
+"""The requests that only a local client may make: listRequests, cancelRequest and evictModel."""
 
 import json
 import threading
@@ -96,7 +96,7 @@ def test_eviction_frees_a_held_and_pinned_model_once_no_request_uses_it(spawn, o
     assert loaded(client) == []
 
 
-def test_a_remote_client_is_no_owner(command, open_wire, models, port, home, monkeypatch):
+def test_a_remote_client_is_refused(command, open_wire, models, port, home, monkeypatch):
     worker, ada = (keys.generate(home / name) for name in ("worker", "ada"))
     endpoint = f"tcp://127.0.0.1:{port}"
     command("worker", models["dense"], "--bind", endpoint, "--key", worker[1], "--allow", ada[0])

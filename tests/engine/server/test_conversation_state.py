@@ -8,7 +8,7 @@ import anyio
 import pytest
 
 import stoker
-from stoker_engine.server.dialogue import ProgressText
+from stoker_engine.server.handlers.conversation import TextProgressSender
 from tests.kit import HELLO, chat, fold, kill, only, say
 from tests.model_families import TOOLS
 from tests.tiny_models import END
@@ -113,7 +113,7 @@ def test_work_in_flight_does_not_undo_a_reset_on_the_wire(open_wire, endpoint, m
 
 def test_the_progress_of_a_long_text_takes_linear_space():
     sent, token = [], SimpleNamespace(text="x" * 100, part="content")
-    progress = ProgressText("u", 1, lambda each: sent.append(each.content))
+    progress = TextProgressSender("u", 1, lambda each: sent.append(each.content))
     for _ in range(5000):
         progress.add(SimpleNamespace(choices=[SimpleNamespace(tokens=[token])]))
     assert [each.step for each in sent[:160]] == [*range(1, 161)]

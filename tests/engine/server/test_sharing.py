@@ -70,7 +70,7 @@ def test_no_reply_is_lost_to_a_high_water_mark(open_wire, endpoint, client):
     assert [wire.receive()["uuid"] for _ in sent] == sent
 
 
-def test_full_memory_preempts_and_changes_no_answer(spawn, each_model):
+def test_a_full_kv_cache_preempts_and_changes_no_answer(spawn, each_model):
     client = spawn(None)
     client.reload(each_model, context_window_size=256)
 
@@ -85,7 +85,7 @@ def test_full_memory_preempts_and_changes_no_answer(spawn, each_model):
     assert (client.status().counters.preemptions > 0) == ("recurrent" not in each_model)
 
 
-def test_each_limit_refuses_with_its_name_and_gives_its_place_back(spawn, connect, models):
+def test_each_limit_is_named_in_its_refusal_and_is_released(spawn, connect, models):
     limits = {"max_streams_per_client": 2, "max_queue": 4, "max_frame_bytes": 4096, "max_n": 3}
     client = spawn(config={"limits": limits})
     other = connect(client.endpoint)
@@ -115,13 +115,13 @@ def test_a_refused_request_is_not_kept(spawn, open_wire, kind):
     assert worker.memory_info().rss - before < 20 * 10**7
 
 
-@pytest.mark.parametrize("hoarders", [1, 16])
-def test_unread_streams_leave_room_for_another_client(spawn, open_wire, models, hoarders):
+@pytest.mark.parametrize("idle_readers", [1, 16])
+def test_unread_streams_leave_room_for_another_client(spawn, open_wire, models, idle_readers):
     client = spawn()
     wire = open_wire(client.endpoint)
     params = {"modelId": models["dense"], "request": {"prompt": "a", "n": 128, **ENDLESS}}
     for i in range(16):
-        wire.call("completionStreamInit", params, clientId=str(i % hoarders))
+        wire.call("completionStreamInit", params, clientId=str(i % idle_readers))
     assert "max_queue" in wire.error("completionStreamInit", params, clientId="0")["message"]
     assert fold(chat(client, n=2, max_tokens=1)).usage[1] == 2
 
@@ -137,9 +137,9 @@ def test_one_connections_many_clients_leave_room_for_another(spawn, open_wire):
 
 def test_a_shared_limit_is_never_passed_twice_over():
     limit = SharedLimit(Limits(max_queue=100), "max_queue", "choices")
-    limit.take("first", 100), limit.take("second", 50), limit.take("third", 33)
+    limit.acquire("first", 100), limit.acquire("second", 50), limit.acquire("third", 33)
     with pytest.raises(stoker.OverloadedError, match="100 choices"):
-        limit.take("fourth", 25)
+        limit.acquire("fourth", 25)
 
 
 def test_a_large_frame_delays_only_its_own_clients_later_requests(spawn, open_wire):

@@ -18,7 +18,7 @@ class Handler(NamedTuple):
 
     run: Callable[[RequestContext[Any]], object]
     queued: bool = False
-    """It takes time: it counts against the limits, can be interrupted, and is refused in a drain."""
+    """It takes time, so it counts against limits, can be interrupted and is refused in a drain."""
     has_effects: bool = False
     """Running it twice would change the result, so a repeat gets the stored reply."""
     admin_only: bool = False

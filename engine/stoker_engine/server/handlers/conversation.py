@@ -11,7 +11,7 @@ from stoker_protocol.codec import validate
 from stoker_protocol.completions import Chunk, Completion
 from stoker_protocol.errors import AbortedError, StateLostError
 from stoker_protocol.plugins import LogitProcessor
-from stoker_protocol.requests import ChatCompletionRequest, CompletionRequest, without_noise
+from stoker_protocol.requests import ChatCompletionRequest, CompletionRequest, without_ignored_fields
 from stoker_protocol.results import GenerateProgress
 
 _PROGRESS_CHARACTERS_PER_TOKEN = 2**14
@@ -21,7 +21,7 @@ _MAX_MODELS_WITH_PROCESSORS = 64
 def generate(context: RequestContext[m.GenerateParams]) -> Awaitable[None]:
     params, conversation, request = context.params, context.conversation, context.request
     fields = conversation.build_request(params.input, params.gen_config or {})
-    body = validate(without_noise(fields), ChatCompletionRequest)
+    body = validate(without_ignored_fields(fields), ChatCompletionRequest)
     task = GenerationTask.for_request(context, body)
     task.stream.convert_response = partial(conversation.record_answer, fields)
     context.record_last_answer()
@@ -69,7 +69,7 @@ def _raw_sequence_processors(
     """These keep their state between requests. This runs on a preparation thread."""
     conversation, model = context.conversation, context.model
     if (processors := conversation.processors.get(name)) is None:
-        processors = context.server.plugins.processors(*model.aliases, model.source)
+        processors = context.server.plugins.logit_processors(*model.aliases, model.source)
         latest = list(conversation.processors.items())[-_MAX_MODELS_WITH_PROCESSORS:]
         conversation.processors = dict(latest) | {name: processors}
     return processors

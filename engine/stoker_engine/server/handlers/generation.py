@@ -14,7 +14,7 @@ from stoker_protocol import messages as m
 from stoker_protocol.codec import validate
 from stoker_protocol.embeddings import CreateEmbeddingResponse
 from stoker_protocol.errors import InvalidRequestError
-from stoker_protocol.requests import Body, ChatCompletionRequest, CompletionRequest, without_noise
+from stoker_protocol.requests import Body, ChatCompletionRequest, CompletionRequest, without_ignored_fields
 
 _MAX_TOKENIZED_LENGTH = 2**22
 
@@ -77,7 +77,7 @@ async def tokenize(context: RequestContext[m.TokenizeParams]) -> list[int]:
     params, session = context.params, context.session
     body: Body = CompletionRequest(prompt=params.text or "")
     if params.text is None:
-        chat = without_noise({"messages": params.messages, "tools": params.tools})
+        chat = without_ignored_fields({"messages": params.messages, "tools": params.tools})
         body = params.request or validate(chat, ChatCompletionRequest)
         body = await apply_engine(context, context.model, body)
 
@@ -98,7 +98,7 @@ async def tokenize(context: RequestContext[m.TokenizeParams]) -> list[int]:
 
 async def detokenize(context: RequestContext[m.DetokenizeParams]) -> str:
     def decode(model: LoadedModel) -> str:
-        model.vocabulary.check(context.params.tokens, "tokens")
+        model.vocabulary.check_ids(context.params.tokens, "tokens")
         return model.vocabulary.decode(context.params.tokens)
 
     async with context.use_model(context.model) as (model, _):

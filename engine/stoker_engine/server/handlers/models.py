@@ -8,7 +8,7 @@ from typing import Any
 
 import anyio
 
-from stoker_engine.pool.budget import Need
+from stoker_engine.pool.budget import MemoryEstimate
 from stoker_engine.pool.entry import ModelSpec
 from stoker_engine.runtime.jobs import ProgressCallback, run_cancellable
 from stoker_engine.server.context import RequestContext
@@ -63,7 +63,7 @@ def unload(context: RequestContext[m.ModelParams | None]) -> None:
 
 async def evict_model(context: RequestContext[m.StoreParams]) -> int:
     name, server = context.params.model_id, context.server
-    return await server.pool.dismiss(name, server.catalogue.resolve_for_operator(name).source)
+    return await server.pool.force_unload(name, server.catalogue.resolve_for_operator(name).source)
 
 
 def set_catalogue(context: RequestContext[AppConfig]) -> None:
@@ -76,11 +76,11 @@ async def list_models(context: RequestContext[None]) -> list[StoredModel]:
     pool, threads = context.server.pool, context.session.store_threads
     if context.server.remote:
         return [await _describe(context, spec) for spec in context.server.catalogue.specs()]
-    models = await threads.run(pool.store.inventory)
+    models = await threads.run(pool.store.list_models)
     paths = await threads.run(lambda: [*map(_real_path, models)])
     for model, path in zip(models, paths, strict=True):
-        model.fits = pool.could_hold(_estimate_memory(model.size + model.download_size))
-        model.loaded = pool.describe_copy(path) if path else None
+        model.fits = pool.can_fit(_estimate_memory(model.size + model.download_size))
+        model.loaded = pool.describe_file(path) if path else None
     return models
 
 
@@ -97,8 +97,8 @@ async def pull_model(context: RequestContext[m.StoreParams]) -> StoredModel:
 async def delete_model(context: RequestContext[m.StoreParams]) -> None:
     _refuse_remote(context, "delete")
     pool, threads, source = context.server.pool, context.session.store_threads, context.model.source
-    if path := await threads.run(partial(pool.store.stored_copy, source)):
-        await pool.evict(path)
+    if path := await threads.run(partial(pool.store.stored_path, source)):
+        await pool.evict_file(path)
     async with threads.slot():
         await run_cancellable(partial(pool.store.delete, source), context.report)
 
@@ -106,18 +106,18 @@ async def delete_model(context: RequestContext[m.StoreParams]) -> None:
 async def _describe(context: RequestContext[Any], spec: ModelSpec) -> StoredModel:
     pool = context.server.pool
 
-    def inspect(report: ProgressCallback) -> tuple[StoredModel, Need, Path | None]:
+    def inspect(report: ProgressCallback) -> tuple[StoredModel, MemoryEstimate, Path | None]:
         model = pool.store.describe(spec.source, report)
         memory = _estimate_memory(model.size)
         if model.stored and model.path:
             with suppress(StokerError):  # A load will say what is wrong with the file.
-                memory = Need.of(open_gguf(Path(model.path)), spec.load_options)
+                memory = MemoryEstimate.for_model(open_gguf(Path(model.path)), spec.load_options)
         return model, memory, _real_path(model)
 
     async with context.session.store_threads.slot():
         model, memory, path = await run_cancellable(inspect, lambda *_: None)
-    model.fits = pool.could_hold(memory)
-    model.loaded = pool.describe_copy(path) if path else None
+    model.fits = pool.can_fit(memory)
+    model.loaded = pool.describe_file(path) if path else None
     if context.server.remote:
         model.id, model.path = spec.name, None
     return model
@@ -132,6 +132,6 @@ def _real_path(model: StoredModel) -> Path | None:
     return Path(model.path).resolve() if model.path else None
 
 
-def _estimate_memory(weight_bytes: int) -> Need:
+def _estimate_memory(weight_bytes: int) -> MemoryEstimate:
     size = int(weight_bytes * _MEMORY_PER_WEIGHT_BYTE)
-    return Need(size, size)
+    return MemoryEstimate(size, size)
