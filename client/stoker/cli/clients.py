@@ -12,7 +12,7 @@ import stoker
 from stoker.api.launch import find_addresses
 from stoker.cli import terminal
 from stoker.cli.progress import ProgressDisplay
-from stoker.core.link import look_up
+from stoker.core.transport import resolve_address
 from stoker_protocol.messages import Request
 from stoker_protocol.settings import Address
 
@@ -69,7 +69,7 @@ def load_model(client: stoker.Client, model: str, options: dict[str, Any]) -> st
 
 def admin_request(client: stoker.Client, request: Callable[..., Request], returns: type[T]) -> T:
     """Send a request that only the worker's owner may make. The Python API has none of these."""
-    return client._desk.ask(request, returns, None).wait()
+    return client._factory.ask(request, returns, None).wait()
 
 
 def _is_listening(address: Address) -> bool:
@@ -78,7 +78,7 @@ def _is_listening(address: Address) -> bool:
     ZeroMQ hides a refused connection, and a timeout cannot tell an absent worker from a busy one.
     """
     with suppress(OSError, ValueError):
-        if (resolved := look_up(address)) is None:
+        if (resolved := resolve_address(address)) is None:
             return False
         if sys.platform != "win32" and resolved.endpoint.startswith("ipc://"):
             with socket.socket(socket.AF_UNIX) as probe:

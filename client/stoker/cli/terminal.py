@@ -15,7 +15,7 @@ from typing import TextIO
 
 import msgspec
 
-from stoker.core.descriptors import fill_standard_streams
+from stoker.core.logs import fill_standard_streams
 from stoker_protocol.errors import StokerError, WorkerUnavailableError
 
 _NOTICE_DELAY_SECONDS = 4

@@ -11,7 +11,7 @@ import gguf
 import pytest
 
 from stoker.cli import doctor
-from stoker.cli.gguf_header import read_header
+from stoker.cli.gguf_header import read_summary
 from tests.cli_kit import cli, document, output
 from tests.fake_hub import FakeHub
 from tests.kit import ENDLESS, STOKER, chat, fold, loaded, take
@@ -79,10 +79,10 @@ def test_a_model_is_pulled_listed_shown_and_removed(command, connect, models, mo
 
 def test_a_header_is_read_as_gguf_reads_it_or_not_at_all(models, tmp_path):
     tensors = gguf.GGUFReader(models["hybrid"]).tensors
-    assert read_header(models["hybrid"]).parameters == sum(each.n_elements for each in tensors)
+    assert read_summary(models["hybrid"]).parameters == sum(each.n_elements for each in tensors)
     for length in (0, 20, 300):
         (cut := tmp_path / "cut.gguf").write_bytes(Path(models["dense"]).read_bytes()[:length])
-        assert read_header(str(cut)) is None
+        assert read_summary(str(cut)) is None
 
 
 def test_ps_shows_a_runaway_and_cancel_stops_it(client, command, models, monkeypatch):
@@ -134,9 +134,8 @@ def test_gpus_are_found_on_the_bus_and_a_missing_driver_is_not_rebuilt(tmp_path,
         (tmp_path / name).mkdir()
         (tmp_path / name / "vendor").write_text(f"{vendor}\n")
         (tmp_path / name / "class").write_text(f"{kind}\n")
-    monkeypatch.setattr(doctor, "PCI_DEVICES", tmp_path)
     monkeypatch.setenv("PATH", str(tmp_path))
-    amd, intel = doctor.find_gpus()
-    assert "-DGGML_VULKAN=on" in doctor.unused_gpu(amd, ["cuda"], "1.0").command
-    assert "driver" in doctor.unused_gpu(amd, ["vulkan"], "1.0").text
-    assert doctor.unused_gpu(intel, [], "1.0").level == "note"
+    amd, intel = doctor.find_gpus(tmp_path)
+    assert "-DGGML_VULKAN=on" in doctor.explain_unused_gpu(amd, ["cuda"], "1.0").command
+    assert "driver" in doctor.explain_unused_gpu(amd, ["vulkan"], "1.0").text
+    assert doctor.explain_unused_gpu(intel, [], "1.0").level == "note"

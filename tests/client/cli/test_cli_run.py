@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 import stoker
-from stoker.cli.schema import read_format
+from stoker.cli.schema import read_response_format
 from tests import FAULTS, model_families
 from tests.cli_kit import cli, document
 from tests.kit import STOKER, script
@@ -120,18 +120,18 @@ def test_a_schema_reads_the_same_from_any_editor(tmp_path, monkeypatch, encoding
     text = json.dumps(SCHEMA, indent=1, ensure_ascii=False)
     (tmp_path / "schéma.json").write_text(text, encoding, newline="\r\n")
     expected = {"type": "json_schema", "json_schema": {"schema": SCHEMA}}
-    assert read_format("~/schéma.json") == read_format(json.dumps(expected)) == expected
+    assert read_response_format("~/schéma.json") == read_response_format(json.dumps(expected)) == expected
 
 
 def test_a_misspelt_keyword_is_named_but_names_and_annotations_are_free():
     with pytest.raises(stoker.ConfigError, match=r"`requried` at `\$.items`.*mean `required`"):
-        read_format('{"items": {"requried": []}}')
+        read_response_format('{"items": {"requried": []}}')
     with pytest.raises(stoker.ConfigError, match=r"allows anything.*mean `schema`"):
-        read_format('{"name": "x", "shema": {"type": "object"}}')
+        read_response_format('{"name": "x", "shema": {"type": "object"}}')
     with pytest.raises(stoker.ConfigError, match="mean `minimum`"):
-        read_format('{"type": "integer", "min": 1}')
+        read_response_format('{"type": "integer", "min": 1}')
     notes = ["title", "description", "default", "examples", "$schema", "$id", "$comment", "x-type"]
-    read_format(json.dumps({"properties": {"typ": {}}, **dict.fromkeys(notes, "")}))
+    read_response_format(json.dumps({"properties": {"typ": {}}, **dict.fromkeys(notes, "")}))
 
 
 @pytest.mark.parametrize(("cause", "code"), [("ctrl-c", 130), ("pipe", 141), ("owner", 1)])

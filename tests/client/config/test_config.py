@@ -4,7 +4,7 @@ import signal
 import pytest
 
 import stoker
-from stoker.cli.options import apply_logging
+from stoker.cli.serve import apply_logging_flags
 from stoker.config import keys
 from stoker.config.file import ApiKey, read_config
 from tests.kit import chat, fold, take
@@ -56,7 +56,7 @@ def test_a_choice_is_read_in_any_case_from_a_file_or_a_flag(typed, level):
     )
     assert (config.models[0].model_id, config.models[0].overrides.kv_cache_type) == ("Info", "q8_0")
     assert config.http.keys == [ApiKey("Text", "Normal", "background")]
-    apply_logging(flagged := read_config(None), typed, "JSON")
+    apply_logging_flags(flagged := read_config(None), typed, "JSON")
     assert {(each.log_level, each.log_format) for each in (config, flagged)} == {(level, "json")}
 
 
