@@ -69,7 +69,9 @@ class DiskCache:
         self._thread = ThreadPoolExecutor(1, "disk")
         self._unwritten: dict[DiskEntry, int] = {}
         self._bucket_bytes, self._bucket_filled_at = float(_BURST_BYTES), time.monotonic()
-        self._entries = {path: entry for path in folder.glob("*.state") if (entry := _read_entry(path))}
+        self._entries = {
+            path: entry for path in folder.glob("*.state") if (entry := _read_entry(path))
+        }
         self._thread.submit(self._trim, 0)
 
     def find(self, key: bytes, tokens: list[int]) -> tuple[int, DiskEntry | None]:
@@ -82,7 +84,10 @@ class DiskCache:
         """Whether a state of this many bytes may be written now."""
         now = time.monotonic()
         earned = (now - self._bucket_filled_at) * _BYTES_PER_SECOND
-        self._bucket_bytes, self._bucket_filled_at = min(self._bucket_bytes + earned, _BURST_BYTES), now
+        self._bucket_bytes, self._bucket_filled_at = (
+            min(self._bucket_bytes + earned, _BURST_BYTES),
+            now,
+        )
         room = _MAX_UNWRITTEN_BYTES - sum(list(self._unwritten.values()))
         return size <= min(self._bucket_bytes, room, self._max_bytes)
 

@@ -42,7 +42,9 @@ class KVOffloader:
         for sequence in sequences:
             length, entry = self._disk.find(_key(model, sequence), sequence.reusable_tokens[:-1])
             sequence.saved_tokens = length
-            if entry and length >= max(_MIN_TOKENS_TO_RESTORE, len(entry.tokens) // _MAX_COPY_RATIO):
+            if entry and length >= max(
+                _MIN_TOKENS_TO_RESTORE, len(entry.tokens) // _MAX_COPY_RATIO
+            ):
                 hit = DiskHit(sequence, entry, length)
                 hits[entry] = max(hit, hits.get(entry, hit), key=lambda each: each.length)
         return list(hits.values())

@@ -124,7 +124,9 @@ class DecodeLoop:
         hits = self._offloader.search(generation.model, sequences) if self._offloader else []
         return PreparedGeneration(generation, hits)
 
-    def submit(self, prepared: PreparedGeneration, listener: GenerationListener, credit: float) -> None:
+    def submit(
+        self, prepared: PreparedGeneration, listener: GenerationListener, credit: float
+    ) -> None:
         job = _Job(prepared.generation, listener, credit)
         self._commands.put(partial(self._start, job, prepared.disk_hits))
         if step := self.step:

@@ -13,7 +13,10 @@ _NO_POSITION = 2  # With multimodal RoPE, a tile takes fewer positions than it h
 def image_placeholders(key: bytes, count: int, positions: int) -> list[int]:
     words = struct.unpack(f"<{count}I", hashlib.shake_128(key).digest(4 * count))
     return [
-        (word >> 3 << 2) - 2**31 + _NOT_FIRST * (index > 0) + _NO_POSITION * (index < count - positions)
+        (word >> 3 << 2)
+        - 2**31
+        + _NOT_FIRST * (index > 0)
+        + _NO_POSITION * (index < count - positions)
         for index, word in enumerate(words)
     ]
 

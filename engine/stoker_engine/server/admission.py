@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable
-from contextlib import ExitStack
 from functools import partial
 
 from stoker_protocol.errors import InvalidRequestError, OverloadedError

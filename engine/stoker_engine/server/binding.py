@@ -44,7 +44,9 @@ def bind(socket: Socket, settings: WorkerSettings) -> Binding:
             if settings.secret_key:
                 _require_keys(socket, settings.secret_key, allowed, stack)
             if scheme == "file":
-                restore_file = _bind_with_address_file(socket, settings.address_host, Path(place), stack)
+                restore_file = _bind_with_address_file(
+                    socket, settings.address_host, Path(place), stack
+                )
             elif scheme == "ipc":
                 restore_file = _bind_ipc(socket, Path(place), stack)
             else:

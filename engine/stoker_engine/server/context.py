@@ -28,7 +28,7 @@ from stoker_engine.server.stream import StreamBuffer
 from stoker_engine.store.files import ModelFiles
 from stoker_engine.store.store import Store
 from stoker_protocol.client_state import DefaultModel
-from stoker_protocol.errors import AbortedError, InvalidRequestError
+from stoker_protocol.errors import AbortedError
 from stoker_protocol.model_names import RepoName
 from stoker_protocol.results import ModelInfo
 from stoker_protocol.settings import WorkerSettings

@@ -14,7 +14,6 @@ from stoker_engine.server.handlers import HANDLERS, Handler
 from stoker_engine.server.request import PendingRequest, as_stoker_error
 from stoker_engine.server.session import Session
 from stoker_protocol import messages as m
-from stoker_protocol.client_state import DefaultModel
 from stoker_protocol.errors import AccessDeniedError, WorkerUnavailableError
 
 SHUTTING_DOWN = WorkerUnavailableError("The worker is shutting down")
@@ -87,7 +86,8 @@ class Dispatcher:
             result = handler.run(context)
             if inspect.iscoroutine(result):
                 context.cancel_scope = scope = anyio.CancelScope()
-                return self._tasks.start_soon(_await_result, result, context, scope, release)
+                self._tasks.start_soon(_await_result, result, context, scope, release)
+                return
             if result is not REPLY_LATER:
                 context.request.reply(result)
         except Exception as cause:

@@ -164,7 +164,10 @@ async def compute_embeddings(
                 " it a catalogue entry whose `model_type` is `embedding`.",
                 param="model",
             )
-        size, compute_lock = model.context_size_for(spec.options), context.server.decode_loop.compute_lock
+        size, compute_lock = (
+            model.context_size_for(spec.options),
+            context.server.decode_loop.compute_lock,
+        )
         async with context.session.embed_threads:
             work = partial(model.embed, body, spec.name, size, compute_lock, encoding)
             return await run_cancellable(work, context.report)

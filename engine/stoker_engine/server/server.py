@@ -69,7 +69,9 @@ class Server:
         self._router.close()
 
     def _on_request(self, peer: Peer, frame: bytes, message: WorkerRequest) -> None:
-        log.log(TRACE, "%s: %s", message.uuid, type(message).__name__, extra=request_extra(message.uuid))
+        log.log(
+            TRACE, "%s: %s", message.uuid, type(message).__name__, extra=request_extra(message.uuid)
+        )
         try:
             if not self._is_allowed(peer.key):
                 raise AccessDeniedError(_KEY_REVOKED)

@@ -120,7 +120,11 @@ def test_a_schema_reads_the_same_from_any_editor(tmp_path, monkeypatch, encoding
     text = json.dumps(SCHEMA, indent=1, ensure_ascii=False)
     (tmp_path / "schéma.json").write_text(text, encoding, newline="\r\n")
     expected = {"type": "json_schema", "json_schema": {"schema": SCHEMA}}
-    assert read_response_format("~/schéma.json") == read_response_format(json.dumps(expected)) == expected
+    assert (
+        read_response_format("~/schéma.json")
+        == read_response_format(json.dumps(expected))
+        == expected
+    )
 
 
 def test_a_misspelt_keyword_is_named_but_names_and_annotations_are_free():

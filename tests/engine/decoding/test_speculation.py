@@ -15,7 +15,9 @@ def test_drafts_save_steps_and_change_no_token(spawn, client, models, kind):
         assert fold(chat(client, **request, **options)) == fold(chat(plain, **request, **options))
     after, without_drafts = client.status().counters, plain.status().counters
     accepted = after.accepted_tokens - before.accepted_tokens
-    assert 0 == without_drafts.drafted_tokens < accepted < after.drafted_tokens - before.drafted_tokens
+    assert (
+        0 == without_drafts.drafted_tokens < accepted < after.drafted_tokens - before.drafted_tokens
+    )
     assert after.steps - before.steps < without_drafts.steps
 
 

@@ -63,7 +63,9 @@ requests = st.tuples(
 
 
 @given(st.lists(requests, max_size=20), st.integers(4, 12), st.integers(120, 400), st.booleans())
-def test_every_sequence_that_fits_alone_finishes_within_the_kv_cache(arrivals, slots, cells, can_truncate):
+def test_every_sequence_that_fits_alone_finishes_within_the_kv_cache(
+    arrivals, slots, cells, can_truncate
+):
     kv = FakeKVCache(slots, cells, can_truncate)
     scheduler, left = Scheduler(kv), {}
     for _ in range(5000):

@@ -11,7 +11,11 @@ from stoker_protocol.codec import validate
 from stoker_protocol.completions import Chunk, Completion
 from stoker_protocol.errors import AbortedError, StateLostError
 from stoker_protocol.plugins import LogitProcessor
-from stoker_protocol.requests import ChatCompletionRequest, CompletionRequest, without_ignored_fields
+from stoker_protocol.requests import (
+    ChatCompletionRequest,
+    CompletionRequest,
+    without_ignored_fields,
+)
 from stoker_protocol.results import GenerateProgress
 
 _PROGRESS_CHARACTERS_PER_TOKEN = 2**14

@@ -14,7 +14,12 @@ from stoker_protocol import messages as m
 from stoker_protocol.codec import validate
 from stoker_protocol.embeddings import CreateEmbeddingResponse
 from stoker_protocol.errors import InvalidRequestError
-from stoker_protocol.requests import Body, ChatCompletionRequest, CompletionRequest, without_ignored_fields
+from stoker_protocol.requests import (
+    Body,
+    ChatCompletionRequest,
+    CompletionRequest,
+    without_ignored_fields,
+)
 
 _MAX_TOKENIZED_LENGTH = 2**22
 

@@ -49,7 +49,9 @@ def reload(context: RequestContext[m.ReloadParams]) -> Awaitable[ModelInfo | lis
     request.on_answered.append(on_answered)
     specs = [catalogue.resolve(session, name, options) for name, options in params.models]
     context.crashes = params.crashes
-    context.loading = {name for each in specs for name in (each.source, canonical_name(each.source))}
+    context.loading = {
+        name for each in specs for name in (each.source, canonical_name(each.source))
+    }
     return load()
 
 

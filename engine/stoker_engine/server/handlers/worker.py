@@ -86,7 +86,9 @@ def list_requests(context: RequestContext[None]) -> list[OpenRequest]:
 def cancel_request(context: RequestContext[m.CancelParams]) -> OpenRequest:
     """`requestId` is a request's uuid, or any prefix of `uuid@client`."""
     prefix = context.params.request_id
-    matches = [each for each in _open_requests(context.server) if each[0].full_id.startswith(prefix)]
+    matches = [
+        each for each in _open_requests(context.server) if each[0].full_id.startswith(prefix)
+    ]
     matches = [each for each in matches if each[0].id == prefix] or matches
     if not matches:
         raise StreamNotFoundError(f"No open request has the id {prefix}")
