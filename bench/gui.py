@@ -53,7 +53,7 @@ class Trial:
 
 
 def run_qt(trial: Trial, question: str) -> None:
-    window, loop = qt_chat.Window(trial.client, kit.MODEL), QEventLoop()
+    window, loop = qt_chat.QtChatWindow(trial.client, kit.MODEL), QEventLoop()
     window.conversation = trial.conversation
     window.show()
     window.entry.setText(question)
@@ -72,7 +72,7 @@ def run_tk(trial: Trial, question: str) -> None:
         timer[:] = [root.after(TIMER_MILLISECONDS, tick)]
 
     root, timer = tkinter.Tk(), []
-    window = tk_chat.Window(root, trial.client, kit.MODEL)
+    window = tk_chat.TkChatWindow(root, trial.client, kit.MODEL)
     window.conversation = trial.conversation
     window.pack()
     window.entry.insert(0, question)

@@ -1,4 +1,4 @@
-"""Three answers at once, on asyncio. They share each step of one model."""
+"""Streams three answers at once with asyncio. Continuous batching decodes them together."""
 
 import asyncio
 import sys

@@ -1,4 +1,4 @@
-// A streaming client in Node, in JSON. docs/protocol.md tells how to add resuming.
+// A streaming client for Node, using JSON frames. docs/protocol.md explains how to add resuming.
 //
 //   stoker serve HuggingFaceTB/SmolLM2-135M-Instruct --bind tcp://127.0.0.1:5555
 //   npm install zeromq && node client.mjs tcp://127.0.0.1:5555 "Why is the sky blue?"

@@ -24,12 +24,12 @@ MARKDOWN = (
     QTextDocument.MarkdownFeature.MarkdownDialectGitHub
     | QTextDocument.MarkdownFeature.MarkdownNoHTML
 )
-PASSAGE_CHARACTERS = 3000
+SECTION_CHARACTERS = 3000
 STYLE = """
 * { font-size: 14px; }
 #window, #page, QScrollArea, QTextBrowser { background: palette(base); border: none; }
 #question { background: rgba(217, 108, 44, 40); border-radius: 12px; padding: 10px 14px; }
-#thought QTextBrowser, #status { color: gray; font-size: 12px; }
+#reasoning QTextBrowser, #status { color: gray; font-size: 12px; }
 #error { color: #c0392b; }
 #notice { background: #fff1c2; color: #5c4400; border-radius: 8px; padding: 8px 12px; }
 QLineEdit { border: 1px solid palette(mid); border-radius: 8px; padding: 9px; }
@@ -41,15 +41,15 @@ QProgressBar::chunk { background: #c85a1e; }
 
 
 def label(name: str, text: str = "") -> W.QLabel:
-    """Plain text, since a QLabel would otherwise render whatever looks like HTML."""
-    made = W.QLabel(objectName=name, textFormat=Qt.TextFormat.PlainText, wordWrap=True)
-    made.setTextInteractionFlags(Qt.TextInteractionFlag.TextSelectableByMouse)
-    made.setText(text)
-    return made
+    """Make a plain-text label. By default, a QLabel renders anything that looks like HTML."""
+    widget = W.QLabel(objectName=name, textFormat=Qt.TextFormat.PlainText, wordWrap=True)
+    widget.setTextInteractionFlags(Qt.TextInteractionFlag.TextSelectableByMouse)
+    widget.setText(text)
+    return widget
 
 
 def render(markdown: str) -> QTextDocument:
-    """HTML stays text. Images go before any layout, which is when Qt would read their files."""
+    """Render untrusted Markdown. Images are removed before layout, when Qt would load them."""
     document = QTextDocument()
     document.setLayoutEnabled(False)
     document.setMarkdown(markdown, MARKDOWN)
@@ -57,16 +57,17 @@ def render(markdown: str) -> QTextDocument:
         image.insertText("[image]", QTextCharFormat())
     block = document.begin()
     while block.isValid():
-        if (shape := block.blockFormat()).hasProperty(QTextFormat.Property.BlockCodeLanguage):
-            shape.setBackground(QColor(128, 128, 128, 30))
-            shape.setNonBreakableLines(False)
-            QTextCursor(block).setBlockFormat(shape)
+        block_format = block.blockFormat()
+        if block_format.hasProperty(QTextFormat.Property.BlockCodeLanguage):
+            block_format.setBackground(QColor(128, 128, 128, 30))
+            block_format.setNonBreakableLines(False)
+            QTextCursor(block).setBlockFormat(block_format)
         block = block.next()
     return document
 
 
-class Passage(W.QTextBrowser):
-    """Markdown, as tall as its text. Its links lead nowhere."""
+class MarkdownSection(W.QTextBrowser):
+    """A Markdown view that is as tall as its text, and does not open links."""
 
     def __init__(self) -> None:
         super().__init__(openLinks=False)
@@ -78,7 +79,7 @@ class Passage(W.QTextBrowser):
         self.ensurePolished()
         document.setDefaultFont(self.font())
         self.setDocument(document)
-        self.shown = document  # The view does not own it.
+        self.shown_document = document  # Keep a reference, because the view does not own it.
         document.documentLayout().documentSizeChanged.connect(self.fit)
         document.setLayoutEnabled(True)
         self.fit()
@@ -90,33 +91,33 @@ class Passage(W.QTextBrowser):
         event.ignore()
 
 
-class Answer(W.QWidget):
-    """Grows in passages and renders only the last again, so a long one costs no more per batch."""
+class StreamingMarkdown(W.QWidget):
+    """Streamed Markdown, split into sections so that new text re-renders only the last one."""
 
     def __init__(self, name: str = "answer") -> None:
         super().__init__(objectName=name, visible=False)
         self.column = W.QVBoxLayout(self, spacing=0)
         self.column.setContentsMargins(0, 0, 0, 0)
-        self.begin_passage("")
+        self.begin_section("")
 
-    def begin_passage(self, markdown: str) -> None:
-        self.markdown, self.passage = markdown, Passage()
-        self.column.addWidget(self.passage)
+    def begin_section(self, markdown: str) -> None:
+        self.markdown, self.section = markdown, MarkdownSection()
+        self.column.addWidget(self.section)
 
     def add(self, text: str) -> None:
         self.markdown += text
-        for gap in re.compile(r"\n\n(?=[^\s\d])").finditer(self.markdown, PASSAGE_CHARACTERS):
+        for gap in re.compile(r"\n\n(?=[^\s\d])").finditer(self.markdown, SECTION_CHARACTERS):
             done, rest = self.markdown[: gap.start()], self.markdown[gap.end() :]
             if done.count("```") % 2 == 0:
-                self.passage.display(done)
-                self.begin_passage(rest)
+                self.section.display(done)
+                self.begin_section(rest)
                 break
-        self.passage.display(self.markdown)
+        self.section.display(self.markdown)
         self.show()
 
 
 class Transcript(W.QScrollArea):
-    """Follows the newest text, unless the reader has scrolled up."""
+    """The list of messages. It scrolls to the newest text, unless the user has scrolled up."""
 
     def __init__(self) -> None:
         super().__init__(widgetResizable=True)
@@ -124,16 +125,18 @@ class Transcript(W.QScrollArea):
         self.rows = W.QVBoxLayout(page)
         self.rows.setSpacing(10)
         self.rows.addStretch()
-        self.following = True
+        self.auto_scroll = True
         bar = self.verticalScrollBar()
-        bar.valueChanged.connect(lambda at: setattr(self, "following", at == bar.maximum()))
-        bar.rangeChanged.connect(lambda _, end: self.following and bar.setValue(end))
+        bar.valueChanged.connect(lambda value: setattr(self, "auto_scroll", value == bar.maximum()))
+        bar.rangeChanged.connect(lambda _, end: self.auto_scroll and bar.setValue(end))
 
     def add(self, row: W.QWidget) -> None:
         self.rows.insertWidget(self.rows.count() - 1, row)
 
 
-class Window(W.QWidget):
+class QtChatWindow(W.QWidget):
+    """The chat window: a transcript, a progress bar, an input line and a status line."""
+
     def __init__(self, client: stoker.Client, model: str) -> None:
         super().__init__(objectName="window", windowTitle=f"Stoker: {model}", styleSheet=STYLE)
         self.transcript = Transcript()
@@ -154,7 +157,7 @@ class Window(W.QWidget):
         self.button.clicked.connect(lambda: self.job.stop() if self.job else self.send())
         load = self.bridge.load(model)
         load.progress.connect(self.show_progress)
-        load.finished.connect(lambda info: self.rest(f"{model} is ready on {info.device}"))
+        load.finished.connect(lambda info: self.show_status(f"{model} is ready on {info.device}"))
         load.failed.connect(self.show_error)
 
     def lay_out(self) -> None:
@@ -176,15 +179,15 @@ class Window(W.QWidget):
             return
         self.entry.clear()
         self.button.setText("Stop")
-        self.transcript.following = True
-        thought, answer = Answer("thought"), Answer()
-        for row in (label("question", question), thought, answer):
+        self.transcript.auto_scroll = True
+        reasoning, answer = StreamingMarkdown("reasoning"), StreamingMarkdown()
+        for row in (label("question", question), reasoning, answer):
             self.transcript.add(row)
 
         self.job = job = self.bridge.chat(self.conversation, question, batch_seconds=0.05)
         job.progress.connect(self.show_progress)
-        job.tokens.connect(lambda _: self.rest("Answering…"))
-        job.reasoning.connect(thought.add)
+        job.tokens.connect(lambda _: self.show_status("Answering…"))
+        job.reasoning.connect(reasoning.add)
         job.text.connect(answer.add)
         job.finished.connect(self.show_summary)
         job.failed.connect(self.show_error)
@@ -202,17 +205,17 @@ class Window(W.QWidget):
         self.status.setText(report.text)
 
     def show_summary(self, answer: stoker.ChatCompletion) -> None:
-        endings = {"abort": "Stopped after ", "length": "Out of room after "}
+        endings = {"abort": "Stopped after ", "length": "Reached the length limit after "}
         ending = endings.get(answer.choices[0].finish_reason, "")
-        self.rest(f"{ending}{answer.usage.completion_tokens} tokens from {self.model}")
+        self.show_status(f"{ending}{answer.usage.completion_tokens} tokens from {self.model}")
 
     def show_error(self, error: Exception) -> None:
         self.notice.hide()
         if not isinstance(error, stoker.AbortedError):
             self.transcript.add(label("error", str(error)))
-        self.rest("")
+        self.show_status("")
 
-    def rest(self, status: str) -> None:
+    def show_status(self, status: str) -> None:
         self.bar.hide()
         self.status.setText(status)
 
@@ -225,6 +228,6 @@ if __name__ == "__main__":
     with stoker.spawn() as client:
         app = W.QApplication()
         signal.signal(signal.SIGINT, lambda *_: app.quit())
-        window = Window(client, sys.argv[1] if sys.argv[1:] else MODEL)
+        window = QtChatWindow(client, sys.argv[1] if sys.argv[1:] else MODEL)
         window.show()
         app.exec()

@@ -11,7 +11,9 @@ from stoker.tk import Bridge, Job
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-class Window(ttk.Frame):
+class TkChatWindow(ttk.Frame):
+    """The chat window: a transcript, an input line and a status line."""
+
     def __init__(self, root: tkinter.Misc, client: stoker.Client, model: str) -> None:
         super().__init__(root, padding=8)
         self.log = ScrolledText(self, width=64, wrap="word", state="disabled", font="TkTextFont")
@@ -28,12 +30,12 @@ class Window(ttk.Frame):
         self.conversation = client.conversation(overflow="slide")
         self.job: Job | None = None
         self.bridge = Bridge(self, client)
-        self.bridge.worker_lost.connect(lambda: self.say("The worker is restarting…"))
-        self.bridge.worker_back.connect(lambda: self.say("The worker is back"))
+        self.bridge.worker_lost.connect(lambda: self.show_status("The worker is restarting…"))
+        self.bridge.worker_back.connect(lambda: self.show_status("The worker is back"))
         load = self.bridge.load(model)
-        load.progress.connect(lambda report: self.say(report.text))
-        load.finished.connect(lambda _: self.say("Ready"))
-        load.failed.connect(lambda error: self.say(str(error)))
+        load.progress.connect(lambda report: self.show_status(report.text))
+        load.finished.connect(lambda _: self.show_status("Ready"))
+        load.failed.connect(lambda error: self.show_status(str(error)))
 
     def send(self) -> None:
         if self.job or not (question := self.entry.get().strip()):
@@ -42,13 +44,13 @@ class Window(ttk.Frame):
         self.write(f"{question}\n", "question")
         self.job = self.bridge.chat(self.conversation, question)
         self.job.text.connect(self.write)
-        self.job.finished.connect(lambda _: self.end("Ready"))
-        self.job.failed.connect(lambda error: self.end(str(error)))
+        self.job.finished.connect(lambda _: self.end_turn("Ready"))
+        self.job.failed.connect(lambda error: self.end_turn(str(error)))
 
-    def end(self, status: str) -> None:
+    def end_turn(self, status: str) -> None:
         self.job = None
         self.write("\n\n")
-        self.say(status)
+        self.show_status(status)
 
     def write(self, text: str, tag: str = "") -> None:
         self.log.configure(state="normal")
@@ -56,7 +58,7 @@ class Window(ttk.Frame):
         self.log.configure(state="disabled")
         self.log.see("end")
 
-    def say(self, status: str) -> None:
+    def show_status(self, status: str) -> None:
         self.status.configure(text=status)
 
 
@@ -64,5 +66,6 @@ if __name__ == "__main__":
     with stoker.spawn() as client:
         root = tkinter.Tk()
         root.title("Stoker")
-        Window(root, client, sys.argv[1] if sys.argv[1:] else MODEL).pack(fill="both", expand=True)
+        window = TkChatWindow(root, client, sys.argv[1] if sys.argv[1:] else MODEL)
+        window.pack(fill="both", expand=True)
         root.mainloop()

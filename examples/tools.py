@@ -17,6 +17,6 @@ def temperature(city: Literal["Oslo", "Lima"]) -> str:
 with stoker.spawn() as client:
     client.reload(MODEL, temperature=0, max_tokens=200)
     question = [{"role": "user", "content": "What is the temperature in Lima?"}]
-    # A model this small must be told to call. A larger one decides for itself.
+    # A model this small must be forced to call the tool. A larger one decides for itself.
     outcome = client.act(question, [temperature], tool_choice="required", parallel_tool_calls=False)
     print(outcome.content)

@@ -7,7 +7,9 @@ from typing import NamedTuple
 from tests.kit import STOKER
 
 
-class Ran(NamedTuple):
+class CommandResult(NamedTuple):
+    """The exit code and output of a finished command."""
+
     code: int
     out: str
     err: str
@@ -15,13 +17,13 @@ class Ran(NamedTuple):
 
 def cli(*arguments, stdin=b""):
     done = subprocess.run([*STOKER, *map(str, arguments)], input=stdin, capture_output=True)
-    return Ran(done.returncode, done.stdout.decode(), done.stderr.decode())
+    return CommandResult(done.returncode, done.stdout.decode(), done.stderr.decode())
 
 
 def output(*arguments, **keywords):
-    ran = cli(*arguments, **keywords)
-    assert ran.code == 0, ran.err
-    return ran.out
+    result = cli(*arguments, **keywords)
+    assert result.code == 0, result.err
+    return result.out
 
 
 def document(*arguments, **keywords):

@@ -1,4 +1,4 @@
-"""A client's calls as Qt signals, on the UI thread. docs/gui.md is the manual."""
+"""Runs a client's calls in the background, and reports them as Qt signals. See docs/gui.md."""
 
 from functools import partial
 
@@ -9,13 +9,13 @@ except ModuleNotFoundError as cause:
     raise ModuleNotFoundError(message, name=cause.name) from None
 
 from stoker.api.client import Client
-from stoker.gui.bridge import BridgeFace, JobFace, Relay, emit
+from stoker.gui.bridge import BaseBridge, BaseJob, EventPump, emit
 from stoker.gui.tasks import Event
 
 __all__ = ["Bridge", "Job"]
 
 
-class Job(QObject, JobFace):
+class Job(QObject, BaseJob):
     """One call of a bridge. Its last signal is `finished` or `failed`."""
 
     progress = Signal(object)
@@ -25,16 +25,16 @@ class Job(QObject, JobFace):
     finished = Signal(object)
     failed = Signal(object)
 
-    def _failure_is_heard(self) -> bool:
+    def _has_failure_slot(self) -> bool:
         return self.isSignalConnected(QMetaMethod.fromSignal(self.failed))
 
-    def _end(self, event: Event) -> None:
+    def _emit_final(self, event: Event) -> None:
         self.deleteLater()
-        super()._end(event)
+        super()._emit_final(event)
 
 
-class Bridge(QObject, BridgeFace[Job]):
-    """Makes a client's calls without blocking, until `parent` is destroyed."""
+class Bridge(QObject, BaseBridge[Job]):
+    """Runs a client's calls without blocking the UI thread, until `parent` is destroyed."""
 
     worker_lost = Signal()
     worker_back = Signal()
@@ -42,10 +42,10 @@ class Bridge(QObject, BridgeFace[Job]):
     def __init__(self, parent: QObject, client: Client) -> None:
         super().__init__(parent)
         timer = QTimer(self, singleShot=True, timerType=Qt.TimerType.PreciseTimer)
-        self._relay = relay = Relay(client, partial(emit, self), timer.start)
-        timer.timeout.connect(relay.tick)
-        # PySide holds a method weakly, and the relay must outlive this object to be closed.
-        self.destroyed.connect(lambda: relay.close())
+        self._pump = pump = EventPump(client, partial(emit, self), timer.start)
+        timer.timeout.connect(pump.tick)
+        # PySide holds a bound method weakly. The lambda keeps the pump alive until it is closed.
+        self.destroyed.connect(lambda: pump.close())
 
     def _new_job(self) -> Job:
         return Job(self)

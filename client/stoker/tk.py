@@ -1,4 +1,4 @@
-"""A client's calls as signals, on Tk's thread. docs/gui.md is the manual."""
+"""Runs a client's calls in the background, and reports them on Tk's thread. See docs/gui.md."""
 
 import tkinter
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVarTuple
 
 from stoker.api.client import Client
 from stoker.core.generation import Token
-from stoker.gui.bridge import BridgeFace, JobFace, Relay, emit
+from stoker.gui.bridge import BaseBridge, BaseJob, EventPump, emit
 from stoker_protocol.results import Progress
 
 __all__ = ["Bridge", "Job"]
@@ -15,10 +15,12 @@ __all__ = ["Bridge", "Job"]
 Ts = TypeVarTuple("Ts")
 
 _interpreters: set[object] = set()
-"""Kept for good: Tcl aborts if one is freed on another thread, as a garbage collection can do."""
+"""Keeps Tcl interpreters alive: Tcl aborts if the garbage collector frees one on another thread."""
 
 
 class _Signal(Generic[*Ts]):
+    """A minimal equivalent of a Qt signal, since Tk has none."""
+
     def __init__(self, bridge: "Bridge") -> None:
         self._bridge = bridge
         self._slots: list[Callable[[*Ts], object]] = []
@@ -31,12 +33,12 @@ class _Signal(Generic[*Ts]):
 
     def emit(self, *arguments: *Ts) -> None:
         for slot in list(self._slots):
-            if not self._bridge._relay.closed:  # An earlier slot may have destroyed the widget.
-                # This reports an exception as Tk does for any callback.
+            if not self._bridge._pump.closed:  # An earlier slot may have destroyed the widget.
+                # `CallWrapper` reports an exception in the same way as for any Tk callback.
                 tkinter.CallWrapper(slot, None, self._bridge._widget)(*arguments)
 
 
-class Job(JobFace):
+class Job(BaseJob):
     """One call of a bridge. Its last signal is `finished` or `failed`."""
 
     def __init__(self, bridge: "Bridge") -> None:
@@ -47,12 +49,12 @@ class Job(JobFace):
         self.finished: _Signal[Any] = _Signal(bridge)
         self.failed: _Signal[Exception] = _Signal(bridge)
 
-    def _failure_is_heard(self) -> bool:
+    def _has_failure_slot(self) -> bool:
         return bool(self.failed._slots)
 
 
-class Bridge(BridgeFace[Job]):
-    """Makes a client's calls without blocking, until `widget` is destroyed."""
+class Bridge(BaseBridge[Job]):
+    """Runs a client's calls without blocking the UI thread, until `widget` is destroyed."""
 
     def __init__(self, widget: tkinter.Misc, client: Client) -> None:
         self.worker_lost: _Signal[()] = _Signal(self)
@@ -60,9 +62,9 @@ class Bridge(BridgeFace[Job]):
         self._widget = widget
         _interpreters.add(widget.tk)
         self._timer = ""
-        self._tick = widget.register(lambda: self._relay.tick())
-        self._relay = Relay(client, partial(emit, self), self._wake_in)
-        # Its own tag hears nothing of the widget's children, and the app's `bind` cannot undo it.
+        self._tick = widget.register(lambda: self._pump.tick())
+        self._pump = EventPump(client, partial(emit, self), self._set_timer)
+        # A private bind tag gets no events from child widgets, and the app cannot rebind it.
         tag = f"stoker{id(self)}"
         widget.bindtags((tag, *widget.bindtags()))
         widget.tk.call("bind", tag, "<Destroy>", widget.register(self._close))
@@ -70,10 +72,10 @@ class Bridge(BridgeFace[Job]):
     def _new_job(self) -> Job:
         return Job(self)
 
-    def _wake_in(self, milliseconds: int) -> None:
+    def _set_timer(self, milliseconds: int) -> None:
         self._widget.tk.call("after", "cancel", self._timer)
         self._timer = self._widget.tk.call("after", milliseconds, self._tick)
 
     def _close(self) -> None:
         self._widget.tk.call("after", "cancel", self._timer)
-        self._relay.close()
+        self._pump.close()

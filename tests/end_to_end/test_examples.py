@@ -1,3 +1,5 @@
+"""Runs the example programs, and the code in the README and the docs."""
+
 import os
 import re
 import subprocess

@@ -29,18 +29,22 @@ with open(report, "a") as file:
     file.write(str(answer.usage.completion_tokens))
 """
 WITHOUT_STREAMS = ["sh", "-c", 'exec "$@" <&- >&- 2>&-', "sh"]
-# A worker runs this as it starts.
+# As a `sitecustomize`, this removes the parent-death signal, cgroups and CPU affinity.
 NOT_LINUX = """
-import os, pathlib, sys, types
-from stoker_engine import host, lifeline
-lifeline.sys = types.SimpleNamespace(platform="darwin")
-host._CGROUPS = pathlib.Path("/nowhere")
+import ctypes, os, pathlib, sys
+
+def hide_cgroups(event, arguments):
+    if event == "open" and str(arguments[0]).startswith(("/sys/fs/cgroup", "/proc/self/cgroup")):
+        raise FileNotFoundError(arguments[0])
+
+sys.addaudithook(hide_cgroups)
 del os.sched_getaffinity
+ctypes.CDLL.prctl = lambda *_: pathlib.Path(__file__).with_name("prctl_skipped").touch()
 """
 
 
-class Windows:
-    """The `os` module under another name. Changing the real one's would break pathlib."""
+class WindowsOs:
+    """A proxy for `os` whose `name` is "nt". Changing the real `os.name` would break pathlib."""
 
     name = "nt"
 
@@ -52,6 +56,9 @@ class Windows:
 def not_linux(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(NOT_LINUX)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    yield
+    # Python ignores an error in `sitecustomize`, so check that a worker really used it.
+    assert (tmp_path / "prctl_skipped").exists() or sys.platform != "linux"
 
 
 @pytest.mark.parametrize(
@@ -59,7 +66,7 @@ def not_linux(tmp_path, monkeypatch):
     [(WITHOUT_STREAMS, "assert sys.stdout is None"), ([], "os.closerange(0, 3)")],
     ids=["never open", "closed later"],
 )
-def test_a_script_needs_no_guard_and_no_standard_streams(models, tmp_path, launcher, before):
+def test_a_script_needs_no_main_guard_and_no_standard_streams(models, tmp_path, launcher, before):
     (app := tmp_path / "app.py").write_text(APP.format(before=before))
     (tmp_path / "numpy.py").write_text("raise SystemExit('The worker imported from the app')")
     command = [*launcher, sys.executable, app, models["dense"], report := tmp_path / "report"]
@@ -67,7 +74,7 @@ def test_a_script_needs_no_guard_and_no_standard_streams(models, tmp_path, launc
     assert report.read_text() == "started 3"
 
 
-def test_the_bare_worker_needs_no_standard_streams(connect, cleanup):
+def test_an_unsupervised_worker_needs_no_standard_streams(connect, cleanup):
     worker = cleanup.enter_context(subprocess.Popen([*WITHOUT_STREAMS, *STOKER, "worker"]))
     cleanup.callback(worker.kill)
     assert connect().status().pid == worker.pid
@@ -75,14 +82,14 @@ def test_the_bare_worker_needs_no_standard_streams(connect, cleanup):
     assert worker.wait() == 0
 
 
-def test_on_windows_a_worker_has_a_keyed_port_and_no_console(spawn, not_linux, monkeypatch):
+def test_on_windows_a_worker_uses_an_address_file_and_has_no_console(spawn, not_linux, monkeypatch):
     popen, flags = subprocess.Popen, []
 
     def start(*arguments, creationflags, **options):
         flags.append(creationflags)
         return popen(*arguments, **options)
 
-    monkeypatch.setattr(paths, "os", Windows())
+    monkeypatch.setattr(paths, "os", WindowsOs())
     monkeypatch.setattr(subprocess, "CREATE_NO_WINDOW", 0x08000000, raising=False)
     monkeypatch.setattr(subprocess, "Popen", start)
     client = spawn()

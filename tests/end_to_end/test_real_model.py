@@ -1,3 +1,5 @@
+"""End-to-end checks on small real models, which are downloaded."""
+
 import os
 import signal
 import subprocess
@@ -26,7 +28,7 @@ def real(real_home):
         yield client
 
 
-def test_it_answers_and_remembers_the_last_turn(real):
+def test_a_second_turn_reuses_the_first_from_the_prefix_cache(real):
     messages = say("What is the capital of France? Answer in one word.")
     first = real.chat.completions.create(messages=messages, max_tokens=100)
     assert "Paris" in first.choices[0].message.content
@@ -44,7 +46,7 @@ def test_characters_that_span_tokens_are_whole(real):
     assert [token.text for token in tokens] == ["", "日", "本", "", "", "語", "", "", "🦜"]
 
 
-def test_an_answer_carries_on_through_a_kill(real):
+def test_an_answer_resumes_after_a_kill(real):
     prompt = ", ".join(map(str, range(1, 12)))
     stream = real.completions.create(prompt=prompt, max_tokens=60, stream=True)
     chunks = take(stream, 10)
@@ -62,13 +64,13 @@ def test_run_prints_the_answer_alone(real, real_home, monkeypatch):
 
 
 @pytest.mark.parametrize("cause", ["hang-up", "newcomer"])
-def test_a_step_that_is_cut_short_leaves_no_trace(real, cause):
+def test_an_aborted_prefill_step_does_not_change_any_answer(real, cause):
     prompt = f"A {cause}. " + ", ".join(map(str, range(100, 200)))
-    reading = threading.Event()
+    prefilling = threading.Event()
     stream = real.completions.create(
-        prompt=prompt, max_tokens=5, stream=True, on_progress=lambda _: reading.set()
+        prompt=prompt, max_tokens=5, stream=True, on_progress=lambda _: prefilling.set()
     )
-    assert reading.wait(60)
+    assert prefilling.wait(60)
     if cause == "hang-up":
         stream.close()
         stream = real.completions.create(prompt=prompt, max_tokens=5, stream=True)
@@ -76,14 +78,16 @@ def test_a_step_that_is_cut_short_leaves_no_trace(real, cause):
     assert fold(stream).texts[0] == ", 200"
 
 
-def test_it_fills_in_a_form_and_calls_a_tool(real):
+def test_structured_output_and_tool_calling_work(real):
     @dataclass
-    class Answer:
+    class CapitalAnswer:
+        """The structured answer to `QUESTION`."""
+
         capital: Literal["Berlin", "Paris", "Rome"]
 
-    assert real.chat.completions.parse(messages=say(QUESTION), response_format=Answer) == Answer(
-        "Paris"
-    )
+    assert real.chat.completions.parse(
+        messages=say(QUESTION), response_format=CapitalAnswer
+    ) == CapitalAnswer("Paris")
     cities = []
 
     def weather(city: Literal["Oslo", "Lima"]):
@@ -97,7 +101,7 @@ def test_it_fills_in_a_form_and_calls_a_tool(real):
     assert outcome.content
 
 
-def test_embeddings_match_the_originals(real):
+def test_embeddings_match_the_reference_implementation(real):
     name = "sentence-transformers/all-MiniLM-L6-v2"
     texts = [
         "The cat sat.",
@@ -111,7 +115,7 @@ def test_embeddings_match_the_originals(real):
     assert min((bert_reference.embed(Path(folder), texts) * ours).sum(axis=1)) > 0.995
 
 
-def test_it_sees_while_another_answer_streams(real):
+def test_an_image_is_described_while_another_answer_streams(real):
     name, tokens = "HuggingFaceTB/SmolVLM-256M-Instruct", []
     image = Image.new("RGB", (256, 256), "white")
     ImageDraw.Draw(image).ellipse((40, 40, 216, 216), "blue")

@@ -1,4 +1,4 @@
-"""Adds the modules that Stoker starts as processes, and so never imports."""
+"""Adds the modules that Stoker runs as processes, which PyInstaller's import scan cannot find."""
 
 from importlib.util import find_spec
 

@@ -7,6 +7,6 @@ from PyInstaller.utils.hooks import collect_dynamic_libs, copy_metadata
 from stoker.bundling.tuning import portability_warning
 
 binaries = collect_dynamic_libs("llama_cpp")
-datas = copy_metadata("llguidance")  # It reads its own version as it is imported.
+datas = copy_metadata("llguidance")  # llguidance reads its own version when it is imported.
 if warning := portability_warning():
     logging.getLogger("PyInstaller").warning(warning)

@@ -1,4 +1,4 @@
-"""Tells whether the installed llama.cpp was tuned to the CPU that built it."""
+"""Detects whether the installed llama.cpp was tuned to the CPU that built it."""
 
 import re
 from importlib import metadata
@@ -20,7 +20,7 @@ def portability_warning() -> str | None:
 
 
 def _build_options() -> dict[str, str]:
-    """The libraries do not say how they were built, but a file that CMake installs does."""
+    """Read the build options from CMake's installed config, as the libraries do not record them."""
     try:
         files = metadata.files("llama-cpp-python") or []
         text = "".join(each.read_text() for each in files if each.name == "ggml-config.cmake")

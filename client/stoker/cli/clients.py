@@ -18,7 +18,7 @@ from stoker_protocol.settings import Address
 
 T = TypeVar("T")
 
-# The worker that STOKER_ENDPOINT names may be starting or restarting, so it gets a moment.
+# The worker that STOKER_ENDPOINT names may be starting or restarting, so wait briefly for it.
 _CONNECT_SECONDS = 1.0
 
 

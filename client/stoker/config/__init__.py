@@ -1,1 +1,1 @@
-"""What a user configures: the config file, key files and paths."""
+"""Reads what a user configures: the config file, key files and paths."""

@@ -1,4 +1,4 @@
-"""The config file, and the worker's settings that follow from it."""
+"""Reads and validates the config file, and derives the worker's settings from it."""
 
 import os
 import re
@@ -11,10 +11,10 @@ from msgspec import Meta, Struct, field
 
 from stoker.config import keys, normalize
 from stoker.config.normalize import (
-    advice_on_key,
     canonical_host,
     canonical_origin,
-    with_choices_respelled,
+    normalize_choices,
+    suggest_config_key,
 )
 from stoker.config.paths import (
     StrPath,
@@ -35,24 +35,30 @@ FORMAT_VERSION = 1
 
 
 class SupervisorConfig(Struct, forbid_unknown_fields=True):
+    """The `[supervisor]` table: when a worker is restarted."""
+
     immediate_restarts: Annotated[int, Meta(ge=0)] = 5
-    """In a minute. Each one after them waits twice as long as the last."""
+    """The restarts in a minute that have no delay. Each further one doubles the delay."""
     max_backoff_seconds: Seconds = 10.0
     hang_seconds: Annotated[float, Meta(ge=1, le=86_400)] = 10.0
 
 
 class ApiKey(Struct, forbid_unknown_fields=True):
+    """An entry of `http.keys`: a bearer token, with its client's name and priority."""
+
     name: Annotated[str, Meta(min_length=1, max_length=128)]
     key: Name
     priority: Priority | None = None
 
     def __post_init__(self) -> None:
-        self.key = self.key.strip()  # An HTTP header cannot carry the spaces around it.
+        self.key = self.key.strip()  # HTTP strips the spaces around a header's value.
         if not self.key:
             raise ValueError("The API key is empty")
 
 
 class HttpConfig(Struct, forbid_unknown_fields=True):
+    """The `[http]` table: the gateway's address, access rules and timeouts."""
+
     address: str | None = None
     keys: list[ApiKey] = []
     allowed_hosts: list[str] = []
@@ -66,12 +72,14 @@ class HttpConfig(Struct, forbid_unknown_fields=True):
     def __post_init__(self) -> None:
         self.allowed_hosts = [*map(canonical_host, self.allowed_hosts)]
         self.cors_origins = [*map(canonical_origin, self.cors_origins)]
-        for what in ("name", "key"):
-            if len({getattr(each, what) for each in self.keys}) < len(self.keys):
-                raise ValueError(f"Two API keys have the same `{what}`")
+        for attribute in ("name", "key"):
+            if len({getattr(each, attribute) for each in self.keys}) < len(self.keys):
+                raise ValueError(f"Two API keys have the same `{attribute}`")
 
 
 class Config(Struct, forbid_unknown_fields=True):
+    """The whole config file, which docs/serving.md describes."""
+
     version: int = FORMAT_VERSION
     bind: str | None = None
     key: str | None = None
@@ -92,7 +100,7 @@ class Config(Struct, forbid_unknown_fields=True):
     http: HttpConfig = field(default_factory=HttpConfig)
 
     def __post_init__(self) -> None:
-        AppConfig(self.models)
+        AppConfig(self.models)  # Constructing it validates the catalogue.
 
     @property
     def endpoint(self) -> str:
@@ -101,18 +109,18 @@ class Config(Struct, forbid_unknown_fields=True):
     def add_models(self, names: Iterable[str]) -> None:
         for name in names:
             if all(entry.model_id != name for entry in self.models):
-                named = {"model_id": name, "model": locate_model(name)}
-                self.models.append(validate(named, CatalogueEntry))
+                fields = {"model_id": name, "model": locate_model(name)}
+                self.models.append(validate(fields, CatalogueEntry))
 
     def for_own_worker(
         self, endpoint: str, home: Path, cache_in: Path | None = None
     ) -> WorkerSettings:
-        """Like `bind`, `key` and `allow` are only for a worker that others reach."""
+        """Return the settings for a private or shared worker, which ignores `key` and `allow`."""
         keyless = msgspec.structs.replace(self, key=None, allow=[])
         return keyless.for_worker(endpoint, home, supervised=True, cache_in=cache_in)
 
     def allowed_after_reload(self) -> list[str]:
-        """Deleting a key's file revokes that key, and revoking the last key allows no one."""
+        """Return the allowed public keys, which may be none. A deleted key file is skipped."""
         present = (each for each in self.allow if keys.is_key(each) or absolute(each).exists())
         return [key for source in present for key in keys.read_allowed(source)]
 
@@ -161,39 +169,40 @@ class Config(Struct, forbid_unknown_fields=True):
 def read_config(source: StrPath | Mapping[str, Any] | None) -> Config:
     """Read a TOML file, or a mapping of the same shape. Paths are relative to the file."""
     if source is None or isinstance(source, Mapping):
-        return _checked(dict(source or {}), "the config", Path())
+        return _parse_config(dict(source or {}), "the config", Path())
     import tomllib
 
     path = absolute(source)
-    return _checked(normalize.parse_file(path, "TOML", tomllib.loads), str(path), path.parent)
+    return _parse_config(normalize.parse_file(path, "TOML", tomllib.loads), str(path), path.parent)
 
 
-def _checked(values: dict[str, Any], origin: str, base: Path) -> Config:
+def _parse_config(values: dict[str, Any], origin: str, base: Path) -> Config:
     if isinstance(version := values.get("version"), int) and version > FORMAT_VERSION:
         raise ConfigError(f"{origin} has version {version}. This Stoker reads {FORMAT_VERSION}.")
     try:
         plain = msgspec.to_builtins(values, enc_hook=os.fspath)
-        config = validate(with_choices_respelled(plain, Config), Config)
+        config = validate(normalize_choices(plain, Config), Config)
     except (InvalidRequestError, TypeError) as cause:
-        raise ConfigError(f"In {origin}: {_explained(str(cause))}") from None
+        raise ConfigError(f"In {origin}: {_explain_unknown_key(str(cause))}") from None
 
-    def placed(path: str) -> str:
+    def resolve(path: str) -> str:
         return path if keys.is_key(path) else str(absolute(path, base))
 
     AppConfig(config.models).rename_models(lambda name: locate_model(name, base))
-    config.plugins = [placed(each) if each.endswith(".py") else each for each in config.plugins]
+    config.plugins = [resolve(each) if each.endswith(".py") else each for each in config.plugins]
     config.bind = config.bind and locate_endpoint(config.bind, base)
-    config.key = config.key and placed(config.key)
-    config.allow = [placed(each) for each in config.allow]
+    config.key = config.key and resolve(config.key)
+    config.allow = [resolve(each) for each in config.allow]
     http = config.http
-    http.tls_cert, http.tls_key = (each and placed(each) for each in (http.tls_cert, http.tls_key))
+    http.tls_cert, http.tls_key = (each and resolve(each) for each in (http.tls_cert, http.tls_key))
     return config
 
 
-def _explained(problem: str) -> str:
+def _explain_unknown_key(problem: str) -> str:
+    """Reword an unknown-field error for a config file, and suggest the intended setting."""
     pattern = r"Stoker does not support the field `([^`]*)`(?: - at `\$\.([^`]*)`)?"
     if (unknown := re.match(pattern, problem)) is None:
         return problem
-    advice = advice_on_key(unknown[1], re.sub(r"\[\d+\]", "", unknown[2] or ""), Config)
+    advice = suggest_config_key(unknown[1], re.sub(r"\[\d+\]", "", unknown[2] or ""), Config)
     problem = problem.replace("Stoker does not support the field", "there is no setting")
     return f"{problem}. {advice}" if advice else problem

@@ -1,8 +1,6 @@
-"""Accepts other spellings of a choice, and suggests what a misspelt name was meant to be.
+"""Converts what users type or save to one canonical form, and suggests fixes for misspelt names.
 
-Converts host names and web origins, as people type them, to the form that clients send.
-
-Reads text as any editor or shell saves it: UTF-8 or UTF-16, with a BOM or not, and CRLF.
+It covers choices from a fixed list, host names, web origins and the bytes of text files.
 """
 
 import ipaddress
@@ -24,27 +22,27 @@ _SYNONYMS = {"warning": "warn"}
 
 
 def match_choice(given: str, choices: Iterable[T]) -> T | None:
-    """The choice that was meant, whatever its case."""
+    """Return the choice that matches, ignoring case, or None."""
     name = given.strip().lower()
     names = (name, _SYNONYMS.get(name))
     return next((each for each in choices if str(each).lower() in names), None)
 
 
-def with_choices_respelled(document: object, kind: type[msgspec.Struct]) -> Any:
-    """Copy plain data, with each value of a `Literal` field spelled as its type spells it."""
-    return _respelled(document, msgspec.inspect.type_info(kind))
+def normalize_choices(document: object, kind: type[msgspec.Struct]) -> Any:
+    """Copy plain data, replacing each `Literal` field's value with its declared spelling."""
+    return _normalize_value(document, msgspec.inspect.type_info(kind))
 
 
-def _respelled(value: object, kind: Any) -> Any:
+def _normalize_value(value: object, kind: Any) -> Any:
     for member in getattr(kind, "types", ()):
-        value = _respelled(value, member)
+        value = _normalize_value(value, member)
     if isinstance(value, str):
         return match_choice(value, getattr(kind, "values", ())) or value
     if isinstance(value, list):
-        return [_respelled(each, getattr(kind, "item_type", None)) for each in value]
+        return [_normalize_value(each, getattr(kind, "item_type", None)) for each in value]
     if isinstance(value, dict):
         fields = {each.name: each.type for each in getattr(kind, "fields", ())}
-        return {name: _respelled(each, fields.get(name)) for name, each in value.items()}
+        return {name: _normalize_value(each, fields.get(name)) for name, each in value.items()}
     return value
 
 
@@ -57,8 +55,8 @@ def suggest_name(given: str, known: Iterable[str]) -> str | None:
     return f"Did you mean `{close[0]}`?" if close else None
 
 
-def advice_on_key(key: str, table: str, document: type[msgspec.Struct]) -> str | None:
-    """For a key that this TOML table, given by its dotted name, does not have."""
+def suggest_config_key(key: str, table: str, document: type[msgspec.Struct]) -> str | None:
+    """Suggest the right table or spelling for an unknown key. `table` is a dotted TOML name."""
     tables = dict(_tables(msgspec.inspect.type_info(document), ""))
     for name, keys in tables.items():
         if key in keys:
@@ -67,6 +65,7 @@ def advice_on_key(key: str, table: str, document: type[msgspec.Struct]) -> str |
 
 
 def _tables(kind: Any, name: str) -> Iterator[tuple[str, list[str]]]:
+    """Yield the dotted name and the keys of each table in a msgspec type."""
     if fields := getattr(kind, "fields", ()):
         yield name, [each.name for each in fields]
     for each in fields:
@@ -79,7 +78,7 @@ _DEFAULT_PORTS = {"http": 80, "https": 443}
 
 
 def canonical_host(given: str) -> str:
-    """Take the host from a name, HOST:PORT or a URL. Raises ValueError if there is none."""
+    """Return the host in a name, HOST:PORT or URL. Raise ValueError if there is none."""
     if (text := given.strip()) == "*":
         return text
     try:
@@ -91,7 +90,7 @@ def canonical_host(given: str) -> str:
 
 
 def canonical_origin(given: str) -> str:
-    """Return the `Origin` header that this site's pages send. Raises ValueError if none would."""
+    """Return the `Origin` header that this site's pages send, or raise ValueError."""
     try:
         return _origin(given.strip())
     except ValueError as cause:
@@ -127,11 +126,12 @@ def _ascii_host(host: str | None) -> str:
 
 
 def decode_text(data: bytes) -> str:
+    # `utf-8-sig` alone would reject UTF-16, which Windows PowerShell writes by default.
     return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
 
 
 def parse_file(path: Path, language: str, loads: Callable[[str], T]) -> T:
-    """Whatever is wrong with the file becomes a `ConfigError` that names it."""
+    """Read and parse a text file. Any failure raises a `ConfigError` that names the file."""
     try:
         return loads(decode_text(path.read_bytes()))
     except OSError as cause:

@@ -1,4 +1,4 @@
-"""Where things are on this machine: Stoker's home, its endpoints, and models given by path."""
+"""Resolves local paths: Stoker's home, its endpoints, and models and plugins given by path."""
 
 import os
 import re
@@ -34,7 +34,7 @@ def default_endpoint(home: Path) -> str:
 
 
 def endpoint_in(folder: Path, name: str = "worker") -> str:
-    """An ipc socket where the system has them and the path is short enough for one."""
+    """Return an ipc endpoint, or an address file if ipc is unavailable or the path is too long."""
     path = folder / f"{name}.sock"
     if os.name != "nt" and zmq.has("ipc") and len(os.fsencode(path)) <= zmq.IPC_PATH_MAX_LEN:
         return f"ipc://{path}"
@@ -42,12 +42,13 @@ def endpoint_in(folder: Path, name: str = "worker") -> str:
 
 
 def private_folder(home: Path) -> Path:
-    return home / "run" / f"{_machine()}-{os.getpid()}-{os.urandom(2).hex()}"
+    """Return a new path for a private worker's socket and disk cache."""
+    return home / "run" / f"{_pid_namespace_id()}-{os.getpid()}-{os.urandom(2).hex()}"
 
 
 def sweep_private_folders(home: Path) -> None:
-    """Remove those of apps that were killed before they could."""
-    for folder in (home / "run").glob(f"{_machine()}-*-*"):
+    """Remove the private folders of apps that were killed before they could clean up."""
+    for folder in (home / "run").glob(f"{_pid_namespace_id()}-*-*"):
         import psutil
 
         with suppress(OSError, ValueError):
@@ -55,8 +56,8 @@ def sweep_private_folders(home: Path) -> None:
                 shutil.rmtree(folder)
 
 
-def _machine() -> str:
-    """Containers can share a home, and one cannot see whether another's process is alive."""
+def _pid_namespace_id() -> str:
+    """Identify this host and PID namespace, since containers can share a home but not PIDs."""
     name = socket.gethostname()
     with suppress(OSError):
         name += os.readlink("/proc/self/ns/pid")
@@ -64,7 +65,7 @@ def _machine() -> str:
 
 
 def locate_model(name: str, base: StrPath = ".") -> str:
-    """Make a model's path absolute, as the worker has another working folder. Other names stay."""
+    """Make a local model's path absolute, because the worker's working directory may differ."""
     if "\0" in name:
         return name
     path = absolute(name, base)
@@ -78,7 +79,7 @@ def locate_model(name: str, base: StrPath = ".") -> str:
 
 
 def locate_plugin(name: str) -> PluginSpec:
-    """The worker does not share this program's import path, so it is told where to look."""
+    """Find the folder that holds a plugin, because the worker has a different `sys.path`."""
     from importlib.machinery import PathFinder
 
     if name.endswith(".py"):
@@ -86,8 +87,8 @@ def locate_plugin(name: str) -> PluginSpec:
             raise ConfigError(f"There is no plugin file {path}")
         return PluginSpec(path.stem, str(path.parent))
     folders = (os.path.abspath(each) for each in (*sys.path, "."))
-    holding = (each for each in folders if PathFinder.find_spec(name.partition(".")[0], [each]))
-    return PluginSpec(name, next(holding, None))
+    matches = (each for each in folders if PathFinder.find_spec(name.partition(".")[0], [each]))
+    return PluginSpec(name, next(matches, None))
 
 
 def locate_endpoint(endpoint: str, base: StrPath = ".") -> str:
@@ -99,5 +100,5 @@ def locate_endpoint(endpoint: str, base: StrPath = ".") -> str:
 
 
 def connectable_endpoint(bound: str) -> str:
-    """Where to connect to an endpoint that is bound on every interface of this machine."""
+    """Replace a wildcard bind address with the loopback address, which can be connected to."""
     return re.sub(r"^tcp://(\*|0\.0\.0\.0|\[::\]):", "tcp://127.0.0.1:", bound)

@@ -1,1 +1,1 @@
-"""What `stoker.qt` and `stoker.tk` share. Nothing here imports a toolkit."""
+"""The code that `stoker.qt` and `stoker.tk` share. Nothing here imports a GUI toolkit."""

@@ -1,8 +1,7 @@
-"""The calls of a bridge and of a job, which each toolkit completes with its signals and timer.
+"""The base classes of `Bridge` and `Job`, to which each toolkit adds its signals and its timer.
 
-Launches a bridge's chores and hands their events to the app. It belongs to the UI thread.
-
-The UI thread fetches events on a timer, so that no other thread ever touches the toolkit.
+Everything here runs on the UI thread. That thread collects the background tasks' events on a timer,
+so that no other thread ever calls the toolkit.
 """
 
 import time
@@ -17,137 +16,150 @@ from stoker.api.keywords import ConversationKeywords, Messages, ReloadKeywords
 from stoker.core.arguments import ModelName
 from stoker.core.logs import log
 from stoker.gui import tasks
-from stoker.gui.tasks import ENDINGS, BackgroundTask, Event
+from stoker.gui.tasks import FINAL_SIGNALS, BackgroundTask, Event
 from stoker_protocol.errors import AbortedError
 
 _BUSY_MILLISECONDS = 8
 _IDLE_MILLISECONDS = 100
-_SECONDS_PER_TICK = 0.004  # A backlog is spread over ticks, so that the window can paint.
+_TICK_BUDGET_SECONDS = 0.004  # A backlog is spread over several ticks, so the window can repaint.
 
 Listener = Callable[[Event], object]
 
 
-class Relay:
-    def __init__(self, client: Client, announce: Listener, wake_in: Callable[[int], None]) -> None:
-        """`wake_in` sets the toolkit's one timer to call `tick` after so many milliseconds."""
+class EventPump:
+    """Starts a bridge's background tasks, and delivers their events on the UI thread."""
+
+    def __init__(
+        self, client: Client, on_worker_event: Listener, set_timer: Callable[[int], None]
+    ) -> None:
+        """`set_timer` restarts the toolkit's timer, to call `tick` after that many milliseconds."""
         self.client = client
-        self._announce = announce
-        self._wake_in = wake_in
+        self._on_worker_event = on_worker_event
+        self._set_timer = set_timer
         self._listeners: dict[BackgroundTask, Listener] = {}
-        self._line: deque[BackgroundTask] = deque()
-        self._notices: deque[Event] = deque()
-        self._in_slots: set[BackgroundTask] = set()
+        self._ordered_tasks: deque[BackgroundTask] = deque()
+        self._worker_events: deque[Event] = deque()
+        self._delivering: set[BackgroundTask] = set()
         self.closed = False
         self._subscriptions = [
-            client.on_worker_lost(partial(self._notices.append, Event("worker_lost"))),
-            client.on_worker_back(partial(self._notices.append, Event("worker_back"))),
+            client.on_worker_lost(partial(self._worker_events.append, Event("worker_lost"))),
+            client.on_worker_back(partial(self._worker_events.append, Event("worker_back"))),
         ]
-        wake_in(_IDLE_MILLISECONDS)
+        set_timer(_IDLE_MILLISECONDS)
 
-    def start(self, chore: BackgroundTask, listener: Listener, *, in_line: bool) -> None:
+    def start(self, task: BackgroundTask, listener: Listener, *, ordered: bool) -> None:
+        """An `ordered` task starts only when the earlier ordered tasks allow it."""
         if self.closed:
             return
         if not self._listeners:
-            self._wake_in(_BUSY_MILLISECONDS)
-        self._listeners[chore] = listener
-        if in_line:
-            self._line.append(chore)
-            self._advance_line()
+            self._set_timer(_BUSY_MILLISECONDS)
+        self._listeners[task] = listener
+        if ordered:
+            self._ordered_tasks.append(task)
+            self._launch_next_ordered()
         else:
-            chore.launch()
+            task.launch()
 
     def tick(self) -> None:
-        # First, since a slot may open a modal dialog, and other jobs must go on behind it.
-        self._wake_in(_BUSY_MILLISECONDS if self._listeners else _IDLE_MILLISECONDS)
-        self._advance_line()
-        deadline = time.monotonic() + _SECONDS_PER_TICK
-        while self._notices and not self.closed:
-            self._announce(self._notices.popleft())
+        # Set the timer first: a slot may open a modal dialog, and other jobs must keep running.
+        self._set_timer(_BUSY_MILLISECONDS if self._listeners else _IDLE_MILLISECONDS)
+        self._launch_next_ordered()
+        deadline = time.monotonic() + _TICK_BUDGET_SECONDS
+        while self._worker_events and not self.closed:
+            self._on_worker_event(self._worker_events.popleft())
         while sum(map(self._deliver_one, list(self._listeners))) and time.monotonic() < deadline:
             pass
 
     def close(self) -> None:
-        """Stop every chore, and deliver nothing more."""
+        """Stop every task, and deliver no more events."""
         self.closed = True
         for unsubscribe in self._subscriptions:
             unsubscribe()
-        for chore in self._listeners:
-            chore.stop()
+        for task in self._listeners:
+            task.stop()
         self._listeners.clear()
-        self._line.clear()
+        self._ordered_tasks.clear()
 
-    def _advance_line(self) -> None:
-        while self._line and self._line[0].makes_way:
-            self._line.popleft()
-        if self._line and not self._line[0].launched:
-            self._line[0].launch()
+    def _launch_next_ordered(self) -> None:
+        while self._ordered_tasks and self._ordered_tasks[0].next_may_start:
+            self._ordered_tasks.popleft()
+        if self._ordered_tasks and not self._ordered_tasks[0].launched:
+            self._ordered_tasks[0].launch()
 
-    def _deliver_one(self, chore: BackgroundTask) -> bool:
-        listener = self._listeners.get(chore)
-        # A slot that runs the event loop must not be overtaken by its own job's next event.
-        if listener is None or chore in self._in_slots:
+    def _deliver_one(self, task: BackgroundTask) -> bool:
+        listener = self._listeners.get(task)
+        # A slot may run a nested event loop. Its job's next event must wait until it returns.
+        if listener is None or task in self._delivering:
             return False
-        if (event := chore.take(time.monotonic())) is None:
+        if (event := task.next_event(time.monotonic())) is None:
             return False
-        if event.signal in ENDINGS:
-            del self._listeners[chore]
-            self._advance_line()
-        self._in_slots.add(chore)
+        if event.signal in FINAL_SIGNALS:
+            del self._listeners[task]
+            self._launch_next_ordered()
+        self._delivering.add(task)
         try:
             listener(event)
         finally:
-            self._in_slots.remove(chore)
+            self._delivering.remove(task)
         return True
 
 
-Hooks = Mapping[str, Callable[..., object]]
+Callbacks = Mapping[str, Callable[..., object]]
 
 
 class LoadKeywords(ReloadKeywords, total=False):
+    """The keyword arguments of `Bridge.load`."""
+
     timeout: float | None
 
 
 class ChatKeywords(ConversationKeywords, total=False):
+    """The keyword arguments of `Bridge.chat`."""
+
     tool_results: Mapping[str, object] | None
 
 
-class JobFace:
-    _chore: BackgroundTask
+class BaseJob:
+    """The toolkit-independent part of a `Job`, which turns its task's events into signals."""
+
+    _task: BackgroundTask
 
     def stop(self) -> None:
-        """An answer that has begun finishes with "abort". Other work fails with `AbortedError`."""
-        self._chore.stop()
+        """Stop the job. A running chat finishes with "abort". Others fail with `AbortedError`."""
+        self._task.stop()
 
-    def _hear(self, hooks: Hooks, event: Event) -> None:
+    def _on_event(self, callbacks: Callbacks, event: Event) -> None:
         signal, arguments = event
-        if signal == "failed" and not self._failure_is_heard():
+        if signal == "failed" and not self._has_failure_slot():
             (error,) = arguments
             if isinstance(error, Exception) and not isinstance(error, AbortedError):
                 log.error("A job failed, and nothing is connected to `failed`", exc_info=error)
-        if signal in ENDINGS:
-            self._end(event)
-        elif signal in hooks:
-            hooks[signal](*arguments)
+        if signal in FINAL_SIGNALS:
+            self._emit_final(event)
+        elif signal in callbacks:
+            callbacks[signal](*arguments)
         else:
             emit(self, event)
 
-    def _failure_is_heard(self) -> bool:
+    def _has_failure_slot(self) -> bool:
         raise NotImplementedError
 
-    def _end(self, event: Event) -> None:
+    def _emit_final(self, event: Event) -> None:
         emit(self, event)
 
 
-J = TypeVar("J", bound=JobFace)
+J = TypeVar("J", bound=BaseJob)
 
 
-class BridgeFace(Generic[J]):
-    _relay: Relay
+class BaseBridge(Generic[J]):
+    """The toolkit-independent part of a `Bridge`: the calls that start jobs."""
+
+    _pump: EventPump
 
     def load(self, model: ModelName, **options: Unpack[LoadKeywords]) -> J:
-        """`client.reload`. Later loads and chats wait for it. It finishes with a `ModelInfo`."""
-        task = partial(tasks.load, self._relay.client, model, {**options})
-        return self._start(task, {}, in_line=True)
+        """Load a model, and finish with its `ModelInfo`. Later loads and chats wait for it."""
+        work = partial(tasks.load, self._pump.client, model, {**options})
+        return self._start(work, {}, ordered=True)
 
     def chat(
         self,
@@ -160,11 +172,12 @@ class BridgeFace(Generic[J]):
     ) -> J:
         """Stream an answer, and finish with its `ChatCompletion`.
 
-        A conversation is sent `content`, or with none it answers its last question again.
+        With a conversation, `content` is the next user message. Without `content`, the last
+        answer is regenerated.
         """
-        given = {**keywords, "batch_tokens": batch_tokens, "batch_seconds": batch_seconds}
-        asked = (self._relay.client, _snapshot(messages), _snapshot(content), given)
-        return self._start(partial(tasks.chat, *asked), {}, in_line=True)
+        options = {**keywords, "batch_tokens": batch_tokens, "batch_seconds": batch_seconds}
+        arguments = (self._pump.client, _snapshot(messages), _snapshot(content), options)
+        return self._start(partial(tasks.chat, *arguments), {}, ordered=True)
 
     def run(self, function: Callable[..., object], /, *arguments: Any, **keywords: Any) -> J:
         """Call any function on another thread. Its `on_...` callbacks run on the UI thread.
@@ -172,15 +185,17 @@ class BridgeFace(Generic[J]):
         Stopping the job cancels the function's open client calls, and its later ones raise
         `AbortedError`.
         """
-        hooks = {k: v for k, v in keywords.items() if k.startswith("on_") and callable(v)}
-        rest = {k: v for k, v in keywords.items() if k not in hooks}
-        task = partial(tasks.run, function, arguments, rest, [*hooks])
-        return self._start(task, hooks, in_line=False)
+        callbacks = {k: v for k, v in keywords.items() if k.startswith("on_") and callable(v)}
+        others = {k: v for k, v in keywords.items() if k not in callbacks}
+        work = partial(tasks.run, function, arguments, others, [*callbacks])
+        return self._start(work, callbacks, ordered=False)
 
-    def _start(self, task: Callable[[BackgroundTask], object], hooks: Hooks, *, in_line: bool) -> J:
+    def _start(
+        self, work: Callable[[BackgroundTask], object], callbacks: Callbacks, *, ordered: bool
+    ) -> J:
         job = self._new_job()
-        job._chore = BackgroundTask(task)
-        self._relay.start(job._chore, partial(job._hear, hooks), in_line=in_line)
+        job._task = BackgroundTask(work)
+        self._pump.start(job._task, partial(job._on_event, callbacks), ordered=ordered)
         return job
 
     def _new_job(self) -> J:
@@ -192,7 +207,7 @@ def emit(source: object, event: Event) -> None:
 
 
 def _snapshot(items: Any) -> Any:
-    """Another thread reads these later, when the app may have added to them."""
+    """Copy the list, because the app may change it before the task's thread has read it."""
     if not isinstance(items, list):
         return items
     return [dict(each) if isinstance(each, dict) else each for each in items]

@@ -1,10 +1,8 @@
-"""One call on a thread of its own, and the events that it leaves for the UI thread.
+"""Runs each GUI job on its own thread, and queues its events for the UI thread.
 
-A chore holds no widget and no slot. If it did, its thread might be the one to destroy them.
-
-Gathers a stream's chunks into batches, by count or by interval. It reads no clock.
-
-What each kind of job does on its chore's thread, where it may block.
+`load`, `chat` and `run` are the three kinds of work. They run on the task's thread, and may block.
+A task must hold no widget or slot: if its thread dropped the last reference to one, the toolkit's
+object would be destroyed off the UI thread.
 """
 
 import math
@@ -27,11 +25,15 @@ from stoker_protocol.errors import AbortedError, InvalidRequestError
 
 
 class Event(NamedTuple):
+    """The name of a signal to emit, and its arguments."""
+
     signal: str
     arguments: tuple[object, ...] = ()
 
 
 class Batcher:
+    """Groups a stream's tokens into batches, by count or by interval."""
+
     def __init__(self, tokens: int | None = None, seconds: float | None = None) -> None:
         if tokens is not None and not (isinstance(tokens, int) and tokens > 0):
             message = f"`batch_tokens` must be a whole number above 0, not {tokens!r}"
@@ -57,7 +59,7 @@ class Batcher:
         return len(self._tokens) >= self._size
 
     def is_due(self, now: float) -> bool:
-        """The interval runs from the last batch, so the first token does not wait for it."""
+        """The interval is measured from the previous batch, so the first token is due at once."""
         waited = now - self._last_flush
         return bool(self._tokens) and self._interval < math.inf and waited >= self._interval
 
@@ -67,22 +69,24 @@ class Batcher:
         return [Event(signal, (value,)) for signal, value in batch.items() if value]
 
 
-ENDINGS = ("finished", "failed")
+FINAL_SIGNALS = ("finished", "failed")
 
 
 class BackgroundTask:
+    """Runs one function on its own thread, and queues the events that it posts."""
+
     def __init__(self, work: Callable[["BackgroundTask"], object]) -> None:
         self.batcher = Batcher()
         self.launched = False
-        self.makes_way = False
-        """Whether the next in line may be launched."""
+        self.next_may_start = False
+        """Whether the bridge's next load or chat may be launched."""
         self._work = work
-        self._news: deque[Event | ChatCompletionChunk] = deque()
+        self._posted: deque[Event | ChatCompletionChunk] = deque()
         self._ready: deque[Event] = deque()
         self._stopped = False
         self._interrupt: Callable[[], object] = lambda: None
 
-    # These run on the UI thread.
+    # Only the UI thread calls these methods.
 
     def launch(self) -> None:
         self.launched = True
@@ -95,56 +99,59 @@ class BackgroundTask:
         else:
             self.abort()
 
-    def take(self, now: float) -> Event | None:
-        while self._news and not self._ready:
-            news = self._news.popleft()
-            if isinstance(news, Event):
-                self._ready += self.batcher.flush(now) if news.signal in ENDINGS else ()
-                self._ready.append(news)
+    def next_event(self, now: float) -> Event | None:
+        """Return the next event, if any. Chunks are held back until their batch is complete."""
+        while self._posted and not self._ready:
+            item = self._posted.popleft()
+            if isinstance(item, Event):
+                self._ready += self.batcher.flush(now) if item.signal in FINAL_SIGNALS else ()
+                self._ready.append(item)
             else:
-                self.batcher.add(news)
+                self.batcher.add(item)
                 self._ready += self.batcher.flush(now) if self.batcher.full else ()
         if not self._ready and self.batcher.is_due(now):
             self._ready += self.batcher.flush(now)
         return self._ready.popleft() if self._ready else None
 
-    # Any thread may call these.
+    # Any thread may call these methods.
 
     def post(self, signal: str, *arguments: object) -> None:
-        self._news.append(Event(signal, arguments))
+        self._posted.append(Event(signal, arguments))
 
     def post_chunk(self, chunk: ChatCompletionChunk) -> None:
-        self._news.append(chunk)
+        self._posted.append(chunk)
 
     def abort(self) -> None:
-        self._end("failed", AbortedError("The call was stopped"))
+        self._post_final("failed", AbortedError("The call was stopped"))
 
-    def stops_with(self, interrupt: Callable[[], object]) -> None:
-        """Each side writes before it reads, so a `stop` at this moment is repeated, not lost."""
+    def set_interrupt(self, interrupt: Callable[[], object]) -> None:
+        """Set the function that `stop` calls, and call it now if the task was already stopped.
+
+        This method and `stop` each write before they read. If they race, `interrupt` may be called
+        twice, but is never missed.
+        """
         self._interrupt = interrupt
         if self._stopped:
             interrupt()
 
     def _run(self) -> None:
         try:
-            self._end("finished", self._work(self))
-        except BaseException as error:  # Even `sys.exit()` must not leave a job without an end.
-            self._end("failed", error)
+            self._post_final("finished", self._work(self))
+        except BaseException as error:  # A job must end even if its work calls `sys.exit()`.
+            self._post_final("failed", error)
 
-    def _end(self, signal: str, outcome: object) -> None:
-        self.makes_way = True
+    def _post_final(self, signal: str, outcome: object) -> None:
+        self.next_may_start = True
         self.post(signal, outcome)
 
 
-def load(
-    client: Client, model: ModelName, options: dict[str, Any], chore: BackgroundTask
-) -> object:
-    _refuse_reserved(options)
+def load(client: Client, model: ModelName, options: dict[str, Any], task: BackgroundTask) -> object:
+    _reject_reserved_keywords(options)
     timeout = options.pop("timeout", None)
-    # `client.reload` gives no way to stop one load alone.
+    # Use the call factory, because `client.reload` does not expose the id that stops one load.
     factory = client._factory
-    call = factory.reload(model, options, partial(chore.post, "progress"), timeout)
-    chore.stops_with(partial(factory.interrupt_generate, call.uuid))
+    call = factory.reload(model, options, partial(task.post, "progress"), timeout)
+    task.set_interrupt(partial(factory.interrupt_generate, call.uuid))
     return call.wait()
 
 
@@ -153,18 +160,18 @@ def chat(
     history: Messages | Conversation,
     content: Content | None,
     keywords: dict[str, Any],
-    chore: BackgroundTask,
+    task: BackgroundTask,
 ) -> object:
-    _refuse_reserved(keywords)
-    chore.batcher = Batcher(keywords.pop("batch_tokens"), keywords.pop("batch_seconds"))
-    keywords["on_progress"] = partial(chore.post, "progress")
-    fold, answer = ChunkAccumulator(), None
+    _reject_reserved_keywords(keywords)
+    task.batcher = Batcher(keywords.pop("batch_tokens"), keywords.pop("batch_seconds"))
+    keywords["on_progress"] = partial(task.post, "progress")
+    accumulator, answer = ChunkAccumulator(), None
     with _open_stream(client, history, content, keywords) as stream:
-        chore.stops_with(stream.interrupt)
-        chore.makes_way = True
+        task.set_interrupt(stream.interrupt)
+        task.next_may_start = True
         for chunk in stream:
-            chore.post_chunk(chunk)
-            answer = fold.add(chunk)
+            task.post_chunk(chunk)
+            answer = accumulator.add(chunk)
     return answer
 
 
@@ -172,17 +179,17 @@ def run(
     function: Callable[..., object],
     arguments: tuple[object, ...],
     keywords: dict[str, Any],
-    hooks: list[str],
-    chore: BackgroundTask,
+    callback_names: list[str],
+    task: BackgroundTask,
 ) -> object:
     scope = CancelScope()
 
     def stop() -> None:
-        chore.abort()  # The job ends now, even if the function is busy outside any client call.
+        task.abort()  # The job ends now, even if the function is busy outside any client call.
         scope.cancel()
 
-    chore.stops_with(stop)
-    callbacks = {name: partial(chore.post, name) for name in hooks}
+    task.set_interrupt(stop)
+    callbacks = {name: partial(task.post, name) for name in callback_names}
     return scope.run(lambda: function(*arguments, **keywords, **callbacks))
 
 
@@ -202,7 +209,7 @@ def _open_stream(
     return history.stream(content, **keywords)
 
 
-def _refuse_reserved(keywords: dict[str, Any]) -> None:
+def _reject_reserved_keywords(keywords: dict[str, Any]) -> None:
     for name in ("on_token", "on_progress", "stream"):
         if name in keywords:
             message = f"A job sets `{name}` itself, and reports through its signals"

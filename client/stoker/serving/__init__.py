@@ -1,1 +1,1 @@
-"""What `stoker serve` runs: a supervised worker and its gateway, as a service."""
+"""The service that `stoker serve` runs: a supervised worker and an optional gateway."""

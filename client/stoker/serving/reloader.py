@@ -21,7 +21,7 @@ class ConfigReloader:
         used: Collection[str] = Config.__struct_fields__,
         on_signal: Callable[[], object] = lambda: None,
     ) -> None:
-        """`used` names the top-level settings and tables that this process obeys."""
+        """`used` names the top-level settings and tables that this process reads."""
         self._read, self._running, self._used = read, running, used
         self._has_models = bool(running.models)
         self._requested = False

@@ -1,1 +1,1 @@
-"""Starts a worker process, watches it, and starts it again."""
+"""Starts a worker process, monitors it, and restarts it when it dies or hangs."""

@@ -1,6 +1,6 @@
-"""The process that supervises the shared worker, until that has had no client for a while.
+"""The daemon that supervises the shared worker, and the launcher that starts it from a client.
 
-Starts the shared worker's daemon whenever a client needs a worker and no one keeps one.
+The daemon runs this module as `__main__`. It exits when its worker does, after an idle period.
 """
 
 import os
@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from queue import SimpleQueue
 
 import msgspec
 
@@ -25,18 +26,20 @@ _DETACHED = sum(getattr(subprocess, f, 0) for f in ("CREATE_NO_WINDOW", "CREATE_
 
 
 class DaemonLauncher:
+    """Starts the daemon when a client needs the shared worker and none is running."""
+
     def __init__(self, settings: WorkerSettings, policy: SupervisorConfig) -> None:
         self._settings, self._policy = settings, policy
-        self._log = Path(settings.home, "run", "shared.log")
-        self._busy = threading.Lock()
+        self._log_path = Path(settings.home, "run", "shared.log")
+        self._launch_lock = threading.Lock()
 
     def ensure_running(self, on_failure: Callable[[StokerError], object]) -> None:
-        """This returns at once, and does nothing while an earlier daemon of its own lives."""
+        """Start the daemon in the background, unless this launcher's last one is still running."""
 
         def run() -> None:
             try:
                 if (daemon := self._start()) and daemon.wait() > 0:
-                    lines = self._log.read_text("utf-8", "replace").splitlines()[-20:]
+                    lines = self._log_path.read_text("utf-8", "replace").splitlines()[-20:]
                     message = "\n".join(["The shared worker cannot start.", *lines])
                     on_failure(WorkerUnavailableError(message, log=lines))
             except StokerError as error:
@@ -44,20 +47,20 @@ class DaemonLauncher:
             except OSError as cause:
                 on_failure(WorkerUnavailableError(f"The shared worker cannot start: {cause}"))
             finally:
-                self._busy.release()
+                self._launch_lock.release()
 
-        if self._busy.acquire(blocking=False):
-            threading.Thread(target=run, name="stoker-summoner", daemon=True).start()
+        if self._launch_lock.acquire(blocking=False):
+            threading.Thread(target=run, name="stoker-launcher", daemon=True).start()
 
     def _start(self) -> subprocess.Popen[bytes] | None:
-        """Of apps that race, one is the starter, until its daemon has become the owner."""
-        with endpoint_lock(self._settings.endpoint, "starter") as starts:
-            if not starts or self._is_kept():
+        """Hold the starter lock until the daemon has the owner lock, so racing apps start one."""
+        with endpoint_lock(self._settings.endpoint, "starter") as is_starter:
+            if not is_starter or self._endpoint_in_use():
                 return None
             arguments, environment = module_command(
                 "stoker.supervision.daemon", outlives_parent=True
             )
-            with self._log.open("wb") as log:
+            with self._log_path.open("wb") as log:
                 daemon = subprocess.Popen(
                     arguments,
                     env=environment,
@@ -76,8 +79,8 @@ class DaemonLauncher:
                 daemon.stdout.readline()
             return daemon
 
-    def _is_kept(self) -> bool:
-        """By a supervisor, or by a bare worker, which has only the socket's own lock."""
+    def _endpoint_in_use(self) -> bool:
+        """A supervisor holds the owner lock. An unsupervised worker holds only the socket's."""
         endpoint = self._settings.endpoint
         with endpoint_lock(endpoint) as no_supervisor:
             if not no_supervisor:
@@ -87,17 +90,18 @@ class DaemonLauncher:
 
 
 def main() -> int:
-    """Its orders come on standard input. It writes a line once it has tried for the endpoint."""
-    orders = sys.stdin.buffer.read()
-    settings, policy = msgspec.json.decode(orders, type=tuple[WorkerSettings, SupervisorConfig])
-    stopping = threading.Event()
-    signal.signal(signal.SIGTERM, lambda *_: stopping.set())
+    """Read the settings from standard input, and supervise a worker until it ends or SIGTERM."""
+    encoded = sys.stdin.buffer.read()
+    settings, policy = msgspec.json.decode(encoded, type=tuple[WorkerSettings, SupervisorConfig])
+    # Unlike `threading.Event`, a `SimpleQueue` is safe to use in a signal handler.
+    wakeups: SimpleQueue[str] = SimpleQueue()
+    signal.signal(signal.SIGTERM, lambda *_: wakeups.put("stop"))
     with endpoint_lock(settings.endpoint) as owned:
-        os.write(1, b"\n")
+        os.write(1, b"\n")  # This tells the launcher that it can release the starter lock.
         if not owned:
             return 0
-        supervisor = Supervisor(settings, policy, to_stderr)
-        while supervisor.running and not stopping.wait(0.05):
+        supervisor = Supervisor(settings, policy, to_stderr, on_change=lambda: wakeups.put("check"))
+        while supervisor.running and wakeups.get() != "stop":
             pass
         supervisor.stop()
     return int(supervisor.failure is not None)

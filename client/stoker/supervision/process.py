@@ -1,4 +1,4 @@
-"""One worker process, and the pipes that tie it to its supervisor."""
+"""Starts one worker process, and talks to it over its standard streams."""
 
 import os
 import subprocess
@@ -16,9 +16,9 @@ from stoker_protocol.errors import WorkerUnavailableError
 from stoker_protocol.options import CatalogueEntry
 from stoker_protocol.settings import MODELS, READY, SETTINGS_VARIABLE, WorkerSettings
 
-_KEPT_LINES = 20
-_SECONDS_TO_OBEY = 1.0
-_BUNDLE_FLAG = "stoker_module_flag"  # What the PyInstaller hook adds to `sys`.
+_LOG_TAIL_LINES = 20
+_STOP_TIMEOUT_SECONDS = 1.0
+_BUNDLE_FLAG = "stoker_module_flag"  # The attribute that the PyInstaller hook adds to `sys`.
 
 Command = tuple[list[str], dict[str, str]]
 """A process's arguments and environment."""
@@ -29,7 +29,7 @@ def check_can_spawn() -> None:
         raise WorkerUnavailableError(
             "llama-cpp-python is not installed, so Stoker can only connect to a running worker here"
         )
-    # The worker would be a second copy of the app, which would start a third.
+    # Without the hook, `sys.executable` would run the app again, and so on without end.
     if getattr(sys, "frozen", False) and not hasattr(sys, _BUNDLE_FLAG):
         raise WorkerUnavailableError(
             "This app was frozen without Stoker's PyInstaller hook, so it has no worker to start"
@@ -37,24 +37,25 @@ def check_can_spawn() -> None:
 
 
 def module_command(module: str, *, outlives_parent: bool = False) -> Command:
-    """The command that runs it as `__main__`. In a bundle, `stoker.bundling` must know of it."""
+    """Return the command that runs a module as `__main__`. `stoker.bundling` must list it too."""
     check_can_spawn()
     fill_standard_streams()  # The child may inherit them.
     if flag := getattr(sys, _BUNDLE_FLAG, None):
         return [sys.executable, flag, module], _bundle_environment(outlives_parent)
-    # With -P, no file of the app's shadows a module.
+    # -P keeps the working directory off `sys.path`, so the app's files cannot shadow a module.
     return [sys.executable, "-P", "-m", module], dict(os.environ)
 
 
 def _bundle_environment(outlives_parent: bool) -> dict[str, str]:
-    """A child of a one-file bundle is one process, which uses the files that the app unpacked.
+    """Return the environment for a child process of a PyInstaller bundle.
 
-    Those go when the app ends, so a child that outlives it must unpack its own.
+    The child of a one-file bundle normally reuses the files that the app unpacked. Those are
+    deleted when the app exits, so a child that outlives the app must unpack its own.
     """
     environment = os.environ | {"PYINSTALLER_SUPPRESS_SPLASH_SCREEN": "1"}
     if outlives_parent:
         environment["PYINSTALLER_RESET_ENVIRONMENT"] = "1"
-        # Once the app's folder has gone, any user could put libraries in one of its name.
+        # Once the app's folder is deleted, any user could recreate it with libraries of their own.
         environment.pop("LD_LIBRARY_PATH", None)
         if original := environment.pop("LD_LIBRARY_PATH_ORIG", None):
             environment["LD_LIBRARY_PATH"] = original
@@ -69,10 +70,12 @@ def worker_command(settings: WorkerSettings) -> Command:
 
 
 class WorkerProcess:
+    """A worker subprocess, with threads that read its heartbeats and its log."""
+
     def __init__(
-        self, settings: WorkerSettings, write_log: Callable[[str], object], news: threading.Event
+        self, settings: WorkerSettings, write_log: Callable[[str], object], changed: threading.Event
     ) -> None:
-        """`news` is set when it becomes ready, has other models, or ends."""
+        """`changed` is set when the worker becomes ready, reports new models, or exits."""
         arguments, environment = worker_command(settings)
         self._process = subprocess.Popen(
             arguments,
@@ -80,18 +83,20 @@ class WorkerProcess:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            # Ctrl-C in a terminal is for the app, which may only want to stop one answer.
+            # Keep the terminal's Ctrl-C from the worker: the app may use it to stop one answer.
             start_new_session=True,
             creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
         )
         self.pid = self._process.pid
-        self.signs_of_life = 0
+        self.heartbeats = 0
         self.ready = False
         self.models = settings.models
-        self.last_lines: deque[str] = deque(maxlen=_KEPT_LINES)
-        self._hung_up = False
+        self.log_tail: deque[str] = deque(maxlen=_LOG_TAIL_LINES)
+        self._stdout_closed = False
         self._readers = [
-            threading.Thread(target=self._listen, args=[news], name="stoker-pulse", daemon=True),
+            threading.Thread(
+                target=self._read_status, args=[changed], name="stoker-heartbeat", daemon=True
+            ),
             threading.Thread(
                 target=self._copy_log, args=[write_log], name="stoker-log", daemon=True
             ),
@@ -101,12 +106,12 @@ class WorkerProcess:
 
     @property
     def running(self) -> bool:
-        return not self._hung_up and self._process.poll() is None
+        return not self._stdout_closed and self._process.poll() is None
 
     @property
     def suspended(self) -> bool:
-        """Whether SIGSTOP or a debugger has stopped it."""
-        import psutil  # Importing it takes longer than a start should wait.
+        """Whether SIGSTOP or a debugger has stopped the worker."""
+        import psutil  # This import is slow, and would delay every start.
 
         with suppress(psutil.Error):
             status = psutil.Process(self.pid).status()
@@ -117,51 +122,52 @@ class WorkerProcess:
         self._process.kill()
 
     def drain(self) -> None:
-        """Windows has no signal that asks, so there the worker is told to stop at once."""
+        """Ask the worker to drain. Windows has no SIGTERM, so there it is told to stop at once."""
         if os.name == "nt":
-            return self.tell(b"")
+            return self.send_line(b"")
         self._process.terminate()
 
-    def tell(self, line: bytes) -> None:
+    def send_line(self, line: bytes) -> None:
+        """Send new settings as a line of JSON, or an empty line to stop the worker."""
         assert self._process.stdin
         with suppress(OSError, ValueError):
             self._process.stdin.write(line + b"\n")
             self._process.stdin.flush()
 
-    def finish(self) -> int:
-        """Ask it to stop, then terminate it, then kill it. Returns its exit code."""
+    def stop(self) -> int:
+        """Ask the worker to stop, escalating to SIGTERM and SIGKILL. Return its exit code."""
         process = self._process
         assert process.stdin
         with suppress(OSError), process.stdin:
             process.stdin.write(b"\n")
-        for insist in (process.terminate, process.kill):
+        for escalate in (process.terminate, process.kill):
             try:
-                process.wait(_SECONDS_TO_OBEY)
+                process.wait(_STOP_TIMEOUT_SECONDS)
             except subprocess.TimeoutExpired:
-                insist()
+                escalate()
         process.wait()
         for reader in self._readers:
-            reader.join(_SECONDS_TO_OBEY)
+            reader.join(_STOP_TIMEOUT_SECONDS)
         return process.returncode
 
-    def _listen(self, news: threading.Event) -> None:
+    def _read_status(self, changed: threading.Event) -> None:
         assert self._process.stdout
         with self._process.stdout as lines:
             for line in lines:
-                self.signs_of_life += 1
+                self.heartbeats += 1
                 if line == READY:
                     self.ready = True
-                    news.set()
+                    changed.set()
                 elif line.startswith(MODELS) and line.endswith(b"\n"):
-                    listed = line.removeprefix(MODELS)
-                    self.models = msgspec.json.decode(listed, type=list[CatalogueEntry])
-                    news.set()
-        self._hung_up = True
-        news.set()
+                    encoded = line.removeprefix(MODELS)
+                    self.models = msgspec.json.decode(encoded, type=list[CatalogueEntry])
+                    changed.set()
+        self._stdout_closed = True
+        changed.set()
 
     def _copy_log(self, write_log: Callable[[str], object]) -> None:
         assert self._process.stderr
         with self._process.stderr as lines:
             for line in lines:
-                self.last_lines.append(text := line.decode(errors="replace").rstrip())
+                self.log_tail.append(text := line.decode(errors="replace").rstrip())
                 write_log(text)

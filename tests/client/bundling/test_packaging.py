@@ -1,4 +1,4 @@
-"""Stoker as others get it: installed, in Jupyter and in a bundle. Nothing here compiles."""
+"""Stoker when installed, in Jupyter and in a PyInstaller bundle. No test compiles llama.cpp."""
 
 import json
 import os
@@ -21,7 +21,7 @@ from tests.fake_hub import FakeHub
 from tests.kit import chat, eventually, fold, is_gone
 
 pytestmark = [pytest.mark.packaging, pytest.mark.timeout(600)]
-# The bundles take as long as all the rest, so they get a process to themselves.
+# The bundle tests take as long as all the others, so they run in their own xdist process.
 bundling, installing = map(pytest.mark.xdist_group, ("bundling", "installing"))
 
 APPS = ROOT / "tests" / "apps"
@@ -29,7 +29,7 @@ UV = os.path.abspath(os.environ.get("UV") or shutil.which("uv") or ROOT / ".tool
 
 
 def run(*command, **variables):
-    """Run it outside the checkout, and return what it printed."""
+    """Run a command outside the checkout, check that it succeeds, and return its result."""
     done = subprocess.run(
         command,
         cwd=os.environ.get("STOKER_HOME", "/"),
@@ -48,7 +48,7 @@ def hide_the_checkout(monkeypatch):
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
-    """It is built from the source distribution, so that is checked too."""
+    """The wheel is built from the source distribution, which checks that too."""
     folder = tmp_path_factory.mktemp("dist")
     run(UV, "build", ROOT, "--out-dir", folder)
     return next(folder.glob("*.whl"))
@@ -56,7 +56,7 @@ def wheel(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def without_compiling(tmp_path_factory):
-    """Options that take this environment's versions, and its llama.cpp, packed up again."""
+    """Installer options that reuse this environment's versions and its compiled llama.cpp."""
     folder = tmp_path_factory.mktemp("wheels")
     binding = metadata.distribution("llama-cpp-python")
     tag = re.search(r"Tag: (.+)", binding.read_text("WHEEL"))[1]
@@ -71,7 +71,7 @@ def without_compiling(tmp_path_factory):
 
 @pytest.fixture
 def install(tmp_path, without_compiling):
-    """Installs into a new environment, and returns that one's folder of commands."""
+    """A function that installs into a new environment, and returns its `bin` folder."""
     run(UV, "venv", "--python", sys.executable, venv := tmp_path / "venv")
 
     def add(*arguments):
@@ -82,21 +82,21 @@ def install(tmp_path, without_compiling):
 
 
 @pytest.fixture
-def tour(models, tmp_path, cleanup):
-    """Runs apps/tour.py with this command."""
+def run_app(models, tmp_path, cleanup):
+    """A function that runs tests/apps/tour.py with a given command, and checks its output."""
     (checkpoint := tmp_path / "checkpoint").mkdir()
     write_checkpoint(checkpoint)
     hub = cleanup.enter_context(closing(FakeHub()))
     hub.repos["acme/tiny"] = {file.name: file.read_bytes() for file in checkpoint.iterdir()}
     Image.new("RGB", (40, 30)).save(image := tmp_path / "it.jpg")
 
-    def take(*command):
+    def run_and_check(*command):
         arguments = models["dense"], models["seeing"], image, "acme/tiny", "echo_plugin"
         done = run(*command, *arguments, HF_ENDPOINT=hub.url)
         assert done.stdout.split() == ["started", "answered"]
         assert "started" not in done.stderr
 
-    return take
+    return run_and_check
 
 
 @installing
@@ -108,20 +108,20 @@ def test_the_wheel_holds_three_typed_packages_and_nothing_else(wheel):
 
 
 @installing
-def test_it_runs_when_installed_from_the_wheel(install, wheel, tour, models):
+def test_an_app_runs_when_stoker_is_installed_from_the_wheel(install, wheel, run_app, models):
     commands = install(wheel)
-    tour(commands / "python", APPS / "tour.py")
+    run_app(commands / "python", APPS / "tour.py")
     assert run(commands / "stoker", "run", models["dense"], "Hi", "--max-tokens", "20").stdout
 
 
 @installing
-def test_it_runs_when_installed_from_a_git_url(install, tour, tmp_path):
-    """The repository is a new one, so that it holds what is not committed yet."""
+def test_an_app_runs_when_stoker_is_installed_from_a_git_url(install, run_app, tmp_path):
+    """A new repository is used, so that uncommitted changes are included."""
     run("git", "init", repository := tmp_path / "stoker")
     git = ["git", "-C", ROOT, "--git-dir", repository / ".git", "--work-tree", ROOT]
     run(*git, "add", "--all")
     run(*git, "-c", "user.name=Test", "-c", "user.email=test@example.com", "commit", "-m", "All")
-    tour(install(f"git+{repository.as_uri()}") / "python", APPS / "tour.py")
+    run_app(install(f"git+{repository.as_uri()}") / "python", APPS / "tour.py")
 
 
 @installing
@@ -138,8 +138,8 @@ try:
 except stoker.WorkerUnavailableError as error:
     print(error)
 """
-    said = run(commands / "python", "-c", code, endpoint, models["dense"]).stdout
-    assert said.startswith("llama-cpp-python is not installed")
+    printed = run(commands / "python", "-c", code, endpoint, models["dense"]).stdout
+    assert printed.startswith("llama-cpp-python is not installed")
 
     monkeypatch.setattr(http_kit, "STOKER", [commands / "stoker"])
     with closing(
@@ -176,7 +176,7 @@ def test_in_jupyter_a_worker_survives_an_interrupt_and_ends_with_the_kernel(mode
 
 @pytest.fixture(scope="module")
 def bundles(wheel, tmp_path_factory):
-    """Built from the wheel, amid all the development tools, which a bundle must leave behind."""
+    """Bundles built from the wheel, beside development tools that they must not include."""
     folder = tmp_path_factory.mktemp("bundles")
     site, work = folder / "site", folder / "work"
     run(UV, "pip", "install", "--python", sys.executable, "--target", site, "--no-deps", wheel)
@@ -191,8 +191,8 @@ def bundles(wheel, tmp_path_factory):
 
 @bundling
 @pytest.mark.parametrize("kind", ["folder", "file"])
-def test_it_runs_in_a_bundle(bundles, tour, kind):
-    tour(getattr(bundles, kind))
+def test_an_app_runs_in_a_bundle(bundles, run_app, kind):
+    run_app(getattr(bundles, kind))
 
 
 @bundling

@@ -37,13 +37,13 @@ def test_version():
         (["run", "any", "Hi", "-o", "topp=1"], 2, "Did you mean `top_p`"),
     ],
 )
-def test_a_failure_is_one_line_and_a_code(arguments, code, cause):
-    ran = cli(*arguments)
-    assert (ran.code, ran.out, ran.err.count("\n")) == (code, "", 1)
-    assert cause in ran.err
+def test_a_failure_prints_one_line_and_sets_the_exit_code(arguments, code, cause):
+    result = cli(*arguments)
+    assert (result.code, result.out, result.err.count("\n")) == (code, "", 1)
+    assert cause in result.err
 
 
-def test_a_closed_pipe_is_quiet():
+def test_a_closed_pipe_prints_no_error():
     reading, writing = os.pipe()
     os.close(reading)
     with open(writing) as pipe:
@@ -77,7 +77,7 @@ def test_a_model_is_pulled_listed_shown_and_removed(command, connect, models, mo
     assert cli("rm", "acme/tiny").code == 3
 
 
-def test_a_header_is_read_as_gguf_reads_it_or_not_at_all(models, tmp_path):
+def test_the_gguf_summary_matches_the_library_and_is_none_for_a_truncated_file(models, tmp_path):
     tensors = gguf.GGUFReader(models["hybrid"]).tensors
     assert read_summary(models["hybrid"]).parameters == sum(each.n_elements for each in tensors)
     for length in (0, 20, 300):
@@ -85,7 +85,7 @@ def test_a_header_is_read_as_gguf_reads_it_or_not_at_all(models, tmp_path):
         assert read_summary(str(cut)) is None
 
 
-def test_ps_shows_a_runaway_and_cancel_stops_it(client, command, models, monkeypatch):
+def test_ps_shows_an_open_request_and_cancel_stops_it(client, command, models, monkeypatch):
     monkeypatch.setenv("STOKER_ENDPOINT", client.endpoint)
     chunks = take(stream := chat(client, **ENDLESS), 1)
     watching = command("ps", "--watch", "--json", stdout=subprocess.PIPE)
@@ -109,26 +109,26 @@ def test_doctor_notices_a_gpu_that_the_build_cannot_use(tmp_path, monkeypatch):
     (fake := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho NVIDIA GeForce RTX 4090\n")
     fake.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
-    ran = cli("doctor")
-    if "cuda, cpu" in ran.out or "Apple" in ran.out:
+    result = cli("doctor")
+    if "cuda, cpu" in result.out or "Apple" in result.out:
         pytest.skip("This machine has a GPU of its own")
-    assert ran.code == 1
-    assert "cannot use the NVIDIA GeForce RTX 4090" in ran.out
-    assert 'CMAKE_ARGS="-DGGML_CUDA=on"' in ran.out
-    assert sys.executable in ran.out
+    assert result.code == 1
+    assert "cannot use the NVIDIA GeForce RTX 4090" in result.out
+    assert 'CMAKE_ARGS="-DGGML_CUDA=on"' in result.out
+    assert sys.executable in result.out
 
 
 def test_doctor_says_why_no_worker_can_start(faults):
     faults(crash_at_start=1)
-    ran = cli("doctor", "--json")
-    [finding] = json.loads(ran.out)["findings"]
-    assert (ran.code, ran.err) == (1, "")
+    result = cli("doctor", "--json")
+    [finding] = json.loads(result.out)["findings"]
+    assert (result.code, result.err) == (1, "")
     assert "libcuda.so.1" in finding["text"]
     assert "llama-cpp-python==" in finding["command"]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux lists its PCI devices so")
-def test_gpus_are_found_on_the_bus_and_a_missing_driver_is_not_rebuilt(tmp_path, monkeypatch):
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux lists PCI devices in sysfs")
+def test_doctor_finds_pci_gpus_and_tells_a_missing_driver_from_a_wrong_build(tmp_path, monkeypatch):
     devices = {"a": ("0x8086", "0x030000"), "b": ("0x1002", "0x030000"), "c": ("0x10de", "0x0403")}
     for name, (vendor, kind) in devices.items():
         (tmp_path / name).mkdir()

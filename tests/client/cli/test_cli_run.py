@@ -19,12 +19,12 @@ from tests.tiny_models import END, TILE_TOKENS
 
 SCHEMA = {"type": "object", "properties": {"né": {"const": 1}}, "required": ["né"]}
 SCHEMA |= {"additionalProperties": False}
-ENDLESS_AS = ["-o", "ignore_eos=true", "-o", 'logit_bias={"97": 100}']
+REPEAT_A_FLAGS = ["-o", "ignore_eos=true", "-o", 'logit_bias={"97": 100}']
 
 
 @pytest.fixture(scope="module")
 def scripted_endpoint():
-    """A worker whose models follow a `script`, and take a while over an endless answer."""
+    """A worker whose models follow a `script`, slowed down so an answer can be interrupted."""
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as home:
         patch.setenv("PYTHONPATH", str(FAULTS), os.pathsep)
         patch.setenv("SECONDS_PER_STEP", "0.01")
@@ -40,19 +40,19 @@ def worker(home, scripted_endpoint, monkeypatch):
 
 
 @pytest.fixture
-def thinker(tmp_path):
-    """A model, and a prompt at which it thinks "hm" and answers "so"."""
+def reasoning_prompt(tmp_path):
+    """A model, and a prompt that makes it reason "hm" and answer "so"."""
     model, ids = model_families.write(tmp_path, "Hermes", "")
-    return model, saying(ids["<think>"], "hm", ids["</think>"], "so")
+    return model, scripted_prompt(ids["<think>"], "hm", ids["</think>"], "so")
 
 
 @pytest.fixture
 def terminal(cleanup):
     def start(*arguments, **variables):
-        usual = {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1", "NO_COLOR": ""}
+        defaults = {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1", "NO_COLOR": ""}
         program, *rest = [*STOKER, "run", *map(str, arguments)]
         child = pexpect.spawn(
-            program, rest, 60, env=os.environ | usual | variables, dimensions=(40, 200)
+            program, rest, 60, env=os.environ | defaults | variables, dimensions=(40, 200)
         )
         child.delaybeforesend = None
         cleanup.callback(child.close, force=True)
@@ -61,18 +61,18 @@ def terminal(cleanup):
     return start
 
 
-def saying(*tokens):
+def scripted_prompt(*tokens):
     return script(*tokens, END)[0]["content"]
 
 
 def enter(child, keys):
     child.expect("Send a message")
     child.send(keys + "\r")
-    child.expect_exact("\x1b[?2004l")  # The editor has let go of the terminal.
+    child.expect_exact("\x1b[?2004l")  # Bracketed paste is off, so the line was accepted.
 
 
 def test_piped_text_and_a_prompt_combine(models, connect):
-    prompt = saying("ok")
+    prompt = scripted_prompt("ok")
     answer = document("run", models["dense"], prompt, stdin="é\r\n".encode("utf-16"))
     asked = [{"role": "user", "content": f"é\n\n{prompt}"}]
     tokens = connect().tokenize(messages=asked, model=models["dense"])
@@ -80,21 +80,21 @@ def test_piped_text_and_a_prompt_combine(models, connect):
     assert answer["choices"][0]["message"]["content"] == "ok"
 
 
-def test_an_answer_cannot_drive_the_terminal(models):
-    ran = cli("run", models["dense"], saying("a\x1b[2J\r\x07\x9b\té"))
-    assert ran == (0, "a\\u001b[2J\\u0007\\u009b\té\n", "")
+def test_control_characters_in_an_answer_are_escaped(models):
+    result = cli("run", models["dense"], scripted_prompt("a\x1b[2J\r\x07\x9b\té"))
+    assert result == (0, "a\\u001b[2J\\u0007\\u009b\té\n", "")
 
 
-def test_in_a_pipe_reasoning_and_stats_go_to_standard_error(thinker):
-    ran = cli("run", *thinker, "--stats")
-    assert (ran.code, ran.out) == (0, "so\n")
-    assert ran.err.startswith("Thinking...\nhm\n...done thinking.\n")
-    assert "tokens/s" in ran.err
+def test_in_a_pipe_reasoning_and_stats_go_to_standard_error(reasoning_prompt):
+    result = cli("run", *reasoning_prompt, "--stats")
+    assert (result.code, result.out) == (0, "so\n")
+    assert result.err.startswith("Thinking...\nhm\n...done thinking.\n")
+    assert "tokens/s" in result.err
 
 
 @pytest.mark.parametrize("no_color", ["", "1"])
-def test_on_a_terminal_reasoning_is_dim_unless_colour_is_off(terminal, thinker, no_color):
-    screen = terminal(*thinker, NO_COLOR=no_color).read()
+def test_on_a_terminal_reasoning_is_dim_unless_colour_is_off(terminal, reasoning_prompt, no_color):
+    screen = terminal(*reasoning_prompt, NO_COLOR=no_color).read()
     assert (b"\x1b[2mh" in screen) == (not no_color)
     assert screen.endswith(b"so\r\n")
 
@@ -108,22 +108,26 @@ def test_an_image_is_shown_to_the_model(models, tmp_path):
 
 def test_an_answer_fits_the_schema_or_the_command_fails(models, tmp_path):
     (path := tmp_path / "schema.json").write_text(json.dumps(SCHEMA))
-    arguments = ["run", models["dense"], saying('{"né":1}'), "--schema", path]
+    arguments = ["run", models["dense"], scripted_prompt('{"né":1}'), "--schema", path]
     assert json.loads(cli(*arguments).out) == {"né": 1}
     cut = cli(*arguments, "--max-tokens", 2)
     assert (cut.code, cut.err.count("\n")) == (1, 1)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_schema_reads_the_same_from_any_editor(tmp_path, monkeypatch, encoding):
+def test_a_schema_file_reads_the_same_in_each_encoding(tmp_path, monkeypatch, encoding):
     monkeypatch.setenv("HOME", str(tmp_path))
     text = json.dumps(SCHEMA, indent=1, ensure_ascii=False)
     (tmp_path / "schéma.json").write_text(text, encoding, newline="\r\n")
     expected = {"type": "json_schema", "json_schema": {"schema": SCHEMA}}
-    assert read_response_format("~/schéma.json") == read_response_format(json.dumps(expected)) == expected
+    assert (
+        read_response_format("~/schéma.json")
+        == read_response_format(json.dumps(expected))
+        == expected
+    )
 
 
-def test_a_misspelt_keyword_is_named_but_names_and_annotations_are_free():
+def test_a_misspelt_keyword_is_refused_but_property_names_and_annotations_are_not():
     with pytest.raises(stoker.ConfigError, match=r"`requried` at `\$.items`.*mean `required`"):
         read_response_format('{"items": {"requried": []}}')
     with pytest.raises(stoker.ConfigError, match=r"allows anything.*mean `schema`"):
@@ -135,11 +139,11 @@ def test_a_misspelt_keyword_is_named_but_names_and_annotations_are_free():
 
 
 @pytest.mark.parametrize(("cause", "code"), [("ctrl-c", 130), ("pipe", 141), ("owner", 1)])
-def test_an_answer_that_is_stopped_says_how(
+def test_the_exit_code_tells_how_an_answer_was_stopped(
     command, open_wire, scripted_endpoint, models, cause, code
 ):
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    process = command("run", models["dense"], "Hi", *ENDLESS_AS, **pipes)
+    process = command("run", models["dense"], "Hi", *REPEAT_A_FLAGS, **pipes)
     assert process.stdout.read(1) == b"a"
     if cause == "ctrl-c":
         process.send_signal(signal.SIGINT)
@@ -156,33 +160,33 @@ PIPES = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
 
 @pytest.mark.parametrize("flags", [[], ["--no-stdin"]])
 def test_a_pipe_that_is_left_open_does_not_hold_up_a_prompt(command, models, flags):
-    process = command("run", models["dense"], saying("ok"), *flags, **PIPES)
+    process = command("run", models["dense"], scripted_prompt("ok"), *flags, **PIPES)
     assert (process.wait(60), process.stdout.read()) == (0, b"ok\n")
     assert (b"Add --stdin" in process.stderr.read()) == (not flags)
 
 
 @pytest.mark.parametrize(("first", "arguments"), [(b"", ["Hi", "--stdin"]), (b"So", ["Hi"])])
-def test_slow_input_is_waited_for_if_it_has_begun_or_is_asked_for(
+def test_run_waits_for_slow_input_once_it_has_started_or_with_the_stdin_flag(
     command, models, first, arguments
 ):
     process = command("run", models["dense"], *arguments, bufsize=0, **PIPES)
     process.stdin.write(first)
     assert b"to its end" in process.stderr.readline()
-    assert process.communicate(saying("late").encode())[0] == b"late\n"
+    assert process.communicate(scripted_prompt("late").encode())[0] == b"late\n"
 
 
-def test_a_non_blocking_pipe_is_waited_for_too(command, models):
+def test_run_waits_for_input_on_a_non_blocking_pipe(command, models):
     reading, writing = os.pipe()
     os.set_blocking(reading, False)
     with open(reading) as source, open(writing, "w") as sink:
         process = command("run", models["dense"], **PIPES | {"stdin": source})
         assert b"to its end" in process.stderr.readline()
-        sink.write(saying("late"))
+        sink.write(scripted_prompt("late"))
     assert process.communicate()[0] == b"late\n"
 
 
 def test_input_that_comes_during_the_answer_fails_the_command(command, models):
-    arguments = ("Hi", "--max-tokens", 100, *ENDLESS_AS)
+    arguments = ("Hi", "--max-tokens", 100, *REPEAT_A_FLAGS)
     process = command("run", models["dense"], *arguments, bufsize=0, **PIPES)
     assert b"silent" in process.stderr.readline()
     process.stdin.write(b"late")
@@ -190,8 +194,8 @@ def test_input_that_comes_during_the_answer_fails_the_command(command, models):
     assert b"too late" in process.stderr.read()
 
 
-def test_a_chat_edits_lines_stops_answers_and_obeys_commands(terminal, models, tmp_path):
-    child = terminal(models["dense"], *ENDLESS_AS)
+def test_a_chat_supports_line_editing_ctrl_c_and_slash_commands(terminal, models, tmp_path):
+    child = terminal(models["dense"], *REPEAT_A_FLAGS)
     for keys in ("forgotten", "/clear", "ello\x01H", '"""\rone\rtwo"""', "a\x1b\rb"):
         enter(child, keys)
         if not keys.startswith("/"):
@@ -209,8 +213,8 @@ def test_a_chat_edits_lines_stops_answers_and_obeys_commands(terminal, models, t
     assert all(each["content"].startswith("aaa") for each in messages[1::2])
 
 
-def test_a_chat_says_what_its_window_has_dropped(terminal, models):
-    child = terminal(models["dense"], "--context", 100, "--max-tokens", 2, *ENDLESS_AS)
+def test_a_chat_reports_the_messages_that_the_sliding_window_drops(terminal, models):
+    child = terminal(models["dense"], "--context", 100, "--max-tokens", 2, *REPEAT_A_FLAGS)
     enter(child, "first " * 8)
     enter(child, "later " * 8)
     child.expect('no longer sees 2 older messages, up to "first')

@@ -26,7 +26,7 @@ runpy.run_module("stoker", run_name="__main__")
 
 
 @pytest.mark.parametrize("module", ["msgspec", "zmq", "typer"])
-def test_ctrl_c_during_an_import_is_quiet(module):
+def test_ctrl_c_during_an_import_prints_no_traceback(module):
     done = subprocess.run([sys.executable, "-c", INTERRUPTED_IMPORT, module], capture_output=True)
     assert (done.returncode, done.stdout, done.stderr) == (130, b"", b"")
 
@@ -34,7 +34,7 @@ def test_ctrl_c_during_an_import_is_quiet(module):
 @pytest.mark.parametrize(
     "arguments", ["", "--help", "run --help", "cache clear -h", "worker --print-settings"]
 )
-def test_a_closed_pipe_is_quiet(arguments):
+def test_a_closed_pipe_prints_no_error(arguments):
     reading, writing = os.pipe()
     os.close(reading)
     with open(writing) as pipe:
@@ -42,7 +42,7 @@ def test_a_closed_pipe_is_quiet(arguments):
     assert (done.returncode, done.stderr) == (141, b"")
 
 
-@pytest.mark.skipif(not shutil.which("bash"), reason="It needs bash")
+@pytest.mark.skipif(not shutil.which("bash"), reason="bash is not installed")
 def test_bash_completes_a_name_with_a_colon_or_an_at_sign(spawn, models, tmp_path, monkeypatch):
     names = ["acme/tiny:Q8_0", "acme/tiny:Q4_K_M", "acme/big@v2:F16"]
     catalogue = [{"model_id": name, "model": models["dense"]} for name in names]

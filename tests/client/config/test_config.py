@@ -1,3 +1,5 @@
+"""The config file and key files: encodings, spellings and error messages."""
+
 import os
 import signal
 
@@ -32,7 +34,7 @@ encodings = pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"]
 
 
 @encodings
-def test_a_config_reads_the_same_from_any_editor(tmp_path, encoding):
+def test_a_config_reads_the_same_in_each_encoding(tmp_path, encoding):
     (path := tmp_path / "stoker.toml").write_text(FORMAT_1, encoding, newline="\r\n")
     config = read_config(path)
     [entry] = config.models
@@ -42,7 +44,7 @@ def test_a_config_reads_the_same_from_any_editor(tmp_path, encoding):
 
 
 @encodings
-def test_a_key_file_reads_the_same_from_any_editor(tmp_path, encoding):
+def test_a_key_file_reads_the_same_in_each_encoding(tmp_path, encoding):
     (path := tmp_path / "a.key_secret").write_text(KEY_FORMAT_1, encoding, newline="\r\n")
     assert (keys.read_public(path)[:5], keys.read_secret(path)[:5]) == ("rq:rM", "JTKVS")
 
@@ -72,7 +74,7 @@ def test_a_choice_is_read_in_any_case_from_a_file_or_a_flag(typed, level):
         ("*", "*", "*"),
     ],
 )
-def test_origins_and_hosts_become_what_clients_send(typed, origin, host):
+def test_origins_and_hosts_are_normalized_to_the_form_that_clients_send(typed, origin, host):
     hosts = [typed, typed.split("://")[-1], host]
     http = read_config({"http": {"cors_origins": [typed], "allowed_hosts": hosts}}).http
     assert (http.cors_origins, http.allowed_hosts) == ([origin], [host] * 3)

@@ -26,20 +26,24 @@ LETTERS = {"logit_bias": only("abc"), "seed": 1}
 SIGNALS = ("progress", "tokens", "reasoning", "text", "finished", "failed")
 
 
-class Toolkit:
+class ToolkitDriver:
+    """Drives a GUI toolkit's event loop from a test."""
+
     def until(self, condition):
-        """A live bridge's timer ends each step."""
+        """Run the event loop. Each step waits for an event, which a bridge's timer supplies."""
         while not condition():
             self.step()
 
-    def hear(self, job):
-        return Heard(self, job)
+    def record(self, job):
+        return SignalRecorder(self, job)
 
     def outcome(self, job):
-        return self.hear(job).outcome()
+        return self.record(job).outcome()
 
 
-class Qt(Toolkit):
+class QtDriver(ToolkitDriver):
+    """Drives Qt, on its offscreen platform."""
+
     Bridge = stoker.qt.Bridge
     destroy = staticmethod(delete)
 
@@ -55,7 +59,9 @@ class Qt(Toolkit):
         self.app.sendPostedEvents(None, QEvent.Type.DeferredDelete)
 
 
-class Tk(Toolkit):
+class TkDriver(ToolkitDriver):
+    """Drives Tk, on the given X display."""
+
     def __init__(self, display):
         self.tkinter = pytest.importorskip("tkinter", exc_type=ImportError)
         from stoker.tk import Bridge
@@ -75,15 +81,15 @@ class Tk(Toolkit):
         self.root.tk.dooneevent()
 
 
-class Heard:
-    """Each signal of a job, in order."""
+class SignalRecorder:
+    """Records each signal of a job, in order."""
 
     def __init__(self, toolkit, job):
         self.toolkit, self.job, self.events, self.threads = toolkit, job, [], set()
         for name in SIGNALS:
-            getattr(job, name).connect(lambda value, name=name: self.note(name, value))
+            getattr(job, name).connect(lambda value, name=name: self.append(name, value))
 
-    def note(self, name, value):
+    def append(self, name, value):
         self.events.append((name, value))
         self.threads.add(threading.current_thread())
 
@@ -97,7 +103,7 @@ class Heard:
         return self.events[-1][1]
 
 
-class Held:
+class BlockingImagePath:
     """An image that cannot be read until the test allows it."""
 
     def __init__(self):
@@ -124,7 +130,7 @@ def display():
 
 @pytest.fixture
 def raised(monkeypatch):
-    """Both toolkits would only print what a slot raises."""
+    """Collect the exceptions from slots, which both toolkits would only print."""
     errors = []
     monkeypatch.setattr(sys, "excepthook", lambda _, error, __: errors.append(error))
     yield errors
@@ -133,9 +139,9 @@ def raised(monkeypatch):
 
 @pytest.fixture(scope="module", params=["qt", "tk"])
 def toolkit(request):
-    made = Qt() if request.param == "qt" else Tk(request.getfixturevalue("display"))
-    yield made
-    made.destroy(made.root)
+    driver = QtDriver() if request.param == "qt" else TkDriver(request.getfixturevalue("display"))
+    yield driver
+    driver.destroy(driver.root)
 
 
 @pytest.fixture
@@ -156,8 +162,8 @@ def text_of(answer):
 
 def test_a_chat_waits_for_the_load_before_it(ui, connect, endpoint, models):
     bridge = ui.Bridge(ui.parent, connect(endpoint))
-    load = ui.hear(bridge.load(models["dense"], timeout=60))
-    answer = ui.hear(bridge.chat(messages := say("Hi"), max_tokens=9, **LETTERS))
+    load = ui.record(bridge.load(models["dense"], timeout=60))
+    answer = ui.record(bridge.chat(messages := say("Hi"), max_tokens=9, **LETTERS))
     messages.clear()
     assert text_of(answer.outcome()) == "".join(answer["text"])
     assert sum(map(len, answer["tokens"])) == 9
@@ -174,12 +180,12 @@ def test_a_chat_waits_for_the_load_before_it(ui, connect, endpoint, models):
     ],
 )
 def test_tokens_are_batched_by_count(ui, bridge, options, sizes):
-    answer = ui.hear(bridge.chat(HELLO, max_tokens=10, **options, **LETTERS))
+    answer = ui.record(bridge.chat(HELLO, max_tokens=10, **options, **LETTERS))
     answer.outcome()
     assert [*map(len, answer["tokens"])] == [*map(len, answer["text"])] == sizes
 
 
-def test_an_interval_lets_the_first_token_through_and_gathers_the_rest(client):
+def test_batching_by_interval_emits_the_first_token_at_once(client):
     batcher, sizes = Batcher(seconds=3), []
     chunks = [each for each in chat(client, max_tokens=8, **LETTERS) if each.choices]
     for now, chunk in enumerate(each for each in chunks if each.choices[0].tokens):
@@ -189,32 +195,37 @@ def test_an_interval_lets_the_first_token_through_and_gathers_the_rest(client):
     assert sizes == [1, 3, 3]
 
 
-def test_reasoning_comes_apart_from_the_text(ui, bridge, tmp_path):
+def test_reasoning_and_text_have_separate_signals(ui, bridge, tmp_path):
     bridge.load(model_families.write(tmp_path, "Hermes", "<think>")[0])
     limits = {"max_reasoning_tokens": 5, "max_tokens": 9}
-    answer = ui.hear(bridge.chat(HELLO, logit_bias=only("a"), batch_seconds=3600, **limits))
+    answer = ui.record(bridge.chat(HELLO, logit_bias=only("a"), batch_seconds=3600, **limits))
     answer.outcome()
     assert ("".join(answer["reasoning"]), "".join(answer["text"])) == ("aaaaa", "aaa")
 
 
-def test_a_stopped_turn_keeps_its_text_and_the_next_needs_no_wait(ui, bridge, client):
+def test_a_stopped_turn_keeps_its_text_and_the_next_can_start_at_once(ui, bridge, client):
     conversation = client.conversation(**LETTERS)
-    first = ui.hear(bridge.chat(conversation, "One", **ENDLESS))
+    first = ui.record(bridge.chat(conversation, "One", **ENDLESS))
     ui.until(lambda: first["text"])
     first.job.stop()
     ui.outcome(bridge.chat(conversation, "Two", max_tokens=2))
     again = ui.outcome(bridge.chat(conversation, max_tokens=3))
     first.outcome()
     first.job.stop()
-    said = ["One", "".join(first["text"]), "Two", text_of(again)]
-    assert [each["content"] for each in conversation.messages] == said
+    expected = ["One", "".join(first["text"]), "Two", text_of(again)]
+    assert [each["content"] for each in conversation.messages] == expected
 
 
 def test_each_kind_of_job_stops_while_there_is_no_worker(ui, connect, home):
-    absent = connect(f"ipc://{home}/absent")
-    bridge = ui.Bridge(ui.parent, absent)
-    jobs = [bridge.chat(HELLO), bridge.load("a/b"), bridge.chat(HELLO), bridge.run(absent.status)]
-    answer, load, queued, status = map(ui.hear, jobs)
+    disconnected = connect(f"ipc://{home}/absent")
+    bridge = ui.Bridge(ui.parent, disconnected)
+    jobs = [
+        bridge.chat(HELLO),
+        bridge.load("a/b"),
+        bridge.chat(HELLO),
+        bridge.run(disconnected.status),
+    ]
+    answer, load, queued, status = map(ui.record, jobs)
     answer.job.stop()
     assert answer.outcome().choices[0].finish_reason == "abort"
     for each in (queued, load, status):
@@ -232,26 +243,26 @@ def test_bad_arguments_arrive_as_failures(ui, bridge):
         bridge.chat(HELLO, on_token=print),
         bridge.load(7),
     ]
-    for each in [*map(ui.hear, jobs)]:
+    for each in [*map(ui.record, jobs)]:
         assert isinstance(each.outcome(), stoker.InvalidRequestError)
     assert isinstance(ui.outcome(bridge.run(None)), TypeError)
 
 
-def test_a_failure_that_nothing_hears_is_logged(ui, bridge, caplog):
-    ui.outcome(bridge.chat("heard"))
+def test_a_failure_with_no_connected_slot_is_logged(ui, bridge, caplog):
+    ui.outcome(bridge.chat("connected"))
     assert not caplog.records
-    bridge.chat("unheard")
+    bridge.chat("unconnected")
     ui.until(lambda: "nothing is connected" in caplog.text)
 
 
-def test_reading_an_image_holds_up_no_event(ui, bridge, client):
-    answer = ui.hear(bridge.chat(say(["What is this?", image := Held()])))
+def test_reading_an_image_does_not_block_other_jobs(ui, bridge, client):
+    answer = ui.record(bridge.chat(say(["What is this?", image := BlockingImagePath()])))
     assert ui.outcome(bridge.run(client.tokenize, "a"))
     image.allowed.set()
     assert "Cannot read the image" in answer.outcome().message
 
 
-def test_run_brings_callbacks_to_the_ui_thread(ui, bridge, client):
+def test_run_calls_its_callbacks_on_the_ui_thread(ui, bridge, client):
     threads = []
     job = bridge.run(
         client.generate,
@@ -264,32 +275,32 @@ def test_run_brings_callbacks_to_the_ui_thread(ui, bridge, client):
 
 
 def test_closing_the_client_fails_the_open_jobs(ui, connect, home):
-    absent = connect(f"ipc://{home}/absent")
-    bridge = ui.Bridge(ui.parent, absent)
-    answer = ui.hear(bridge.chat(HELLO))
-    assert ui.outcome(bridge.run(absent.close)) is None
+    disconnected = connect(f"ipc://{home}/absent")
+    bridge = ui.Bridge(ui.parent, disconnected)
+    answer = ui.record(bridge.chat(HELLO))
+    assert ui.outcome(bridge.run(disconnected.close)) is None
     assert isinstance(answer.outcome(), stoker.AbortedError)
 
 
 def test_a_slot_may_raise_or_run_the_event_loop(ui, bridge, client, raised):
-    def like_a_dialog(_):
+    def run_nested_loop(_):
         ui.outcome(bridge.run(client.status))
         raise KeyError
 
     job = bridge.chat(HELLO, max_tokens=4, batch_tokens=1, **LETTERS)
-    job.text.connect(like_a_dialog)
-    answer = ui.hear(job)
+    job.text.connect(run_nested_loop)
+    answer = ui.record(job)
     assert text_of(answer.outcome()) == "".join(answer["text"])
     assert [type(each) for each in raised] == [KeyError] * 4
     raised.clear()
 
 
-def test_a_destroyed_widget_hears_no_more_and_frees_the_worker(ui, bridge, client):
+def test_destroying_the_widget_stops_signals_and_cancels_the_request(ui, bridge, client):
     widget = ui.widget()
-    doomed = ui.Bridge(widget, client)
-    answer = ui.hear(doomed.chat(HELLO, batch_tokens=1, **ENDLESS))
+    short_lived = ui.Bridge(widget, client)
+    answer = ui.record(short_lived.chat(HELLO, batch_tokens=1, **ENDLESS))
     answer.job.tokens.connect(lambda _: ui.destroy(widget))
-    del doomed
+    del short_lived
     ui.until(lambda: answer["tokens"])
     eventually(lambda: is_idle(client))
     ui.outcome(bridge.run(client.status))
@@ -297,62 +308,65 @@ def test_a_destroyed_widget_hears_no_more_and_frees_the_worker(ui, bridge, clien
     assert answer.events[-1][0] == "tokens"
 
 
-def test_a_destroyed_widget_ends_a_call_that_would_wait_for_ever(ui, connect, home):
-    absent, widget = connect(f"ipc://{home}/absent", timeout=3600), ui.widget()
-    ui.Bridge(widget, absent).load("a/b")
-    eventually(lambda: absent._connection.calls)
+def test_destroying_the_widget_ends_a_call_that_is_waiting_for_a_worker(ui, connect, home):
+    disconnected, widget = connect(f"ipc://{home}/absent", timeout=3600), ui.widget()
+    ui.Bridge(widget, disconnected).load("a/b")
+    eventually(lambda: disconnected._connection.calls)
     ui.destroy(widget)
-    eventually(lambda: not absent._connection.calls)
+    eventually(lambda: not disconnected._connection.calls)
 
 
 def test_an_example_answers_through_a_crash_and_stops(ui, spawn, models):
     client, notices = spawn(None), []
-    if isinstance(ui, Qt):
-        window = qt_chat.Window(client, models["dense"])
+    if isinstance(ui, QtDriver):
+        window = qt_chat.QtChatWindow(client, models["dense"])
         window.setParent(ui.parent)
         window.entry.setText("Hi")
     else:
         from examples import tk_chat
 
-        window = tk_chat.Window(ui.parent, client, models["dense"])
+        window = tk_chat.TkChatWindow(ui.parent, client, models["dense"])
         window.entry.insert(0, "Hi")
     window.conversation = client.conversation(**ENDLESS, **LETTERS)
     window.bridge.worker_lost.connect(lambda: notices.append("lost"))
     window.bridge.worker_back.connect(lambda: notices.append("back"))
     window.send()
-    answer = ui.hear(window.job)
+    answer = ui.record(window.job)
     ui.until(lambda: answer["text"])
     kill(client)
     ui.until(lambda: notices == ["lost", "back"])
     answer.job.stop()
     text = text_of(answer.outcome())
-    if isinstance(ui, Qt):
-        assert window.findChild(qt_chat.Answer, "answer").passage.toPlainText() == text
+    if isinstance(ui, QtDriver):
+        assert window.findChild(qt_chat.StreamingMarkdown, "answer").section.toPlainText() == text
         assert (window.button.text(), window.notice.isHidden()) == ("Send", True)
     else:
         assert window.log.get("1.0", "end").split() == ["Hi", text]
 
 
 def test_the_qt_example_renders_markdown_but_no_html_or_image():
-    ui, picture = Qt(), ROOT / "docs" / "chat.png"
+    ui, picture = QtDriver(), ROOT / "docs" / "chat.png"
     html = f'<img src="{picture}"> <b>raw</b>'
-    passage = qt_chat.Passage()
-    passage.display(f"**Bold** ![a]({picture}) ![b]({picture.as_uri()})\n\n{html}")
-    assert passage.toPlainText() == f"Bold [image] [image]\n{html}"
-    assert "<img" not in passage.toHtml()
-    assert not passage.openLinks()
+    section = qt_chat.MarkdownSection()
+    section.display(f"**Bold** ![a]({picture}) ![b]({picture.as_uri()})\n\n{html}")
+    assert section.toPlainText() == f"Bold [image] [image]\n{html}"
+    assert "<img" not in section.toHtml()
+    assert not section.openLinks()
     assert qt_chat.label("error", html).textFormat().name == "PlainText"
-    ui.destroy(passage)
+    ui.destroy(section)
 
 
-def test_the_qt_example_divides_a_long_answer_outside_its_code():
-    ui, code = Qt(), "x\n\n" * qt_chat.PASSAGE_CHARACTERS + "y"
-    (answer := qt_chat.Answer()).add(f"```\n{code}\n```\n\nAfter")
-    assert [each.toPlainText() for each in answer.findChildren(qt_chat.Passage)] == [code, "After"]
+def test_the_qt_example_splits_a_long_answer_only_outside_code_blocks():
+    ui, code = QtDriver(), "x\n\n" * qt_chat.SECTION_CHARACTERS + "y"
+    (answer := qt_chat.StreamingMarkdown()).add(f"```\n{code}\n```\n\nAfter")
+    assert [each.toPlainText() for each in answer.findChildren(qt_chat.MarkdownSection)] == [
+        code,
+        "After",
+    ]
     ui.destroy(answer)
 
 
-def test_stoker_imports_no_toolkit_and_names_the_extra():
+def test_stoker_imports_no_toolkit_and_says_how_to_install_qt():
     program = (
         "import sys, stoker; assert not {'PySide6', 'tkinter'} & set(sys.modules);"
         "sys.modules['PySide6'] = None; import stoker.qt"
@@ -410,32 +424,32 @@ def test_a_stopped_act_runs_no_further_tool(ui, spawn, faults):
         finally:
             ended.set()
 
-    heard = ui.hear(ui.Bridge(ui.parent, client).run(act))
+    recorder = ui.record(ui.Bridge(ui.parent, client).run(act))
     assert running.wait(60)
-    heard.job.stop()
-    assert isinstance(heard.outcome(), stoker.AbortedError)
+    recorder.job.stop()
+    assert isinstance(recorder.outcome(), stoker.AbortedError)
     stopped.set()
     assert ended.wait(20)
     assert (ran, client.status().counters.requests) == (["now"], 1)
 
 
 def test_a_stopped_embedding_stops_computing(ui, bridge, client, models, open_wire):
-    begun, wire = [], open_wire(client.endpoint)
+    reports, wire = [], open_wire(client.endpoint)
     request = {"model": models["embedder"], "input": ["a" * 500] * 2000}
-    raised_there = queue.Queue()
+    thread_outcome = queue.Queue()
 
     def embed(on_progress):
         try:
-            raised_there.put(client.embeddings.create(on_progress=on_progress, **request))
+            thread_outcome.put(client.embeddings.create(on_progress=on_progress, **request))
         except stoker.AbortedError as error:
-            raised_there.put(error)
+            thread_outcome.put(error)
 
-    job = bridge.run(embed, on_progress=begun.append)
-    ui.until(lambda: any(each.stage == "prefill" for each in begun))
+    job = bridge.run(embed, on_progress=reports.append)
+    ui.until(lambda: any(each.stage == "prefill" for each in reports))
     assert [each["kind"] for each in wire.call("listRequests")] == ["embedding"]
     job.stop()
     eventually(lambda: wire.call("listRequests") == [])
-    assert isinstance(raised_there.get(timeout=20), stoker.AbortedError)
+    assert isinstance(thread_outcome.get(timeout=20), stoker.AbortedError)
 
 
 def test_a_stopped_pull_stops_downloading(ui, spawn, monkeypatch, cleanup):
@@ -454,15 +468,15 @@ def test_a_stopped_pull_stops_downloading(ui, spawn, monkeypatch, cleanup):
 
 
 def test_a_stream_that_a_run_returned_outlives_its_job(ui, bridge, client):
-    heard = ui.hear(bridge.run(chat, client, max_tokens=300, ignore_eos=True))
-    stream = heard.outcome()
-    heard.job.stop()
+    recorder = ui.record(bridge.run(chat, client, max_tokens=300, ignore_eos=True))
+    stream = recorder.outcome()
+    recorder.job.stop()
     assert list(stream)[-1].usage.completion_tokens == 300
 
 
 def test_a_chats_images_are_read_off_the_ui_thread(ui, bridge, client):
-    image = Held()
+    image = BlockingImagePath()
     jobs = [bridge.chat(say([image])), bridge.chat(client.conversation(), [image])]
     image.allowed.set()
-    for each in [*map(ui.hear, jobs)]:
+    for each in [*map(ui.record, jobs)]:
         assert "missing.png" in str(each.outcome())

@@ -1,4 +1,4 @@
-"""SIGHUP fails closed, and `/ready` and the model list follow the worker."""
+"""A reload never widens access by accident, and `/ready` and the model list track the worker."""
 
 import os
 import signal
@@ -86,20 +86,20 @@ def test_the_last_client_key_can_be_revoked_in_each_way(command, connect, config
         eventually(is_allowed)
 
 
-def test_a_bare_worker_keeps_its_models_and_names_what_needs_a_restart(
+def test_an_unsupervised_worker_keeps_its_models_and_names_what_needs_a_restart(
     command, connect, config, models
 ):
     config.write_text(tiny := entry("tiny", models["dense"]))
     worker = command("worker", "--config", config, stderr=subprocess.PIPE, text=True)
     client = connect()
     eventually(lambda: client.status().ready)
-    for text, said in [
+    for text, expected in [
         ("", "names no model"),
         (f"limits.max_n = 2\nthreads = 1\n{tiny}", "need a restart: limits.max_n, threads\n"),
     ]:
         config.write_text(text)
         worker.send_signal(signal.SIGHUP)
-        assert said in worker.stderr.readline()
+        assert expected in worker.stderr.readline()
         assert client.status().catalogue == ["tiny"]
 
 
@@ -127,7 +127,9 @@ def test_a_standalone_gateway_keeps_its_models_until_new_ones_load(start, comman
     assert (gateway.fetch("/ready").status, gateway.chat(max_tokens=1).status) == (200, 200)
 
 
-def test_ready_returns_after_a_load_has_crashed_three_workers(start, command, models, request):
+def test_the_gateway_becomes_ready_again_after_a_load_has_crashed_three_workers(
+    start, command, models, request
+):
     gateway, without_faults = start("gateway", entry("tiny", models["crashes"])), dict(os.environ)
     request.getfixturevalue("faults")
     for _ in range(3):

@@ -47,7 +47,9 @@ def sends_nothing(systemd):
 
 
 @pytest.mark.parametrize("kind", [["worker"], ["serve"], ["serve", "--http", "127.0.0.1:0"]])
-def test_it_is_ready_when_loaded_and_drains_on_sigterm(systemd, command, connect, models, kind):
+def test_a_service_is_ready_when_loaded_and_drains_on_sigterm(
+    systemd, command, connect, models, kind
+):
     flags = ["--log-format", "json", "--log-level", "INFO"]
     service, client = command(*kind, models["dense"], *flags, stderr=subprocess.PIPE), connect()
     wait_for_notification(systemd, b"READY=1")
@@ -63,7 +65,7 @@ def test_it_is_ready_when_loaded_and_drains_on_sigterm(systemd, command, connect
     assert stream.id in [line.get("request_id") for line in lines]
 
 
-def test_a_hung_decode_loop_stops_feeding_the_watchdog(
+def test_a_hung_decode_loop_stops_the_watchdog_notifications(
     systemd, command, connect, faults, models, home
 ):
     (config := home / "stoker.toml").write_text("[supervisor]\nhang_seconds = 1")
@@ -200,7 +202,7 @@ def test_systemd_accepts_the_unit(tmp_path):
     assert (done.returncode, "stoker.service" in done.stderr) == (0, False)
 
 
-def test_an_answer_outlives_a_kill_under_supervisord(cleanup, connect, models, tmp_path):
+def test_an_answer_resumes_after_a_kill_under_supervisord(cleanup, connect, models, tmp_path):
     (config := tmp_path / "a b.toml").write_text("")
     tools = Path(sys.executable).parent
     environment = os.environ | {

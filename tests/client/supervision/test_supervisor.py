@@ -1,3 +1,5 @@
+"""The supervisor of a private worker: restarts, hang detection and cleanup."""
+
 import os
 import signal
 import subprocess
@@ -12,7 +14,7 @@ from stoker.config.file import SupervisorConfig
 from stoker.supervision.supervisor import Backoff
 from tests.kit import chat, eventually, fold, is_gone, say, take
 
-IMPATIENT = {"supervisor": {"hang_seconds": 2, "immediate_restarts": 100}}
+SHORT_HANG_TIMEOUT = {"supervisor": {"hang_seconds": 2, "immediate_restarts": 100}}
 LONG = {"seed": 3, "max_tokens": 900, "ignore_eos": True}
 APP = """
 import stoker, sys
@@ -49,7 +51,7 @@ def test_five_restarts_in_a_minute_are_immediate_and_the_rest_back_off():
     assert delays == [0, 0, 0, 0, 0, 0.5, 1, 2, 4, 8, 10, 10, 0]
 
 
-def test_it_gives_up_with_the_last_log_lines(spawn, faults):
+def test_the_supervisor_gives_up_with_the_last_log_lines(spawn, faults):
     faults(crash_at_start=1)
     client = spawn(None)
     for _ in range(2):
@@ -58,7 +60,7 @@ def test_it_gives_up_with_the_last_log_lines(spawn, faults):
 
 
 def test_a_frozen_worker_is_replaced(spawn):
-    client = spawn(config=IMPATIENT)
+    client = spawn(config=SHORT_HANG_TIMEOUT)
     stream, pid = chat(client, **LONG), client.status().pid
     chunks = take(stream, 5)
     os.kill(pid, signal.SIGSTOP)
@@ -67,16 +69,16 @@ def test_a_frozen_worker_is_replaced(spawn):
 
 
 def test_a_decode_loop_that_has_stopped_is_replaced(spawn, faults):
-    client = spawn(config=IMPATIENT)
+    client = spawn(config=SHORT_HANG_TIMEOUT)
     pid = client.status().pid
-    wedge = client.completions.create(prompt="\x02", stream=True)
+    hanging = client.completions.create(prompt="\x02", stream=True)
     eventually(lambda: is_gone(pid))
-    wedge.close()
+    hanging.close()
     assert fold(chat(client, **LONG)).usage[1] == 900
 
 
 def test_a_request_that_hangs_the_worker_fails(spawn, faults):
-    client = spawn(config=IMPATIENT)
+    client = spawn(config=SHORT_HANG_TIMEOUT)
     with pytest.raises(stoker.WorkerCrashedError):
         client.completions.create(prompt="\x02")
 
@@ -89,10 +91,10 @@ def test_a_stalled_worker_is_not_ready(spawn, faults):
     assert client.status().pid == before.pid
 
 
-def test_waiting_for_the_compute_lock_is_no_hang(spawn, faults, models):
+def test_waiting_for_the_compute_lock_is_not_a_hang(spawn, faults, models):
     """The embedding holds the lock for longer than `hang_seconds`, as a large batch does."""
     faults(seconds_per_embedding=4)
-    client = spawn(config=IMPATIENT)
+    client = spawn(config=SHORT_HANG_TIMEOUT)
     pid = client.status().pid
     with ThreadPoolExecutor() as pool:
         embedding = pool.submit(client.embeddings.create, model=models["embedder"], input="a")
@@ -102,27 +104,27 @@ def test_waiting_for_the_compute_lock_is_no_hang(spawn, faults, models):
     assert client.status().pid == pid
 
 
-def test_a_long_load_and_a_long_prefill_are_left_alone(spawn, faults, models):
+def test_a_long_load_and_a_long_prefill_are_not_hangs(spawn, faults, models):
     faults(seconds_per_token=0.003)
-    client = spawn(None, IMPATIENT)
+    client = spawn(None, SHORT_HANG_TIMEOUT)
     pid = client.status().pid
     answer = fold(chat(client, say("a" * 1000), model=models["slow"], max_tokens=1))
     assert (answer.usage[1], client.status().pid) == (1, pid)
 
 
-def test_a_long_step_goes_on_reporting_progress(spawn, faults):
+def test_a_long_step_keeps_reporting_progress(spawn, faults):
     faults(seconds_per_token=0.025)
-    read = []
+    completed = []
     prompt = {"prompt": [65] * 66, "max_tokens": 1}
-    spawn().completions.create(**prompt, on_progress=lambda each: read.append(each.completed))
-    assert (read[:2], read[-1]) == ([0, 0], 66)
+    spawn().completions.create(**prompt, on_progress=lambda each: completed.append(each.completed))
+    assert (completed[:2], completed[-1]) == ([0, 0], 66)
 
 
-def test_a_suspend_is_no_hang(app):
+def test_a_system_suspend_is_not_a_hang(app):
     pid = worker_of(app)
     for each in (app.pid, pid):
         os.kill(each, signal.SIGSTOP)
-    time.sleep(3)  # The suspend itself, which is longer than `hang_seconds`.
+    time.sleep(3)  # Stay suspended for longer than `hang_seconds`.
     for each in (app.pid, pid):
         os.kill(each, signal.SIGCONT)
     assert [worker_of(app) for _ in range(100)] == [pid] * 100

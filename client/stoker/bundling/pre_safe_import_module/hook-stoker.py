@@ -1,4 +1,4 @@
-"""Keeps out the large packages that Stoker's libraries have optional glue for.
+"""Excludes the large packages that Stoker's dependencies import only for optional features.
 
 An app that imports one of them itself still gets it.
 """
@@ -6,7 +6,7 @@ An app that imports one of them itself still gets it.
 from typing import Any
 
 # `backports` and `tomli` are for older Pythons, and PyInstaller would take them from setuptools.
-_UNUSED_BY = {
+_OPTIONAL_IMPORTS = {
     "anyio": "_pytest trio",
     "fsspec": "aiohttp backports dask distributed pandas panel pyarrow pytest requests yarl",
     "gguf": "mistral_common requests sentencepiece transformers",
@@ -23,13 +23,19 @@ _UNUSED_BY = {
 
 
 def pre_safe_import_module(api: Any) -> None:
-    """The public way is a hook for each library, but that would displace the one that it has."""
+    """Extend the module graph's exclusions.
+
+    The public way is `excludedimports` in a hook for each library, but such a hook would replace
+    the one that PyInstaller already has for that library.
+    """
     graph = api.module_graph
-    if not (usual := getattr(graph, "_find_all_excluded_imports", None)):
-        return  # The bundle is larger, and still works.
-    unused = {each: names.split() for key, names in _UNUSED_BY.items() for each in key.split()}
+    if not (original := getattr(graph, "_find_all_excluded_imports", None)):
+        return  # Without this private method, the bundle is larger but still works.
+    unused = {
+        each: names.split() for key, names in _OPTIONAL_IMPORTS.items() for each in key.split()
+    }
 
     def excluded_from(module: str) -> set[str]:
-        return {*usual(module), *unused.get(module.partition(".")[0], ())}
+        return {*original(module), *unused.get(module.partition(".")[0], ())}
 
     graph._find_all_excluded_imports = excluded_from

@@ -1,26 +1,27 @@
-"""Runs before a bundle's own script. In a child of Stoker's, it runs a module in that one's place.
+"""A runtime hook that lets a bundled app's executable act as Stoker's worker or daemon.
 
-A bundle has no interpreter to start, so its worker is the app's own executable.
+A bundle has no separate interpreter, so Stoker starts the app's executable with a flag. This hook
+runs before the app's script. If it sees the flag, it runs the requested module instead.
 """
 
 
-def _divert() -> None:
-    # These are imported here, as a hook's globals become those of the app's script.
+def _run_requested_module() -> None:
+    # Import locally, because a hook shares its globals with the app's script.
     import runpy
     import sys
     import traceback
 
-    flag = vars(sys)["stoker_module_flag"] = "--stoker-module"  # `module_command` reads it there.
+    flag = vars(sys)["stoker_module_flag"] = "--stoker-module"  # `module_command` reads this.
     match sys.argv[1:]:
         case [given, "stoker_engine" | "stoker.supervision.daemon" as module, *_] if given == flag:
             del sys.argv[1:3]
             try:
                 runpy.run_module(module, run_name="__main__", alter_sys=True)
-            except Exception:  # A windowed bundle would show it in a dialog, and wait for a click.
+            except Exception:  # Uncaught, it would block a windowed bundle on an error dialog.
                 traceback.print_exc()
                 sys.exit(1)
             sys.exit()
 
 
-_divert()
-del _divert
+_run_requested_module()
+del _run_requested_module
