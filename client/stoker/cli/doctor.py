@@ -37,7 +37,7 @@ class Gpu(NamedTuple):
 
 
 class _VendorSupport(NamedTuple):
-    """The llama.cpp backends for one vendor's GPUs, best first, and what building the best needs."""
+    """The llama.cpp backends for a vendor's GPUs, best first, and the best one's prerequisites."""
 
     backends: tuple[str, ...]
     prerequisites: str
