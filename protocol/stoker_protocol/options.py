@@ -97,7 +97,7 @@ class CatalogueEntry(Struct, omit_defaults=True, forbid_unknown_fields=True):
         return self.model or self.chat_model or self.model_id
 
     @property
-    def on_the_wire(self) -> tuple[str, ChatOptions | None]:
+    def name_and_options(self) -> tuple[str, ChatOptions | None]:
         """An entry that a name and options cannot convey must be in the worker's own catalogue."""
         return (self.source, self.overrides) if self.is_alias else (self.model_id, None)
 

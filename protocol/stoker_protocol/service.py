@@ -74,7 +74,7 @@ def _escaped(text: str, quote: Callable[[str], str]) -> str:
     return text.translate({ord(c): quote(c)[1:-1] for c in set(text) if not c.isprintable()})
 
 
-class Notifier:
+class SystemdNotifier:
     """Speaks sd_notify, if a service manager listens."""
 
     def __init__(self, *, enabled: bool = True) -> None:

@@ -27,7 +27,7 @@ from stoker.serving.service import Service, check_config
 from stoker.supervision.process import module_command, worker_command
 from stoker_protocol.errors import AbortedError, ConfigError
 from stoker_protocol.options import LOG_LEVELS
-from stoker_protocol.service import LogFormat, Notifier
+from stoker_protocol.service import LogFormat, SystemdNotifier
 
 _GATEWAY_SETTINGS = ("bind", "insecure", "log_level", "log_format", "limits", "http")
 
@@ -184,7 +184,7 @@ def gateway(
         notifier.ready()
         notifier.healthy()
 
-    config, notifier = load_config(), Notifier()
+    config, notifier = load_config(), SystemdNotifier()
     reloader = ConfigReloader(load_config, config, _GATEWAY_SETTINGS)
     announce = start_logging(config.log_level, config.log_format)
     configured = config.bind and paths.connectable_endpoint(config.bind)

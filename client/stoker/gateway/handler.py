@@ -88,7 +88,7 @@ class RequestHandler:
     async def _run(self, body: StokerRequest, caller: Caller, responder: "Responder") -> None:
         embeds = isinstance(body, EmbeddingRequest)
         entry = await self._upstream.find_model(body.model, embeds=embeds)
-        body.model, options = entry.on_the_wire
+        body.model, options = entry.name_and_options
         responder.adapter.model = entry.model_id
         make_call = partial(self._make_call, body, options, caller)
         try:

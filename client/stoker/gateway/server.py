@@ -23,7 +23,7 @@ from stoker.gateway.app import build_app
 from stoker.gateway.listener import BACKLOG, is_exposed
 from stoker.gateway.upstream import WorkerUpstream
 from stoker_protocol.errors import WorkerUnavailableError
-from stoker_protocol.service import Notifier
+from stoker_protocol.service import SystemdNotifier
 
 _MAX_OPEN_FILES = 10_240  # The highest limit that every version of macOS allows.
 _MAX_IDLE_CONNECTIONS = 4096
@@ -44,7 +44,7 @@ class GatewayServer(uvicorn.Server):
         listener: socket.socket,
         config: Config,
         upstream: WorkerUpstream,
-        notifier: Notifier,
+        notifier: SystemdNotifier,
         on_tick: Callable[[], object],
     ) -> None:
         """uvicorn calls `on_tick` on the event loop, ten times a second."""

@@ -161,7 +161,7 @@ class WorkerUpstream(Upstream):
     async def _refresh_catalogue(self) -> Status:
         status = await CallFactory(self.connection).ask(GetStatus, Status, None).wait_async()
         removed = {each.model_id for each in self._worker_models or ()} - set(status.catalogue)
-        if any(each.on_the_wire[0] in removed for each in self._own_models):
+        if any(each.name_and_options[0] in removed for each in self._own_models):
             # Wait before loading them again: `stoker serve` is about to call `set_models`.
             self._loaded, self._retry_at = None, anyio.current_time() + _FIRST_BACKOFF
         self._worker_models = [CatalogueEntry(name, name) for name in status.catalogue]
@@ -184,7 +184,7 @@ class WorkerUpstream(Upstream):
     async def _load(self, models: list[CatalogueEntry]) -> None:
         restarts, embedding_models = self.connection.restarts, set()
         for entry in models:
-            load = ReloadCall(self.connection, ReloadParams(*entry.on_the_wire), None)
+            load = ReloadCall(self.connection, ReloadParams(*entry.name_and_options), None)
             self.connection.submit(load)
             if (await load.wait_async()).model_type == "embedding":
                 embedding_models.add(entry.model_id)

@@ -19,7 +19,7 @@ from stoker.serving.reloader import ConfigReloader
 from stoker.supervision.process import worker_command
 from stoker.supervision.supervisor import Supervisor, endpoint_lock
 from stoker_protocol.errors import AbortedError, ConfigError
-from stoker_protocol.service import Notifier
+from stoker_protocol.service import SystemdNotifier
 from stoker_protocol.settings import CANNOT_START, Address, WorkerSettings, check_endpoint
 
 
@@ -33,7 +33,7 @@ class Service:
         settings = _worker_settings(config)
         self._settings = self._with_clients(settings, settings.allowed_clients)
         self._announce = start_logging(config.log_level, config.log_format)
-        self._notifier = Notifier()
+        self._notifier = SystemdNotifier()
         # Unlike `threading.Event`, a `SimpleQueue` is safe to use in a signal handler.
         self._wakeups: SimpleQueue[None] = SimpleQueue()
         self._reloader = ConfigReloader(read_config, config, on_signal=self._wake)

@@ -23,7 +23,7 @@ from stoker_engine.process.watchdog import Watchdog
 from stoker_engine.runtime.logs import log
 from stoker_engine.server.server import Server
 from stoker_protocol.errors import StokerError
-from stoker_protocol.service import LogFormatter, Notifier
+from stoker_protocol.service import LogFormatter, SystemdNotifier
 from stoker_protocol.settings import ALIVE, CANNOT_START, IDLE, MODELS, READY, WorkerSettings
 
 _TICK = 0.25
@@ -46,7 +46,7 @@ class Worker:
         self._post = partial(
             asyncio.get_running_loop().call_soon_threadsafe, context=copy_context()
         )
-        self._notifier = Notifier(enabled=supervisor_pipe is None)
+        self._notifier = SystemdNotifier(enabled=supervisor_pipe is None)
         folder, caching = Path(settings.cache_folder), settings.cache
         self._disk = DiskCache(folder, caching.max_disk_bytes) if caching.disk else None
         self._decode_loop = DecodeLoop(self._post, self._disk)
