@@ -3,7 +3,8 @@
 The names in `__all__` are the public ones. The modules that they come from can change.
 """
 
-TYPE_CHECKING = False  # Type checkers take it as true. Importing `typing` would delay the command.
+# Type checkers treat this as true. Importing it from `typing` would slow the command's start-up.
+TYPE_CHECKING = False
 if TYPE_CHECKING:
     from stoker.api.async_client import AsyncClient
     from stoker.api.client import Client
@@ -106,7 +107,7 @@ _MODULES = (
 if not TYPE_CHECKING:
 
     def __getattr__(name):
-        """Import the API on first use, so that the command handles Ctrl-C from its start."""
+        """Import the API on first use, so that the command can set its Ctrl-C handler early."""
         from importlib import import_module
 
         if name not in __all__:

@@ -1,4 +1,4 @@
-"""Writes a generation's chunks, and folds them into the unstreamed object. Both ends do both."""
+"""Builds a generation's chunks, and accumulates them into a whole response. Both sides use it."""
 
 import hashlib
 from collections import defaultdict
@@ -34,9 +34,11 @@ from stoker_protocol.requests import Body, ChatCompletionRequest
 
 @dataclass(slots=True)
 class CallDelta:
+    """The next part of one tool call."""
+
     index: int
     name: str | None = None
-    """Given where the call begins."""
+    """The function's name, which only the call's first delta has."""
     arguments: str = ""
 
 
@@ -50,7 +52,7 @@ class Echo:
 
 @dataclass(slots=True)
 class ChoiceDelta:
-    """One token's whole effect on one choice, or the choice's end without a token."""
+    """Everything that one token adds to a choice, or the end of a choice without a token."""
 
     index: int
     first: bool
@@ -65,40 +67,50 @@ class ChoiceDelta:
 
 
 class ChunkWriter:
+    """Converts one stream's `ChoiceDelta`s to OpenAI's chat or text completion chunks."""
+
     def __init__(self, stream_id: str, body: Body, model: str, created: int) -> None:
         self._chat = isinstance(body, ChatCompletionRequest)
         self._include_usage = body.include_usage
-        self._head = (f"{'chatcmpl' if self._chat else 'cmpl'}-{stream_id}", created, model)
+        self._common_fields = (
+            f"{'chatcmpl' if self._chat else 'cmpl'}-{stream_id}",
+            created,
+            model,
+        )
 
-    def write(self, piece: ChoiceDelta) -> Chunk:
-        tokens = [piece.token] if piece.token else []
+    def write(self, change: ChoiceDelta) -> Chunk:
+        tokens = [change.token] if change.token else []
         if self._chat:
-            is_content = piece.text or not piece.token or piece.token.part == "content"
+            is_content = change.text or not change.token or change.token.part == "content"
             delta = Delta(
-                "assistant" if piece.first else None,
-                piece.text if is_content else None,
-                piece.reasoning or None,
-                [self._call(piece.index, each) for each in piece.calls] or None,
+                "assistant" if change.first else None,
+                change.text if is_content else None,
+                change.reasoning or None,
+                [self._tool_call_delta(change.index, each) for each in change.calls] or None,
             )
-            logprobs = ChatLogprobs([piece.logprob]) if piece.logprob else None
-            choice = ChatChunkChoice(piece.index, delta, piece.finish_reason, logprobs, tokens)
-            return ChatCompletionChunk(*self._head, [choice])
-        text = TextChunkChoice(piece.index, piece.text, piece.finish_reason, _legacy(piece), tokens)
-        if echo := piece.echo:
+            logprobs = ChatLogprobs([change.logprob]) if change.logprob else None
+            choice = ChatChunkChoice(change.index, delta, change.finish_reason, logprobs, tokens)
+            return ChatCompletionChunk(*self._common_fields, [choice])
+        text = TextChunkChoice(
+            change.index, change.text, change.finish_reason, _text_logprobs(change), tokens
+        )
+        if echo := change.echo:
             text.text = echo.text + text.text
-            text.logprobs = _extended(_extended(None, echo.logprobs), text.logprobs)
-        return CompletionChunk(*self._head, [text])
+            text.logprobs = _extend_logprobs(_extend_logprobs(None, echo.logprobs), text.logprobs)
+        return CompletionChunk(*self._common_fields, [text])
 
-    def write_last(self, pieces: Iterable[ChoiceDelta], usage: Usage) -> list[Chunk]:
-        """The usage rides on the last chunk, unless the request asked for a chunk of its own."""
-        chunks = [self.write(piece) for piece in pieces]
+    def write_last(self, changes: Iterable[ChoiceDelta], usage: Usage) -> list[Chunk]:
+        """Return the final chunks. The last has the usage, and with `include_usage` only that."""
+        chunks = [self.write(change) for change in changes]
         if self._include_usage or not chunks:
-            chunks.append((ChatCompletionChunk if self._chat else CompletionChunk)(*self._head, []))
+            chunks.append(
+                (ChatCompletionChunk if self._chat else CompletionChunk)(*self._common_fields, [])
+            )
         chunks[-1].usage = usage
         return chunks
 
     def write_aborted(self, choices: Sequence[ResumedChoice], usage: Usage) -> list[Chunk]:
-        """End an answer that is not running in a decode loop, given what each choice has so far."""
+        """Return the final chunks of an aborted answer that is not running in the decode loop."""
         deltas = [
             ChoiceDelta(index, first=not choice.tokens, finish_reason="abort")
             for index, choice in enumerate(choices)
@@ -106,33 +118,35 @@ class ChunkWriter:
         ]
         return self.write_last(deltas, usage)
 
-    def _call(self, choice: int, call: CallDelta) -> ToolCallDelta:
+    def _tool_call_delta(self, choice: int, call: CallDelta) -> ToolCallDelta:
         function = FunctionDelta(call.arguments, call.name)
         if call.name is None:
             return ToolCallDelta(call.index, function)
-        digest = hashlib.sha256(f"{self._head[:2]} {choice} {call.index}".encode())
+        digest = hashlib.sha256(f"{self._common_fields[:2]} {choice} {call.index}".encode())
         return ToolCallDelta(call.index, function, f"call_{digest.hexdigest()[:24]}", "function")
 
 
-def _legacy(piece: ChoiceDelta) -> TextLogprobs | None:
-    if (chosen := piece.logprob) is None:
+def _text_logprobs(change: ChoiceDelta) -> TextLogprobs | None:
+    if (chosen := change.logprob) is None:
         return None
     top = {each.token: each.logprob for each in chosen.top_logprobs}
-    return TextLogprobs([chosen.token], [chosen.logprob], [top], [piece.offset])
+    return TextLogprobs([chosen.token], [chosen.logprob], [top], [change.offset])
 
 
-def _extended(whole: TextLogprobs | None, more: TextLogprobs | None) -> TextLogprobs | None:
+def _extend_logprobs(total: TextLogprobs | None, more: TextLogprobs | None) -> TextLogprobs | None:
     if more:
-        whole = whole or TextLogprobs([], [], [], [])
-        for name in whole.__struct_fields__:
-            getattr(whole, name).extend(getattr(more, name))
-    return whole
+        total = total or TextLogprobs([], [], [], [])
+        for name in total.__struct_fields__:
+            getattr(total, name).extend(getattr(more, name))
+    return total
 
 
 @dataclass
 class _AccumulatedChoice:
+    """The text, tool calls and logprobs that one choice has received so far."""
+
     texts: list[str] = field(default_factory=list)
-    thoughts: list[str] = field(default_factory=list)
+    reasoning_texts: list[str] = field(default_factory=list)
     calls: list[ToolCall] = field(default_factory=list)
     finish_reason: FinishReason = "abort"
     chat_logprobs: ChatLogprobs | None = None
@@ -149,11 +163,11 @@ class _AccumulatedChoice:
                 self.chat_logprobs = self.chat_logprobs or ChatLogprobs([])
                 self.chat_logprobs.content += content
             case TextLogprobs() as more:
-                self.text_logprobs = _extended(self.text_logprobs, more)
+                self.text_logprobs = _extend_logprobs(self.text_logprobs, more)
 
     def _add_delta(self, delta: Delta) -> None:
         self.texts.append(delta.content or "")
-        self.thoughts.append(delta.reasoning_content or "")
+        self.reasoning_texts.append(delta.reasoning_content or "")
         for call in delta.tool_calls or ():
             if call.id and call.function.name:
                 self.calls.append(ToolCall(call.id, FunctionCall(call.function.name, "")))
@@ -161,27 +175,29 @@ class _AccumulatedChoice:
 
     @property
     def message(self) -> ChatMessage:
-        text, thought = "".join(self.texts), "".join(self.thoughts)
+        text, reasoning = "".join(self.texts), "".join(self.reasoning_texts)
         content = text if text or not self.calls else None
-        return ChatMessage("assistant", content, thought or None, self.calls or None)
+        return ChatMessage("assistant", content, reasoning or None, self.calls or None)
 
 
 class ChunkAccumulator:
+    """Combines a stream's chunks into the response that an unstreamed request would get."""
+
     def __init__(self) -> None:
         self._choices: defaultdict[int, _AccumulatedChoice] = defaultdict(_AccumulatedChoice)
 
     def add(self, chunk: Chunk) -> ChatCompletion | Completion | None:
-        """Take the next chunk. The last one, which has the usage, returns the whole."""
+        """Add a chunk. Returns the whole response if it is the last, which has the usage."""
         for choice in chunk.choices:
             self._choices[choice.index].add(choice)
         if chunk.usage is None:
             return None
-        head = (chunk.id, chunk.created, chunk.model)
-        folded = sorted(self._choices.items())
+        common_fields = (chunk.id, chunk.created, chunk.model)
+        choices = sorted(self._choices.items())
         if isinstance(chunk, ChatCompletionChunk):
-            chats = [ChatChoice(i, c.message, c.finish_reason, c.chat_logprobs) for i, c in folded]
-            return ChatCompletion(*head, chats, chunk.usage)
+            chats = [ChatChoice(i, c.message, c.finish_reason, c.chat_logprobs) for i, c in choices]
+            return ChatCompletion(*common_fields, chats, chunk.usage)
         texts = [
-            TextChoice(i, "".join(c.texts), c.finish_reason, c.text_logprobs) for i, c in folded
+            TextChoice(i, "".join(c.texts), c.finish_reason, c.text_logprobs) for i, c in choices
         ]
-        return Completion(*head, texts, chunk.usage)
+        return Completion(*common_fields, texts, chunk.usage)

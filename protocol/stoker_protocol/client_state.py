@@ -1,10 +1,7 @@
-"""Which model a request gets when it names none: that of the client's last `reload`.
+"""The state that is kept for each client: its default models, latest answers and built-in chat.
 
-The worker keeps this for each client. The Python client keeps its own, which outlives the worker.
-
-One client's latest answer and its speeds, for `getMessage` and `runtimeStatsText`.
-
-The worker keeps one for each client. The Python client keeps its own, which outlives the worker.
+The worker keeps one copy for each client. The Python client keeps its own copy, which survives a
+worker restart.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -22,10 +19,10 @@ class ReloadAttempt:
     """One `reload`. It is pending until it has loaded or failed."""
 
     last_name: str
-    only_embedders: bool
-    """Whether that is known beforehand. Otherwise a model's type is known once it has loaded."""
+    only_embedding_models: bool
+    """Whether earlier reloads showed that every model in this one is an embedding model."""
     loaded: dict[bool, str] = field(default_factory=dict)
-    """Its last model of each type, by whether that makes embeddings."""
+    """The last embedding model (key True) and the last chat model (key False) that it loaded."""
     error: StokerError | None = None
 
     @property
@@ -34,25 +31,30 @@ class ReloadAttempt:
 
 
 class DefaultModel:
-    """The default for one request. Only the reloads that were sent before the request count."""
+    """The model for a request that names none, chosen from the reloads sent before the request."""
 
     def __init__(self, attempts: Sequence[ReloadAttempt], *, embeds: bool) -> None:
         self._attempts, self.embeds = tuple(attempts), embeds
 
     @property
     def attempt(self) -> ReloadAttempt | None:
-        """The reload that decides it.
+        """The latest reload that determines this default.
 
-        A failed model's type is unknown. It counts as a chat model until another has loaded, and
-        as an embedding model until any model has.
+        A model's type is unknown until it has loaded. So a pending or failed reload determines the
+        chat default until a later chat model loads, and the embedding default until any later model
+        loads.
         """
-        recovered = False
+        later_one_loaded = False
         for each in reversed(self._attempts):
             if each.loaded:
                 if self.embeds in each.loaded:
                     return each
-                recovered = True
-            elif self.embeds if each.only_embedders else not (self.embeds and recovered):
+                later_one_loaded = True
+            elif (
+                self.embeds
+                if each.only_embedding_models
+                else not (self.embeds and later_one_loaded)
+            ):
                 return each
         return None
 
@@ -62,7 +64,7 @@ class DefaultModel:
 
     @property
     def name(self) -> str | None:
-        """Until that reload has succeeded, this is the model that it asked for."""
+        """The model's name. Until the reload succeeds, it is the last name in that reload."""
         attempt = self.attempt
         return attempt.loaded.get(self.embeds, attempt.last_name) if attempt else None
 
@@ -75,7 +77,7 @@ class DefaultModel:
 
 
 class ReloadHistory:
-    """A client's reloads in the order that it sent them, without those that no longer matter."""
+    """A client's reloads in the order sent. Only those that can determine a default are kept."""
 
     def __init__(self) -> None:
         self._attempts: list[ReloadAttempt] = []
@@ -84,8 +86,10 @@ class ReloadHistory:
         return DefaultModel(self._attempts, embeds=embeds)
 
     def begin(self, names: list[str]) -> ReloadAttempt:
-        embedders = {each.loaded.get(True) for each in self._attempts}
-        self._attempts.append(attempt := ReloadAttempt(names[-1], embedders.issuperset(names)))
+        embedding_models = {each.loaded.get(True) for each in self._attempts}
+        self._attempts.append(
+            attempt := ReloadAttempt(names[-1], embedding_models.issuperset(names))
+        )
         return attempt
 
     def succeed(self, attempt: ReloadAttempt, models: list[ModelInfo]) -> None:
@@ -93,9 +97,9 @@ class ReloadHistory:
         self._prune()
 
     def fail(self, attempt: ReloadAttempt, error: StokerError) -> None:
-        """A reload that was cancelled fails only the requests that were waiting for it."""
+        """Record a failure. A cancelled reload fails only the requests already waiting for it."""
         if attempt.pending:
-            # The copy has no traceback, which would keep the request in memory.
+            # Store a copy, because the traceback would keep the request in memory.
             attempt.error = error_named(type(error).__name__, error.message, error.details)
             self._prune()
 
@@ -103,19 +107,21 @@ class ReloadHistory:
         attempts = [each for each in self._attempts if not isinstance(each.error, AbortedError)]
         ended = [each for each in attempts if not each.pending]
         loaded = [each for each in ended if each.loaded]
-        deciding = {
-            DefaultModel(among, embeds=embeds).attempt
-            for among in (ended, loaded)
+        relevant = {
+            DefaultModel(candidates, embeds=embeds).attempt
+            for candidates in (ended, loaded)
             for embeds in (False, True)
         }
-        self._attempts = [each for each in attempts if each.pending or each in deciding]
+        self._attempts = [each for each in attempts if each.pending or each in relevant]
 
 
-_MOST_NAMES = 64
+_MAX_TRACKED_MODELS = 64
 
 
 @dataclass
 class _TokenRate:
+    """A token count and the time that those tokens took."""
+
     tokens: int = 0
     seconds: float = 0.0
 
@@ -134,28 +140,32 @@ class _TokenRate:
 
 @dataclass
 class _AnswerRecord:
+    """One model's latest answer, and its prefill and decoding speeds over all answers."""
+
     texts: list[str] = field(default_factory=list)
     prefill: _TokenRate = field(default_factory=_TokenRate)
     decoding: _TokenRate = field(default_factory=_TokenRate)
 
-    def count(self, usage: Usage) -> None:
+    def add_usage(self, usage: Usage) -> None:
         computed = usage.prompt_tokens - usage.prompt_tokens_details.cached_tokens
         self.prefill.add(computed, usage.extra.prefill_tokens_per_s)
         self.decoding.add(usage.completion_tokens, usage.extra.decode_tokens_per_s)
 
 
 class LastAnswers:
+    """A client's latest answers and speeds, for `getMessage` and `runtimeStatsText`."""
+
     def __init__(self, model_aliases: ModelAliases) -> None:
         self._model_aliases = model_aliases
         self._records: dict[str | None, _AnswerRecord] = {}
-        """By the model's name as it was given, the latest last. None is for all of them."""
+        """Records by model name as given, newest last. The key None covers all models."""
 
     def track(self, model: str | None) -> Callable[[Chunk], None]:
-        """Begin a new answer, and return what takes its chunks."""
+        """Start recording a new answer, and return the function to call with each chunk."""
         texts: list[str] = []
         records = {name: self._records.get(name, _AnswerRecord()) for name in (model, None)}
         others = [each for each in self._records.items() if each[0] not in records]
-        self._records = dict(others[-_MOST_NAMES:]) | records
+        self._records = dict(others[-_MAX_TRACKED_MODELS:]) | records
         for record in records.values():
             record.texts = texts
 
@@ -166,7 +176,7 @@ class LastAnswers:
                     texts.append(text)
             if chunk.usage:
                 for record in records.values():
-                    record.count(chunk.usage)
+                    record.add_usage(chunk.usage)
 
         return add
 
@@ -182,7 +192,7 @@ class LastAnswers:
         )
 
     def reset(self, *, keep_stats: bool) -> None:
-        """An answer in flight keeps the old records, so nothing of it shows afterwards."""
+        """Replace the records. An answer in flight keeps the old ones, so its text is not seen."""
         kept = self._records.items() if keep_stats else ()
         self._records = {
             name: _AnswerRecord([], each.prefill, each.decoding) for name, each in kept
@@ -208,7 +218,7 @@ class ConversationState:
     tokens: list[int] = field(default_factory=list)
 
     def build_request(self, given: object, config: Mapping[str, Any]) -> dict[str, Any]:
-        """A string continues the chat, whereas messages or a whole request replace it."""
+        """Return `generate`'s request. A string continues the chat. Other input replaces it."""
         if isinstance(given, str):
             given = [*self.messages, {"role": "user", "content": given}]
         request = {**(given if isinstance(given, dict) else {"messages": given}), **config}
@@ -217,7 +227,7 @@ class ConversationState:
         return request
 
     def record_answer(self, request: dict[str, Any], answer: ChatCompletion) -> str:
-        """Make the request's messages and their answer the chat, and return the answer's text."""
+        """Store the request's messages and the answer as the chat, and return the answer's text."""
         text = answer.choices[0].message.content or ""
         self.messages = [*request["messages"], {"role": "assistant", "content": text}]
         return text

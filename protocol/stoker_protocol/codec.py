@@ -35,6 +35,8 @@ _ESCAPE = re.compile(rb"\\(?:\\|ud[89ab]..\\ud[c-f]..|(ud[89a-f][0-9a-f]{2}))", 
 
 
 class Encoding(Enum):
+    """A frame's encoding, which its first byte identifies."""
+
     MSGPACK = "msgpack"
     JSON = "json"
 
@@ -54,21 +56,21 @@ class Encoding(Enum):
         try:
             return msgspec.json.decode(frame)
         except msgspec.DecodeError:
-            # JavaScript leaves half a surrogate pair when it cuts a string. That is valid JSON,
-            # but no character, so it becomes U+FFFD.
-            mended = _ESCAPE.sub(lambda escape: rb"\ufffd" if escape[1] else escape[0], frame)
-            return msgspec.json.decode(mended)
+            # JavaScript can leave half of a surrogate pair when it slices a string. That is valid
+            # JSON but not a valid character, so replace it with U+FFFD.
+            repaired = _ESCAPE.sub(lambda escape: rb"\ufffd" if escape[1] else escape[0], frame)
+            return msgspec.json.decode(repaired)
 
 
 class Header(msgspec.Struct, rename="camel"):
-    """Who sent a frame. The rest of the frame is skipped, which is quick."""
+    """The fields that identify a request. Decoding only these is much faster than decoding all."""
 
     uuid: str = ""
     client_id: str | None = None
 
 
 class BadFrameError(Exception):
-    """Holds the reply that a frame has earned by being no valid request."""
+    """A frame is not a valid request. `reply` is the encoded error to send back."""
 
     def __init__(self, encoding: Encoding, uuid: object, error: StokerError) -> None:
         super().__init__(error.message)
@@ -76,13 +78,13 @@ class BadFrameError(Exception):
 
 
 def throw(uuid: str, error: StokerError) -> Throw:
-    # A file name that is not UTF-8 must not cost the caller its reply.
+    # The message may hold a file name that is not UTF-8, which would make encoding fail.
     message = error.message.encode(errors="replace").decode()
     return Throw(uuid, ErrorInfo(type(error).__name__, message, error.details))
 
 
 def read_header(frame: bytes, limits: Limits) -> Header:
-    """If the header is malformed, this is empty, and `decode_request` will give the cause."""
+    """Decode a frame's header, or return an empty one and let `decode_request` report why."""
     encoding = _checked_encoding(frame, limits)
     decode = msgspec.json.decode if encoding is Encoding.JSON else msgspec.msgpack.decode
     try:
@@ -99,8 +101,8 @@ def decode_request(frame: bytes, limits: Limits) -> WorkerRequest:
         uuid = read_header(frame, limits).uuid or _find_uuid(frame, encoding)
         raise BadFrameError(encoding, uuid, error) from None
     except RecursionError:
-        deep = _too_deep(limits.max_nesting)
-        raise BadFrameError(encoding, _find_uuid(frame, encoding), deep) from None
+        too_deep = _too_deep(limits.max_nesting)
+        raise BadFrameError(encoding, _find_uuid(frame, encoding), too_deep) from None
     except (msgspec.DecodeError, ValueError, TypeError, OverflowError) as cause:
         reason = f"The frame is neither a MessagePack map nor a JSON object: {cause}"
         raise BadFrameError(Encoding.JSON, "", InvalidRequestError(reason)) from None
@@ -108,13 +110,13 @@ def decode_request(frame: bytes, limits: Limits) -> WorkerRequest:
         raise BadFrameError(encoding, "", InvalidRequestError("The frame is not a JSON object"))
     try:
         check_shape(envelope, limits.max_nesting)
-        return _typed(envelope)
+        return _to_request(envelope)
     except StokerError as error:
         raise BadFrameError(encoding, envelope.get("uuid"), error) from None
 
 
 def decode_body(data: bytes, kind: type[T], limits: Limits) -> T:
-    """Read an OpenAI request body, as HTTP carries it."""
+    """Decode and validate an OpenAI request body received over HTTP."""
     try:
         body = Encoding.JSON.decode(data.removeprefix(codecs.BOM_UTF8))
     except RequestTooLargeError:
@@ -145,9 +147,9 @@ def validate(value: object, kind: type[T]) -> T:
         return msgspec.convert(value, kind, str_keys=True)
     except msgspec.ValidationError as cause:
         text = str(cause)
-        place = re.search(r"`\$\.?([^`]*)`$", text)
+        path = re.search(r"`\$\.?([^`]*)`$", text)
         field = re.search(r"(unknown|required) field `([^`]*)`", text)
-        param = ".".join(filter(None, [place and place[1], field and field[2]]))
+        param = ".".join(filter(None, [path and path[1], field and field[2]]))
         text = text.replace("Object contains unknown field", "Stoker does not support the field")
         if text.startswith("Invalid enum") and (enum := _ENUMS.get(param.rpartition(".")[2])):
             text += f". Choose from {', '.join(get_args(enum))}"
@@ -155,7 +157,7 @@ def validate(value: object, kind: type[T]) -> T:
 
 
 def check_shape(value: object, max_nesting: int) -> None:
-    """Refuse plain data that is too deep or has too many values."""
+    """Reject plain data that is nested too deeply or has too many values."""
     level, values = [value], 0
     for _ in range(max_nesting + 1):
         containers = [each for each in level if isinstance(each, dict | list)]
@@ -190,7 +192,7 @@ def _too_deep(limit: int) -> InvalidRequestError:
     return InvalidRequestError(message, limit=limit)
 
 
-def _typed(envelope: dict[Any, Any]) -> WorkerRequest:
+def _to_request(envelope: dict[Any, Any]) -> WorkerRequest:
     kind = envelope.get("kind")
     if not isinstance(kind, str) or kind not in _KINDS:
         message = f"Unknown request kind {kind!r:.80}. The kinds are: {', '.join(_KINDS)}"

@@ -1,4 +1,4 @@
-"""OpenAI's response objects, whole and in chunks."""
+"""OpenAI's response objects for completions, streamed and unstreamed."""
 
 from typing import Any, Literal
 
@@ -10,7 +10,7 @@ Part = Literal["content", "reasoning", "tool_call"]
 
 
 class ResponseStruct(Struct):
-    """Gives every response object the conversions that the OpenAI SDK's have."""
+    """The base of all response objects, with the conversion methods of the OpenAI SDK's."""
 
     def model_dump(self) -> dict[str, Any]:
         dumped: dict[str, Any] = msgspec.to_builtins(self)
@@ -21,28 +21,38 @@ class ResponseStruct(Struct):
 
 
 class ChunkToken(ResponseStruct):
+    """One token in a chunk. This is Stoker's addition to OpenAI's format."""
+
     id: int
     text: str
-    """What it adds to the content, which can be nothing yet. In other parts, its own text."""
+    """For content, the text that it releases, which may be empty. Otherwise, its own text."""
     part: Part = "content"
 
 
 class TopLogprob(ResponseStruct):
+    """A token and its log probability."""
+
     token: str
     logprob: float
     bytes: list[int]
 
 
 class TokenLogprob(TopLogprob):
+    """A generated token's log probability, with the most likely tokens at its position."""
+
     top_logprobs: list[TopLogprob]
 
 
 class ChatLogprobs(ResponseStruct):
+    """The logprobs of a chat choice."""
+
     content: list[TokenLogprob]
     refusal: None = None
 
 
 class TextLogprobs(ResponseStruct):
+    """The logprobs of a text completion choice, as parallel lists."""
+
     tokens: list[str]
     token_logprobs: list[float | None]
     """None for the first token of a prompt that is echoed."""
@@ -51,14 +61,20 @@ class TextLogprobs(ResponseStruct):
 
 
 class PromptTokensDetails(ResponseStruct):
+    """How many prompt tokens came from the prefix cache."""
+
     cached_tokens: int = 0
 
 
 class CompletionTokensDetails(ResponseStruct):
+    """How many generated tokens were reasoning."""
+
     reasoning_tokens: int = 0
 
 
 class Timings(ResponseStruct):
+    """A request's latencies and speeds. This is Stoker's addition to OpenAI's usage."""
+
     e2e_latency_s: float = 0.0
     time_to_first_token_s: float = 0.0
     time_per_output_token_s: float = 0.0
@@ -67,6 +83,8 @@ class Timings(ResponseStruct):
 
 
 class Usage(ResponseStruct):
+    """A request's token counts and timings."""
+
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
@@ -88,24 +106,30 @@ class Usage(ResponseStruct):
 
 
 class FunctionCall(ResponseStruct):
+    """The function name and arguments of a tool call."""
+
     name: str
     arguments: str
     """A JSON object, as text."""
 
 
 class ToolCall(ResponseStruct):
+    """A complete tool call from the model."""
+
     id: str
     function: FunctionCall
     type: Literal["function"] = "function"
 
 
 class FunctionDelta(ResponseStruct, omit_defaults=True):
+    """The next part of a streamed tool call's arguments."""
+
     arguments: str
     name: str | None = None
 
 
 class ToolCallDelta(ResponseStruct, omit_defaults=True):
-    """A call's first has its `id`, `type` and name."""
+    """Part of a streamed tool call. Only a call's first delta has its `id`, `type` and name."""
 
     index: int
     function: FunctionDelta
@@ -114,6 +138,8 @@ class ToolCallDelta(ResponseStruct, omit_defaults=True):
 
 
 class Delta(ResponseStruct, omit_defaults=True):
+    """What one chunk adds to a chat message."""
+
     role: Literal["assistant"] | None = None
     content: str | None = None
     reasoning_content: str | None = None
@@ -122,6 +148,8 @@ class Delta(ResponseStruct, omit_defaults=True):
 
 
 class ChatMessage(ResponseStruct, omit_defaults=True):
+    """The assistant's message in a chat completion."""
+
     role: Literal["assistant"]
     content: str | None
     reasoning_content: str | None = None
@@ -130,6 +158,8 @@ class ChatMessage(ResponseStruct, omit_defaults=True):
 
 
 class ChatChunkChoice(ResponseStruct):
+    """One choice's part of a chat completion chunk."""
+
     index: int
     delta: Delta
     finish_reason: FinishReason | None
@@ -138,6 +168,8 @@ class ChatChunkChoice(ResponseStruct):
 
 
 class ChatChoice(ResponseStruct):
+    """One choice of a chat completion."""
+
     index: int
     message: ChatMessage
     finish_reason: FinishReason
@@ -145,6 +177,8 @@ class ChatChoice(ResponseStruct):
 
 
 class TextChunkChoice(ResponseStruct):
+    """One choice's part of a text completion chunk."""
+
     index: int
     text: str
     finish_reason: FinishReason | None
@@ -153,6 +187,8 @@ class TextChunkChoice(ResponseStruct):
 
 
 class TextChoice(ResponseStruct):
+    """One choice of a text completion."""
+
     index: int
     text: str
     finish_reason: FinishReason
@@ -160,12 +196,16 @@ class TextChoice(ResponseStruct):
 
 
 class CompletionBase(ResponseStruct):
+    """The fields that every completion and chunk has."""
+
     id: str
     created: int
     model: str
 
 
 class ChatCompletionChunk(CompletionBase):
+    """One chunk of a streamed chat completion."""
+
     choices: list[ChatChunkChoice]
     usage: Usage | None = None
     object: Literal["chat.completion.chunk"] = "chat.completion.chunk"
@@ -173,6 +213,8 @@ class ChatCompletionChunk(CompletionBase):
 
 
 class ChatCompletion(CompletionBase):
+    """The response to an unstreamed chat request."""
+
     choices: list[ChatChoice]
     usage: Usage
     object: Literal["chat.completion"] = "chat.completion"
@@ -180,6 +222,8 @@ class ChatCompletion(CompletionBase):
 
 
 class CompletionChunk(CompletionBase):
+    """One chunk of a streamed text completion."""
+
     choices: list[TextChunkChoice]
     usage: Usage | None = None
     object: Literal["text_completion"] = "text_completion"
@@ -187,6 +231,8 @@ class CompletionChunk(CompletionBase):
 
 
 class Completion(CompletionBase):
+    """The response to an unstreamed text completion request."""
+
     choices: list[TextChoice]
     usage: Usage
     object: Literal["text_completion"] = "text_completion"

@@ -12,6 +12,8 @@ MAX_INPUTS = 2048
 
 
 class EmbeddingRequest(Struct, omit_defaults=True, forbid_unknown_fields=True):
+    """The body of an embeddings request."""
+
     input: Texts
     model: Name | None = None
     encoding_format: Literal["float", "base64"] = "float"
@@ -28,6 +30,8 @@ class EmbeddingRequest(Struct, omit_defaults=True, forbid_unknown_fields=True):
 
 
 class Embedding(ResponseStruct):
+    """The vector for one input."""
+
     index: int
     embedding: list[float] | str
     """With `base64`, little-endian float32."""
@@ -35,11 +39,15 @@ class Embedding(ResponseStruct):
 
 
 class EmbeddingUsage(ResponseStruct):
+    """The token counts of an embeddings request."""
+
     prompt_tokens: int
     total_tokens: int
 
 
 class CreateEmbeddingResponse(ResponseStruct):
+    """The response to an embeddings request."""
+
     model: str
     data: list[Embedding]
     usage: EmbeddingUsage

@@ -4,7 +4,7 @@ from typing import Any
 
 
 class StokerError(Exception):
-    """The base of every error that Stoker raises. `details` holds the facts, for programs."""
+    """The base of every error that Stoker raises. `details` holds machine-readable fields."""
 
     def __init__(self, message: str, **details: Any) -> None:
         super().__init__(message)
@@ -25,7 +25,7 @@ class RequestTooLargeError(InvalidRequestError):
 
 
 class InvalidAnswerError(StokerError, ValueError):
-    """`parse` got an answer that was cut short, or that its type refused. See `details`."""
+    """`parse` got an answer that was cut short or does not match its type. See `details`."""
 
 
 class ConfigError(StokerError, ValueError):
@@ -49,15 +49,15 @@ class ModelLoadError(StokerError):
 
 
 class ModelChangedError(StokerError):
-    """A generation cannot resume, because the model's content is not what it began with."""
+    """A generation cannot resume, because the model's files have changed since it started."""
 
 
 class StreamNotFoundError(StokerError, LookupError):
-    """The worker has no such stream for this client. A client that wants it back resumes it."""
+    """The worker has no such stream for this client. The client can resume it with a new Init."""
 
 
 class StateLostError(StokerError):
-    """The worker's raw sequence is not as long as `position` says. Send the whole one again."""
+    """The worker's raw sequence does not match `position`. Send the whole sequence again."""
 
 
 class PluginError(StokerError):
@@ -81,11 +81,11 @@ class WorkerUnavailableError(StokerError, ConnectionError):
 
 
 class WorkerCrashedError(StokerError):
-    """The worker died three times while it served this request, the last time with no other."""
+    """The worker died three times on this request, the last time while running it alone."""
 
 
 class InternalError(StokerError):
-    """The worker failed in a way that is no fault of the request. Its log has the traceback."""
+    """The worker failed for a reason unrelated to the request. Its log has the traceback."""
 
 
 def error_named(name: str, message: str, details: dict[str, Any]) -> StokerError:

@@ -13,8 +13,8 @@ def write_private(
 ) -> None:
     """Write a file that only this user can read. A reader sees the old file or the whole new one.
 
-    `user_data` cannot be rebuilt, so it is flushed to the disk before it replaces the old file. It
-    also keeps any permissions that its user gave the old file.
+    Set `user_data` for a file that cannot be regenerated. It is then flushed to disk before it
+    replaces the old file, and it keeps the old file's permissions.
     """
     descriptor, temporary = tempfile.mkstemp(".partial", "stoker-", path.parent)
     try:

@@ -1,4 +1,4 @@
-"""The envelopes: every request and response kind, tagged by `kind`."""
+"""Every request and response on the wire, tagged by `kind`. See docs/protocol.md."""
 
 from typing import Annotated, Any
 
@@ -16,21 +16,25 @@ from stoker_protocol.results import (
 )
 
 SEED_LIMIT = 2**53
-"""Seeds stay below this, so that a client whose numbers are doubles can send one back."""
+"""Seeds stay below this, so that a client that stores numbers as doubles keeps them exact."""
 CRASHES_TO_RUN_ALONE = 2
+"""A request that was running during this many worker crashes is next run alone."""
 CRASHES_TO_FAIL = 3
+"""A request that was running during this many worker crashes fails."""
 
 Id = Annotated[str, Meta(min_length=1, max_length=256)]
 Count = Annotated[int, Meta(ge=0)]
 
 
 class ResumedChoice(CamelStruct):
+    """The tokens that the client has received for one choice."""
+
     tokens: list[int]
     finished: bool = False
 
 
 class Resume(CamelStruct, omit_defaults=True):
-    """All that a new worker needs to carry on. Before Init is answered, that is `crashes`."""
+    """What a new worker needs to resume a stream. Until Init is answered, it has only `crashes`."""
 
     seed: Annotated[int, Meta(ge=0, lt=SEED_LIMIT)] | None = None
     created: Annotated[int, Meta(ge=0, lt=2**37)] | None = None
@@ -42,6 +46,8 @@ class Resume(CamelStruct, omit_defaults=True):
 
 
 class ReloadParams(CamelStruct, omit_defaults=True):
+    """The models to load, and their options."""
+
     model_id: Name | Annotated[list[Name], Meta(min_length=1, max_length=64)]
     chat_opts: ChatOptions | list[ChatOptions | None] | None = None
     crashes: Count = 0
@@ -62,32 +68,46 @@ class ReloadParams(CamelStruct, omit_defaults=True):
 
 
 class ModelParams(CamelStruct, omit_defaults=True):
+    """Parameters that may name a model."""
+
     model_id: Name | None = None
 
 
 class GenerationParams(ModelParams):
+    """The parameters that chat and text completions share."""
+
     chat_opts: ChatOptions | None = None
     resume: Resume | None = None
 
 
 class ChatParams(GenerationParams, kw_only=True):
+    """The parameters of a chat completion."""
+
     request: ChatCompletionRequest
 
 
 class CompletionParams(GenerationParams, kw_only=True):
+    """The parameters of a text completion."""
+
     request: CompletionRequest
 
 
 class WorkParams(ModelParams):
+    """The parameters shared by the other requests that run a model."""
+
     chat_opts: ChatOptions | None = None
     crashes: Count = 0
 
 
 class EmbeddingParams(WorkParams, kw_only=True):
+    """The parameters of `embedding`."""
+
     request: EmbeddingRequest
 
 
 class TokenizeParams(WorkParams):
+    """The text, messages or chat request to tokenise."""
+
     text: str | None = None
     messages: list[Any] | None = None
     tools: list[Any] | None = None
@@ -101,194 +121,274 @@ class TokenizeParams(WorkParams):
 
 
 class DetokenizeParams(WorkParams, kw_only=True):
+    """The tokens to convert to text."""
+
     tokens: list[int]
 
 
 class GenerateParams(WorkParams, kw_only=True):
+    """The parameters of `generate`."""
+
     input: str | list[Any] | dict[str, Any]
     stream_interval: Count = 1
     gen_config: dict[str, Any] | None = None
 
 
 class ForwardParams(WorkParams, kw_only=True):
+    """The tokens to append to the raw sequence, and that sequence's expected length."""
+
     input_ids: Annotated[list[int], Meta(min_length=1)]
     is_prefill: bool = False
     position: Count | None = None
 
 
 class ResetParams(CamelStruct):
+    """The parameters of `resetChat`."""
+
     keep_stats: bool = False
 
 
 class CustomParams(CamelStruct):
+    """The name of a plugin's handler, and the message for it."""
+
     request_name: Name
     request_message: Any = None
 
 
 class StoreParams(CamelStruct, omit_defaults=True):
+    """Parameters that must name a model."""
+
     model_id: Name
 
 
 class CancelParams(CamelStruct):
+    """The request that `cancelRequest` stops."""
+
     request_id: Name
 
 
 class KeepAliveParams(CamelStruct):
+    """The parameters of `keepAlive`."""
+
     last_worker_id: str | None = None
-    """The worker that the client has lost, if it wants to know whether that one crashed."""
+    """The worker that the client lost. The reply says whether it was stopped from outside."""
 
 
 class StreamParams(CamelStruct):
+    """Parameters that must name a stream."""
+
     stream_id: Id
 
 
 class OptionalStreamParams(CamelStruct):
+    """Parameters that may name a stream."""
+
     stream_id: Id | None = None
 
 
 class PullParams(StreamParams, omit_defaults=True):
+    """The stream to read, the number of chunks already received, and how long to wait for more."""
+
     after: Count
     gather_seconds: Annotated[float, Meta(ge=0, le=1)] = 0.0
 
 
 class Request(CamelStruct, tag_field="kind", kw_only=True, omit_defaults=True):
+    """The envelope of every message from a client to the worker."""
+
     uuid: Id
     client_id: Id | None = None
 
 
 class Reload(Request, tag="reload"):
+    """Loads models, and makes them the client's defaults."""
+
     content: ReloadParams
 
 
 class Unload(Request, tag="unload"):
+    """Releases one of the client's models, or all of them."""
+
     content: ModelParams | None = None
 
 
 class ChatStreamInit(Request, tag="chatCompletionStreamInit"):
+    """Opens or resumes a chat completion stream. Its `uuid` becomes the stream's id."""
+
     content: ChatParams
 
 
 class CompletionStreamInit(Request, tag="completionStreamInit"):
+    """Opens or resumes a text completion stream. Its `uuid` becomes the stream's id."""
+
     content: CompletionParams
 
 
 class ChatNonStreaming(Request, tag="chatCompletionNonStreaming"):
+    """Runs a chat completion, and returns the whole response."""
+
     content: ChatParams
 
 
 class CompletionNonStreaming(Request, tag="completionNonStreaming"):
+    """Runs a text completion, and returns the whole response."""
+
     content: CompletionParams
 
 
 class NextChunk(Request, tag="nextChunk"):
+    """Pulls all of a stream's chunks that are ready, waiting for at least one."""
+
     content: PullParams
 
 
 class ChatStreamNextChunk(Request, tag="chatCompletionStreamNextChunk"):
+    """Pulls a single chunk of a chat completion stream."""
+
     content: OptionalStreamParams | None = None
 
 
 class CompletionStreamNextChunk(Request, tag="completionStreamNextChunk"):
+    """Pulls a single chunk of a text completion stream."""
+
     content: OptionalStreamParams | None = None
 
 
 class InterruptGenerate(Request, tag="interruptGenerate"):
+    """Stops one of the client's requests, or all of them. A generation keeps its text."""
+
     content: OptionalStreamParams | None = None
 
 
 class CloseStream(Request, tag="closeStream"):
+    """Frees a stream, and cancels it if it has not ended."""
+
     content: StreamParams
 
 
 class CloseClient(Request, tag="closeClient"):
-    pass
+    """Ends the client's lease at once."""
 
 
 class KeepAlive(Request, tag="keepAlive"):
+    """Renews the client's lease. The reply is a `Heartbeat`."""
+
     content: KeepAliveParams | None = None
 
 
 class SetLogLevel(Request, tag="setLogLevel"):
+    """Sets the log level that this client wants from the worker."""
+
     content: LogLevel
 
 
 class SetAppConfig(Request, tag="setAppConfig"):
+    """Replaces the client's catalogue."""
+
     content: AppConfig
 
 
 class GetStatus(Request, tag="status"):
-    pass
+    """Returns the worker's `Status`."""
 
 
 class Embed(Request, tag="embedding"):
+    """Computes embeddings."""
+
     content: EmbeddingParams
 
 
 class Tokenize(Request, tag="tokenize"):
+    """Returns the token ids of a text or a chat."""
+
     content: TokenizeParams
 
 
 class Detokenize(Request, tag="detokenize"):
+    """Returns the text of token ids."""
+
     content: DetokenizeParams
 
 
 class Generate(Request, tag="generate"):
+    """Continues the client's built-in chat, and returns the answer's text."""
+
     content: GenerateParams
 
 
 class GetMessage(Request, tag="getMessage"):
+    """Returns the text of the client's current or last answer."""
+
     content: ModelParams | None = None
 
 
 class RuntimeStatsText(Request, tag="runtimeStatsText"):
+    """Returns the client's prefill and decoding speeds, as text."""
+
     content: ModelParams | None = None
 
 
 class ResetChat(Request, tag="resetChat"):
+    """Clears the client's built-in chat and raw token sequence."""
+
     content: ResetParams | None = None
 
 
 class ForwardTokensAndSample(Request, tag="forwardTokensAndSample"):
+    """Appends tokens to the client's raw sequence, and samples the next token."""
+
     content: ForwardParams
 
 
 class CustomRequest(Request, tag="customRequest"):
+    """Calls a plugin's handler."""
+
     content: CustomParams
 
 
 class GetGpuVendor(Request, tag="getGPUVendor"):
-    pass
+    """Returns the GPU's vendor, or an empty string on a CPU."""
 
 
 class GetMaxBufferSize(Request, tag="getMaxStorageBufferBindingSize"):
-    pass
+    """Returns the size of the largest buffer that the device could allocate."""
 
 
 class ListModels(Request, tag="listModels"):
-    pass
+    """Lists the models in the store."""
 
 
 class DescribeModel(Request, tag="describeModel"):
+    """Describes a model without downloading its weights."""
+
     content: StoreParams
 
 
 class PullModel(Request, tag="pullModel"):
+    """Downloads a model into the store without loading it."""
+
     content: StoreParams
 
 
 class DeleteModel(Request, tag="deleteModel"):
+    """Deletes a model from the store."""
+
     content: StoreParams
 
 
 class ListRequests(Request, tag="listRequests"):
-    pass
+    """Lists every client's open requests. This is an admin request."""
 
 
 class CancelRequest(Request, tag="cancelRequest"):
+    """Stops any client's request. This is an admin request."""
+
     content: CancelParams
 
 
 class EvictModel(Request, tag="evictModel"):
+    """Frees a model once no request is using it. This is an admin request."""
+
     content: StoreParams
 
 
@@ -331,26 +431,38 @@ WorkerRequest = (
 
 
 class Response(CamelStruct, tag_field="kind"):
+    """The envelope of every message from the worker. `uuid` is that of its request."""
+
     uuid: str
 
 
 class Return(Response, tag="return"):
+    """The final reply to a request that succeeded."""
+
     content: Any
 
 
 class Throw(Response, tag="throw"):
+    """The final reply to a request that failed."""
+
     content: ErrorInfo
 
 
 class InitProgressCallback(Response, tag="initProgressCallback"):
+    """Reports the progress of a download, a load, a wait in the queue or a prefill."""
+
     content: Progress
 
 
 class GenerateProgressCallback(Response, tag="generateProgressCallback"):
+    """Reports the text so far of a `generate` request."""
+
     content: GenerateProgress
 
 
 class Heartbeat(Response, tag="heartbeat"):
+    """The reply to `keepAlive`."""
+
     content: HeartbeatInfo
 
 

@@ -12,8 +12,8 @@ _REPO = re.compile(
     r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>\w[\w./-]*))?(?::(?P<quant>\w[\w.-]*))?",
     re.ASCII,
 )
-# Each part of a path costs a system call, and the worker compares names on its event loop.
-_MOST_PATH_PARTS = 32
+# Resolving a path costs a system call for each part, on the worker's event loop.
+_MAX_PATH_PARTS = 32
 
 
 @dataclass(frozen=True)
@@ -45,16 +45,16 @@ def is_gguf(filename: str) -> bool:
 
 
 def canonical_name(name: str, *, follow_paths: bool = True) -> str:
-    """One spelling for names that differ in case, `hf.co/`, `@main`, or the way to a path.
+    """Normalise a name's case, `hf.co/` prefix and `@main` suffix, or resolve it as a path.
 
-    Only the store knows the rest, such as which quantisation a bare name means. It lists a model's
-    canonical names as that model's aliases. A remote client's names are taken without
-    `follow_paths`, so that it cannot learn which files the worker's machine has.
+    Only the store knows other equivalences, such as which quantisation a bare name means. It
+    reports them as a model's aliases. A remote client's names are normalised without
+    `follow_paths`, so that the client cannot learn which files the worker's machine has.
     """
     if repo := RepoName.parse(name):
         return repo.canonical
     is_path = os.path.isabs(name) or name.startswith((".", "~")) or is_gguf(name)
-    if follow_paths and is_path and name.count("/") <= _MOST_PATH_PARTS:
+    if follow_paths and is_path and name.count("/") <= _MAX_PATH_PARTS:
         folder, _, quant = name.rpartition(":")
         for path, suffix in ((name, ""), (folder, f":{quant.upper()}")):
             with suppress(OSError, ValueError):
@@ -64,7 +64,7 @@ def canonical_name(name: str, *, follow_paths: bool = True) -> str:
 
 
 class ModelAliases:
-    """Finds, for any spelling of a model that a client has reloaded, the name it last used."""
+    """Maps any equivalent name of a reloaded model to the name that the client last used."""
 
     def __init__(self, *, follow_paths: bool = True) -> None:
         self._canonical = partial(canonical_name, follow_paths=follow_paths)
@@ -78,7 +78,7 @@ class ModelAliases:
         self._aliases.pop(name, None)
 
     def resolve(self, name: str) -> str:
-        """A name that means no reloaded model is returned as it is. Any thread may call this."""
+        """Return the name last used for this model, or `name` if there is none. Thread-safe."""
         known = self._aliases.copy()
         if (aliases := known.get(name)) is None:
             aliases = frozenset([self._canonical(name)] if any(known.values()) else [])
@@ -86,6 +86,6 @@ class ModelAliases:
         return next(matches, name)
 
     def identify(self, name: str) -> str:
-        """A key that is equal for all spellings of one model, until the next `learn`."""
+        """Return a key that all names of one model share. It is valid until the next `learn`."""
         resolved = self.resolve(name)
         return resolved if resolved in self._aliases else self._canonical(name)

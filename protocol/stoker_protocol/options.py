@@ -1,4 +1,4 @@
-"""How a model is loaded and sampled: `chatOpts`, and the catalogue that gives them names."""
+"""Sampling and load options (`chatOpts`), and the catalogue, which gives ids to models."""
 
 import math
 from collections.abc import Callable
@@ -18,11 +18,11 @@ LogLevel = Literal["TRACE", "DEBUG", "INFO", "WARN", "ERROR", "SILENT"]
 LOG_LEVELS: dict[LogLevel, int] = dict(
     zip(get_args(LogLevel), (5, 10, 20, 30, 40, 60), strict=True)
 )
-"""On the scale of Python's `logging`."""
+"""The number of each level in Python's `logging`."""
 
 
 class Sampling(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
-    """What a request may set for itself, and `chatOpts` for every request. None means unset."""
+    """The sampling options of a request, or their defaults in `chatOpts`. None means unset."""
 
     temperature: Annotated[float, Meta(ge=0)] | None = None
     top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
@@ -50,9 +50,11 @@ class Sampling(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=T
 
 
 class ChatOptions(Sampling, kw_only=True):
+    """A model's load options and default sampling options."""
+
     context_window_size: Positive | None = None
     gpu_layers: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None
-    """-1 asks for every layer. Unset takes as many as fit."""
+    """-1 offloads every layer. If unset, as many layers as fit are offloaded."""
     devices: Annotated[list[Name], Meta(min_length=1, max_length=16)] | None = None
     tensor_split: (
         Annotated[list[Annotated[float, Meta(ge=0, le=1e9)]], Meta(max_length=16)] | None
@@ -72,6 +74,8 @@ class ChatOptions(Sampling, kw_only=True):
 
 
 class CatalogueEntry(Struct, omit_defaults=True, forbid_unknown_fields=True):
+    """Gives an id and default options to a model, a plugin engine or a pair of models."""
+
     model_id: Name
     model: Name | None = None
     overrides: ChatOptions | None = None
@@ -93,21 +97,27 @@ class CatalogueEntry(Struct, omit_defaults=True, forbid_unknown_fields=True):
 
     @property
     def source(self) -> str:
-        """The model that answers."""
+        """The name of the model that generates the answer."""
         return self.model or self.chat_model or self.model_id
 
     @property
     def name_and_options(self) -> tuple[str, ChatOptions | None]:
-        """An entry that a name and options cannot convey must be in the worker's own catalogue."""
+        """The `modelId` and `chatOpts` with which to request this entry.
+
+        An entry that is more than an alias is requested by its id, so the worker's own catalogue
+        must have it too.
+        """
         return (self.source, self.overrides) if self.is_alias else (self.model_id, None)
 
     @property
     def is_alias(self) -> bool:
-        """Whether `source` and `overrides` are all that it says."""
+        """Whether `source` and `overrides` describe the entry completely."""
         return not (self.model_type or self.integrity or self.engine or self.chat_model)
 
 
 class AppConfig(Struct, forbid_unknown_fields=True):
+    """A client's catalogue of models."""
+
     model_list: Annotated[list[CatalogueEntry], Meta(max_length=10_000)]
 
     def __post_init__(self) -> None:
@@ -118,7 +128,7 @@ class AppConfig(Struct, forbid_unknown_fields=True):
             seen.add(entry.model_id)
 
     def rename_models(self, rename: Callable[[str], str]) -> None:
-        """Change each name that is not another entry's id."""
+        """Apply `rename` to each model name, except those that refer to another entry's id."""
         ids = {entry.model_id for entry in self.model_list}
         for entry in self.model_list:
             for key in ("model", "chat_model", "image_to_text_model"):
@@ -129,9 +139,9 @@ class AppConfig(Struct, forbid_unknown_fields=True):
 S = TypeVar("S", bound=Sampling)
 
 
-def with_defaults(chosen: S, reloads: Sampling | None) -> S:
-    """Fill what `chosen` leaves unset from the fields that `reloads` shares with it."""
-    if reloads is None:
-        return chosen
-    unset = (name for name in reloads.__struct_fields__ if getattr(chosen, name, ...) is None)
-    return msgspec.structs.replace(chosen, **{name: getattr(reloads, name) for name in unset})
+def with_defaults(options: S, defaults: Sampling | None) -> S:
+    """Return a copy of `options` whose unset fields are taken from `defaults`."""
+    if defaults is None:
+        return options
+    unset = (name for name in defaults.__struct_fields__ if getattr(options, name, ...) is None)
+    return msgspec.structs.replace(options, **{name: getattr(defaults, name) for name in unset})

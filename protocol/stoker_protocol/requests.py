@@ -24,14 +24,20 @@ def split_texts(texts: Texts, param: str) -> list[str | list[int]]:
 
 
 class TextPart(Struct, tag="text"):
+    """A text part of a message's content."""
+
     text: str
 
 
 class ImageUrl(Struct):
+    """An image's data URL, in OpenAI's object form."""
+
     url: str
 
 
 class ImagePart(Struct, tag="image_url"):
+    """An image part of a message's content."""
+
     image_url: ImageUrl | str
 
     def __post_init__(self) -> None:
@@ -44,6 +50,8 @@ class ImagePart(Struct, tag="image_url"):
 
 
 class Message(Struct, omit_defaults=True, forbid_unknown_fields=True):
+    """One message of a chat request."""
+
     role: Role
     content: str | list[TextPart | ImagePart] | None = None
     name: str | None = None
@@ -65,6 +73,8 @@ class Message(Struct, omit_defaults=True, forbid_unknown_fields=True):
 
 
 class StreamOptions(Struct):
+    """OpenAI's `stream_options`."""
+
     include_usage: bool | None = None
 
 
@@ -90,10 +100,13 @@ class GenerationRequest(Sampling, kw_only=True):
 
     @property
     def only_echoes(self) -> bool:
+        """Whether the request generates no tokens, and only echoes its prompt."""
         return (self.max_completion_tokens or self.max_tokens) == 0
 
 
 class ChatCompletionRequest(GenerationRequest, kw_only=True):
+    """The body of a chat completion request."""
+
     messages: Annotated[list[Message], Meta(min_length=1)]
     logprobs: bool = False
     tools: Annotated[list[Tool], Meta(max_length=256)] = []
@@ -108,15 +121,15 @@ class ChatCompletionRequest(GenerationRequest, kw_only=True):
         if self.top_logprobs and not self.logprobs:
             raise ValueError("`top_logprobs` needs `logprobs` to be true")
         names = [tool.function.name for tool in self.tools]
-        if twice := [name for name in names if names.count(name) > 1]:
-            raise ValueError(f"`tools` has two functions named {twice[0]!r}")
+        if duplicates := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"`tools` has two functions named {duplicates[0]!r}")
         if self.must_call and not self.callable_functions:
             offered = ", ".join(names) or "none"
             raise ValueError(f"`tool_choice` asks for a function that `tools` lacks: {offered}")
 
     @property
     def images(self) -> dict[str, str]:
-        """Their data URLs, in order, by their places in the request."""
+        """Each image's data URL, in order, keyed by its path in the request."""
         return {
             f"messages[{i}].content[{j}]": part.url
             for i, message in enumerate(self.messages)
@@ -137,11 +150,13 @@ class ChatCompletionRequest(GenerationRequest, kw_only=True):
 
     @property
     def alternatives(self) -> int | None:
-        """How many runners-up to report with each token's logprob. None reports nothing."""
+        """The number of top logprobs to report for each token, or None if logprobs are off."""
         return (self.top_logprobs or 0) if self.logprobs else None
 
 
 class CompletionRequest(GenerationRequest, kw_only=True):
+    """The body of a text completion request."""
+
     prompt: Texts
     suffix: str | None = None
     logprobs: bool | TopLogprobs = False
@@ -178,7 +193,7 @@ Body = ChatCompletionRequest | CompletionRequest
 
 
 # OpenAI's fields that never change the output.
-_INERT = frozenset(
+_IGNORED_FIELDS = frozenset(
     {
         "annotations",
         "metadata",
@@ -192,8 +207,8 @@ _INERT = frozenset(
         "user",
     }
 )
-# Values that ask for nothing, most of them of OpenAI's fields that Stoker lacks.
-_NEUTRAL: dict[str, list[object]] = {
+# Values that have no effect, mostly for OpenAI fields that Stoker does not support.
+_NO_OP_VALUES: dict[str, list[object]] = {
     "best_of": [1],
     "echo": [False],
     "function_call": ["none", "auto"],
@@ -205,13 +220,15 @@ _NEUTRAL: dict[str, list[object]] = {
 
 
 def without_ignored_fields(body: Any) -> Any:
-    """Drop the fields of an unvalidated body that mean nothing, so the rest can be strict."""
+    """Drop a raw body's fields that have no effect, so that the rest can be validated strictly."""
     if not isinstance(body, dict):
         return body
     kept = {
         name: value
         for name, value in body.items()
-        if value is not None and name not in _INERT and value not in _NEUTRAL.get(name, ())
+        if value is not None
+        and name not in _IGNORED_FIELDS
+        and value not in _NO_OP_VALUES.get(name, ())
     }
     if isinstance(kept.get("messages"), list):
         kept["messages"] = [*map(_normalized_message, kept["messages"])]

@@ -1,9 +1,4 @@
-"""What the worker's replies hold, other than OpenAI's objects.
-
-What the model store tells of a model.
-
-What a worker's owner is told of its clients' work.
-"""
+"""The contents of the worker's replies, other than OpenAI's response objects."""
 
 from typing import Any, Generic, Literal, TypeVar
 
@@ -18,16 +13,20 @@ C = TypeVar("C")
 
 
 class CamelStruct(Struct, rename="camel"):
-    """Its keys are camelCase on the wire. Unknown ones are skipped, so the protocol can grow."""
+    """A struct with camelCase keys on the wire. It ignores unknown keys, for compatibility."""
 
 
 class ErrorInfo(CamelStruct):
+    """An error on the wire. `name` is the name of its class in `errors`."""
+
     name: str
     message: str
     details: dict[str, Any]
 
 
 class Progress(CamelStruct, omit_defaults=True):
+    """The progress of a download, an import, a load, a wait in the queue or a prefill."""
+
     progress: float
     """From 0 to 1 within the stage."""
     time_elapsed: float
@@ -39,12 +38,14 @@ class Progress(CamelStruct, omit_defaults=True):
 
 
 class GenerateProgress(CamelStruct):
+    """The text that `generate` has produced so far."""
+
     step: int
     current_message: str
 
 
 class HeartbeatInfo(CamelStruct, omit_defaults=True):
-    """Only `protocol` is sure to be in every version's."""
+    """A worker's identity and limits. Only `protocol` is guaranteed in every protocol version."""
 
     protocol: int
     worker_id: str = ""
@@ -52,10 +53,12 @@ class HeartbeatInfo(CamelStruct, omit_defaults=True):
     max_frame_bytes: int = 0
     draining: bool = False
     last_worker_stopped: bool = False
-    """Whether the worker that the client asked about was stopped from outside."""
+    """Whether the worker named by `lastWorkerId` was stopped from outside, and did not crash."""
 
 
 class ModelInfo(CamelStruct):
+    """A loaded model."""
+
     model_id: str
     digest: str
     context_size: int
@@ -64,14 +67,16 @@ class ModelInfo(CamelStruct):
     warnings: list[str]
     model_type: ModelType
     memory_bytes: int
-    """Of its weights and its context."""
+    """The memory that its weights and its context use."""
     stored_id: str | None = None
-    """Its id in the store. A remote client is not told."""
+    """Its id in the store. This is None for a remote client."""
     aliases: list[str] = []
-    """In the reply to a `reload`, the canonical names that mean the same as `model_id`."""
+    """The canonical names equivalent to `model_id`. Only the reply to a `reload` has them."""
 
 
 class StreamInfo(CamelStruct):
+    """The reply to a stream's Init. The client sends it back to resume the stream."""
+
     seed: int
     created: int
     digest: str
@@ -81,12 +86,14 @@ class StreamInfo(CamelStruct):
 
 
 class ChunkBatch(CamelStruct, Generic[C]):
+    """The reply to a pull: every chunk that was ready."""
+
     chunks: list[C]
     done: bool
 
 
 class QueueStatus(CamelStruct):
-    """Choices, by what they are doing."""
+    """The number of choices in each scheduler state."""
 
     running: int
     waiting: int
@@ -112,31 +119,36 @@ class Counters(CamelStruct):
 
 
 class Status(CamelStruct):
+    """A worker's models, load and counters."""
+
     pid: int
     worker_id: str
     device: str
     gpu_backends: list[str]
-    """Those that llama.cpp was built with, whether or not they found a device."""
+    """The backends that llama.cpp was built with, whether or not they found a device."""
     models: list[ModelInfo]
     memory_budget: int
     catalogue: list[str]
-    """The models that the operator named."""
+    """The ids of the models that the operator configured."""
     ready: bool
-    """Whether all of those are loaded."""
+    """Whether those models are all loaded, and the worker is neither stalled nor draining."""
     clients: int
     streams: int
-    """Generations that have not ended."""
+    """The number of generations that have not ended."""
     queue: QueueStatus
     counters: Counters
 
 
 class StoredModel(CamelStruct):
+    """A model that is in the store, or that could be downloaded into it."""
+
     id: str
     """A name by which the model can be loaded, described and deleted."""
     size: int
-    """Bytes that get loaded, the projector included. An estimate until a checkpoint is imported.
+    """The bytes to load, including the projector.
 
-    In a list, an unfinished download has the bytes that it takes on disk.
+    This is an estimate for a checkpoint that is not yet imported. In a listing, an unfinished
+    download reports its current size on disk.
     """
     stored: bool
     download_size: int
@@ -147,19 +159,21 @@ class StoredModel(CamelStruct):
     vision: bool = False
     fits: bool | None = None
     loaded: ModelInfo | None = None
-    """Its newest copy in the worker's memory, by whatever name that was loaded."""
+    """The most recently loaded copy in the worker's memory, under any of the model's names."""
 
 
 class OpenRequest(CamelStruct):
+    """One entry in the reply to `listRequests`."""
+
     id: str
     """The request's `uuid`, which is unique only within its client."""
     client: str
-    """A label, and not the `clientId`, with which anyone could act as that client."""
+    """An opaque label. The `clientId` is withheld, as it would let anyone act as that client."""
     kind: str
     model_id: str | None
     age_seconds: float
     tokens: int
-    """Generated so far, over all of its choices."""
+    """The number of tokens generated so far, over all choices."""
 
     @property
     def full_id(self) -> str:

@@ -1,4 +1,4 @@
-"""What a service tells whoever runs it: log lines, and systemd's notifications."""
+"""A service's output for its operator: formatted log lines and systemd notifications."""
 
 import json
 import logging
@@ -19,7 +19,7 @@ _TRACEBACK_PREFIX = "  | "
 
 
 class LogFormatter(logging.Formatter):
-    """Escapes control characters, so that a caller's text cannot forge a record."""
+    """Formats records as text or JSON, escaping control characters to prevent log injection."""
 
     def __init__(self, kind: LogFormat) -> None:
         super().__init__()
@@ -54,7 +54,7 @@ class LogFormatter(logging.Formatter):
         return self.format(logging.LogRecord("stoker", level, "", 0, message, None, None))
 
     def announcement(self, level: int, message: str) -> str:
-        """In text, what is meant for a person at a terminal has no time or level."""
+        """Format a message for a person at a terminal. As text, it has no time or level."""
         return self.line(level, message) if self._json else _escaped(message, ascii)
 
 
@@ -68,14 +68,14 @@ def log_to_stderr(kind: LogFormat) -> LogFormatter:
 
 
 def _escaped(text: str, quote: Callable[[str], str]) -> str:
-    """Backslashes are kept, so a line that a supervisor passes on is not escaped twice."""
+    """Escape unprintable characters. Backslashes are kept, so escaping twice changes nothing."""
     if text.isprintable():
         return text
     return text.translate({ord(c): quote(c)[1:-1] for c in set(text) if not c.isprintable()})
 
 
 class SystemdNotifier:
-    """Speaks sd_notify, if a service manager listens."""
+    """Sends sd_notify messages, if a service manager has set NOTIFY_SOCKET."""
 
     def __init__(self, *, enabled: bool = True) -> None:
         path = os.environ.get("NOTIFY_SOCKET", "") if enabled else ""

@@ -1,7 +1,4 @@
-"""What a worker process is started with, and what it tells whoever started it.
-
-Which endpoints a worker may bind.
-"""
+"""A worker's settings, its endpoint rules, and its status lines and exit codes."""
 
 import ipaddress
 import zlib
@@ -18,19 +15,19 @@ from stoker_protocol.service import LogFormat
 Seconds = Annotated[float, Meta(gt=0, le=86_400)]
 
 ADDRESS_SCHEME = "file://"
-"""An endpoint that names an `Address` file, for where an ipc socket cannot be used."""
+"""The prefix of an endpoint that names an `Address` file, used where ipc is unavailable."""
 
 SETTINGS_VARIABLE = "STOKER_WORKER_SETTINGS"
-"""Holds `WorkerSettings` as JSON. Other users can read a command line, and these hold a key."""
+"""Holds `WorkerSettings` as JSON. They include a key, so they stay off the command line."""
 
 # The lines that a supervised worker writes to its standard output.
 ALIVE = b"alive\n"
 READY = b"ready\n"
 MODELS = b"models "
-"""Then, as JSON, the new catalogue that it has loaded."""
+"""This prefix is followed by the catalogue that the worker has just loaded, as JSON."""
 
 CANNOT_START = 78
-"""The exit code of a worker whose endpoint or models are at fault: trying again will not help."""
+"""The exit code for a bad endpoint or model, which a restart would not fix."""
 IDLE = 75
 """The exit code of a worker that has had no client for `idle_seconds`."""
 
@@ -41,6 +38,8 @@ _CONFIG_NAMES = {"endpoint": "bind", "stall_seconds": "supervisor.hang_seconds"}
 
 
 class Limits(Struct, frozen=True, forbid_unknown_fields=True):
+    """The worker's limits on requests, queues and clients."""
+
     max_frame_bytes: Annotated[int, Meta(ge=1024, le=2**30)] = 16 * 2**20
     max_nesting: Annotated[int, Meta(ge=8, le=256)] = 64
     max_n: Positive = 128
@@ -54,25 +53,33 @@ class Limits(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class CacheSettings(Struct, frozen=True, forbid_unknown_fields=True):
+    """The settings of the prefix cache, in memory and on disk."""
+
     shared: bool = True
-    """Whether one client's prompt can use the prefix that another's left."""
+    """Whether a client's prompt can reuse a prefix that another client cached."""
     disk: bool = True
     max_disk_bytes: Annotated[int, Meta(ge=0)] = 4 * 2**30
 
 
 class PoolSettings(Struct, frozen=True, forbid_unknown_fields=True):
+    """The limits on how many models stay loaded, and for how long."""
+
     max_bytes: Annotated[int, Meta(ge=1)] | None = None
     max_models: Positive | None = None
     ttl_seconds: Annotated[float, Meta(ge=0)] = 1800.0
 
 
 class PluginSpec(Struct, frozen=True):
+    """A plugin module for the worker to import."""
+
     module: str
     folder: str | None = None
-    """Where it is, if the worker would not find it."""
+    """The folder that holds the module, if it is not on the worker's import path."""
 
 
 class WorkerSettings(Struct, frozen=True, kw_only=True):
+    """Everything that a worker process is started with."""
+
     endpoint: str
     home: str
     offline: bool = False
@@ -87,30 +94,30 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
     threads: Positive | None = None
     secret_key: str | None = None
     allowed_clients: list[str] = []
-    """CURVE keys are in Z85."""
+    """The clients' public CURVE keys. Like `secret_key`, they are in Z85."""
     insecure: bool = False
     supervised: bool = False
     check_only: bool = False
     stall_seconds: Seconds = 10.0
-    """How long computing may make no progress before the worker counts as hung."""
+    """How long a computation may make no progress before the worker counts as hung."""
     drain_seconds: float = 0.0
     idle_seconds: float | None = None
     log_format: LogFormat = "text"
     address_host: str = "127.0.0.1"
-    """Where a worker listens whose endpoint is an address file."""
+    """The host to bind when the endpoint is an address file."""
     print_settings: list[str] = []
-    """The command that prints these again, from the config file as it is by then."""
+    """A command that rereads the config file and prints the new settings, for a live reload."""
 
     @property
     def exit_log(self) -> Path:
         """The file that tells the next worker at this endpoint how the last one ended."""
-        scheme, _, place = self.endpoint.partition("://")
+        scheme, _, location = self.endpoint.partition("://")
         if scheme == "tcp":
-            return Path(self.home, "run", f"tcp-{zlib.crc32(place.encode()):08x}.exits")
-        return Path(f"{place}.exits")
+            return Path(self.home, "run", f"tcp-{zlib.crc32(location.encode()):08x}.exits")
+        return Path(f"{location}.exits")
 
     def reloaded(self, new: "WorkerSettings") -> "WorkerSettings":
-        """These, with what a running worker can take from the new ones."""
+        """Return these settings, updated with those in `new` that can change without a restart."""
         if new.secret_key != self.secret_key:
             raise ConfigError("The worker's own key changes only with a restart")
         if self.models and not new.models:
@@ -118,7 +125,7 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
         return structs.replace(self, models=new.models, allowed_clients=new.allowed_clients)
 
     def needing_restart(self, new: "WorkerSettings") -> list[str]:
-        """The config file's names of the settings that differ in `new`."""
+        """Return the config keys of the settings that differ in `new`."""
         changed = changed_settings(self, structs.replace(new, print_settings=self.print_settings))
         return [_CONFIG_NAMES.get(name, name) for name in changed]
 
@@ -143,14 +150,14 @@ class Address(Struct, frozen=True):
 
 
 def check_endpoint(settings: WorkerSettings) -> bool:
-    """Refuse one that is malformed or unprotected. Return whether other machines can reach it."""
+    """Reject a malformed or unprotected endpoint. Return whether other machines can reach it."""
     endpoint = settings.endpoint
-    scheme, _, place = endpoint.partition("://")
-    if place and (scheme == "ipc" or (scheme == "file" and not settings.secret_key)):
+    scheme, _, location = endpoint.partition("://")
+    if location and (scheme == "ipc" or (scheme == "file" and not settings.secret_key)):
         return False
     if scheme != "tcp":
         raise ConfigError(f"Cannot bind {endpoint}: use ipc://PATH or tcp://HOST:PORT")
-    host, _, port = place.rpartition(":")
+    host, _, port = location.rpartition(":")
     if not host or not (port == "*" or (port.isdecimal() and int(port) < 2**16)):
         raise ConfigError(f"Cannot bind {endpoint}: use tcp://HOST:PORT, with a port to 65535")
     try:

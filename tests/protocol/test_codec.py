@@ -1,6 +1,7 @@
+"""Encoding and decoding frames, including malformed and oversized ones."""
+
 import json
 import tracemalloc
-from unittest import mock
 
 import msgspec
 import pytest
@@ -71,7 +72,7 @@ def test_a_request_survives_the_round_trip(request, encoding):
 
 
 @given(chats, encodings, st.data())
-def test_a_damaged_frame_is_a_request_or_earns_a_throw(request, encoding, data):
+def test_a_damaged_frame_decodes_or_gets_an_error_reply(request, encoding, data):
     frame = bytearray(encoding.encode(request))
     start = data.draw(st.integers(0, len(frame)))
     frame[start : start + data.draw(st.integers(0, 8))] = data.draw(st.binary(max_size=8))
@@ -83,7 +84,7 @@ def test_a_damaged_frame_is_a_request_or_earns_a_throw(request, encoding, data):
 
 
 @given(kinds, values, encodings)
-def test_any_content_is_accepted_or_refused_under_its_uuid(kind, content, encoding):
+def test_any_content_is_accepted_or_refused_with_its_uuid(kind, content, encoding):
     frame = encoding.encode({"kind": kind, "uuid": "mine", "content": content})
     try:
         outcome = decode_request(frame, Limits())
@@ -93,14 +94,14 @@ def test_any_content_is_accepted_or_refused_under_its_uuid(kind, content, encodi
 
 
 @pytest.mark.parametrize("depth", [65, 100_000])
-def test_deep_nesting_is_refused_under_its_uuid(depth):
+def test_deep_nesting_is_refused_with_its_uuid(depth):
     reply = refusal(b'{"uuid": "a", "kind": "status", "x": %b}' % (b"[" * depth + b"]" * depth))
     assert (reply.uuid, reply.content.details) == ("a", {"limit": 64})
 
 
 @pytest.mark.parametrize("encoding", Encoding)
 @pytest.mark.parametrize("uuid", ["a", "b" * 36])
-def test_a_large_frame_is_refused_under_its_uuid(encoding, uuid):
+def test_a_large_frame_is_refused_with_its_uuid(encoding, uuid):
     frame = encoding.encode({"kind": "status", "uuid": uuid, "x": "x" * 2000})
     reply = refusal(frame, Limits(max_frame_bytes=1024))
     assert (reply.uuid, reply.content.name) == (uuid, "RequestTooLargeError")
@@ -194,10 +195,7 @@ def test_the_count_is_exact_whatever_the_strings_hold(value, encoding, shift):
     count = 1 + containers_and_keys(value)
     # The text puts the value across the boundary between two of the JSON scanner's blocks.
     frame = encoding.encode(["[" * (2**17 - shift), value])
-    with mock.patch.object(value_limits, "MAX_CONTAINERS_AND_KEYS", count):
-        encoding.decode(frame)
-    with (
-        mock.patch.object(value_limits, "MAX_CONTAINERS_AND_KEYS", count - 1),
-        pytest.raises(errors.RequestTooLargeError),
-    ):
-        encoding.decode(frame)
+    is_json = encoding is Encoding.JSON
+    value_limits.refuse_too_many(frame, is_json=is_json, max_containers=count)
+    with pytest.raises(errors.RequestTooLargeError):
+        value_limits.refuse_too_many(frame, is_json=is_json, max_containers=count - 1)

@@ -1,3 +1,5 @@
+"""Log formatting, which must stop a caller's text from forging a record."""
+
 import json
 import logging
 import subprocess
@@ -24,7 +26,7 @@ def test_a_text_record_is_one_line_and_its_traceback_is_marked():
     assert "".join(trace).isprintable()
 
 
-def test_a_json_record_is_one_printable_line_that_reads_back():
+def test_a_json_record_is_one_printable_line_of_valid_json():
     line = LogFormatter("json").format(record(FORGERY + "\ud83d"))
     assert line.isprintable()
     assert json.loads(line)["message"] == json.loads(line)["request_id"] == FORGERY + "?"

@@ -1,4 +1,4 @@
-"""The client's awaitable face, for asyncio and trio. `Client` documents each call."""
+"""The async client, for asyncio and trio. `Client` documents each method."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -19,7 +19,13 @@ from stoker.conversation.history import History
 from stoker.conversation.manager import AsyncConversationManager, ConversationManager, Overflow
 from stoker.conversation.turn import OnDropped
 from stoker.core.arguments import ModelName
-from stoker.core.async_support import bridged, on_thread, run_tool, start_with_images, with_bridges
+from stoker.core.async_support import (
+    bridge_callback,
+    bridge_callbacks,
+    run_on_thread,
+    run_tool,
+    start_with_images,
+)
 from stoker.core.call import Call, InterruptWatch, OnProgress
 from stoker.core.call_factory import CallFactory
 from stoker.core.images import find_images
@@ -32,7 +38,7 @@ T = TypeVar("T")
 
 
 class AsyncClient:
-    """`client.aio`. Cancelling a task that awaits a call cancels the call."""
+    """The async API, at `client.aio`. Cancelling a task that awaits a call cancels the call."""
 
     def __init__(self, factory: CallFactory, close: Callable[[], None]) -> None:
         self._factory = factory
@@ -71,7 +77,8 @@ class AsyncClient:
         **options: Unpack[ReloadKeywords],
     ) -> Any:
         given = {**options, "chat_opts": chat_opts}
-        return await self._factory.reload(model, given, bridged(on_progress), timeout).wait_async()
+        call = self._factory.reload(model, given, bridge_callback(on_progress), timeout)
+        return await call.wait_async()
 
     async def act(
         self,
@@ -81,21 +88,23 @@ class AsyncClient:
         max_rounds: int = 8,
         **keywords: Unpack[ActKeywords],
     ) -> Outcome:
-        """An async function is awaited, and any other runs on a thread."""
+        """Like `Client.act`. Async tools are awaited, and other tools run on a thread."""
         import anyio.lowlevel
 
         with InterruptWatch(self._factory.connection) as watch:
-            listed, _ = find_images(messages)
-            act = await on_thread(partial(ToolLoop, watch, listed, tools, max_rounds, keywords))
-            while act.outcome is None:
+            copied, _ = find_images(messages)
+            loop = await run_on_thread(
+                partial(ToolLoop, watch, copied, tools, max_rounds, keywords)
+            )
+            while loop.outcome is None:
                 await anyio.lowlevel.checkpoint_if_cancelled()
-                ask = partial(
-                    self._factory.generate, ChatCompletionRequest, with_bridges(act.request)
+                start_round = partial(
+                    self._factory.generate, ChatCompletionRequest, bridge_callbacks(loop.request)
                 )
-                for errand in act.errands(await watch.start(ask).wait_async()):
-                    with errand.reporting_failure():
-                        errand.result = await run_tool(errand.run)
-            return act.outcome
+                for invocation in loop.invocations(await watch.start(start_round).wait_async()):
+                    with invocation.catching_errors():
+                        invocation.result = await run_tool(invocation.run)
+            return loop.outcome
 
     def conversation(
         self,
@@ -107,7 +116,7 @@ class AsyncClient:
         **defaults: Unpack[ConversationKeywords],
     ) -> AsyncConversation:
         manager = ConversationManager(
-            self._factory, History(), overflow, on_dropped, defaults, bridged
+            self._factory, History(), overflow, on_dropped, defaults, bridge_callback
         )
         return AsyncConversation(AsyncConversationManager(manager, system, messages))
 
@@ -120,7 +129,7 @@ class AsyncClient:
     ) -> str:
         def start(given: object) -> Call[str]:
             return self._factory.generate_text(
-                given, bridged(on_message), stream_interval, with_bridges(keywords)
+                given, bridge_callback(on_message), stream_interval, bridge_callbacks(keywords)
             )
 
         call = await start_with_images(self._factory.connection, input, start)

@@ -1,4 +1,4 @@
-"""The client's blocking face."""
+"""The blocking client."""
 
 import atexit
 import os
@@ -35,7 +35,7 @@ T = TypeVar("T")
 
 
 class Client:
-    """Comes from `spawn()`, `shared()` or `connect()`. Any number of threads may share one."""
+    """A client from `spawn()`, `shared()` or `connect()`. Any number of threads may share it."""
 
     def __init__(
         self, connection: Connection, endpoint: str, on_close: Callable[[], None] = lambda: None
@@ -80,9 +80,10 @@ class Client:
         timeout: float | None = None,
         **options: Unpack[ReloadKeywords],
     ) -> Any:
-        """Load a model, downloading it if need be, and make it this client's default.
+        """Load a model, downloading it if necessary, and make it this client's default.
 
-        Returns its `ModelInfo`. A list of models, with `chat_opts` for each, returns a list.
+        Returns its `ModelInfo`. Given a list of models, and optionally `chat_opts` for each, it
+        returns a list.
         """
         given = {**options, "chat_opts": chat_opts}
         return self._factory.reload(model, given, on_progress, timeout).wait()
@@ -95,16 +96,16 @@ class Client:
         max_rounds: int = 8,
         **keywords: Unpack[ActKeywords],
     ) -> Outcome:
-        """Answer a chat, running the functions that the model calls on this thread."""
+        """Answer a chat, and run each tool that the model calls. The tools run on this thread."""
         with InterruptWatch(self._connection) as watch:
-            act = ToolLoop(watch, messages, tools, max_rounds, keywords)
-            while act.outcome is None:
-                ask = partial(self._factory.generate, ChatCompletionRequest, act.request)
-                for errand in act.errands(watch.start(ask).wait()):
-                    with errand.reporting_failure():
-                        errand.result = errand.run()
-                    errand.refuse_coroutine()
-            return act.outcome
+            loop = ToolLoop(watch, messages, tools, max_rounds, keywords)
+            while loop.outcome is None:
+                start_round = partial(self._factory.generate, ChatCompletionRequest, loop.request)
+                for invocation in loop.invocations(watch.start(start_round).wait()):
+                    with invocation.catching_errors():
+                        invocation.result = invocation.run()
+                    invocation.reject_coroutine()
+            return loop.outcome
 
     def conversation(
         self,
@@ -115,7 +116,7 @@ class Client:
         on_dropped: OnDropped | None = None,
         **defaults: Unpack[ConversationKeywords],
     ) -> Conversation:
-        """Begin a chat that keeps its history. `defaults` apply to each of its turns."""
+        """Start a chat that keeps its history. `defaults` apply to each of its turns."""
         history = History.of(system, messages)
         return Conversation(
             ConversationManager(self._factory, history, overflow, on_dropped, defaults)
@@ -128,7 +129,10 @@ class Client:
         stream_interval: int = 1,
         **keywords: Unpack[ActKeywords],
     ) -> str:
-        """Continue this client's own chat. `on_message` gets the text so far, at that interval."""
+        """Continue this client's built-in chat, and return the answer's text.
+
+        `on_message` gets the text so far after every `stream_interval` tokens.
+        """
         return self._factory.generate_text(input, on_message, stream_interval, keywords).wait()
 
     def get_message(self, model: ModelName | None = None) -> str:
@@ -139,8 +143,9 @@ class Client:
         return self._factory.runtime_stats_text(model)
 
     def reset_chat(self, keep_stats: bool = False, *, timeout: float | None = None) -> None:
-        """Forget the chat of `generate` and the raw sequence, and reset its logit processors."""
-        raise_if_cancelled()  # It changes the client before it asks the worker.
+        """Clear the built-in chat and the raw token sequence, and reset its logit processors."""
+        # Check first, since the client's state changes before the call is made.
+        raise_if_cancelled()
         self._factory.reset_chat(keep_stats, timeout).wait()
 
     def forward_tokens_and_sample(
@@ -151,7 +156,7 @@ class Client:
         model: ModelName | None = None,
         timeout: float | None = None,
     ) -> int:
-        """Add tokens to this client's raw sequence, and sample the next, which is not added."""
+        """Append tokens to this client's raw sequence, and sample a token without appending it."""
         return self._factory.forward(input_ids, is_prefill, model, timeout).wait()
 
     def tokenize(
@@ -162,7 +167,7 @@ class Client:
         timeout: float | None = None,
         **chat: Unpack[TokenizeKeywords],
     ) -> list[int]:
-        """The tokens that the model would be given, for a text or for `messages`."""
+        """Return the prompt's token ids for a text or for `messages`."""
         return self._factory.tokenize(text, model, timeout, chat).wait()
 
     def detokenize(
@@ -173,7 +178,7 @@ class Client:
     def custom_request(
         self, name: str, message: object = None, *, timeout: float | None = None
     ) -> Any:
-        """Call a plugin's handler. It is never sent twice, even if the worker dies."""
+        """Call a plugin's handler. The request is never sent twice, even if the worker dies."""
         return self._factory.custom_request(name, message, timeout).wait()
 
     def get_gpu_vendor(self, *, timeout: float | None = None) -> str:
@@ -183,8 +188,9 @@ class Client:
         return self._factory.ask(m.GetMaxBufferSize, int, timeout).wait()
 
     def unload(self, model: ModelName | None = None, *, timeout: float | None = None) -> None:
-        """Let go of one model or of all. A model leaves memory once no other client holds it."""
-        raise_if_cancelled()  # It changes the client before it asks the worker.
+        """Release one model or all of them. A model is freed once no other client holds it."""
+        # Check first, since the client's state changes before the call is made.
+        raise_if_cancelled()
         self._factory.unload(model, timeout).wait()
 
     def interrupt_generate(self, stream_id: str | None = None) -> None:
@@ -195,27 +201,27 @@ class Client:
         self._factory.set_log_level(level, timeout).wait()
 
     def set_app_config(self, config: Mapping[str, Any], *, timeout: float | None = None) -> None:
-        """Give models names and default options: `{"model_list": [{"model_id", "model"}]}`."""
+        """Set this client's catalogue, as `{"model_list": [{"model_id", "model"}]}`."""
         self._factory.set_app_config(config, timeout).wait()
 
     def keep_alive(self, *, timeout: float | None = None) -> HeartbeatInfo:
-        """Wait until a worker answers. The client renews its lease without this."""
+        """Wait until a worker answers. The client renews its lease automatically."""
         return self._factory.ask(m.KeepAlive, HeartbeatInfo, timeout).wait()
 
     def status(self, *, timeout: float | None = None) -> Status:
         return self._factory.ask(m.GetStatus, Status, timeout).wait()
 
     def on_worker_lost(self, callback: Callable[[], object]) -> Callable[[], None]:
-        """Call `callback` whenever the worker stops answering. Returns what unsubscribes it."""
+        """Run `callback` whenever the worker is lost. Returns a function that unsubscribes it."""
         return self._connection.subscribe("lost", callback)
 
     def on_worker_back(self, callback: Callable[[], object]) -> Callable[[], None]:
-        """Call `callback` whenever a worker answers again. Returns what unsubscribes it."""
+        """Run `callback` whenever a worker is back. Returns a function that unsubscribes it."""
         return self._connection.subscribe("back", callback)
 
     def close(self) -> None:
         """End open calls with `AbortedError`, and stop the worker if this client spawned it."""
-        if os.getpid() == self._pid:  # A fork's exit must leave its parent's worker alone.
+        if os.getpid() == self._pid:  # A forked child must not stop its parent's worker.
             self._connection.shut_down(AbortedError("The client is closed"))
             self._on_close()
             atexit.unregister(self.close)

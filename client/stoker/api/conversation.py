@@ -1,4 +1,4 @@
-"""A conversation's blocking face and its awaitable one. `Conversation` documents each call."""
+"""The public conversation classes, blocking and async. `Conversation` documents each method."""
 
 import copy
 from collections.abc import Awaitable, Iterable, Mapping
@@ -15,23 +15,25 @@ ToolResults = Mapping[str, object]
 K = TypeVar("K", ConversationManager, AsyncConversationManager)
 
 
-class _Face(Generic[K]):
+class _ConversationBase(Generic[K]):
+    """The read-only properties that `Conversation` and `AsyncConversation` share."""
+
     def __init__(self, manager: K) -> None:
         self._manager: K = manager
 
     @property
     def messages(self) -> list[dict[str, Any]]:
-        """A copy of the whole history, with an open turn's answer as far as it has come."""
+        """A copy of the whole history, including the partial answer of an open turn."""
         return copy.deepcopy(list(self._manager.history.messages))
 
     @property
     def dropped(self) -> list[dict[str, Any]]:
-        """Those of `messages` that the sliding window no longer shows the model."""
+        """The messages that the sliding window no longer sends to the model."""
         return copy.deepcopy(self._manager.history.dropped)
 
 
-class Conversation(_Face[ConversationManager]):
-    """Comes from `client.conversation()`. Any thread may use it, one turn at a time."""
+class Conversation(_ConversationBase[ConversationManager]):
+    """A chat from `client.conversation()`. Any thread may use it, one turn at a time."""
 
     def send(
         self,
@@ -40,7 +42,7 @@ class Conversation(_Face[ConversationManager]):
         tool_results: ToolResults | None = None,
         **keywords: Unpack[Keywords],
     ) -> ChatCompletion:
-        """Add a user message, or the results of the last answer's calls by id, and answer."""
+        """Add a user message, or tool results by call id, and return the model's answer."""
         answer: ChatCompletion = self._manager.send(content, tool_results, False, keywords).wait()
         return answer
 
@@ -51,7 +53,7 @@ class Conversation(_Face[ConversationManager]):
         tool_results: ToolResults | None = None,
         **keywords: Unpack[Keywords],
     ) -> Stream[ChatCompletionChunk]:
-        """As `send`, but this returns at once. However the stream ends, its text is kept."""
+        """Like `send`, but return a stream at once. Its text is kept however the stream ends."""
         turn = self._manager.send(content, tool_results, True, keywords)
         return Stream(self._manager.connection, turn)
 
@@ -69,7 +71,7 @@ class Conversation(_Face[ConversationManager]):
         return Stream(self._manager.connection, turn) if stream else turn.wait()
 
     def edit(self, index: int, content: Content) -> None:
-        """Replace the content of `messages[index]`, and drop all that follows it."""
+        """Replace the content of `messages[index]`, and remove all later messages."""
         self._manager.edit(index, content)
 
     def save(self, path: StrPath) -> None:
@@ -82,8 +84,8 @@ class Conversation(_Face[ConversationManager]):
         return self
 
 
-class AsyncConversation(_Face[AsyncConversationManager]):
-    """Comes from `client.aio.conversation()`."""
+class AsyncConversation(_ConversationBase[AsyncConversationManager]):
+    """A chat from `client.aio.conversation()`."""
 
     async def send(
         self,
@@ -119,7 +121,7 @@ class AsyncConversation(_Face[AsyncConversationManager]):
         return AsyncStream(self._manager.connection, turn) if stream else await turn.wait_async()
 
     def edit(self, index: int, content: Content) -> Awaitable[None]:
-        """Awaiting this is optional: each later call waits for the edit."""
+        """Awaiting the result is optional, because every later call waits for the edit."""
         return self._manager.edit(index, content)
 
     async def save(self, path: StrPath) -> None:

@@ -1,7 +1,8 @@
 """Constrains a dict's keys in a JSON Schema, so that the model writes only keys that can be parsed.
 
-A JSON key is always a string, so msgspec and Pydantic say nothing of an `int` or `UUID` key. Here
-each key's type becomes `propertyNames`, as an enum or a pattern, which the worker enforces.
+A JSON key is always a string, so the schemas from msgspec and Pydantic do not constrain an `int` or
+`UUID` key. This module turns each key type into `propertyNames`, as an enum or a pattern, which the
+worker enforces.
 """
 
 import math
@@ -16,7 +17,7 @@ from msgspec import inspect as types
 
 Schema = dict[str, Any]
 
-_LARGEST = 10**18 - 1
+_MAX_INTEGER = 10**18 - 1
 _NUMBER = r"(0|[1-9][0-9]{0,14})(\.[0-9]{1,15})?"
 _LEAP_YEAR = "([1-9][0-9](0[48]|[2468][048]|[13579][26])|([2468][048]|[13579][26])00)"
 _DAY = "((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
@@ -44,7 +45,9 @@ def constrain_keys(kind: Any, schema: Schema) -> None:
     visited = set()
 
     def visit(info: Any, part: Any) -> None:
-        if not isinstance(part, dict) or isinstance(info := _bare(info), types.CustomType):
+        if not isinstance(part, dict) or isinstance(
+            info := _without_metadata(info), types.CustomType
+        ):
             return
         if reference := part.get("$ref"):
             if reference in visited:
@@ -52,7 +55,7 @@ def constrain_keys(kind: Any, schema: Schema) -> None:
             visited.add(reference)
             part = schema["$defs"][reference.removeprefix("#/$defs/")]
         if hasattr(info, "key_type"):
-            _set_names(part, _msgspec_key(info.key_type))
+            _set_property_names(part, _msgspec_key_schema(info.key_type))
         for child in _children(info, part):
             visit(*child)
 
@@ -61,21 +64,23 @@ def constrain_keys(kind: Any, schema: Schema) -> None:
 
 @cache
 def pydantic_generator() -> type:
-    """A Pydantic schema generator that adds `propertyNames`. Only an app can bring Pydantic."""
+    """Return a Pydantic schema generator. Pydantic is optional, so it is imported only here."""
     base: Any = import_module("pydantic.json_schema").GenerateJsonSchema
 
-    class Generator(base):  # type: ignore[misc]
+    class KeySchemaGenerator(base):  # type: ignore[misc]
+        """Adds `propertyNames` to the schema of each dict."""
+
         def dict_schema(self, core: Any) -> Schema:
             schema: Schema = super().dict_schema(core)
             if key := core.get("keys_schema"):
                 for values in schema.pop("patternProperties", {}).values():
                     schema["additionalProperties"] = values
-                _set_names(schema, self._key(key))
+                _set_property_names(schema, self._key_schema(key))
             return schema
 
         frozendict_schema = ordered_dict_schema = counter_schema = dict_schema
 
-        def _key(self, core: Any) -> Schema:
+        def _key_schema(self, core: Any) -> Schema:
             if core["type"] == "decimal":
                 return {"format": "decimal"}
             if core["type"] in ("datetime", "time") and core.get("tz_constraint") == "naive":
@@ -87,11 +92,11 @@ def pydantic_generator() -> type:
                 return {"anyOf": [*map(self._resolved, schema["anyOf"])]}
             return dict(self.resolve_ref_schema(schema))
 
-    return Generator
+    return KeySchemaGenerator
 
 
-def _bare(info: Any) -> Any:
-    return _bare(info.type) if isinstance(info, types.Metadata) else info
+def _without_metadata(info: Any) -> Any:
+    return _without_metadata(info.type) if isinstance(info, types.Metadata) else info
 
 
 def _children(info: Any, schema: Schema) -> list[tuple[Any, Any]]:
@@ -104,7 +109,7 @@ def _children(info: Any, schema: Schema) -> list[tuple[Any, Any]]:
         return [(each.type, schema["properties"][each.encode_name]) for each in info.fields]
     if isinstance(info, types.UnionType):
         # msgspec puts a union's Structs last, and groups those that have tags.
-        members = [each for each in map(_bare, info.types) if each != types.NoneType()]
+        members = [each for each in map(_without_metadata, info.types) if each != types.NoneType()]
         members.sort(key=lambda each: isinstance(each, types.StructType) and not each.array_like)
         options = [leaf for each in schema["anyOf"] for leaf in each.get("anyOf", [each])]
         return [*zip(members, (o for o in options if o.get("type") != "null"), strict=False)]
@@ -113,11 +118,11 @@ def _children(info: Any, schema: Schema) -> list[tuple[Any, Any]]:
     return [*zip(reversed(items), reversed(schema.get("prefixItems", ())), strict=False)]
 
 
-def _msgspec_key(info: Any) -> Schema:
+def _msgspec_key_schema(info: Any) -> Schema:
     """The schema that a key's type would have as a value."""
-    match info := _bare(info):
+    match info := _without_metadata(info):
         case types.UnionType():
-            return {"anyOf": [*map(_msgspec_key, info.types)]}
+            return {"anyOf": [*map(_msgspec_key_schema, info.types)]}
         case types.EnumType():
             return {"enum": [each.value for each in info.cls]}
         case types.LiteralType():
@@ -149,15 +154,15 @@ def _msgspec_key(info: Any) -> Schema:
     return {"format": formats[type(info)]}
 
 
-def _set_names(schema: Schema, key: Schema) -> None:
+def _set_property_names(schema: Schema, key: Schema) -> None:
     schema.pop("propertyNames", None)
-    if names := _names(key):
+    if names := _allowed_keys(key):
         schema["propertyNames"] = {"enum": names}
     elif pattern := _pattern(key):
         schema["propertyNames"] = {"pattern": pattern}
 
 
-def _names(key: Schema) -> list[str]:
+def _allowed_keys(key: Schema) -> list[str]:
     """Every key that is allowed, if the type lists them."""
     values = [True, False] if key.get("type") == "boolean" else key.get("enum", [])
     values = [key["const"]] if "const" in key else values
@@ -169,17 +174,17 @@ def _names(key: Schema) -> list[str]:
 
 
 def _pattern(key: Schema) -> str | None:
-    """A regular expression for the keys that are allowed. None allows any."""
+    """Return a regular expression for the allowed keys, or None if any key is allowed."""
     kind = key.get("type")
     if "anyOf" in key:
         options = [_pattern(each) for each in key["anyOf"] if each.get("type") != "null"]
         return None if None in options else "|".join(f"({each})" for each in options)
     if kind in ("array", "object"):
         raise TypeError(f"a dict's key cannot be an {kind}")
-    if names := _names(key):
+    if names := _allowed_keys(key):
         return f"^({'|'.join(map(re.escape, names))})$"
     if kind == "integer":
-        return f"^({_integers(key)})$"
+        return f"^({_integer_pattern(key)})$"
     if kind == "number":
         is_signed = max(key.get("minimum", -1), key.get("exclusiveMinimum", -1)) < 0
         return f"^{'-?' if is_signed else ''}{_NUMBER}$"
@@ -190,9 +195,9 @@ def _pattern(key: Schema) -> str | None:
     return key.get("pattern")
 
 
-def _integers(key: Schema) -> str:
-    low = max(key.get("minimum", -_LARGEST), key.get("exclusiveMinimum", -_LARGEST - 1) + 1)
-    high = min(key.get("maximum", _LARGEST), key.get("exclusiveMaximum", _LARGEST + 1) - 1)
+def _integer_pattern(key: Schema) -> str:
+    low = max(key.get("minimum", -_MAX_INTEGER), key.get("exclusiveMinimum", -_MAX_INTEGER - 1) + 1)
+    high = min(key.get("maximum", _MAX_INTEGER), key.get("exclusiveMaximum", _MAX_INTEGER + 1) - 1)
     low, high = math.ceil(low), math.floor(high)
     negatives = [f"-{each}" for each in _range_patterns(max(-high, 1), -low)]
     zero = ["0"] if low <= 0 <= high else []
@@ -201,15 +206,17 @@ def _integers(key: Schema) -> str:
 
 def _range_patterns(low: int, high: int) -> Iterator[str]:
     """Patterns that together match the positive integers from `low` to `high`."""
-    if (low, high) == (1, _LARGEST):
+    if (low, high) == (1, _MAX_INTEGER):
         yield "[1-9][0-9]{0,17}"
         return
     while low <= high:
-        free = 0  # How many of the last digits can be anything.
-        while low % 10 ** (free + 1) == 0 and low + 10 ** (free + 1) - 1 <= high:
-            free += 1
-        step = 10**free
+        free_digits = 0  # The number of trailing digits that can take any value.
+        while low % 10 ** (free_digits + 1) == 0 and low + 10 ** (free_digits + 1) - 1 <= high:
+            free_digits += 1
+        step = 10**free_digits
         prefix, first = divmod(low // step, 10)
         count = min(10 - first, (high - low + 1) // step)
-        yield f"{prefix or ''}[{first}-{first + count - 1}]" + (f"[0-9]{{{free}}}" if free else "")
+        yield f"{prefix or ''}[{first}-{first + count - 1}]" + (
+            f"[0-9]{{{free_digits}}}" if free_digits else ""
+        )
         low += count * step

@@ -1,4 +1,4 @@
-"""The keyword arguments of each call, for editors and type checkers. The protocol checks them."""
+"""Each method's keyword arguments, for editors and type checkers. The protocol validates them."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, Required, TypedDict
@@ -13,6 +13,8 @@ Messages = Iterable[Mapping[str, Any] | ChatMessage]
 
 
 class SamplingKeywords(TypedDict, total=False):
+    """The sampling options, which a request or a `reload` can set."""
+
     temperature: float | None
     top_p: float | None
     top_k: int | None
@@ -28,6 +30,8 @@ class SamplingKeywords(TypedDict, total=False):
 
 
 class ReloadKeywords(SamplingKeywords, total=False):
+    """The keywords of `reload`: load options and default sampling options."""
+
     context_window_size: int | None
     gpu_layers: int | None
     devices: Sequence[str] | None
@@ -40,6 +44,8 @@ class ReloadKeywords(SamplingKeywords, total=False):
 
 
 class GenerationKeywords(SamplingKeywords, total=False):
+    """The keywords that chat and text completions share."""
+
     model: ModelName | None
     n: int | None
     max_completion_tokens: int | None
@@ -54,6 +60,8 @@ class GenerationKeywords(SamplingKeywords, total=False):
 
 
 class TurnKeywords(GenerationKeywords, total=False):
+    """The keywords that every kind of chat request takes."""
+
     logprobs: bool | None
     reasoning_effort: str | None
     max_reasoning_tokens: int | None
@@ -61,24 +69,32 @@ class TurnKeywords(GenerationKeywords, total=False):
 
 
 class ParseKeywords(TurnKeywords, total=False):
+    """The keywords of `chat.completions.parse`."""
+
     messages: Required[Messages]
 
 
 class ActKeywords(TurnKeywords, total=False):
+    """The keywords of `act` and `generate`."""
+
     response_format: Mapping[str, Any] | None
     tool_choice: Literal["auto", "none", "required"] | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
 
 
 class ConversationKeywords(ActKeywords, total=False):
+    """The keywords of a conversation and of each of its turns."""
+
     tools: Iterable[Mapping[str, Any]] | None
 
 
 class ChatKeywords(ParseKeywords, ConversationKeywords, total=False):
-    pass
+    """The keywords of `chat.completions.create`."""
 
 
 class CompletionKeywords(GenerationKeywords, total=False):
+    """The keywords of `completions.create`."""
+
     prompt: Required[str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]]]
     suffix: str | None
     echo: bool | None
@@ -87,6 +103,8 @@ class CompletionKeywords(GenerationKeywords, total=False):
 
 
 class EmbeddingKeywords(TypedDict, total=False):
+    """The keywords of `embeddings.create`."""
+
     input: Required[str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]]]
     model: ModelName | None
     encoding_format: Literal["float", "base64"] | None
@@ -99,6 +117,8 @@ class EmbeddingKeywords(TypedDict, total=False):
 
 
 class TokenizeKeywords(TypedDict, total=False):
+    """The keywords that `tokenize` takes for a chat."""
+
     messages: Messages
     tools: Iterable[Mapping[str, Any]] | None
     tool_choice: Literal["auto", "none", "required"] | Mapping[str, Any] | None

@@ -1,4 +1,4 @@
-"""The ways to get a client."""
+"""`spawn`, `shared` and `connect`: the three ways to get a client."""
 
 import os
 import shutil
@@ -14,7 +14,7 @@ from stoker.api.client import Client
 from stoker.config import keys, paths
 from stoker.config.file import read_config
 from stoker.config.paths import StrPath
-from stoker.core.arguments import seconds
+from stoker.core.arguments import check_seconds
 from stoker.core.connection import Connection
 from stoker.supervision.daemon import DaemonLauncher
 from stoker.supervision.process import check_can_spawn
@@ -41,13 +41,13 @@ def spawn(
     `plugins` are modules, or .py files, for the worker to load.
     """
     check_can_spawn()
-    chosen = read_config(config)
-    chosen.offline |= offline
-    chosen.plugins += [plugins] if isinstance(plugins, str) else [os.fspath(p) for p in plugins]
+    options = read_config(config)
+    options.offline |= offline
+    options.plugins += [plugins] if isinstance(plugins, str) else [os.fspath(p) for p in plugins]
     root = paths.find_home(home)
     folder = paths.private_folder(root)
     endpoint = paths.endpoint_in(folder)
-    settings = chosen.for_own_worker(endpoint, root, cache_in=folder)
+    settings = options.for_own_worker(endpoint, root, cache_in=folder)
     paths.sweep_private_folders(root)
     with ExitStack() as stack:
         try:
@@ -62,10 +62,10 @@ def spawn(
             if target := log or sys.stderr:  # A windowed app has no standard error.
                 print(f"{line}\n", end="", file=target, flush=True)
 
-        connection = Connection([Address(endpoint)], seconds(timeout) or DEFAULT_TIMEOUT)
+        connection = Connection([Address(endpoint)], check_seconds(timeout) or DEFAULT_TIMEOUT)
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
         stack.callback(
-            Supervisor(settings, chosen.supervisor, write_log, connection.shut_down).stop
+            Supervisor(settings, options.supervisor, write_log, connection.shut_down).stop
         )
         return Client(connection, endpoint, stack.pop_all().close)
 
@@ -77,41 +77,45 @@ def shared(
     timeout: float = DEFAULT_TIMEOUT,
     disk_cache: bool = True,
 ) -> Client:
-    """Attach to this user's worker, which is started whenever it is needed. This returns at once.
+    """Attach to this user's shared worker, which starts on demand. This returns at once.
 
-    If this client starts it, it stops after `idle_seconds` with no client. Its config is
-    `shared.toml` in the home, if there is one.
+    A worker that this client starts stops after `idle_seconds` with no client. Its config is
+    `shared.toml` in the home folder, if that exists.
 
-    The worker writes prompts and answers, as tokens and KV state, to `cache` in the home. They
-    stay there after it stops, and `stoker cache clear` deletes them. With `disk_cache=False`, the
-    client uses a second shared worker, which never writes them, whatever the first one does.
+    The worker writes prompts and answers, as tokens and KV state, to `cache` in the home folder.
+    They stay there after it stops, and `stoker cache clear` deletes them. With `disk_cache=False`,
+    the client uses a second shared worker, which never writes them.
     """
     if not isinstance(disk_cache, bool):
         raise ConfigError(f"`disk_cache` must be True or False, not {disk_cache!r}")
     root = paths.find_home(home)
-    chosen = read_config(path if (path := root / "shared.toml").exists() else None)
-    named = None if home else os.environ.get("STOKER_ENDPOINT")
+    options = read_config(path if (path := root / "shared.toml").exists() else None)
+    env_endpoint = None if home else os.environ.get("STOKER_ENDPOINT")
     if disk_cache:
-        endpoint = paths.locate_endpoint(named) if named else paths.default_endpoint(root)
-    elif named:
+        endpoint = (
+            paths.locate_endpoint(env_endpoint) if env_endpoint else paths.default_endpoint(root)
+        )
+    elif env_endpoint:
         raise ConfigError(
             "`disk_cache=False` cannot hold for the worker that STOKER_ENDPOINT names. Unset that"
             " variable, or set `cache.disk = false` in that worker's config and use `connect()`."
         )
     else:
-        # Any app may start or restart the usual worker, so only another endpoint can promise this.
+        # Any app may start or restart the usual shared worker with its disk cache on, so a worker
+        # without one needs its own endpoint.
         endpoint = paths.endpoint_in(root / "run", "memory")
-        chosen.cache = msgspec.structs.replace(chosen.cache, disk=False)
-    if endpoint.startswith("tcp://"):  # No lock can say whether a worker is kept there.
+        options.cache = msgspec.structs.replace(options.cache, disk=False)
+    # A TCP endpoint has no lock file to coordinate a start, so only connect.
+    if endpoint.startswith("tcp://"):
         return connect(endpoint, timeout=timeout)
-    settings = chosen.for_own_worker(endpoint, root)
-    # A worker must outlast the time that its first client takes to reach it.
-    idle = max(min(seconds(idle_seconds, "idle_seconds") or 0, 2**31), 1)
+    settings = options.for_own_worker(endpoint, root)
+    # Wait at least a second, so that the worker does not exit before its first client connects.
+    idle = max(min(check_seconds(idle_seconds, "idle_seconds") or 0, 2**31), 1)
     launcher = DaemonLauncher(
-        msgspec.structs.replace(settings, idle_seconds=idle), chosen.supervisor
+        msgspec.structs.replace(settings, idle_seconds=idle), options.supervisor
     )
-    patience = seconds(timeout) or DEFAULT_TIMEOUT
-    return Client(Connection([Address(endpoint)], patience, launcher.ensure_running), endpoint)
+    timeout = check_seconds(timeout) or DEFAULT_TIMEOUT
+    return Client(Connection([Address(endpoint)], timeout, launcher.ensure_running), endpoint)
 
 
 def connect(
@@ -123,12 +127,14 @@ def connect(
 ) -> Client:
     """Attach to the worker at `endpoint`, at STOKER_ENDPOINT, or where `stoker serve` listens.
 
-    This returns at once. With a list, open calls move to the next worker when one is lost. `key`
-    is this client's secret key and `server_key` the workers' public one, or a list of each one's,
-    as files or as Z85 text. `timeout` is how long a call waits while there is no worker.
+    This returns at once. With a list of endpoints, open calls fail over to the next worker when one
+    is lost. `key` is this client's secret key. `server_key` is the workers' public key, or a list
+    with one for each endpoint. A key is a file or Z85 text. `timeout` is how long a call waits
+    while there is no worker.
     """
     addresses = find_addresses(endpoint, key, server_key)
-    return Client(Connection(addresses, seconds(timeout) or DEFAULT_TIMEOUT), addresses[0].endpoint)
+    connection = Connection(addresses, check_seconds(timeout) or DEFAULT_TIMEOUT)
+    return Client(connection, addresses[0].endpoint)
 
 
 def find_addresses(
@@ -138,7 +144,7 @@ def find_addresses(
 ) -> list[Address]:
     if endpoint in (None, ""):
         endpoint = os.environ.get("STOKER_ENDPOINT") or paths.default_endpoint(paths.find_home())
-    endpoints = _listed(endpoint)
+    endpoints = _as_list(endpoint)
     if not endpoints or not all(isinstance(each, str) for each in endpoints):
         raise ConfigError(f"An endpoint is a string such as ipc://PATH, not {endpoint!r}")
     endpoints = [*map(paths.locate_endpoint, endpoints)]
@@ -146,11 +152,11 @@ def find_addresses(
         return [*map(Address, endpoints)]
     if not key or not server_key:
         raise ConfigError("Give both `key`, this client's secret key, and `server_key`")
-    secret, public = keys.read_secret(key), [*map(keys.read_public, _listed(server_key))]
+    secret, public = keys.read_secret(key), [*map(keys.read_public, _as_list(server_key))]
     if len(public) not in (1, len(endpoints)):
         raise ConfigError(f"There are {len(public)} server keys for {len(endpoints)} endpoints")
     return [Address(*each, secret) for each in zip(endpoints, cycle(public))]
 
 
-def _listed(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]

@@ -1,4 +1,4 @@
-"""`client.models` and `client.aio.models`: the worker's store."""
+"""The client's OpenAI-style resources: `chat`, `completions`, `embeddings` and `models`."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -13,7 +13,7 @@ from stoker.api.keywords import (
 from stoker.api.streams import AsyncStream, Stream
 from stoker.api.typed_output import ParseRequest
 from stoker.core.arguments import ModelName
-from stoker.core.async_support import bridged, start_with_images, with_bridges
+from stoker.core.async_support import bridge_callback, bridge_callbacks, start_with_images
 from stoker.core.call import OnProgress
 from stoker.core.call_factory import CallFactory
 from stoker.core.cancellation import raise_if_cancelled
@@ -30,7 +30,9 @@ from stoker_protocol.results import StoredModel
 T = TypeVar("T")
 
 
-class _Creator:
+class _Resource:
+    """The base of the blocking resources that have a `create` method."""
+
     def __init__(self, factory: CallFactory) -> None:
         self._factory = factory
 
@@ -39,7 +41,9 @@ class _Creator:
         return Stream(self._factory.connection, generation) if stream else generation.wait()
 
 
-class ChatCompletions(_Creator):
+class ChatCompletions(_Resource):
+    """`client.chat.completions`: chat completions."""
+
     @overload
     def create(
         self, *, stream: Literal[False] | None = None, **keywords: Unpack[ChatKeywords]
@@ -54,11 +58,13 @@ class ChatCompletions(_Creator):
 
     def parse(self, *, response_format: type[T], **keywords: Unpack[ParseKeywords]) -> T:
         """Answer with an instance of a msgspec Struct, a dataclass or a Pydantic model."""
-        form = ParseRequest(response_format, keywords)
-        return form.read(self._create(ChatCompletionRequest, False, form.keywords))
+        parser = ParseRequest(response_format, keywords)
+        return parser.read(self._create(ChatCompletionRequest, False, parser.keywords))
 
 
-class Completions(_Creator):
+class Completions(_Resource):
+    """`client.completions`: text completions."""
+
     @overload
     def create(
         self, *, stream: Literal[False] | None = None, **keywords: Unpack[CompletionKeywords]
@@ -72,24 +78,30 @@ class Completions(_Creator):
         return self._create(CompletionRequest, stream, keywords)
 
 
-class Embeddings(_Creator):
+class Embeddings(_Resource):
+    """`client.embeddings`: text embeddings."""
+
     def create(self, **keywords: Unpack[EmbeddingKeywords]) -> CreateEmbeddingResponse:
         return self._factory.embed(keywords).wait()
 
 
 class ChatResource:
+    """`client.chat`, which holds `completions` as in the OpenAI SDK."""
+
     def __init__(self, factory: CallFactory) -> None:
         self.completions = ChatCompletions(factory)
 
 
-class _AsyncCreator:
+class _AsyncResource:
+    """The base of the async resources that have a `create` method."""
+
     def __init__(self, factory: CallFactory) -> None:
         self._factory = factory
 
     async def _create(
         self, kind: type[Body], stream: bool | None, keywords: Mapping[str, Any]
     ) -> Any:
-        request = with_bridges(keywords) | {"stream": stream}
+        request = bridge_callbacks(keywords) | {"stream": stream}
         start = partial(self._factory.generate, kind)
         generation = await start_with_images(self._factory.connection, request, start)
         if stream:
@@ -97,7 +109,9 @@ class _AsyncCreator:
         return await generation.wait_async()
 
 
-class AsyncChatCompletions(_AsyncCreator):
+class AsyncChatCompletions(_AsyncResource):
+    """`client.aio.chat.completions`: chat completions."""
+
     @overload
     async def create(
         self, *, stream: Literal[False] | None = None, **keywords: Unpack[ChatKeywords]
@@ -110,11 +124,13 @@ class AsyncChatCompletions(_AsyncCreator):
         return await self._create(ChatCompletionRequest, stream, keywords)
 
     async def parse(self, *, response_format: type[T], **keywords: Unpack[ParseKeywords]) -> T:
-        form = ParseRequest(response_format, keywords)
-        return form.read(await self._create(ChatCompletionRequest, False, form.keywords))
+        parser = ParseRequest(response_format, keywords)
+        return parser.read(await self._create(ChatCompletionRequest, False, parser.keywords))
 
 
-class AsyncCompletions(_AsyncCreator):
+class AsyncCompletions(_AsyncResource):
+    """`client.aio.completions`: text completions."""
+
     @overload
     async def create(
         self, *, stream: Literal[False] | None = None, **keywords: Unpack[CompletionKeywords]
@@ -129,22 +145,28 @@ class AsyncCompletions(_AsyncCreator):
         return await self._create(CompletionRequest, stream, keywords)
 
 
-class AsyncEmbeddings(_AsyncCreator):
+class AsyncEmbeddings(_AsyncResource):
+    """`client.aio.embeddings`: text embeddings."""
+
     async def create(self, **keywords: Unpack[EmbeddingKeywords]) -> CreateEmbeddingResponse:
-        return await self._factory.embed(with_bridges(keywords)).wait_async()
+        return await self._factory.embed(bridge_callbacks(keywords)).wait_async()
 
 
 class AsyncChatResource:
+    """`client.aio.chat`, which holds `completions` as in the OpenAI SDK."""
+
     def __init__(self, factory: CallFactory) -> None:
         self.completions = AsyncChatCompletions(factory)
 
 
 class Models:
+    """`client.models`: the worker's model store."""
+
     def __init__(self, factory: CallFactory) -> None:
         self._factory = factory
 
     def retrieve(self, model: ModelName, *, timeout: float | None = None) -> StoredModel:
-        """A model's size, whether it is stored and whether it fits. No weights are fetched."""
+        """Return a model's size, and whether it is stored and fits. No weights are downloaded."""
         return self._factory.describe_model(model, timeout).wait()
 
     def pull(
@@ -154,11 +176,12 @@ class Models:
         on_progress: OnProgress | None = None,
         timeout: float | None = None,
     ) -> StoredModel:
-        """Store a model without loading it. `interrupt_generate` stops it, and it resumes later."""
+        """Download a model without loading it. An interrupted download resumes on the next try."""
         return self._factory.pull_model(model, on_progress, timeout).wait()
 
     def delete(self, model: ModelName, *, timeout: float | None = None) -> None:
-        raise_if_cancelled()  # It changes the client before it asks the worker.
+        # Check first, since the client's state changes before the call is made.
+        raise_if_cancelled()
         self._factory.delete_model(model, timeout).wait()
 
     def list(self, *, timeout: float | None = None) -> list[StoredModel]:
@@ -166,6 +189,8 @@ class Models:
 
 
 class AsyncModels:
+    """`client.aio.models`: the worker's model store."""
+
     def __init__(self, factory: CallFactory) -> None:
         self._factory = factory
 
@@ -179,7 +204,8 @@ class AsyncModels:
         on_progress: OnProgress | None = None,
         timeout: float | None = None,
     ) -> StoredModel:
-        return await self._factory.pull_model(model, bridged(on_progress), timeout).wait_async()
+        call = self._factory.pull_model(model, bridge_callback(on_progress), timeout)
+        return await call.wait_async()
 
     async def delete(self, model: ModelName, *, timeout: float | None = None) -> None:
         await self._factory.delete_model(model, timeout).wait_async()

@@ -11,13 +11,15 @@ from stoker.core.generation import GenerationCall
 C = TypeVar("C")
 
 
-class _Handle:
+class _StreamBase:
+    """Counts a stream's readers, and suspends its generation when the last loop ends."""
+
     def __init__(self, connection: CallConnection, generation: GenerationCall) -> None:
         self._connection = connection
         self._generation = generation
-        self._left = False
+        self._suspended = False
         self._readers: list[None] = []
-        """One for each open loop or waiting read. A list counts safely, even in a finaliser."""
+        """One item for each open loop or waiting read. A list is a lock-free counter."""
         join_scope(generation)
 
     @property
@@ -32,28 +34,29 @@ class _Handle:
         self._generation.results.close(discard=True)
         self._generation.cancel()
 
-    def _enter(self) -> None:
-        join_scope(self._generation)  # It may be read in another scope than it was started in.
+    def _add_reader(self) -> None:
+        # The reader's cancel scope may not be the one that started it.
+        join_scope(self._generation)
         raise_if_cancelled()
         self._readers.append(None)
-        if self._left:
-            self._left = False
-            self._connection.post(self._generation.unsuspend)
+        if self._suspended:
+            self._suspended = False
+            self._connection.post(self._generation.resume)
 
-    def _leave_loop(self) -> None:
+    def _end_loop(self) -> None:
         self._readers.pop()
         if not self._readers and not self._generation.ended:
-            self._left = True
+            self._suspended = True
             self._connection.post(self._generation.suspend)
 
     def __del__(self) -> None:
-        # With `on_token`, an app has no need to keep the stream.
-        if self._left or self._generation.on_token is None:
+        # A stream with `on_token` keeps running even if the app drops its reference.
+        if self._suspended or self._generation.on_token is None:
             self._generation.cancel()
 
 
-class Stream(_Handle, Generic[C]):
-    """Leaving a loop over it frees the worker. A later loop carries on where that one stopped."""
+class Stream(_StreamBase, Generic[C]):
+    """A streamed answer. Leaving a loop frees the worker, and a later loop resumes the answer."""
 
     def interrupt(self) -> None:
         """End the answer with `finish_reason="abort"`, keeping its text. Safe on any thread."""
@@ -64,7 +67,7 @@ class Stream(_Handle, Generic[C]):
         self._close()
 
     def __next__(self) -> C:
-        self._enter()
+        self._add_reader()
         try:
             chunk: C = self._generation.results.get()
         except ChannelClosedError:
@@ -74,12 +77,12 @@ class Stream(_Handle, Generic[C]):
         return chunk
 
     def __iter__(self) -> Iterator[C]:
-        self._enter()
+        self._add_reader()
         try:
             while (chunk := next(self, None)) is not None:
                 yield chunk
         finally:
-            self._leave_loop()
+            self._end_loop()
 
     def __enter__(self) -> Self:
         return self
@@ -89,14 +92,14 @@ class Stream(_Handle, Generic[C]):
 
 
 class Done:
-    """The result of what has already taken effect. Awaiting it is allowed, and not needed."""
+    """Returned by a method that takes effect at once, so that awaiting it is optional."""
 
     def __await__(self) -> Generator[None, None, None]:
         yield from ()
 
 
-class AsyncStream(_Handle, Generic[C]):
-    """Leaving a loop over it frees the worker. A later loop carries on where that one stopped."""
+class AsyncStream(_StreamBase, Generic[C]):
+    """A streamed answer. Leaving a loop frees the worker, and a later loop resumes the answer."""
 
     def interrupt(self) -> Done:
         """End the answer with `finish_reason="abort"`, keeping its text. Safe on any thread."""
@@ -111,7 +114,7 @@ class AsyncStream(_Handle, Generic[C]):
     aclose = close
 
     async def __anext__(self) -> C:
-        self._enter()
+        self._add_reader()
         try:
             chunk: C = await self._generation.results.aget()
         except ChannelClosedError:
@@ -121,7 +124,7 @@ class AsyncStream(_Handle, Generic[C]):
         return chunk
 
     def __aiter__(self) -> AsyncIterator[C]:
-        return _AsyncLoop(self)
+        return _AsyncStreamIterator(self)
 
     async def __aenter__(self) -> Self:
         return self
@@ -130,16 +133,20 @@ class AsyncStream(_Handle, Generic[C]):
         self.close()
 
 
-class _AsyncLoop(AsyncIterator[C]):
-    """One `async for`. An async generator would be cleaned up late, and on trio with a warning."""
+class _AsyncStreamIterator(AsyncIterator[C]):
+    """The iterator of one `async for` loop.
+
+    An async generator would be finalised late, and trio would warn about it.
+    """
 
     def __init__(self, stream: AsyncStream[C]) -> None:
         self._stream = stream
-        stream._enter()
+        stream._add_reader()
 
     def __anext__(self) -> Awaitable[C]:
-        # As a coroutine, this would be kept alive by a cancelled task's traceback.
+        # This is not a coroutine, because a cancelled task's traceback would then keep the iterator
+        # alive and delay `__del__`.
         return anext(self._stream)
 
     def __del__(self) -> None:
-        self._stream._leave_loop()
+        self._stream._end_loop()

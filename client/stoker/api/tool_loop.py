@@ -1,7 +1,7 @@
-"""The loop behind `act`: ask the model, run the functions that it calls, and ask again.
+"""The loop behind `act`: ask the model, run the tools that it calls, and ask again.
 
-A function runs only once its round's answer is whole, and a worker that dies is replaced within
-a round. So no crash can run one twice.
+A tool runs only after its round's answer is complete, and crash recovery happens within a round. So
+a worker crash can never make a tool run twice.
 """
 
 import inspect
@@ -13,7 +13,7 @@ from typing import Any, get_type_hints
 import msgspec
 
 from stoker.api.typed_output import TypeAdapter
-from stoker.core.arguments import plain_messages
+from stoker.core.arguments import to_plain_messages
 from stoker.core.call import InterruptWatch
 from stoker.core.cancellation import raise_if_cancelled
 from stoker.core.logs import log
@@ -25,28 +25,32 @@ ToolFunction = Callable[..., object]
 
 @dataclass(frozen=True)
 class Outcome:
+    """The result of `act`."""
+
     content: str
     """The last answer's text."""
     messages: list[dict[str, Any]]
-    """The whole chat, with each call, each result and the last answer."""
+    """The whole chat, with each tool call, each result and the last answer."""
     completion: ChatCompletion
     rounds: int
-    """How many answers called functions."""
+    """The number of answers that called tools."""
     limit_reached: bool
-    """Whether the last answer was asked for with no tools, as `max_rounds` were used."""
+    """Whether `max_rounds` was reached, so that the last answer was not allowed to call tools."""
 
 
 class _Tool:
+    """A Python function, with the tool definition that is derived from its signature."""
+
     def __init__(self, function: ToolFunction) -> None:
         if not callable(function) or not hasattr(function, "__name__"):
             message = f"`tools` takes named Python functions, not {function!r}"
             raise InvalidRequestError(message, param="tools")
         self.function, self.name = function, function.__name__
-        self.shape = TypeAdapter(_arguments_of(function), "tools")
-        schema = self.shape.schema
+        self.adapter = TypeAdapter(_arguments_of(function), "tools")
+        schema = self.adapter.schema
         parameters = schema["$defs"].pop(schema.pop("$ref").rpartition("/")[2])
         del parameters["title"]
-        self.described = {
+        self.definition = {
             "name": self.name,
             "description": inspect.getdoc(function),
             "parameters": parameters | (schema if schema["$defs"] else {}),
@@ -55,27 +59,27 @@ class _Tool:
 
 @dataclass
 class ToolInvocation:
-    """One call to run. Whoever runs it sets `result`."""
+    """One tool call from the model. The code that runs it sets `result`."""
 
     tool: _Tool
     call: ToolCall
     result: object = None
 
     def run(self) -> object:
-        arguments = self.tool.shape.read(self.call.function.arguments)
+        arguments = self.tool.adapter.read(self.call.function.arguments)
         given = msgspec.structs.asdict(arguments).items()
         raise_if_cancelled()
         return self.tool.function(**{k: v for k, v in given if v is not msgspec.UNSET})
 
-    def refuse_coroutine(self) -> None:
+    def reject_coroutine(self) -> None:
         if inspect.iscoroutine(self.result):
             self.result.close()
             message = f"The tool {self.tool.name} is async, so it needs `client.aio.act`"
             raise InvalidRequestError(message, param="tools")
 
     @contextmanager
-    def reporting_failure(self) -> Iterator[None]:
-        """The model hears of an exception, and can try something else."""
+    def catching_errors(self) -> Iterator[None]:
+        """Make a tool's exception its result, so that the model can try something else."""
         try:
             yield
         except Exception as cause:
@@ -87,11 +91,13 @@ class ToolInvocation:
     def message(self) -> dict[str, Any]:
         text = self.result
         if not isinstance(text, str):
-            text = msgspec.json.encode(text, enc_hook=_as_data).decode()
+            text = msgspec.json.encode(text, enc_hook=_encode_hook).decode()
         return {"role": "tool", "tool_call_id": self.call.id, "content": text}
 
 
 class ToolLoop:
+    """The state of one `act`. The blocking and async clients each drive it in their own loop."""
+
     def __init__(
         self,
         watch: InterruptWatch,
@@ -106,7 +112,7 @@ class ToolLoop:
             raise InvalidRequestError("`act` follows one answer, which `on_token` can watch")
         self._watch = watch
         self._tools = [*map(_Tool, functions)]
-        self._messages: list[dict[str, Any]] = plain_messages(messages)
+        self._messages: list[dict[str, Any]] = to_plain_messages(messages)
         self._max_rounds, self._rounds = max_rounds, 0
         self._limit_reached = False
         self._keywords = dict(keywords)
@@ -114,39 +120,40 @@ class ToolLoop:
 
     @property
     def request(self) -> dict[str, Any]:
-        tools = [{"type": "function", "function": each.described} for each in self._tools]
+        tools = [{"type": "function", "function": each.definition} for each in self._tools]
         request = self._keywords | {"messages": self._messages, "tools": tools, "stream": None}
-        if self._rounds:  # A call that was required in every round would never let it answer.
+        # Force a tool call only in the first round, or the model could never give its final answer.
+        if self._rounds:
             request["tool_choice"] = "auto" if self._rounds < self._max_rounds else "none"
         return request
 
-    def errands(self, answer: ChatCompletion) -> Iterator[ToolInvocation]:
-        """The answer's calls, until they are all run or the act is stopped."""
+    def invocations(self, answer: ChatCompletion) -> Iterator[ToolInvocation]:
+        """Yield the answer's tool calls, and record each result. It may set `outcome`."""
         choice = answer.choices[0]
         message = choice.message.model_dump()
         self._messages.append(message)
         self._limit_reached = self._rounds == self._max_rounds
         if choice.finish_reason != "tool_calls":
-            return self._conclude(answer, message, calls_run=0)
+            return self._finish(answer, message, calls_run=0)
         self._rounds += 1
         calls = choice.message.tool_calls or []
         for count, call in enumerate(calls):
-            if self._is_stopped():
-                return self._conclude(_as_aborted(answer), message, calls_run=count)
+            if self._was_interrupted():
+                return self._finish(_as_aborted(answer), message, calls_run=count)
             tool = next(each for each in self._tools if each.name == call.function.name)
-            yield (errand := ToolInvocation(tool, call))
-            self._messages.append(errand.message)
-        if self._is_stopped():
-            self._conclude(_as_aborted(answer), message, calls_run=len(calls))
+            yield (invocation := ToolInvocation(tool, call))
+            self._messages.append(invocation.message)
+        if self._was_interrupted():
+            self._finish(_as_aborted(answer), message, calls_run=len(calls))
 
-    def _is_stopped(self) -> bool:
-        """An interrupt leads to an outcome. A cancelled scope or a closed client raises."""
+    def _was_interrupted(self) -> bool:
+        """Return whether `act` was interrupted. Raises if it was cancelled or the client closed."""
         interrupted = self._watch.was_interrupted()
         raise_if_cancelled()
         return interrupted
 
-    def _conclude(self, answer: ChatCompletion, message: dict[str, Any], calls_run: int) -> None:
-        """Calls that were not run are removed, as a chat needs a result for each of its calls."""
+    def _finish(self, answer: ChatCompletion, message: dict[str, Any], calls_run: int) -> None:
+        """Set `outcome`. Calls that did not run are removed, since each call needs a result."""
         calls = message.pop("tool_calls", None)
         if calls_run:
             message["tool_calls"] = calls[:calls_run]
@@ -160,7 +167,7 @@ def _as_aborted(answer: ChatCompletion) -> ChatCompletion:
 
 
 def _arguments_of(function: ToolFunction) -> type[msgspec.Struct]:
-    """The function keeps its own defaults, so an argument that is left out stays unset."""
+    """Build a Struct of a tool's parameters. Omitted ones are UNSET, so its own defaults apply."""
     try:
         hints = get_type_hints(function, include_extras=True)
         parameters = inspect.signature(function).parameters.values()
@@ -178,5 +185,5 @@ def _arguments_of(function: ToolFunction) -> type[msgspec.Struct]:
     return msgspec.defstruct("_Arguments", fields, kw_only=True)
 
 
-def _as_data(value: Any) -> object:
+def _encode_hook(value: Any) -> object:
     return value.model_dump() if hasattr(value, "model_dump") else str(value)

@@ -1,7 +1,4 @@
-"""Keeps a conversation's history and starts its turns, on the app's threads. Both faces use it.
-
-The keeper of an async conversation, which encodes images off the caller's event loop.
-"""
+"""Keeps a conversation's history and starts its turns. It runs on the app's threads."""
 
 import threading
 from collections import deque
@@ -12,10 +9,10 @@ from functools import partial
 from typing import Any, Literal, TypeVar, get_args
 
 from stoker.config.paths import StrPath
-from stoker.conversation.history import History, load_history, save_history, without_own_keys
+from stoker.conversation.history import History, load_history, save_history, without_extra_keys
 from stoker.conversation.turn import OnDropped, Turn
-from stoker.core.arguments import plain
-from stoker.core.async_support import on_thread
+from stoker.core.arguments import to_plain
+from stoker.core.async_support import run_on_thread
 from stoker.core.call import InterruptWatch, LocalCall
 from stoker.core.call_factory import CallFactory
 from stoker.core.generation import GenerationCall
@@ -27,10 +24,12 @@ T = TypeVar("T")
 
 Overflow = Literal["error", "slide"]
 
-_HOOKS = ("on_token", "on_progress")
+_CALLBACKS = ("on_token", "on_progress")
 
 
 class ConversationManager:
+    """The logic behind `Conversation`: it holds the history, and allows one turn at a time."""
+
     def __init__(
         self,
         factory: CallFactory,
@@ -40,29 +39,30 @@ class ConversationManager:
         defaults: Mapping[str, Any],
         bridge: Callable[[Any], Any] = lambda callback: callback,
     ) -> None:
-        """`bridge` wraps each callback as a turn starts, when the app's event loop is known."""
+        """`bridge` wraps each callback when a turn starts, once the app's event loop is known."""
         if overflow not in get_args(Overflow):
             message = f"`overflow` must be 'error' or 'slide', not {overflow!r}"
             raise InvalidRequestError(message, param="overflow")
         if on_dropped is not None and not callable(on_dropped):
             raise InvalidRequestError("`on_dropped` must be a function", param="on_dropped")
-        _refuse_misfits(defaults)
+        _reject_unsupported(defaults)
         self.connection = factory.connection
         self._factory = factory
         self._slides = overflow == "slide"
         self._on_dropped = on_dropped
-        # A copy, since `tools` may be an iterator that one turn would use up.
-        self._defaults = {k: v if k in _HOOKS else plain(v) for k, v in defaults.items()}
+        # Copy the defaults, since `tools` may be an iterator that the first turn would exhaust.
+        self._defaults = {k: v if k in _CALLBACKS else to_plain(v) for k, v in defaults.items()}
         self._bridge = bridge
         self._latest: History | Turn = history
-        self._changing = threading.Lock()
+        """The history, or the most recent turn, which provides the history."""
+        self._lock = threading.Lock()
 
     @property
     def history(self) -> History:
         latest = self._latest
         if isinstance(latest, History):
             return latest
-        return latest.outcome or self._on_io_thread(latest.so_far)
+        return latest.final_history or self._on_io_thread(latest.current_history)
 
     def send(
         self,
@@ -72,15 +72,15 @@ class ConversationManager:
         keywords: Mapping[str, Any],
     ) -> GenerationCall:
         with self._between_turns() as history:
-            return self._start(history, history.asking(content, tool_results), stream, keywords)
+            return self._start(history, history.with_input(content, tool_results), stream, keywords)
 
     def regenerate(self, stream: bool, keywords: Mapping[str, Any]) -> GenerationCall:
         with self._between_turns() as history:
-            return self._start(history, history.unanswered(), stream, keywords)
+            return self._start(history, history.without_answer(), stream, keywords)
 
     def edit(self, index: int, content: object) -> None:
         with self._between_turns() as history:
-            self._latest = history.edited(index, content)
+            self._latest = history.with_edit(index, content)
 
     def replace(self, history: History) -> None:
         with self._between_turns():
@@ -91,30 +91,38 @@ class ConversationManager:
 
     def load(self, path: StrPath) -> None:
         saved = load_history(path)
-        self.replace(saved if self._slides else saved.starting_at(0))
+        self.replace(saved if self._slides else saved.with_window_start(0))
 
     def _start(
-        self, before: History, asked: History, stream: bool, keywords: Mapping[str, Any]
+        self, before: History, prompted: History, stream: bool, keywords: Mapping[str, Any]
     ) -> GenerationCall:
-        _refuse_misfits(keywords)
+        _reject_unsupported(keywords)
         request = {**self._defaults, **keywords}
-        request |= {name: self._bridge(request.get(name)) for name in _HOOKS}
-        request |= {"messages": [*map(without_own_keys, asked.window.values())], "stream": stream}
+        request |= {name: self._bridge(request.get(name)) for name in _CALLBACKS}
+        request |= {
+            "messages": [*map(without_extra_keys, prompted.window.values())],
+            "stream": stream,
+        }
         on_dropped = self._bridge(self._on_dropped)
-        make = partial(Turn, before=before, asked=asked, slides=self._slides, on_dropped=on_dropped)
-        turn = self._factory.generate(ChatCompletionRequest, request, make)
+        call_type = partial(
+            Turn, before=before, prompted=prompted, slides=self._slides, on_dropped=on_dropped
+        )
+        turn = self._factory.generate(ChatCompletionRequest, request, call_type)
         assert isinstance(turn, Turn)
         self._latest = turn
         return turn
 
     @contextmanager
     def _between_turns(self) -> Iterator[History]:
-        with self._changing:
+        """Lock the conversation and yield its history. Raises if a turn is still running."""
+        with self._lock:
             latest = self._latest
             if isinstance(latest, History):
                 yield latest
-            elif outcome := latest.outcome or self._on_io_thread(latest.give_way):
-                yield outcome
+            elif final_history := latest.final_history or self._on_io_thread(
+                latest.finish_if_abandoned
+            ):
+                yield final_history
             else:
                 raise InvalidRequestError(
                     "The conversation is still answering."
@@ -122,15 +130,15 @@ class ConversationManager:
                 )
 
     def _on_io_thread(self, function: Callable[[], T]) -> T:
-        """This runs after any close or interrupt that the app has made, and waits for no worker."""
+        """Run `function` after any close or interrupt already posted. It needs no worker."""
         self.connection.submit(call := LocalCall(self.connection, function))
         try:
             return call.results.get()
-        except StokerError:  # The client is closed, and its thread has gone.
+        except StokerError:  # The client is closed, so there is no I/O thread to race with.
             return function()
 
 
-def _refuse_misfits(keywords: Mapping[str, Any]) -> None:
+def _reject_unsupported(keywords: Mapping[str, Any]) -> None:
     extra = keywords.get("extra_body")
     for given in (keywords, extra if isinstance(extra, Mapping) else {}):
         if given.get("n") not in (None, 1):
@@ -141,7 +149,7 @@ def _refuse_misfits(keywords: Mapping[str, Any]) -> None:
 
 
 class AsyncConversationManager:
-    """Wraps a manager. A change with images is made on a thread, and later calls wait for it."""
+    """Wraps a `ConversationManager`, and encodes images on a thread instead of the event loop."""
 
     def __init__(
         self, manager: ConversationManager, system: str | None, messages: Iterable[object] | None
@@ -149,24 +157,24 @@ class AsyncConversationManager:
         self.connection = manager.connection
         self._manager = manager
         self._changes = _ChangeQueue()
-        self._has_begun = False
-        listed, has_images = find_images(messages)
+        self._is_initialised = False
+        copied, has_images = find_images(messages)
 
-        def begin() -> None:
-            manager.replace(History.of(system, listed))
-            self._has_begun = True
+        def initialise() -> None:
+            manager.replace(History.of(system, copied))
+            self._is_initialised = True
 
-        self._changes.apply(begin, slow=has_images)
+        self._changes.apply(initialise, slow=has_images)
 
     @property
     def history(self) -> History:
         self._changes.wait()
-        return self._begun().history
+        return self._initialised_manager().history
 
     async def ready(self) -> ConversationManager:
-        """The keeper, once every earlier change has been made."""
+        """Wait for all queued changes, and return the wrapped manager."""
         await self._changes
-        return self._begun()
+        return self._initialised_manager()
 
     async def send(
         self,
@@ -178,7 +186,7 @@ class AsyncConversationManager:
         with InterruptWatch(self.connection) as watch:
             messages, has_images = find_images([{"content": content}])
             if has_images:
-                messages = await on_thread(partial(encode_images, messages))
+                messages = await run_on_thread(partial(encode_images, messages))
             send = partial((await self.ready()).send, messages[0]["content"], tool_results)
             return watch.start(partial(send, stream, keywords))
 
@@ -191,22 +199,22 @@ class AsyncConversationManager:
         self._changes.apply(partial(self._manager.edit, index, message["content"]), slow=has_images)
         return self._changes
 
-    def _begun(self) -> ConversationManager:
-        if not self._has_begun:
+    def _initialised_manager(self) -> ConversationManager:
+        if not self._is_initialised:
             reason = "The conversation's first messages were refused. Begin another."
             raise InvalidRequestError(reason, param="messages")
         return self._manager
 
 
 class _ChangeQueue:
-    """Applies changes in order. Whoever next waits for a change that failed gets its error."""
+    """Applies history changes in order. A failed change raises in the next caller that waits."""
 
     def __init__(self) -> None:
         self._executor = ThreadPoolExecutor(1, "stoker-images")
         self._futures: deque[Future[None]] = deque()
 
     def apply(self, change: Callable[[], None], *, slow: bool) -> None:
-        """A quick change with none running before it is made at once, and raises here."""
+        """Apply a change at once, or on the thread if it is slow or others are still running."""
         if slow or self._running():
             self._futures.append(self._executor.submit(change))
         else:
@@ -216,14 +224,14 @@ class _ChangeQueue:
     def wait(self) -> None:
         for future in list(self._futures):
             error = future.exception()
-            with suppress(ValueError):  # Another thread has waited for it too.
+            with suppress(ValueError):  # Another thread has already removed it.
                 self._futures.remove(future)
             if error:
                 raise error
 
     def __await__(self) -> Generator[Any, None, None]:
         while running := self._running():
-            yield from on_thread(running[-1].exception).__await__()
+            yield from run_on_thread(running[-1].exception).__await__()
         self.wait()
 
     def _running(self) -> list[Future[None]]:

@@ -1,1 +1,1 @@
-"""The client's logic, which exists once. `Client` and `AsyncClient` are two thin faces on it."""
+"""The client's calls, connection and transport, which `Client` and `AsyncClient` share."""

@@ -1,4 +1,4 @@
-"""Checks an app's arguments, and turns its objects into plain data."""
+"""Validates an app's arguments, and converts its objects to plain data."""
 
 import math
 import os
@@ -17,7 +17,8 @@ T = TypeVar("T")
 ModelName = str | os.PathLike[str]
 
 
-def request_body(fields: Mapping[str, Any], kind: type[T]) -> T:
+def build_request_body(fields: Mapping[str, Any], kind: type[T]) -> T:
+    """Merge `extra_body` into the keyword arguments, and validate them as a `kind`."""
     fields = dict(fields)
     extra = fields.pop("extra_body", None) or {}
     if not isinstance(extra, Mapping) or "stream" in extra:
@@ -25,30 +26,30 @@ def request_body(fields: Mapping[str, Any], kind: type[T]) -> T:
         raise InvalidRequestError(message, param="extra_body")
     fields |= extra
     if "messages" in fields:
-        fields["messages"] = plain_messages(fields["messages"])
-    return validate(without_ignored_fields(plain(fields)), kind)
+        fields["messages"] = to_plain_messages(fields["messages"])
+    return validate(without_ignored_fields(to_plain(fields)), kind)
 
 
-def plain_messages(messages: Any) -> Any:
-    return plain([*map(with_data_urls, messages)] if is_sequence(messages) else messages)
+def to_plain_messages(messages: Any) -> Any:
+    return to_plain([*map(with_data_urls, messages)] if is_sequence(messages) else messages)
 
 
-def plain(value: object) -> Any:
-    """Turn an app's objects into plain data, such as the message of an earlier answer."""
+def to_plain(value: object) -> Any:
+    """Convert an app's objects, such as an earlier answer's message, to built-in types."""
     try:
-        return msgspec.to_builtins(value, builtin_types=(bytes, bytearray), enc_hook=_unwrap)
+        return msgspec.to_builtins(value, builtin_types=(bytes, bytearray), enc_hook=_encode_hook)
     except RecursionError:
         raise InvalidRequestError("The request is nested too deeply, or holds itself") from None
     except TypeError as cause:
         raise InvalidRequestError(str(cause)) from None
 
 
-def _unwrap(value: Any) -> object:
+def _encode_hook(value: Any) -> object:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, Mapping):
         return dict(value)
-    for method in ("model_dump", "tolist"):  # Pydantic's and numpy's.
+    for method in ("model_dump", "tolist"):  # Pydantic models and numpy arrays.
         if hasattr(value, method):
             return getattr(value, method)()
     if isinstance(value, str):
@@ -58,13 +59,13 @@ def _unwrap(value: Any) -> object:
     raise TypeError(f"A request cannot hold a value of the type {type(value).__name__}")
 
 
-def callback(name: str, value: Any) -> Any:
+def check_callback(name: str, value: Any) -> Any:
     if value is not None and not callable(value):
         raise InvalidRequestError(f"`{name}` must be a function", param=name)
     return value
 
 
-def seconds(value: object, name: str = "timeout") -> float | None:
+def check_seconds(value: object, name: str = "timeout") -> float | None:
     if value is None or (isinstance(value, int | float) and 0 < value <= math.inf):
         return value
     raise InvalidRequestError(f"`{name}` must be seconds above 0, not {value!r}", param=name)

@@ -1,7 +1,4 @@
-"""Keeps the slow parts of an async call off its caller's event loop: images and tools.
-
-Lets an async caller give async callbacks.
-"""
+"""Runs image encoding and tools off an async caller's event loop, and awaits its callbacks."""
 
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from functools import partial
@@ -16,8 +13,12 @@ T = TypeVar("T")
 C = TypeVar("C", bound=Call[Any])
 
 
-async def on_thread(function: Callable[[], T]) -> T:
-    """If the task is cancelled, so are the function's client calls, and its result is discarded."""
+async def run_on_thread(function: Callable[[], T]) -> T:
+    """Run a blocking function on a thread.
+
+    If the task is cancelled, the function's client calls are cancelled too. The function itself
+    cannot be interrupted: it finishes, and its result is discarded.
+    """
     import anyio.to_thread
 
     scope = CancelScope()
@@ -31,7 +32,7 @@ async def run_tool(function: Callable[[], object]) -> object:
     """Call a function on a thread, and await its result if that is a coroutine."""
     import anyio.lowlevel
 
-    result = await on_thread(function)
+    result = await run_on_thread(function)
     if not isinstance(result, Awaitable):
         return result
     try:
@@ -45,31 +46,39 @@ async def run_tool(function: Callable[[], object]) -> object:
 
 
 async def start_with_images(connection: Connection, request: Any, start: Callable[[Any], C]) -> C:
-    """Encode a request's images on a thread, and start its call. Without any, this never yields."""
+    """Encode a request's images on a thread, and then start its call.
+
+    If the request has no images, the call starts without yielding to the event loop.
+    """
     request, has_images = find_images(request)
     if not has_images:
         return start(request)
     with InterruptWatch(connection) as watch:
-        encoded = await on_thread(partial(encode_images, request))
+        encoded = await run_on_thread(partial(encode_images, request))
         return watch.start(partial(start, encoded))
 
 
-def bridged(callback: Any) -> Any:
-    """A callback runs on its call's thread. What it returns to await runs on the caller's loop."""
+def bridge_callback(callback: Any) -> Any:
+    """Wrap a callback, so that an awaitable that it returns runs on the caller's event loop.
+
+    The callback itself still runs on its call's callback thread.
+    """
     import anyio.from_thread
     import anyio.lowlevel
 
     token = anyio.lowlevel.current_token()
 
-    async def finish(result: Awaitable[object]) -> None:
+    async def await_result(result: Awaitable[object]) -> None:
         await result
 
     def bridge(argument: object) -> None:
         if isinstance(result := callback(argument), Awaitable):
-            anyio.from_thread.run(finish, result, token=token)
+            anyio.from_thread.run(await_result, result, token=token)
 
     return bridge if callable(callback) else callback
 
 
-def with_bridges(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    return {k: bridged(value) if k.startswith("on_") else value for k, value in keywords.items()}
+def bridge_callbacks(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        k: bridge_callback(value) if k.startswith("on_") else value for k, value in keywords.items()
+    }

@@ -1,8 +1,6 @@
-"""A call in progress: what it asks the worker next, and what it makes of each reply.
+"""The base classes of calls. A call chooses its next request and handles each reply.
 
-A call belongs to the I/O thread. Other threads use `wait`, `wait_async` and `cancel` alone.
-
-Lets `interrupt_generate` reach work that has no request open, such as a tool that is running.
+The I/O thread owns every call. Other threads use only `wait`, `wait_async` and `cancel`.
 """
 
 import os
@@ -23,12 +21,13 @@ T = TypeVar("T")
 
 OnProgress = Callable[[Progress], object]
 
-# macOS ends a process that has used up the memory with a SIGKILL that looks like an operator's.
-# Kills therefore count as crashes too, once a call has seen this many without making progress.
-_BLAMELESS_KILLS = 15
+# A worker that is killed from outside normally does not count as a crash. But macOS ends a process
+# that runs out of memory with the same SIGKILL that an operator sends, so kills do count once a
+# call has seen this many without making progress.
+_MAX_UNCOUNTED_KILLS = 15
 
-starts_parked = ContextVar("stoker_starts_parked", default=False)
-"""Whether a call that is made now sends nothing until its maker unparks it."""
+_start_deferred = ContextVar("stoker_start_deferred", default=False)
+"""The initial value of `Call.deferred`, which `InterruptWatch.start` sets for a new call."""
 
 
 def new_id() -> str:
@@ -36,21 +35,23 @@ def new_id() -> str:
 
 
 class CallConnection(Protocol):
-    """What a call needs of its connection. Only `post` is safe on other threads."""
+    """The part of `Connection` that calls use. Other threads may only `post` and `submit`."""
 
     @property
     def online(self) -> bool: ...
     def post(self, command: Callable[[], object]) -> None: ...
     def submit(self, call: "Call[Any]") -> None: ...
     def start(self, call: "Call[Any]") -> None: ...
-    def advance(self, call: "Call[Any]") -> None: ...
-    def withdraw(self, call: "Call[Any]") -> None: ...
+    def send_next(self, call: "Call[Any]") -> None: ...
+    def drop_request(self, call: "Call[Any]") -> None: ...
     def remove(self, call: "Call[Any]") -> None: ...
 
 
 class Call(Generic[T]):
+    """One API call, which can span several requests and several workers."""
+
     is_local = False
-    """Whether it only reads the client's own state, which a cancelled scope still allows."""
+    """Whether the call only reads client state, which is allowed even in a cancelled scope."""
 
     def __init__(
         self,
@@ -58,28 +59,31 @@ class Call(Generic[T]):
         timeout: float | None,
         on_progress: OnProgress | None = None,
         *,
-        calls_back: bool = False,
+        has_callbacks: bool = False,
     ) -> None:
         if not self.is_local:
             raise_if_cancelled()
         self.uuid = new_id()
         self.timeout = timeout
         self.client_id: str | None = None
-        """For a connection that speaks for several clients."""
+        """Overrides the connection's client id, so that one connection can carry many clients."""
         self.finish: Callable[[Any], T] = lambda answer: answer
-        """Makes the result from the answer, on the thread that waits."""
-        self.results: Channel[T] = Channel(self._nudge)
+        """Converts the reply to the caller's result. It runs on the thread that waits."""
+        self.results: Channel[T] = Channel(self._post_send_next)
         self.ended = False
-        self.asked: str | None = None
-        """The uuid of the request whose reply it waits for."""
-        self.parked = starts_parked.get()
-        """Whether it holds its request back, as it does after a stopping worker has refused it."""
-        self.waited = 0.0
-        self.waited_offline = 0.0
-        """Seconds since it last made progress, and how many of those had no worker."""
+        self.pending_uuid: str | None = None
+        """The uuid of the request that has been sent and not yet answered."""
+        self.deferred = _start_deferred.get()
+        """Whether sending is postponed, as it is after a draining worker rejects the request."""
+        self.seconds_waiting = 0.0
+        """The time since the call last made progress."""
+        self.seconds_offline = 0.0
+        """The part of `seconds_waiting` during which no worker was connected."""
         self._connection = connection
         self._on_progress = on_progress
-        self._callbacks = CallbackThread(self._nudge) if on_progress or calls_back else None
+        self._callbacks = (
+            CallbackThread(self._post_send_next) if on_progress or has_callbacks else None
+        )
 
     def wait(self) -> T:
         join_scope(self)
@@ -96,24 +100,25 @@ class Call(Generic[T]):
             self.cancel()
 
     def cancel(self, error: StokerError | None = None) -> None:
-        """End it, and give any waiter `error`. It takes no lock, so a finaliser may call it."""
-        if error or not self.ended:  # One that has ended can still have callbacks to discard.
+        """End the call, and raise `error` in its waiter. This is lock-free, for finalisers."""
+        if error or not self.ended:  # A call that has ended can still have callbacks to discard.
             self._connection.post(partial(self.abandon, error))
 
     def resume_from(self, earlier: Any) -> None:
-        """Before it starts, take over from a call that has ended with its connection."""
+        """Before starting, take over the progress of a call whose connection has closed."""
 
-    def _nudge(self) -> None:
-        self._connection.post(partial(self._connection.advance, self))
+    def _post_send_next(self) -> None:
+        self._connection.post(partial(self._connection.send_next, self))
 
-    # The rest runs on the I/O thread.
+    # The methods below run on the I/O thread.
 
     @property
-    def wants_reply(self) -> bool:
+    def ready_to_send(self) -> bool:
+        """Whether the call wants its next request sent. A slow reader makes this false."""
         return True
 
     def on_start(self) -> None:
-        """Its connection has taken it up, after all that the app asked before."""
+        """The connection has registered this call, after every call submitted before it."""
 
     def next_request(self) -> Request:
         raise NotImplementedError
@@ -128,41 +133,44 @@ class Call(Generic[T]):
         if self._on_progress:
             self._deliver(self._on_progress, progress)
 
-    def on_turned_away(self) -> None:
-        self.parked = True
+    def on_unavailable(self) -> None:
+        """A draining worker has rejected the request, so keep it for the next worker."""
+        self.deferred = True
 
-    def on_lost(self, *, drained: bool) -> None:
-        """The connection has gone, and the worker may have too."""
+    def on_disconnect(self, *, drained: bool) -> None:
+        """The connection is lost. `drained` means that the worker was shutting down."""
 
-    def on_back(self, *, new_worker: bool, stopped: bool) -> None:
-        """A worker answers again. `stopped` says that the last one was stopped from outside."""
+    def on_reconnect(self, *, new_worker: bool, stopped: bool) -> None:
+        """A worker is connected. `stopped` means that the previous one was killed from outside."""
 
-    def age(self, seconds: float) -> None:
-        if self.asked or self.wants_reply:
-            self.waited += seconds
-            self.waited_offline += 0 if self._connection.online else seconds
+    def tick(self, seconds: float) -> None:
+        """Add elapsed time to the timeout counters, unless the call is paused for its reader."""
+        if self.pending_uuid or self.ready_to_send:
+            self.seconds_waiting += seconds
+            self.seconds_offline += 0 if self._connection.online else seconds
 
     def interrupt(self) -> None:
-        """Stop its work. A call that is answered at once has none."""
+        """Stop the call's work. By default, a call has no work to stop."""
 
     def end(self, error: StokerError | None = None) -> None:
-        """The caller hears of the end only after its callbacks have had everything before it."""
+        """End the call. Its waiter is woken only after all its queued callbacks have run."""
         if self.ended:
             return
         self.ended = True
         self._connection.remove(self)
         self._deliver(self.results.close, error)
         if self._callbacks:
-            self._callbacks.errands.close()
+            self._callbacks.close()
 
     def abandon(self, error: StokerError | None = None) -> None:
-        """End now, without waiting for a callback that may be blocked."""
+        """End the call at once, and discard its queued callbacks, as one may be blocked."""
         self.results.close(error)
         if self._callbacks:
-            self._callbacks.errands.close(discard=True)
+            self._callbacks.close(discard=True)
         self.end(error)
 
     def _deliver(self, function: Callable[..., object], *arguments: object) -> None:
+        """Call `function` after the queued callbacks, or at once if the call has no callbacks."""
         if self._callbacks:
             self._callbacks.send(function, *arguments)
         else:
@@ -170,7 +178,7 @@ class Call(Generic[T]):
 
 
 class ControlCall(Call[T]):
-    """One request that is safe to send again, and its one reply."""
+    """A call with one request, which is safe to send again, and one reply."""
 
     def __init__(
         self,
@@ -178,25 +186,25 @@ class ControlCall(Call[T]):
         request: Callable[..., Request],
         returns: type[T],
         timeout: float | None = None,
-        then: Callable[[], object] = lambda: None,
+        on_success: Callable[[], object] = lambda: None,
     ) -> None:
         super().__init__(connection, timeout)
         self._request = request(uuid=self.uuid)
         self._returns = returns
-        self._then = then
+        self._on_success = on_success
 
     def next_request(self) -> Request:
         return self._request
 
     def on_return(self, content: object) -> None:
         answer = msgspec.convert(content, self._returns)
-        self._then()
+        self._on_success()
         self.results.put(answer)
         self.end()
 
 
 class LocalCall(Call[T]):
-    """Runs a function on the I/O thread, and asks the worker nothing."""
+    """Runs a function on the I/O thread, without sending a request."""
 
     is_local = True
 
@@ -210,35 +218,37 @@ class LocalCall(Call[T]):
 
 
 class ComputeCall(Call[T]):
-    """A call that makes the worker compute, and so may be what kills it."""
+    """A call that makes the worker compute, and so counts the crashes that it may have caused."""
 
     crashes = 0
-    """How many workers have crashed while this was running, since it last made progress."""
+    """How many workers have crashed while running this call, since it last made progress."""
     _kills = 0
-    _had_turn = False
-    _suspected = False
+    _is_running = False
+    _may_be_crash_cause = False
+    """Whether the call was running when the connection was lost, other than by a drain."""
 
     def clear_crashes(self) -> None:
         self.crashes = self._kills = 0
 
     def resume_from(self, earlier: Self) -> None:
-        self.crashes = earlier.crashes + earlier._suspected
+        self.crashes = earlier.crashes + earlier._may_be_crash_cause
 
     def on_progress(self, progress: Progress) -> None:
-        self._had_turn = progress.stage != "queue" or progress.progress == 1
+        self._is_running = progress.stage != "queue" or progress.progress == 1
         super().on_progress(progress)
 
-    def on_lost(self, *, drained: bool) -> None:
-        # One that was only waiting for its turn alone cannot have been the cause.
-        was_running = self._had_turn or self.crashes < CRASHES_TO_RUN_ALONE
-        self._suspected = self.asked is not None and was_running and not drained
-        self._had_turn = False
+    def on_disconnect(self, *, drained: bool) -> None:
+        # After repeated crashes, the worker queues a call to run alone. While the call is still in
+        # that queue, it cannot have caused a crash.
+        was_running = self._is_running or self.crashes < CRASHES_TO_RUN_ALONE
+        self._may_be_crash_cause = self.pending_uuid is not None and was_running and not drained
+        self._is_running = False
 
-    def on_back(self, *, new_worker: bool, stopped: bool) -> None:
-        if self._suspected and new_worker:
+    def on_reconnect(self, *, new_worker: bool, stopped: bool) -> None:
+        if self._may_be_crash_cause and new_worker:
             self._kills += stopped
-            self.crashes += not stopped or self._kills > _BLAMELESS_KILLS
-        self._suspected = False
+            self.crashes += not stopped or self._kills > _MAX_UNCOUNTED_KILLS
+        self._may_be_crash_cause = False
         if self.crashes >= CRASHES_TO_FAIL:
             message = f"The worker died {self.crashes} times on this request, the last time alone"
             self.end(WorkerCrashedError(message, crashes=self.crashes))
@@ -251,7 +261,7 @@ C = TypeVar("C", bound=Call[Any])
 
 
 class InterruptWatch(Call[None]):
-    """A call that sends nothing, and records whether it was interrupted inside its `with` block."""
+    """Lets `interrupt_generate` reach client-side work with no open request, such as a tool."""
 
     def __init__(self, connection: CallConnection) -> None:
         super().__init__(connection, None)
@@ -266,31 +276,31 @@ class InterruptWatch(Call[None]):
         self.cancel()
 
     def was_interrupted(self) -> bool:
-        """Counts every interrupt made so far. Raises `AbortedError` if the client is closed."""
+        """Whether an interrupt has occurred so far. Raises `AbortedError` on a closed client."""
         self._connection.submit(lookup := LocalCall(self._connection, lambda: self._interrupted))
         return lookup.results.get()
 
-    def start(self, begin: Callable[[], C]) -> C:
-        """Begin a call. If there has been an interrupt, the call ends without sending anything."""
-        token = starts_parked.set(True)
+    def start(self, create_call: Callable[[], C]) -> C:
+        """Create a call. If an interrupt has already occurred, it ends without being sent."""
+        token = _start_deferred.set(True)
         try:
-            call = begin()
+            call = create_call()
         finally:
-            starts_parked.reset(token)
-        self._connection.post(partial(self._release, call))
+            _start_deferred.reset(token)
+        self._connection.post(partial(self._send_deferred, call))
         return call
 
-    # The rest runs on the I/O thread.
+    # The methods below run on the I/O thread.
 
     @property
-    def wants_reply(self) -> bool:
+    def ready_to_send(self) -> bool:
         return False
 
     def interrupt(self) -> None:
         self._interrupted = True
 
-    def _release(self, call: Call[Any]) -> None:
-        call.parked = False
+    def _send_deferred(self, call: Call[Any]) -> None:
+        call.deferred = False
         if self._interrupted:
             call.interrupt()
-        self._connection.advance(call)
+        self._connection.send_next(call)

@@ -1,4 +1,4 @@
-"""Starts an app's calls, on the app's thread. Both faces wait on these."""
+"""Validates the arguments of each API method and starts its call, on the caller's thread."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -7,14 +7,20 @@ from types import NoneType
 from typing import Any, TypeVar
 
 from stoker.config.paths import locate_model
-from stoker.core.arguments import ModelName, callback, plain, plain_messages, request_body, seconds
+from stoker.core.arguments import (
+    ModelName,
+    build_request_body,
+    check_callback,
+    check_seconds,
+    to_plain,
+    to_plain_messages,
+)
 from stoker.core.call import Call, ControlCall, OnProgress
 from stoker.core.connection import Connection, ModelKind
 from stoker.core.generation import GenerationCall, Token
 from stoker.core.unary import AtMostOnceCall, ForwardCall, ModelCall, ReloadCall, UnaryCall
 from stoker_protocol import messages as m
 from stoker_protocol.codec import validate
-from stoker_protocol.completions import ChatCompletion
 from stoker_protocol.embeddings import CreateEmbeddingResponse, EmbeddingRequest
 from stoker_protocol.errors import InvalidRequestError
 from stoker_protocol.options import AppConfig, ChatOptions, Name, with_defaults
@@ -26,6 +32,8 @@ C = TypeVar("C", bound=Call[Any])
 
 
 class CallFactory:
+    """Creates and submits the calls that `Client` waits for and `AsyncClient` awaits."""
+
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
         self._state = connection.state
@@ -34,16 +42,20 @@ class CallFactory:
         self,
         kind: type[Body],
         arguments: Mapping[str, Any],
-        make: Callable[..., GenerationCall] = GenerationCall,
+        call_type: Callable[..., GenerationCall] = GenerationCall,
     ) -> GenerationCall:
+        """Start a chat or text completion. `call_type` can be a subclass of `GenerationCall`."""
         fields = dict(arguments)
-        hooks = {
-            name: callback(name, fields.pop(name, None)) for name in ("on_token", "on_progress")
+        callbacks = {
+            name: check_callback(name, fields.pop(name, None))
+            for name in ("on_token", "on_progress")
         }
-        timeout = seconds(fields.pop("timeout", None))
-        body = request_body(fields, kind)
-        body.model = self._locate(body.model)
-        generation = make(self.connection, body, state=self._state, timeout=timeout, **hooks)
+        timeout = check_seconds(fields.pop("timeout", None))
+        body = build_request_body(fields, kind)
+        body.model = self._model_id(body.model)
+        generation = call_type(
+            self.connection, body, state=self._state, timeout=timeout, **callbacks
+        )
         return self._submit(generation, None if body.model else "chat")
 
     def generate_text(
@@ -53,13 +65,14 @@ class CallFactory:
         interval: int,
         keywords: Mapping[str, Any],
     ) -> Call[str]:
+        """Start the completion behind `Client.generate`, which continues the built-in chat."""
         validate({"input": "", "streamInterval": interval}, m.GenerateParams)
         conversation, steps, text = self._state.conversation, count(1), ""
-        request = conversation.build_request(plain_messages(given), keywords)
-        on_token = callback("on_token", request.get("on_token"))
-        on_message = callback("on_message", on_message)
+        request = conversation.build_request(to_plain_messages(given), keywords)
+        on_token = check_callback("on_token", request.get("on_token"))
+        on_message = check_callback("on_message", on_message)
 
-        def follow(token: Token) -> None:
+        def handle_token(token: Token) -> None:
             nonlocal text
             text += token.text if token.part == "content" else ""
             if on_token:
@@ -67,21 +80,17 @@ class CallFactory:
             if on_message and interval and (step := next(steps)) % interval == 0:
                 on_message(GenerateProgress(step, text))
 
-        def finish(answer: ChatCompletion) -> str:
-            conversation.record_answer(request, answer)
-            return answer.choices[0].message.content or ""
-
         generation = self.generate(
-            ChatCompletionRequest, request | {"on_token": follow, "stream": None}
+            ChatCompletionRequest, request | {"on_token": handle_token, "stream": None}
         )
-        generation.finish = finish
+        generation.finish = partial(conversation.record_answer, request)
         return generation
 
     def get_message(self, model: ModelName | None) -> str:
-        return self._state.last_answers.message(self._locate(model))
+        return self._state.last_answers.message(self._model_id(model))
 
     def runtime_stats_text(self, model: ModelName | None) -> str:
-        return self._state.last_answers.stats(self._locate(model))
+        return self._state.last_answers.stats(self._model_id(model))
 
     def reset_chat(self, keep_stats: bool, timeout: float | None) -> Call[None]:
         self.connection.post(partial(self._state.reset, keep_stats=keep_stats))
@@ -94,18 +103,18 @@ class CallFactory:
         model: ModelName | None,
         timeout: float | None,
     ) -> Call[int]:
-        fields = {"inputIds": input_ids, "isPrefill": is_prefill, "modelId": self._locate(model)}
-        params = validate(plain(fields), m.ForwardParams)
-        asked = (m.ForwardTokensAndSample, params, int, seconds(timeout))
-        call = ForwardCall(self.connection, self._state, *asked)
+        fields = {"inputIds": input_ids, "isPrefill": is_prefill, "modelId": self._model_id(model)}
+        params = validate(to_plain(fields), m.ForwardParams)
+        arguments = (m.ForwardTokensAndSample, params, int, check_seconds(timeout))
+        call = ForwardCall(self.connection, self._state, *arguments)
         return self._submit(call, None if params.model_id else "chat")
 
     def embed(self, arguments: Mapping[str, Any]) -> Call[CreateEmbeddingResponse]:
         fields = dict(arguments)
         timeout, on_progress = fields.pop("timeout", None), fields.pop("on_progress", None)
-        body = request_body(fields, EmbeddingRequest)
-        params = m.EmbeddingParams(self._locate(body.model), request=body)
-        return self._with_model(m.Embed, params, CreateEmbeddingResponse, timeout, on_progress)
+        body = build_request_body(fields, EmbeddingRequest)
+        params = m.EmbeddingParams(self._model_id(body.model), request=body)
+        return self._model_call(m.Embed, params, CreateEmbeddingResponse, timeout, on_progress)
 
     def tokenize(
         self,
@@ -114,23 +123,24 @@ class CallFactory:
         timeout: float | None,
         chat: Mapping[str, Any],
     ) -> Call[list[int]]:
-        params = validate(plain({"text": text, "messages": [] if chat else None}), m.TokenizeParams)
-        params.model_id, params.messages = self._locate(model), None
-        params.request = request_body(chat, ChatCompletionRequest) if chat else None
-        return self._with_model(m.Tokenize, params, list[int], timeout)
+        fields: dict[str, Any] = {"text": text, "messages": [] if chat else None}
+        params = validate(to_plain(fields), m.TokenizeParams)
+        params.model_id, params.messages = self._model_id(model), None
+        params.request = build_request_body(chat, ChatCompletionRequest) if chat else None
+        return self._model_call(m.Tokenize, params, list[int], timeout)
 
     def detokenize(
         self, tokens: Sequence[int], model: ModelName | None, timeout: float | None
     ) -> Call[str]:
-        params = validate(
-            plain({"tokens": tokens, "modelId": self._locate(model)}), m.DetokenizeParams
-        )
-        return self._with_model(m.Detokenize, params, str, timeout)
+        fields = {"tokens": tokens, "modelId": self._model_id(model)}
+        params = validate(to_plain(fields), m.DetokenizeParams)
+        return self._model_call(m.Detokenize, params, str, timeout)
 
     def custom_request(self, name: str, message: object, timeout: float | None) -> Call[Any]:
-        params = validate(plain({"requestName": name, "requestMessage": message}), m.CustomParams)
+        fields = {"requestName": name, "requestMessage": message}
+        params = validate(to_plain(fields), m.CustomParams)
         return self._submit(
-            AtMostOnceCall(self.connection, m.CustomRequest, params, object, seconds(timeout))
+            AtMostOnceCall(self.connection, m.CustomRequest, params, object, check_seconds(timeout))
         )
 
     def reload(
@@ -142,19 +152,18 @@ class CallFactory:
     ) -> Call[Any]:
         shared = {name: value for name, value in options.items() if name != "chat_opts"}
         several = isinstance(model, list | tuple)
-        names = [*map(self._name, model)] if isinstance(model, list | tuple) else self._name(model)
-        own = options.get("chat_opts")
-        params = validate(plain({"modelId": names, "chatOpts": own}), m.ReloadParams)
-        reloads = validate(plain(shared), ChatOptions)
-        merged: list[Any] = [with_defaults(each, reloads) for _, each in params.models]
+        resolve = self._resolve_name
+        names = [*map(resolve, model)] if isinstance(model, list | tuple) else resolve(model)
+        per_model = options.get("chat_opts")
+        params = validate(to_plain({"modelId": names, "chatOpts": per_model}), m.ReloadParams)
+        defaults = validate(to_plain(shared), ChatOptions)
+        merged: list[Any] = [with_defaults(each, defaults) for _, each in params.models]
         params.chat_opts = merged if several else merged[0]
-        hook = callback("on_progress", on_progress)
-        return self._submit(
-            ReloadCall(self.connection, params, self._state, seconds(timeout), hook)
-        )
+        on_progress, timeout = check_callback("on_progress", on_progress), check_seconds(timeout)
+        return self._submit(ReloadCall(self.connection, params, self._state, timeout, on_progress))
 
     def unload(self, model: ModelName | None, timeout: float | None) -> Call[None]:
-        name = self._locate(model)
+        name = self._model_id(model)
         self.connection.post(partial(self.connection.forget_model, name))
         return self.ask(partial(m.Unload, m.ModelParams(name)), NoneType, timeout)
 
@@ -162,20 +171,21 @@ class CallFactory:
         return self.ask(m.ListModels, list[StoredModel], timeout)
 
     def describe_model(self, model: ModelName, timeout: float | None) -> Call[StoredModel]:
-        return self._in_store(m.DescribeModel, model, StoredModel, timeout)
+        return self._store_call(m.DescribeModel, model, StoredModel, timeout)
 
     def pull_model(
         self, model: ModelName, on_progress: OnProgress | None, timeout: float | None
     ) -> Call[StoredModel]:
-        return self._in_store(m.PullModel, model, StoredModel, timeout, on_progress)
+        return self._store_call(m.PullModel, model, StoredModel, timeout, on_progress)
 
     def delete_model(self, model: ModelName, timeout: float | None) -> Call[None]:
-        self.connection.post(partial(self._state.note_unloaded, self._name(model)))
-        return self._in_store(m.DeleteModel, model, NoneType, timeout)
+        self.connection.post(partial(self._state.record_unloaded, self._resolve_name(model)))
+        return self._store_call(m.DeleteModel, model, NoneType, timeout)
 
     def interrupt_generate(self, stream_id: str | None) -> None:
         def interrupt() -> None:
-            # The latest first, as one that waits for a load would otherwise fail with that load.
+            # Interrupt the newest call first. A call that is waiting for an earlier `reload` would
+            # otherwise fail with that reload's error.
             for call in reversed(self.connection.calls):
                 if stream_id in (None, call.uuid):
                     call.interrupt()
@@ -184,25 +194,28 @@ class CallFactory:
 
     def set_log_level(self, level: str, timeout: float | None) -> Call[None]:
         checked = validate({"uuid": "-", "content": level}, m.SetLogLevel).content
-        remember = partial(setattr, self._state, "log_level", checked)
-        return self.ask(partial(m.SetLogLevel, checked), NoneType, timeout, remember)
+        save_in_state = partial(setattr, self._state, "log_level", checked)
+        return self.ask(partial(m.SetLogLevel, checked), NoneType, timeout, save_in_state)
 
     def set_app_config(self, config: Mapping[str, Any], timeout: float | None) -> Call[None]:
-        checked = validate(plain(config), AppConfig)
+        checked = validate(to_plain(config), AppConfig)
         checked.rename_models(locate_model)
-        remember = partial(setattr, self._state, "catalogue", checked)
-        return self.ask(partial(m.SetAppConfig, checked), NoneType, timeout, remember)
+        save_in_state = partial(setattr, self._state, "catalogue", checked)
+        return self.ask(partial(m.SetAppConfig, checked), NoneType, timeout, save_in_state)
 
     def ask(
         self,
         request: Callable[..., m.Request],
         returns: type[T],
         timeout: float | None,
-        then: Callable[[], object] = lambda: None,
+        on_success: Callable[[], object] = lambda: None,
     ) -> Call[T]:
-        return self._submit(ControlCall(self.connection, request, returns, seconds(timeout), then))
+        """Start a control request, which needs no model and is safe to send again."""
+        return self._submit(
+            ControlCall(self.connection, request, returns, check_seconds(timeout), on_success)
+        )
 
-    def _with_model(
+    def _model_call(
         self,
         kind: type[m.Request],
         params: m.WorkParams,
@@ -210,12 +223,12 @@ class CallFactory:
         timeout: object,
         on_progress: object = None,
     ) -> Call[T]:
-        asked = (kind, params, returns, seconds(timeout), callback("on_progress", on_progress))
+        seconds, callback = check_seconds(timeout), check_callback("on_progress", on_progress)
         default: ModelKind = "embedding" if kind is m.Embed else "chat"
-        call = ModelCall[T](self.connection, self._state, *asked)
+        call = ModelCall[T](self.connection, self._state, kind, params, returns, seconds, callback)
         return self._submit(call, None if params.model_id else default)
 
-    def _in_store(
+    def _store_call(
         self,
         kind: type[m.Request],
         model: ModelName,
@@ -223,22 +236,22 @@ class CallFactory:
         timeout: object,
         on_progress: object = None,
     ) -> Call[T]:
-        params, hook = m.StoreParams(self._name(model)), callback("on_progress", on_progress)
-        return self._submit(
-            UnaryCall(self.connection, kind, params, returns, seconds(timeout), hook)
-        )
+        params = m.StoreParams(self._resolve_name(model))
+        callback, seconds = check_callback("on_progress", on_progress), check_seconds(timeout)
+        return self._submit(UnaryCall(self.connection, kind, params, returns, seconds, callback))
 
     def _submit(self, call: C, default: ModelKind | None = None) -> C:
         self.connection.submit(call, default)
         return call
 
-    def _locate(self, model: ModelName | None) -> str | None:
-        return None if model is None else self._name(model)
+    def _model_id(self, model: ModelName | None) -> str | None:
+        return None if model is None else self._resolve_name(model)
 
-    def _name(self, model: object) -> str:
+    def _resolve_name(self, model: object) -> str:
+        """Keep a catalogue id as it is, and make a relative path absolute for the worker."""
         if model == "":
             raise InvalidRequestError("A model's name cannot be empty", param="model")
-        name: str = validate(plain(model), Name)
+        name: str = validate(to_plain(model), Name)
         catalogue = self._state.catalogue
         if catalogue and any(entry.model_id == name for entry in catalogue.model_list):
             return name

@@ -12,13 +12,13 @@ T = TypeVar("T")
 
 
 class Cancellable(Protocol):
-    """A call, or a scope inside another."""
+    """A call, or a nested `CancelScope`."""
 
     def cancel(self, error: StokerError) -> None: ...
 
 
 class CancelScope:
-    """Tracks the calls that a function makes. Any thread may cancel them, and all later ones."""
+    """Tracks a function's client calls, so that any thread can cancel current and future ones."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -27,7 +27,11 @@ class CancelScope:
         self._returned = False
 
     def run(self, function: Callable[[], T]) -> T:
-        """Once the function has returned, cancelling does nothing: its result may be a stream."""
+        """Run `function` in this scope.
+
+        Cancelling has no effect after it returns, because its result may be a stream that is still
+        in use.
+        """
         join_scope(self)
         token = _current.set(self)
         try:
@@ -57,13 +61,13 @@ _current: ContextVar[CancelScope | None] = ContextVar("stoker_cancel_scope", def
 
 
 def join_scope(member: Cancellable) -> None:
-    """Cancel `member` with the current scope, if there is one. It must have been started."""
+    """Add a started call or a scope to the current scope, if there is one."""
     if scope := _current.get():
         scope._add(member)
 
 
 def scope_context() -> Context:
-    """A context with the current scope and nothing else, in which to run another thread."""
+    """Return a context for another thread, which holds only the current scope."""
     (context := Context()).run(_current.set, _current.get())
     return context
 

@@ -1,7 +1,4 @@
-"""What a client has asked for and been given, all of which outlives a worker.
-
-It belongs to the I/O thread.
-"""
+"""The state that a client keeps so that it survives a worker restart. The I/O thread owns it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,73 +12,77 @@ from stoker_protocol.results import ModelInfo
 
 @dataclass
 class ClientState:
+    """A client's settings, models, latest answers and built-in chat."""
+
     log_level: LogLevel | None = None
     catalogue: AppConfig | None = None
     options: dict[str, ChatOptions | None] = field(default_factory=dict)
-    """What each model was last reloaded with."""
+    """The options of each model's last `reload`."""
     model_aliases: ModelAliases = field(default_factory=ModelAliases)
     reloads: ReloadHistory = field(default_factory=ReloadHistory)
     loaded: ReloadParams | None = None
-    """What a new worker loads at once: the pinned models and the latest. Others load on demand."""
+    """The models to restore on a new worker: the pinned ones and the latest one."""
     last_answers: LastAnswers = field(init=False)
     conversation: ConversationState = field(default_factory=ConversationState)
 
     def __post_init__(self) -> None:
         self.last_answers = LastAnswers(self.model_aliases)
 
-    def pin(
+    def bind_model(
         self, name: str | None, *, embeds: bool = False
     ) -> Callable[[], tuple[str | None, ChatOptions]]:
-        """Return what gives the model and options that `name` means now, whatever changes later.
+        """Return a function that gives the model and options that `name` refers to now.
 
-        The default model is settled only once the reloads that are in flight have ended.
+        Later reloads and catalogue changes do not affect its result. The exception is the default
+        model, which is fixed only once the reloads already in flight have ended.
         """
         default, catalogue = self.reloads.model(embeds=embeds), self.catalogue
-        settled: tuple[str | None, ChatOptions] | None = None
+        bound: tuple[str | None, ChatOptions] | None = None
 
-        def pinned() -> tuple[str | None, ChatOptions]:
-            nonlocal settled
+        def resolve() -> tuple[str | None, ChatOptions]:
+            nonlocal bound
             model = name or default.name
-            model, options = settled or (model, self._options_of(model))
+            model, options = bound or (model, self._options_of(model))
             if name or not default.pending:
-                settled = model, options
+                bound = model, options
             if catalogue and catalogue is not self.catalogue:
                 for entry in catalogue.model_list:
                     if entry.model_id == model and entry.is_alias:
                         return entry.source, with_defaults(options, entry.overrides)
             return model, options
 
-        pinned()
-        return pinned
+        resolve()
+        return resolve
 
     def is_same_model(self, one: str, other: str) -> bool:
         return self._identify(one) == self._identify(other)
 
-    def note_loaded(self, options: ChatOptions, info: ModelInfo) -> None:
+    def record_loaded(self, options: ChatOptions, info: ModelInfo) -> None:
         self.options[name := info.model_id] = options
         self.model_aliases.learn(name, info.aliases)
-        pinned = [each for each, was in self.loaded.models if was.pinned] if self.loaded else []
-        self._keep([each for each in pinned if not self.is_same_model(each, name)] + [name])
+        models = self.loaded.models if self.loaded else []
+        pinned = [each for each, its_options in models if its_options.pinned]
+        self._set_loaded([each for each in pinned if not self.is_same_model(each, name)] + [name])
 
-    def note_unloaded(self, model: str | None) -> None:
+    def record_unloaded(self, model: str | None) -> None:
         names = self.loaded.names if self.loaded else []
-        self._keep([each for each in names if model and not self.is_same_model(each, model)])
+        self._set_loaded([each for each in names if model and not self.is_same_model(each, model)])
 
     def reset(self, *, keep_stats: bool) -> None:
         self.conversation = ConversationState()
         self.last_answers.reset(keep_stats=keep_stats)
 
     def _options_of(self, name: str | None) -> ChatOptions:
-        if name and not self._is_id(name):
+        if name and not self._is_catalogue_id(name):
             name = self.model_aliases.resolve(name)
         return self.options.get(name or "") or ChatOptions()
 
     def _identify(self, name: str) -> str:
-        return name if self._is_id(name) else self.model_aliases.identify(name)
+        return name if self._is_catalogue_id(name) else self.model_aliases.identify(name)
 
-    def _is_id(self, name: str) -> bool:
+    def _is_catalogue_id(self, name: str) -> bool:
         entries = self.catalogue.model_list if self.catalogue else []
         return any(each.model_id == name != each.source for each in entries)
 
-    def _keep(self, names: list[str]) -> None:
+    def _set_loaded(self, names: list[str]) -> None:
         self.loaded = ReloadParams(names, [self.options[each] for each in names]) if names else None

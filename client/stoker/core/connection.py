@@ -1,4 +1,4 @@
-"""A client's open calls, and the I/O thread that carries them from worker to worker."""
+"""The client's I/O thread, which sends each call's requests and resends them after a restart."""
 
 import os
 import threading
@@ -29,41 +29,48 @@ from stoker_protocol.settings import Address
 WorkerEvent = Literal["lost", "back"]
 ModelKind = Literal["chat", "embedding"]
 StartWorker = Callable[[Callable[[StokerError], object]], object]
-"""Sees to it that a worker starts, or else tells why not."""
+"""Starts a worker if none is running. If that fails, it passes the error to its argument."""
 
-_TICK = 0.05
-_IDLE_TICK = 0.25
-_SUMMON_EVERY = 0.25
-_LONGEST_TICK = 0.5  # Any more was a suspend or a debugger, which is no one's timeout.
+_TICK_SECONDS = 0.05
+_IDLE_TICK_SECONDS = 0.25
+_START_RETRY_SECONDS = 0.25
+# A longer gap between ticks means that the process was suspended or paused in a debugger. That time
+# does not count towards timeouts.
+_MAX_TICK_SECONDS = 0.5
 
 
 class Connection:
+    """Tracks a client's open calls, routes replies to them, and enforces their timeouts."""
+
     def __init__(
-        self, addresses: list[Address], timeout: float, summon: StartWorker | None = None
+        self, addresses: list[Address], timeout: float, start_worker: StartWorker | None = None
     ) -> None:
-        """`timeout` is how long a call that has none of its own waits for an absent worker."""
+        """`timeout` is how long a call without its own timeout waits while there is no worker."""
         fill_standard_streams()
-        self._summon, self._unsummoned = summon, 0.0
+        self._start_worker, self._seconds_since_launch = start_worker, 0.0
         self.state = ClientState()
         self.restarts = 0
         self._timeout = timeout
         self._calls: dict[Call[Any], None] = {}
-        self._awaited: dict[str, Call[Any]] = {}
-        self._held: dict[Call[Any], DefaultModel] = {}
-        """Calls that name no model, and wait for a `reload` that was made before them."""
-        self._restoring: ReloadCall | None = None
+        """The open calls, in the order that they started. The dict is used as an ordered set."""
+        self._pending: dict[str, Call[Any]] = {}
+        """The calls that are waiting for a reply, by the uuid of their request."""
+        self._waiting_for_model: dict[Call[Any], DefaultModel] = {}
+        """Calls that name no model, and are waiting for an earlier `reload` to finish."""
+        self._restore_call: ReloadCall | None = None
+        """The `reload` that the connection itself sent to restore the client's models."""
         self._subscribers: list[tuple[WorkerEvent, Callable[[], object]]] = []
-        self._announcer: CallbackThread | None = None
+        self._event_thread: CallbackThread | None = None
         self._was_online = False
-        self._end: StokerError | None = None
-        self._ending = threading.Lock()
+        self._close_reason: StokerError | None = None
+        self._close_lock = threading.Lock()
         self._pid = os.getpid()
         self._transport = Transport(addresses, self)
         self._commands = CommandQueue()
         self._thread = threading.Thread(target=self._run, name="stoker-io", daemon=True)
         self._thread.start()
 
-    # Any thread may call these.
+    # Any thread may call the methods below.
 
     @property
     def online(self) -> bool:
@@ -75,24 +82,25 @@ class Connection:
 
     @property
     def ended(self) -> bool:
-        return self._end is not None
+        return self._close_reason is not None
 
     def post(self, command: Command) -> None:
         self._commands.post(command)
 
     def submit(self, call: Call[Any], default: ModelKind | None = None) -> None:
-        """Start a call. If the client has ended, the call gets the reason.
+        """Start a call. If the connection is shut down, the call fails with the reason.
 
-        A call that names no model says which `default` it takes.
+        For a call that names no model, `default` says which kind of default model it needs.
         """
         if os.getpid() != self._pid:
             return call.results.close(AbortedError("A client cannot be used after a fork"))
-        with self._ending:
-            if self._end is None:
+        with self._close_lock:
+            if self._close_reason is None:
                 return self.post(partial(self.start, call, default))
-        call.abandon(self._end)
+        call.abandon(self._close_reason)
 
     def subscribe(self, event: WorkerEvent, callback: Callable[[], object]) -> Callable[[], None]:
+        """Run `callback` on each such event. Returns a function that unsubscribes it."""
         subscription = (event, callback)
 
         def unsubscribe() -> None:
@@ -102,196 +110,202 @@ class Connection:
         return unsubscribe
 
     def shut_down(self, reason: StokerError) -> None:
-        """End every call, and every later one, with `reason`."""
-        with self._ending:
-            self._end = self._end or reason
-        self.post(lambda: None)
+        """Stop the I/O thread, and fail all open and future calls with `reason`."""
+        with self._close_lock:
+            self._close_reason = self._close_reason or reason
+        self.post(lambda: None)  # Wake the I/O thread.
         if threading.current_thread() is not self._thread:
             self._thread.join(2)
 
-    # The rest runs on the I/O thread.
+    # The methods below run on the I/O thread.
 
     def start(self, call: Call[Any], default: ModelKind | None = None) -> None:
         if not call.ended:
             self._calls[call] = None
             call.on_start()
             if default:
-                self._held[call] = self.state.reloads.model(embeds=default == "embedding")
-                self._release(call)
+                embeds = default == "embedding"
+                self._waiting_for_model[call] = self.state.reloads.model(embeds=embeds)
+                self._send_if_model_ready(call)
             else:
-                self.advance(call)
+                self.send_next(call)
 
-    def advance(self, call: Call[Any]) -> None:
+    def send_next(self, call: Call[Any]) -> None:
+        """Send the call's next request, if a worker is connected and the call is ready."""
         if (
             self.online
             and call in self._calls
-            and not (call.asked or call.parked or call in self._held)
-            and call.wants_reply
+            and not (call.pending_uuid or call.deferred or call in self._waiting_for_model)
+            and call.ready_to_send
         ):
             request = call.next_request()
             try:
                 self._transport.send(request)
             except StokerError as error:
                 return call.end(error)
-            call.asked = request.uuid
-            self._awaited[request.uuid] = call
+            call.pending_uuid = request.uuid
+            self._pending[request.uuid] = call
 
-    def withdraw(self, call: Call[Any]) -> None:
-        """Stop waiting for the reply to a call's request."""
-        self._awaited.pop(call.asked or "", None)
-        call.asked = None
+    def drop_request(self, call: Call[Any]) -> None:
+        """Stop waiting for the reply to a call's request. A late reply is ignored."""
+        self._pending.pop(call.pending_uuid or "", None)
+        call.pending_uuid = None
 
     def remove(self, call: Call[Any]) -> None:
-        self.withdraw(call)
+        self.drop_request(call)
         self._calls.pop(call, None)
-        self._held.pop(call, None)
+        self._waiting_for_model.pop(call, None)
         if isinstance(call, ReloadCall):
-            for each in list(self._held):
-                self._release(each)
+            for each in list(self._waiting_for_model):
+                self._send_if_model_ready(each)
 
-    def _release(self, call: Call[Any]) -> None:
-        """Send a held call once its model has loaded, or fail it as that load did."""
-        if (model := self._held.get(call)) and not model.pending:
-            del self._held[call]
+    def _send_if_model_ready(self, call: Call[Any]) -> None:
+        """Send a waiting call if its model has loaded, or fail it with the load's error."""
+        if (model := self._waiting_for_model.get(call)) and not model.pending:
+            del self._waiting_for_model[call]
             if error := model.error:
                 call.end(error)
-            self.advance(call)
+            self.send_next(call)
 
     @property
     def calls(self) -> list[Call[Any]]:
-        """The app's own calls."""
-        return [call for call in self._calls if call is not self._restoring]
+        """The open calls, without the `reload` that restores the client's models."""
+        return [call for call in self._calls if call is not self._restore_call]
 
     def forget_model(self, model: str | None) -> None:
-        """Neither restore this model nor finish loading it."""
-        self.state.note_unloaded(model)
+        """Stop loading this model, or all if it is None, and do not restore it after a restart."""
+        self.state.record_unloaded(model)
         for call in list(self._calls):
             names = call.params.names if isinstance(call, ReloadCall) else []
             if any(model is None or self.state.is_same_model(model, each) for each in names):
                 call.interrupt()
 
     def on_response(self, response: m.WorkerResponse) -> None:
-        if (call := self._awaited.get(response.uuid)) is None:
+        if (call := self._pending.get(response.uuid)) is None:
             return
-        call.waited = call.waited_offline = 0.0
+        call.seconds_waiting = call.seconds_offline = 0.0
         match response:
             case m.InitProgressCallback(content=progress):
                 call.on_progress(progress)
-                for held in self._held if isinstance(call, ReloadCall) else ():
-                    held.waited = held.waited_offline = 0.0
-                    held.on_progress(progress)
+                for waiting in self._waiting_for_model if isinstance(call, ReloadCall) else ():
+                    waiting.seconds_waiting = waiting.seconds_offline = 0.0
+                    waiting.on_progress(progress)
             case m.Throw(content=ErrorInfo(name="WorkerUnavailableError")):
-                self.withdraw(call)
-                call.on_turned_away()
+                self.drop_request(call)
+                call.on_unavailable()
             case m.Throw(content=thrown):
-                self.withdraw(call)
+                self.drop_request(call)
                 call.on_throw(error_named(thrown.name, thrown.message, thrown.details))
             case m.Return(content=content) | m.Heartbeat(content=content):
-                self.withdraw(call)
+                self.drop_request(call)
                 try:
                     call.on_return(content)
                 except ValueError as cause:
                     call.end(InternalError(f"The worker's reply cannot be read: {cause}"))
-        self.advance(call)
+        self.send_next(call)
 
     def on_offline(self, *, drained: bool) -> None:
         for call in list(self._calls):
-            call.on_lost(drained=drained)
-            call.parked = False
-            self.withdraw(call)
-        self._announce("lost")
+            call.on_disconnect(drained=drained)
+            call.deferred = False
+            self.drop_request(call)
+        self._notify("lost")
 
     def on_online(self, *, new_worker: bool, stopped: bool) -> None:
         self.restarts += new_worker
-        waiting = list(self._calls)
-        self._restore()
-        for call in waiting:
-            call.on_back(new_worker=new_worker, stopped=stopped)
-            self.advance(call)
+        open_calls = list(self._calls)
+        self._restore_state()
+        for call in open_calls:
+            call.on_reconnect(new_worker=new_worker, stopped=stopped)
+            self.send_next(call)
         if self._was_online:
-            self._announce("back")
+            self._notify("back")
         self._was_online = True
 
-    def on_refused(self, error: StokerError) -> None:
+    def on_rejected(self, error: StokerError) -> None:
         for call in list(self._calls):
             call.end(error)
 
-    def _restore(self) -> None:
+    def _restore_state(self) -> None:
+        """Send the worker the client's log level, catalogue and models again."""
         state = self.state
         if state.log_level:
             self.start(ControlCall(self, partial(m.SetLogLevel, state.log_level), NoneType))
         if state.catalogue:
             self.start(ControlCall(self, partial(m.SetAppConfig, state.catalogue), NoneType))
-        last = self._restoring
+        last = self._restore_call
         if last and last.params is state.loaded and last.crashes >= m.CRASHES_TO_FAIL:
-            return  # This model kills every worker that loads it.
+            return  # Loading this model has crashed several workers, so do not try again.
         if state.loaded and (last is None or last.ended):
-            self._restoring = ReloadCall(self, state.loaded, None)
-            self.start(self._restoring)
+            self._restore_call = ReloadCall(self, state.loaded, None)
+            self.start(self._restore_call)
 
-    def _announce(self, event: WorkerEvent) -> None:
+    def _notify(self, event: WorkerEvent) -> None:
         log.info("The worker is %s", event)
         for subscribed, callback in self._subscribers:
             if subscribed == event:
-                self._announcer = self._announcer or CallbackThread()
-                self._announcer.send(callback)
+                self._event_thread = self._event_thread or CallbackThread()
+                self._event_thread.send(callback)
 
     def _run(self) -> None:
         try:
             last_tick = time.monotonic()
-            self._call_for_a_worker()
-            while self._end is None:
+            self._request_worker_start()
+            while self._close_reason is None:
                 idle = self.online and not self._calls
-                self._commands.wait(self._transport.sockets, _IDLE_TICK if idle else _TICK)
-                if (elapsed := time.monotonic() - last_tick) >= _TICK:
+                # A command or a frame ends this wait at once. The timeout only drives the timers.
+                timeout = _IDLE_TICK_SECONDS if idle else _TICK_SECONDS
+                self._commands.wait(self._transport.sockets, timeout)
+                if (elapsed := time.monotonic() - last_tick) >= _TICK_SECONDS:
                     last_tick += elapsed
-                    self._age(elapsed)
+                    self._tick(elapsed)
                 self._transport.receive()
-                self._obey()
+                self._run_commands()
         except Exception as cause:
             log.exception("The client's I/O thread failed")
             self.shut_down(InternalError(f"The client failed: {cause!r}"))
         finally:
             self._transport.close()
-            self._obey()
+            self._run_commands()
             for call in list(self._calls):
-                call.abandon(self._end)
+                call.abandon(self._close_reason)
             self._commands.close()
-            if self._announcer:
-                self._announcer.errands.close()
+            if self._event_thread:
+                self._event_thread.close()
 
-    def _obey(self) -> None:
+    def _run_commands(self) -> None:
         while command := self._commands.take():
             command()
 
-    def _age(self, elapsed: float) -> None:
-        if self._transport.may_have_lapsed(elapsed):
-            self._restore()
-        seconds = min(elapsed, _LONGEST_TICK)
-        self._transport.age(seconds, busy=bool(self._calls))
-        self._unsummoned += seconds
-        if self._calls and not self.online and self._unsummoned > _SUMMON_EVERY:
-            self._call_for_a_worker()
+    def _tick(self, elapsed: float) -> None:
+        """Advance the timers for pings, reconnection, starting a worker and call timeouts."""
+        if self._transport.lease_may_have_expired(elapsed):
+            self._restore_state()
+        seconds = min(elapsed, _MAX_TICK_SECONDS)
+        self._transport.tick(seconds, busy=bool(self._calls))
+        self._seconds_since_launch += seconds
+        if self._calls and not self.online and self._seconds_since_launch > _START_RETRY_SECONDS:
+            self._request_worker_start()
         for call in list(self._calls):
-            call.age(seconds)
-            if error := self._overdue(call):
+            call.tick(seconds)
+            if error := self._timeout_error(call):
                 call.end(error)
 
-    def _call_for_a_worker(self) -> None:
-        self._unsummoned = 0.0
-        if self._summon:
-            self._summon(lambda error: self.post(partial(self._give_up_waiting, error)))
+    def _request_worker_start(self) -> None:
+        self._seconds_since_launch = 0.0
+        if self._start_worker:
+            self._start_worker(lambda error: self.post(partial(self._on_start_failed, error)))
 
-    def _give_up_waiting(self, error: StokerError) -> None:
+    def _on_start_failed(self, error: StokerError) -> None:
         if not self.online:
-            self.on_refused(error)
+            self.on_rejected(error)
 
-    def _overdue(self, call: Call[Any]) -> StokerError | None:
+    def _timeout_error(self, call: Call[Any]) -> StokerError | None:
         if call.timeout is None:
-            overdue = call.waited_offline > self._timeout
-            return self._transport.absence(self._timeout) if overdue else None
-        if call.waited <= call.timeout:
+            timed_out = call.seconds_offline > self._timeout
+            return self._transport.unavailable_error(self._timeout) if timed_out else None
+        if call.seconds_waiting <= call.timeout:
             return None
         if not self.responsive:
-            return self._transport.absence(call.timeout)
+            return self._transport.unavailable_error(call.timeout)
         return RequestTimeoutError(f"The call made no progress for {call.timeout:g} s")

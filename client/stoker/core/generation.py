@@ -1,6 +1,7 @@
-"""A chat or text completion, streamed or not: Init, then pulls, and Init again to resume.
+"""The call behind every chat or text completion, streamed or not.
 
-What a generation has been given so far, which is all that a new worker needs to carry on.
+It opens a stream with an Init request, and then pulls chunks until the last one. After a lost
+connection it sends the Init again with the tokens received so far, and the worker replays them.
 """
 
 import time
@@ -29,18 +30,21 @@ from stoker_protocol.messages import Resume, ResumedChoice
 from stoker_protocol.requests import Body, ChatCompletionRequest
 from stoker_protocol.results import ChunkBatch, Progress, StreamInfo
 
-_SECONDS_TO_INTERRUPT = 1.0
-_GATHER_UNWATCHED = 0.25  # Seconds between pulls, when no one sees the tokens as they come.
+_INTERRUPT_TIMEOUT_SECONDS = 1.0
+# The time between pulls when the caller needs only the whole answer, which saves messages.
+_UNSTREAMED_GATHER_SECONDS = 0.25
 
 
 @dataclass(frozen=True, slots=True)
 class Token:
+    """One generated token, as `on_token` receives it."""
+
     id: int
     text: str
-    """What the token adds to the answer, which can be nothing yet."""
+    """The text that the token adds. It is empty while that text is incomplete or held back."""
     part: Part
     index: int
-    """Which of the `n` choices it belongs to."""
+    """Which of the `n` choices the token belongs to."""
 
 
 def tokens_in(chunk: Chunk) -> Iterator[Token]:
@@ -53,7 +57,7 @@ OnToken = Callable[[Token], object]
 
 
 class GenerationCall(ComputeCall[Any]):
-    """Its mailbox gets each chunk if it is streamed, and the whole answer if not."""
+    """A completion. `results` gets each chunk if it is streamed, or else the whole answer."""
 
     def __init__(
         self,
@@ -66,60 +70,62 @@ class GenerationCall(ComputeCall[Any]):
         on_token: OnToken | None = None,
         gather_seconds: float = 0.0,
     ) -> None:
-        super().__init__(connection, timeout, on_progress, calls_back=on_token is not None)
+        super().__init__(connection, timeout, on_progress, has_callbacks=on_token is not None)
         self.on_token = on_token
         self.streamed, self.include_usage = body.stream, body.include_usage
         self.accepted = False
-        """Whether a worker has accepted it, or is getting its model."""
+        """Whether a worker has accepted the request, or has started to load its model."""
         self._body = body
-        unwatched = not body.stream and on_token is None and timeout is None
-        self._gather_seconds = _GATHER_UNWATCHED if unwatched else gather_seconds
+        only_needs_result = not body.stream and on_token is None and timeout is None
+        self._gather_seconds = _UNSTREAMED_GATHER_SECONDS if only_needs_result else gather_seconds
         self._state = state
-        self._transcript = ResumeState(body)
-        self._fold = None if body.stream else ChunkAccumulator()
+        self._resume_state = ResumeState(body)
+        self._accumulator = None if body.stream else ChunkAccumulator()
         chat = isinstance(body, ChatCompletionRequest)
-        self._pulled: type[ChunkBatch[Any]] = (
+        self._batch_type: type[ChunkBatch[Any]] = (
             ChunkBatch[ChatCompletionChunk] if chat else ChunkBatch[CompletionChunk]
         )
-        self._held = False
-        """Whether a worker may hold a stream for it."""
-        self._attached = False
-        self._closing: ControlCall[None] | None = None
+        self._needs_close = False
+        """Whether an Init was sent, so that the worker may have a stream to close."""
+        self._stream_open = False
+        """Whether the current worker has answered the Init, so the next request is a pull."""
+        self._close_call: ControlCall[None] | None = None
         self._suspended = False
         self._interrupted = False
 
     def resume_from(self, earlier: Self) -> None:
         super().resume_from(earlier)
-        self._transcript, self._fold = earlier._transcript, earlier._fold
+        self._resume_state, self._accumulator = earlier._resume_state, earlier._accumulator
         self.accepted, self._gather_seconds = earlier.accepted, earlier._gather_seconds
 
     def on_start(self) -> None:
-        """The model is settled now, so that a later `reload` cannot change it in mid-answer."""
-        self._pin = self._state.pin(self._body.model)
-        self._last_answers = self._state.last_answers.track(self._pin()[0])
+        """Fix the model now, so that a later `reload` cannot change it during the answer."""
+        self._bound_model = self._state.bind_model(self._body.model)
+        self._record_chunk = self._state.last_answers.track(self._bound_model()[0])
 
     @property
     def usage(self) -> Usage:
-        """Exact at the end, and until then what has been received. Any thread may read it."""
-        return self._transcript.usage
+        """The usage so far, which is exact once the call has ended. Any thread may read it."""
+        return self._resume_state.usage
 
     @property
-    def wants_reply(self) -> bool:
+    def ready_to_send(self) -> bool:
         if self._interrupted:
             return True
-        if self._suspended or (self._closing and not self._closing.ended):
+        if self._suspended or (self._close_call and not self._close_call.ended):
             return False
-        if self._callbacks and self._callbacks.errands.full:
+        if self._callbacks and self._callbacks.full:
             return False
         return self.on_token is not None or not self.results.full
 
     def next_request(self) -> m.Request:
-        if self._attached:
-            pull = m.PullParams(self.uuid, self._transcript.count, self._gather_seconds)
+        if self._stream_open:
+            pull = m.PullParams(self.uuid, self._resume_state.chunk_count, self._gather_seconds)
             return m.NextChunk(pull, uuid=new_id(), client_id=self.client_id)
-        self._held = True
-        model, options = self._pin()
-        shared = (model or self._transcript.model, options, self._transcript.resume(self.crashes))
+        self._needs_close = True
+        model, options = self._bound_model()
+        resume = self._resume_state.to_resume(self.crashes)
+        shared = (model or self._resume_state.model, options, resume)
         if isinstance(self._body, ChatCompletionRequest):
             chat = m.ChatParams(*shared, request=self._body)
             return m.ChatStreamInit(chat, uuid=self.uuid, client_id=self.client_id)
@@ -127,151 +133,160 @@ class GenerationCall(ComputeCall[Any]):
         return m.CompletionStreamInit(text, uuid=self.uuid, client_id=self.client_id)
 
     def on_return(self, content: object) -> None:
-        if self._attached:
+        if self._stream_open:
             self.clear_crashes()
-            self._on_chunks(msgspec.convert(content, self._pulled).chunks)
+            self._on_chunks(msgspec.convert(content, self._batch_type).chunks)
         else:
-            self._transcript.accept(msgspec.convert(content, StreamInfo))
-            self._attached = self._had_turn = self.accepted = True
+            self._resume_state.accept(msgspec.convert(content, StreamInfo))
+            self._stream_open = self._is_running = self.accepted = True
 
     def on_progress(self, progress: Progress) -> None:
         self.accepted = True
         super().on_progress(progress)
 
     def on_throw(self, error: StokerError) -> None:
-        if isinstance(error, StreamNotFoundError) and self._attached:
-            self._detach()
+        if isinstance(error, StreamNotFoundError) and self._stream_open:
+            self._on_stream_lost()
         else:
             self.end(error)
 
-    def on_lost(self, *, drained: bool) -> None:
-        super().on_lost(drained=drained)
-        # If it kills workers, each would die with chunks gathered, and it would seem to advance.
+    def on_disconnect(self, *, drained: bool) -> None:
+        super().on_disconnect(drained=drained)
+        # Stop gathering chunks. Otherwise a request that crashes workers would get a chunk from
+        # each new worker and lose the rest. That looks like progress, and would reset its crash
+        # count.
         self._gather_seconds = 0.0
-        self._detach()
+        self._on_stream_lost()
 
-    def age(self, seconds: float) -> None:
-        super().age(seconds)
-        if self._interrupted and self.waited > _SECONDS_TO_INTERRUPT:
+    def tick(self, seconds: float) -> None:
+        super().tick(seconds)
+        if self._interrupted and self.seconds_waiting > _INTERRUPT_TIMEOUT_SECONDS:
             self._abort()
 
     def interrupt(self) -> None:
-        """The worker's ending is better than ours, as it releases text held for a stop string."""
+        """Ask the worker to end the answer, or end it locally if no worker has the request.
+
+        The worker's ending is preferred, because it includes any text that was held back as a
+        possible stop string. `tick` ends the answer locally if the worker does not respond in time.
+        """
         if self.ended or self._interrupted:
             return
-        if not self._attached and not self.asked:
+        if not self._stream_open and not self.pending_uuid:
             return self._abort()
-        self._interrupted, self.waited = True, 0.0
-        self._tell(partial(m.InterruptGenerate, m.OptionalStreamParams(self.uuid)))
-        self._connection.advance(self)
+        self._interrupted, self.seconds_waiting = True, 0.0
+        self._send_control(partial(m.InterruptGenerate, m.OptionalStreamParams(self.uuid)))
+        self._connection.send_next(self)
 
     def suspend(self) -> None:
-        """Free the worker. If the reader comes back, the generation is replayed."""
+        """Close the stream to free the worker. After `resume`, the worker replays the tokens."""
         if not self.ended and not self._interrupted:
-            self._suspended, self._attached = True, False
-            self._connection.withdraw(self)
-            self._release()
+            self._suspended, self._stream_open = True, False
+            self._connection.drop_request(self)
+            self._close_stream()
 
-    def unsuspend(self) -> None:
+    def resume(self) -> None:
         self._suspended = False
-        self._connection.advance(self)
+        self._connection.send_next(self)
 
     def end(self, error: StokerError | None = None) -> None:
         super().end(error)
-        self._release()
+        self._close_stream()
 
     def _on_chunks(self, chunks: list[Chunk]) -> None:
         for chunk in chunks:
-            self._transcript.add(chunk)
-            self._last_answers(chunk)
+            self._resume_state.add(chunk)
+            self._record_chunk(chunk)
             if self.on_token:
                 for token in tokens_in(chunk):
                     self._deliver(self.on_token, token)
-            if self._fold and (whole := self._fold.add(chunk)):
-                self._deliver(self.results.put, whole)
-        if not self._fold:
+            if self._accumulator and (answer := self._accumulator.add(chunk)):
+                self._deliver(self.results.put, answer)
+        if not self._accumulator:
             self._deliver(self.results.put, *chunks)
         if chunks and chunks[-1].usage:
             self.end()
 
-    def _detach(self) -> None:
-        self._attached = False
+    def _on_stream_lost(self) -> None:
+        self._stream_open = False
         if self._interrupted:
             self._abort()
 
     def _abort(self) -> None:
-        self._on_chunks(self._transcript.abort(self.uuid, self._pin()[0]))
+        """End the answer locally, with `finish_reason="abort"`."""
+        self._on_chunks(self._resume_state.abort(self.uuid, self._bound_model()[0]))
 
-    def _release(self) -> None:
-        # The next Init has the same uuid, so it waits until the last one's reply has come.
-        if self._held:
-            self._held = False
-            self._closing = self._tell(partial(m.CloseStream, m.StreamParams(self.uuid)))
+    def _close_stream(self) -> None:
+        # A later Init reuses the uuid, so `ready_to_send` waits for this close to be answered.
+        if self._needs_close:
+            self._needs_close = False
+            self._close_call = self._send_control(partial(m.CloseStream, m.StreamParams(self.uuid)))
 
-    def _tell(self, request: Callable[..., m.Request]) -> ControlCall[None]:
+    def _send_control(self, request: Callable[..., m.Request]) -> ControlCall[None]:
         request = partial(request, client_id=self.client_id)
-        question = ControlCall(self._connection, request, NoneType, then=self._nudge)
-        self._connection.start(question)
-        return question
+        call = ControlCall(self._connection, request, NoneType, on_success=self._post_send_next)
+        self._connection.start(call)
+        return call
 
 
 class ResumeState:
+    """The tokens that a generation has received, from which a new worker can resume it."""
+
     def __init__(self, body: Body) -> None:
-        self.count = 0
+        self.chunk_count = 0
         self._body = body
-        self._accepted: StreamInfo | None = None
+        self._info: StreamInfo | None = None
         self._choices: list[ResumedChoice] = []
         self._reasoning_tokens = 0
-        self._final: Usage | None = None
-        self._began = time.monotonic()
-        self._first_token_after = 0.0
+        self._final_usage: Usage | None = None
+        self._start_time = time.monotonic()
+        self._time_to_first_token = 0.0
 
     @property
     def model(self) -> str | None:
-        return self._accepted.model_id if self._accepted else None
+        return self._info.model_id if self._info else None
 
     @property
     def usage(self) -> Usage:
-        prompt = self._accepted.prompt_tokens if self._accepted else 0
+        prompt = self._info.prompt_tokens if self._info else 0
         completion = sum(len(each.tokens) for each in self._choices)
-        return self._final or Usage.of(prompt, completion, self._reasoning_tokens)
+        return self._final_usage or Usage.of(prompt, completion, self._reasoning_tokens)
 
-    def accept(self, accepted: StreamInfo) -> None:
-        if self._accepted is None:
-            self._accepted = accepted
+    def accept(self, info: StreamInfo) -> None:
+        if self._info is None:
+            self._info = info
             self._choices = [ResumedChoice([]) for _ in range(self._body.choice_count)]
 
     def add(self, chunk: Chunk) -> None:
-        self.count += 1
+        self.chunk_count += 1
         chunk.model = self.model or chunk.model
         for choice in chunk.choices:
-            so_far = self._choices[choice.index]
-            so_far.tokens += [token.id for token in choice.tokens]
+            received = self._choices[choice.index]
+            received.tokens += [token.id for token in choice.tokens]
             self._reasoning_tokens += sum(token.part == "reasoning" for token in choice.tokens)
-            so_far.finished |= choice.finish_reason is not None
-            if choice.tokens and not self._first_token_after:
-                self._first_token_after = time.monotonic() - self._began
-        if chunk.usage and self._accepted:
-            # A worker knows only its own part of a generation that was resumed.
-            usage = self._final = chunk.usage
-            usage.prompt_tokens = usage.prompt_tokens or self._accepted.prompt_tokens
+            received.finished |= choice.finish_reason is not None
+            if choice.tokens and not self._time_to_first_token:
+                self._time_to_first_token = time.monotonic() - self._start_time
+        if chunk.usage and self._info:
+            # The worker of a resumed generation saw only part of it, so correct its usage.
+            usage = self._final_usage = chunk.usage
+            usage.prompt_tokens = usage.prompt_tokens or self._info.prompt_tokens
             usage.total_tokens = usage.prompt_tokens + usage.completion_tokens
             usage.completion_tokens_details.reasoning_tokens = self._reasoning_tokens
-            self._time(usage.extra)
+            self._set_timings(usage.extra)
 
-    def resume(self, crashes: int) -> Resume | None:
-        if (given := self._accepted) is None:
+    def to_resume(self, crashes: int) -> Resume | None:
+        if (info := self._info) is None:
             return Resume(crashes=crashes) if crashes else None
-        head = (given.seed, given.created, given.digest, given.context_size)
-        return Resume(*head, self.count, self._choices, crashes)
+        stream_fields = (info.seed, info.created, info.digest, info.context_size)
+        return Resume(*stream_fields, self.chunk_count, self._choices, crashes)
 
     def abort(self, stream_id: str, model: str | None) -> list[Chunk]:
-        """Write the ending that the worker would have, had it been there to be interrupted."""
+        """Return the final chunks that the worker would have sent after an interrupt."""
         self.accept(StreamInfo(0, int(time.time()), "", 0, 0, model or ""))
-        assert self._accepted
-        writer = ChunkWriter(stream_id, self._body, self._accepted.model_id, self._accepted.created)
+        assert self._info
+        writer = ChunkWriter(stream_id, self._body, self._info.model_id, self._info.created)
         return writer.write_aborted(self._choices, self.usage)
 
-    def _time(self, timings: Timings) -> None:
-        timings.e2e_latency_s = time.monotonic() - self._began
-        timings.time_to_first_token_s = self._first_token_after
+    def _set_timings(self, timings: Timings) -> None:
+        timings.e2e_latency_s = time.monotonic() - self._start_time
+        timings.time_to_first_token_s = self._time_to_first_token

@@ -13,24 +13,24 @@ _SIGNATURES = {b"\x89PNG": "png", b"\xff\xd8\xff": "jpeg", b"RIFF": "webp", b"GI
 
 
 def with_data_urls(message: Any) -> Any:
-    """A copy, if anything had to change. Whatever is malformed is left for validation to name."""
-    return _map_message(message, _url)
+    """Return a message with its images as data URLs. Malformed parts are left for validation."""
+    return _map_message(message, _to_data_url)
 
 
 def encode_images(request: Any) -> Any:
     """Apply `with_data_urls` to a list of messages, or to those in a request's keywords."""
-    return _map_request(request, _url)
+    return _map_request(request, _to_data_url)
 
 
 def find_images(request: Any) -> tuple[Any, bool]:
-    """Copy what `encode_images` takes, and say whether it has work to do. This reads no image."""
+    """Return a copy of a request, and whether it has images to encode. No image is read."""
     found = []
 
-    def note(image: Any) -> Any:
+    def record(image: Any) -> Any:
         found.append(_is_image(image) or _is_path(image))
         return image
 
-    return _map_request(request, note), any(found)
+    return _map_request(request, record), any(found)
 
 
 def is_sequence(value: object) -> bool:
@@ -39,8 +39,8 @@ def is_sequence(value: object) -> bool:
 
 def _map_request(request: Any, convert: Callable[[Any], Any]) -> Any:
     if isinstance(request, Mapping):
-        holders = request.keys() & {"messages", "extra_body"}
-        return {**request, **{key: _map_request(request[key], convert) for key in holders}}
+        keys = request.keys() & {"messages", "extra_body"}
+        return {**request, **{key: _map_request(request[key], convert) for key in keys}}
     return [_map_message(each, convert) for each in request] if is_sequence(request) else request
 
 
@@ -72,7 +72,7 @@ def _is_image(value: object) -> bool:
     return isinstance(value, os.PathLike | bytes | bytearray) or hasattr(value, "getexif")
 
 
-def _url(image: Any) -> Any:
+def _to_data_url(image: Any) -> Any:
     if _is_path(image):
         try:
             image = Path(image).expanduser().read_bytes()
@@ -84,7 +84,7 @@ def _url(image: Any) -> Any:
         image = _as_png(image)
     if not isinstance(image, bytes | bytearray):
         return image
-    # Checking here keeps any other file on this machine out of the request.
+    # Check the signature in the client, so that a file that is not an image is never sent.
     kind = next((name for start, name in _SIGNATURES.items() if image.startswith(start)), None)
     if kind is None:
         raise InvalidRequestError("An image is not PNG, JPEG, WebP or GIF", param="messages")

@@ -1,7 +1,4 @@
-"""The client's logger. Only a service configures it: an app's logging is the app's own.
-
-Keeps the numbers of closed standard streams from being given to sockets and pipes.
-"""
+"""The client's logger and standard streams. Only Stoker's own services configure logging."""
 
 import logging
 import os
@@ -15,20 +12,26 @@ log = logging.getLogger("stoker")
 
 
 def to_stderr(line: str) -> None:
-    """In one write, or another thread's line could land in the middle."""
+    """Write a line in one call, so that it cannot be interleaved with another thread's."""
     sys.stderr.write(f"{line}\n")
     sys.stderr.flush()
 
 
 def start_logging(level: LogLevel, kind: LogFormat) -> Callable[[str], None]:
-    """Libraries keep to warnings. Returns what announces a line, whatever the level."""
+    """Log Stoker's records at `level`, and other libraries' only from warnings up.
+
+    Returns a function that prints a line for the operator at any log level.
+    """
     formatter = log_to_stderr(kind)
     log.setLevel(LOG_LEVELS[level])
     return lambda message: to_stderr(formatter.announcement(logging.INFO, message))
 
 
 def fill_standard_streams() -> None:
-    """Open the null device as each that is closed, or a print could land in one of our sockets."""
+    """Open the null device in place of each closed standard stream.
+
+    Otherwise a new socket or pipe could get that descriptor, and `print` would write into it.
+    """
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)

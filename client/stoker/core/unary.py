@@ -1,4 +1,4 @@
-"""Calls that make the worker work for one reply, and stop that work if they end first."""
+"""Calls that have one request and one reply, and make the worker do work."""
 
 from collections.abc import Callable
 from functools import partial
@@ -18,6 +18,8 @@ T = TypeVar("T")
 
 
 class UnaryCall(ComputeCall[T]):
+    """A call with one reply. If it ends before the reply, it interrupts the worker's work."""
+
     def __init__(
         self,
         connection: CallConnection,
@@ -34,14 +36,14 @@ class UnaryCall(ComputeCall[T]):
 
     def next_request(self) -> m.Request:
         self._sent = True
-        if hasattr(self.params, "crashes"):  # The store's requests load no model.
+        if hasattr(self.params, "crashes"):  # Model store requests have no `crashes` field.
             self.params.crashes = self.crashes
         return self._kind(self.params, uuid=self.uuid, client_id=self.client_id)
 
     def on_return(self, content: object) -> None:
         self._sent = False
         answer = msgspec.convert(content, self._returns)
-        self._note(answer)
+        self._update_state(answer)
         self._deliver(self.results.put, answer)
         self.end()
 
@@ -49,30 +51,34 @@ class UnaryCall(ComputeCall[T]):
         super().end(error)
         if self._sent:
             self._sent = False
-            which = m.OptionalStreamParams(self.uuid)
-            stop = partial(m.InterruptGenerate, which, client_id=self.client_id)
-            self._connection.start(ControlCall(self._connection, stop, NoneType))
+            params = m.OptionalStreamParams(self.uuid)
+            interrupt_request = partial(m.InterruptGenerate, params, client_id=self.client_id)
+            self._connection.start(ControlCall(self._connection, interrupt_request, NoneType))
 
-    def _note(self, answer: T) -> None:
-        """Remember what the next worker must be told."""
+    def _update_state(self, answer: T) -> None:
+        """Record in the client's state whatever a later worker will need."""
 
 
 class ModelCall(UnaryCall[T]):
-    """Its model is settled when it starts, from what the client has reloaded by then."""
+    """A unary call that uses a model. The model and its options are fixed when the call starts."""
 
     def __init__(self, connection: CallConnection, state: ClientState, *arguments: Any) -> None:
         super().__init__(connection, *arguments)
         self._state = state
 
     def on_start(self) -> None:
-        self._pin = self._state.pin(self.params.model_id, embeds=self._kind is m.Embed)
+        self._bound_model = self._state.bind_model(
+            self.params.model_id, embeds=self._kind is m.Embed
+        )
 
     def next_request(self) -> m.Request:
-        self.params.model_id, self.params.chat_opts = self._pin()
+        self.params.model_id, self.params.chat_opts = self._bound_model()
         return super().next_request()
 
 
 class ReloadCall(UnaryCall[Any]):
+    """Loads one or more models."""
+
     def __init__(
         self,
         connection: CallConnection,
@@ -96,49 +102,49 @@ class ReloadCall(UnaryCall[Any]):
             self._state.reloads.fail(self._attempt, error or AbortedError("It was cancelled"))
         super().end(error)
 
-    def _note(self, answer: Any) -> None:
+    def _update_state(self, answer: Any) -> None:
         if self._state and self._attempt:
             infos = answer if isinstance(answer, list) else [answer]
             for (_, options), info in zip(self.params.models, infos, strict=True):
-                self._state.note_loaded(options, info)
+                self._state.record_loaded(options, info)
             self._state.reloads.succeed(self._attempt, infos)
 
 
 class ForwardCall(ModelCall[int]):
-    """Sends only the new tokens, unless the worker has lost the others."""
+    """`forward_tokens_and_sample`. It resends the whole sequence only if the worker has lost it."""
 
     def on_start(self) -> None:
         super().on_start()
         self._conversation = self._state.conversation
         self.params.position = len(self._conversation.tokens)
-        self._whole = [*self._conversation.tokens, *self.params.input_ids]
+        self._all_tokens = [*self._conversation.tokens, *self.params.input_ids]
 
     def on_throw(self, error: StokerError) -> None:
         if not isinstance(error, StateLostError):
             return self.end(error)
-        self.params.position, self.params.input_ids = 0, self._whole
+        self.params.position, self.params.input_ids = 0, self._all_tokens
         self._end_if_reset()
 
-    def on_back(self, *, new_worker: bool, stopped: bool) -> None:
-        super().on_back(new_worker=new_worker, stopped=stopped)
+    def on_reconnect(self, *, new_worker: bool, stopped: bool) -> None:
+        super().on_reconnect(new_worker=new_worker, stopped=stopped)
         self._end_if_reset()
 
     def _end_if_reset(self) -> None:
-        """Sent again, it would put the old sequence back in the worker."""
+        """Abort after a `reset_chat`, since resending would restore the cleared sequence."""
         if self._conversation is not self._state.conversation:
             self.end(AbortedError("`reset_chat` has cleared this call's sequence"))
 
-    def _note(self, answer: int) -> None:
-        self._conversation.tokens = self._whole
+    def _update_state(self, answer: int) -> None:
+        self._conversation.tokens = self._all_tokens
 
 
 class AtMostOnceCall(UnaryCall[T]):
-    """It may have effects, so it is never sent twice."""
+    """A call that may have side effects, so it fails instead of being sent twice."""
 
-    def on_turned_away(self) -> None:
+    def on_unavailable(self) -> None:
         self._sent = False
         self.end(WorkerUnavailableError("The worker was lost. The request may have run."))
 
-    def on_lost(self, *, drained: bool) -> None:
-        if self.asked:
-            self.on_turned_away()
+    def on_disconnect(self, *, drained: bool) -> None:
+        if self.pending_uuid:
+            self.on_unavailable()

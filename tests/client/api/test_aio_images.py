@@ -9,11 +9,11 @@ from PIL import Image
 import stoker
 from tests.kit import say
 
-ONE = {"max_tokens": 1}
+ONE_TOKEN = {"max_tokens": 1}
 
 
-class Picture:
-    """A path that can be read only after the event loop has taken a turn while it waited."""
+class BlockingPath:
+    """An image path that blocks its reader until a task on the event loop calls `allow`."""
 
     def __init__(self, path):
         self.path, self.reading, self.allowed = path, threading.Event(), threading.Event()
@@ -24,9 +24,9 @@ class Picture:
         assert self.allowed.wait(20)
         return str(self.path)
 
-    async def allow(self, first=lambda: None):
+    async def allow(self, before_read=lambda: None):
         await anyio.to_thread.run_sync(self.reading.wait, 20)
-        first()
+        before_read()
         self.allowed.set()
 
 
@@ -37,15 +37,15 @@ def aio(client, models):
 
 
 @pytest.fixture
-def picture(tmp_path):
+def image(tmp_path):
     Image.new("RGB", (32, 32), "red").save(path := tmp_path / "red.png")
-    return Picture(path)
+    return BlockingPath(path)
 
 
-def run(picture, function, backend="asyncio", first=lambda: None):
+def run(image, function, backend="asyncio", before_read=lambda: None):
     async def main():
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(picture.allow, first)
+            tasks.start_soon(image.allow, before_read)
             return await function()
 
     return anyio.run(main, backend=backend)
@@ -54,11 +54,11 @@ def run(picture, function, backend="asyncio", first=lambda: None):
 async def act(aio, content):
     def now(): ...
 
-    return (await aio.act(say(content), [now], tool_choice="none", **ONE)).completion
+    return (await aio.act(say(content), [now], tool_choice="none", **ONE_TOKEN)).completion
 
 
 async def edit(aio, content, awaited=False):
-    chat = aio.conversation(messages=say("Hi"), **ONE)
+    chat = aio.conversation(messages=say("Hi"), **ONE_TOKEN)
     done = chat.edit(0, content)
     if awaited:
         await done
@@ -66,16 +66,18 @@ async def edit(aio, content, awaited=False):
 
 
 async def stream(aio, content):
-    return [chunk async for chunk in await aio.conversation(**ONE).stream(content)][-1]
+    return [chunk async for chunk in await aio.conversation(**ONE_TOKEN).stream(content)][-1]
 
 
 CALLS = {
-    "create": lambda aio, c: aio.chat.completions.create(messages=iter(say(c)), **ONE),
-    "extra_body": lambda aio, c: aio.chat.completions.create(extra_body={"messages": say(c)} | ONE),
+    "create": lambda aio, c: aio.chat.completions.create(messages=iter(say(c)), **ONE_TOKEN),
+    "extra_body": lambda aio, c: aio.chat.completions.create(
+        extra_body={"messages": say(c)} | ONE_TOKEN
+    ),
     "act": act,
-    "send": lambda aio, c: aio.conversation(**ONE).send(c),
+    "send": lambda aio, c: aio.conversation(**ONE_TOKEN).send(c),
     "stream": stream,
-    "conversation": lambda aio, c: aio.conversation(messages=say(c), **ONE).regenerate(),
+    "conversation": lambda aio, c: aio.conversation(messages=say(c), **ONE_TOKEN).regenerate(),
     "edit": edit,
     "awaited edit": lambda aio, c: edit(aio, c, awaited=True),
 }
@@ -83,23 +85,23 @@ CALLS = {
 
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
 @pytest.mark.parametrize("call", CALLS)
-def test_the_loop_runs_while_an_image_is_read(client, aio, picture, call, backend):
-    answer = run(picture, lambda: CALLS[call](aio, [picture, "What?"]), backend)
-    assert answer.usage.prompt_tokens == len(client.tokenize(messages=say([picture.path, "What?"])))
+def test_the_loop_runs_while_an_image_is_read(client, aio, image, call, backend):
+    answer = run(image, lambda: CALLS[call](aio, [image, "What?"]), backend)
+    assert answer.usage.prompt_tokens == len(client.tokenize(messages=say([image.path, "What?"])))
 
 
-def test_so_it_does_for_tokenize_generate_and_parse(aio, picture):
-    messages = say([picture])
-    assert -1 in run(picture, lambda: aio.tokenize(messages=messages))
-    assert run(picture, lambda: aio.generate(messages, logit_bias={97: 100}, **ONE)) == "a"
+def test_the_loop_runs_while_tokenize_generate_and_parse_read_an_image(aio, image):
+    messages = say([image])
+    assert -1 in run(image, lambda: aio.tokenize(messages=messages))
+    assert run(image, lambda: aio.generate(messages, logit_bias={97: 100}, **ONE_TOKEN)) == "a"
     parse = aio.chat.completions.parse
-    assert run(picture, lambda: parse(messages=messages, response_format=bool)) in (True, False)
+    assert run(image, lambda: parse(messages=messages, response_format=bool)) in (True, False)
 
 
 @pytest.mark.parametrize("call", ["create", "act", "send", "conversation"])
-def test_an_interrupt_during_the_encoding_is_not_missed(client, aio, picture, call):
+def test_an_interrupt_during_the_encoding_is_not_missed(client, aio, image, call):
     before = client.status().counters.requests
-    answer = run(picture, lambda: CALLS[call](aio, [picture]), first=aio.interrupt_generate)
+    answer = run(image, lambda: CALLS[call](aio, [image]), before_read=aio.interrupt_generate)
     assert answer.choices[0].finish_reason == "abort"
     assert client.status().counters.requests == before
 
@@ -108,7 +110,7 @@ def test_an_image_that_cannot_be_read_is_reported_by_the_next_call(aio, tmp_path
     missing = [tmp_path / "missing.png"]
 
     async def main():
-        chat = aio.conversation(messages=say("Hi"), **ONE)
+        chat = aio.conversation(messages=say("Hi"), **ONE_TOKEN)
         chat.edit(0, missing)
         with pytest.raises(stoker.InvalidRequestError, match=r"missing\.png"):
             await chat.regenerate()

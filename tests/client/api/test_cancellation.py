@@ -14,7 +14,7 @@ from tests.kit import ENDLESS, HELLO, eventually, is_idle, script
 from tests.tiny_models import END
 
 CALL = '<tool_call>\n{"name": "%s", "arguments": {}}\n</tool_call>'
-BOTH = script(CALL % "first", CALL % "second", END)
+TWO_CALLS = script(CALL % "first", CALL % "second", END)
 
 
 @pytest.fixture(scope="module")
@@ -45,23 +45,23 @@ def requests(client):
     return client.status().counters.requests
 
 
-@pytest.mark.parametrize("stopper", ["first", "second"])
-def test_an_interrupt_during_a_tool_starts_no_other_tool_or_round(client, act, stopper):
+@pytest.mark.parametrize("interrupting_tool", ["first", "second"])
+def test_an_interrupt_during_a_tool_starts_no_other_tool_or_round(client, act, interrupting_tool):
     ran, before = [], requests(client)
 
-    def note(name):
+    def record(name):
         ran.append(name)
-        if name == stopper:
+        if name == interrupting_tool:
             client.interrupt_generate()
 
     def first():
-        note("first")
+        record("first")
 
     def second():
-        note("second")
+        record("second")
 
-    outcome = act(BOTH, [first, second])
-    assert (ran[-1], requests(client) - before) == (stopper, 1)
+    outcome = act(TWO_CALLS, [first, second])
+    assert (ran[-1], requests(client) - before) == (interrupting_tool, 1)
     assert (outcome.completion.choices[0].finish_reason, outcome.limit_reached) == ("abort", False)
     _, answer, *results = outcome.messages
     assert [call["function"]["name"] for call in answer["tool_calls"]] == ran
@@ -83,7 +83,7 @@ def test_an_interrupt_at_a_rounds_last_token_runs_no_tool(client):
     assert "tool_calls" not in outcome.messages[-1]
 
 
-def test_closing_the_client_during_a_tool_runs_no_other(client, act):
+def test_closing_the_client_during_a_tool_runs_no_further_tool(client, act):
     ran = []
 
     def first():
@@ -93,12 +93,12 @@ def test_closing_the_client_during_a_tool_runs_no_other(client, act):
         ran.append("second")
 
     with pytest.raises(stoker.AbortedError):
-        act(BOTH, [first, second])
+        act(TWO_CALLS, [first, second])
     assert ran == []
 
 
 @pytest.mark.parametrize("how", ["asyncio", "trio", "task"])
-def test_a_cancelled_task_stops_its_tools_own_call_and_runs_no_other(client, how):
+def test_cancelling_act_cancels_the_running_tools_client_call_and_runs_no_further_tool(client, how):
     ran, generating, ended = [], threading.Event(), threading.Event()
 
     def first():
@@ -114,12 +114,12 @@ def test_a_cancelled_task_stops_its_tools_own_call_and_runs_no_other(client, how
 
     async def cancel_scope():
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(client.aio.act, BOTH, [first, second])
+            tasks.start_soon(client.aio.act, TWO_CALLS, [first, second])
             await anyio.to_thread.run_sync(generating.wait)
             tasks.cancel_scope.cancel()
 
     async def cancel_task():
-        task = asyncio.create_task(client.aio.act(BOTH, [first, second]))
+        task = asyncio.create_task(client.aio.act(TWO_CALLS, [first, second]))
         await asyncio.to_thread(generating.wait)
         task.cancel()
         await asyncio.wait([task])

@@ -1,9 +1,12 @@
+"""The blocking and async clients, with their callbacks and streams, against a real worker."""
+
 import os
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
+from queue import SimpleQueue
 
 import anyio
 import pytest
@@ -34,13 +37,14 @@ def test_on_token_gets_each_token_before_the_call_returns(client):
     assert (stages[-1].stage, stages[-1].progress) == ("prefill", 1)
 
 
-def test_on_token_alone_drives_a_stream_that_no_one_keeps(client):
-    tokens = []
-    chat(client, on_token=tokens.append, **FIXED)
-    eventually(lambda: len(tokens) == 300)
+def test_a_stream_with_on_token_runs_to_its_end_without_a_reference(client):
+    tokens = SimpleQueue()
+    chat(client, on_token=tokens.put, **FIXED)
+    received = [tokens.get(timeout=20).id for _ in range(300)]
+    assert received == fold(chat(client, **FIXED)).tokens[0]
 
 
-def test_a_callback_that_raises_harms_nothing(client, caplog):
+def test_a_callback_that_raises_is_logged_and_its_call_continues(client, caplog):
     answer = fold(chat(client, on_token=lambda _: 1 / 0, **FIXED | {"max_tokens": 3}))
     assert answer.usage[1] == 3
     assert "ZeroDivisionError" in caplog.text
@@ -70,7 +74,7 @@ def test_many_threads_share_a_client(client):
     assert answers == [answers[0]] * 16
 
 
-def test_leaving_a_loop_frees_the_worker_and_a_later_loop_carries_on(client):
+def test_leaving_a_loop_frees_the_worker_and_a_later_loop_resumes(client):
     stream = chat(client, **FIXED)
     chunks = list(islice(stream, 5))
     eventually(lambda: is_idle(client))
@@ -98,7 +102,7 @@ def test_close_ends_open_and_later_calls_and_the_worker(spawn, home):
     assert list((home / "run").iterdir()) == []
 
 
-def test_a_relative_path_is_the_apps_own(client, models, monkeypatch):
+def test_a_relative_model_path_is_resolved_in_the_apps_directory(client, models, monkeypatch):
     monkeypatch.chdir(os.path.dirname(models["hybrid"]))
     assert client.reload("hybrid.gguf").model_id == models["hybrid"]
 
@@ -111,13 +115,13 @@ def test_a_timeout_limits_the_time_without_progress(spawn, faults):
         client.completions.create(prompt="\x02", timeout=1)
 
 
-def test_a_bad_endpoint_is_named():
+def test_the_error_for_a_bad_endpoint_names_it():
     with pytest.raises(stoker.ConfigError, match="localhost:80"):
         stoker.connect("localhost:80")
 
 
 @backends
-def test_the_async_face_gives_the_same_answers(client, models, backend):
+def test_the_async_client_gives_the_same_answers(client, models, backend):
     answers, tokens = [], []
 
     async def on_token(token):
@@ -146,7 +150,7 @@ def test_the_async_face_gives_the_same_answers(client, models, backend):
 
 @backends
 @pytest.mark.parametrize("how", ["cancel a call", "cancel a loop", "break"])
-def test_a_task_that_leaves_frees_the_worker(client, backend, how):
+def test_a_task_that_is_cancelled_or_breaks_its_loop_frees_the_worker(client, backend, how):
     create = client.aio.chat.completions.create
 
     async def main():
@@ -169,14 +173,14 @@ def test_a_task_that_leaves_frees_the_worker(client, backend, how):
     assert client.status().counters.completion_tokens - before < 8000
 
 
-def test_both_faces_have_the_same_calls():
-    def calls(face):
-        return {name for name in vars(face) if not name.startswith(("_", "on_worker"))}
+def test_the_blocking_and_async_clients_have_the_same_methods():
+    def methods(client_type):
+        return {name for name in vars(client_type) if not name.startswith(("_", "on_worker"))}
 
-    assert calls(stoker.Client) == calls(stoker.AsyncClient)
+    assert methods(stoker.Client) == methods(stoker.AsyncClient)
 
 
-def test_a_loop_that_ends_leaves_another_reader_alone(client):
+def test_ending_one_loop_does_not_suspend_a_stream_that_another_loop_reads(client):
     async def main():
         stream = await client.aio.chat.completions.create(messages=HELLO, stream=True, **FIXED)
         peek = aiter(stream)

@@ -1,3 +1,5 @@
+"""Interrupting a request in each of its stages."""
+
 import os
 import signal
 import threading
@@ -10,7 +12,7 @@ from tests.kit import ENDLESS, chat, eventually, fold, is_idle, only, say, take
 ABORTED = {0: "abort"}
 
 
-def test_while_decoding_it_keeps_the_text_even_what_was_held(client):
+def test_an_interrupt_while_decoding_keeps_text_held_back_for_a_stop_string(client):
     stream = chat(client, n=2, logit_bias=only("a"), stop="a" * 999, **ENDLESS)
     chunks = take(stream, 5)
     threading.Thread(target=stream.interrupt).start()
@@ -19,7 +21,7 @@ def test_while_decoding_it_keeps_the_text_even_what_was_held(client):
     assert answer.texts == {i: "a" * len(tokens) for i, tokens in answer.tokens.items()}
 
 
-def test_in_prefill_it_takes_effect_within_a_step(spawn, faults):
+def test_an_interrupt_during_prefill_takes_effect_within_a_step(spawn, faults):
     faults(seconds_per_token=0.003)
     client, steps = spawn(), []
 
@@ -32,19 +34,19 @@ def test_in_prefill_it_takes_effect_within_a_step(spawn, faults):
     assert client.status().counters.steps <= steps[0] + 1
 
 
-def test_while_queued(spawn, faults):
+def test_an_interrupt_ends_a_queued_request_at_once(spawn, faults):
     faults(seconds_per_step=0.02)
     client, queued = spawn(), threading.Event()
-    crowd = chat(client, n=100, on_token=lambda _: None, **ENDLESS)
-    take(crowd, 100)
+    other_stream = chat(client, n=100, on_token=lambda _: None, **ENDLESS)
+    take(other_stream, 100)
     stream = chat(client, on_progress=lambda each: each.stage == "queue" and queued.set())
     assert queued.wait(10)
     stream.interrupt()
     assert fold(stream).finishes == ABORTED
-    assert client.status().streams == 1  # It did not wait for the crowd to end.
+    assert client.status().streams == 1  # The other stream is still running.
 
 
-def test_while_loading_it_stops_the_load(spawn, faults, models):
+def test_an_interrupt_while_loading_stops_the_load(spawn, faults, models):
     client = spawn(None)
 
     def interrupt(_):
@@ -59,7 +61,7 @@ def test_while_loading_it_stops_the_load(spawn, faults, models):
     assert [each.model_id for each in client.status().models] == [models["dense"]]
 
 
-def test_it_never_touches_a_later_request(client):
+def test_an_interrupt_never_affects_a_later_request(client):
     for _ in range(20):
         earlier = chat(client, **ENDLESS)
         client.interrupt_generate()
@@ -70,7 +72,9 @@ def test_it_never_touches_a_later_request(client):
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
-def test_the_client_ends_it_when_the_worker_cannot(command, connect, models, fault):
+def test_the_client_ends_an_interrupted_answer_if_the_worker_is_dead_or_frozen(
+    command, connect, models, fault
+):
     worker, client = command("worker"), connect()
     stream = chat(client, model=models["dense"], **ENDLESS)
     chunks = take(stream, 5)

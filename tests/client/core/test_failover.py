@@ -1,3 +1,5 @@
+"""Failover between several workers' endpoints."""
+
 import os
 import shutil
 import subprocess
@@ -35,26 +37,14 @@ def ip(*arguments):
 
 @pytest.fixture
 def hosts(cleanup):
-    """A client's namespace, with a link to each of three workers'. None has another route."""
+    """Network namespaces for a client and three workers, linked only from client to worker."""
     names = [f"stoker-{os.getpid()}-{each}" for each in ("client", 0, 1, 2)]
     try:
         for name in names:
             ip("netns", "add", name)
             cleanup.callback(ip, "netns", "delete", name)
         for at, name in enumerate(names[1:]):
-            ip(
-                "-n",
-                names[0],
-                "link",
-                "add",
-                f"to{at}",
-                "type",
-                "veth",
-                "peer",
-                "eth0",
-                "netns",
-                name,
-            )
+            ip(*f"-n {names[0]} link add to{at} type veth peer eth0 netns {name}".split())
             for host, link, end in ((names[0], f"to{at}", 1), (name, "eth0", 2)):
                 ip("-n", host, "address", "add", f"10.7.{at}.{end}/24", "dev", link)
                 ip("-n", host, "link", "set", link, "up")
@@ -63,7 +53,7 @@ def hosts(cleanup):
     return [[shutil.which("ip"), "netns", "exec", name] for name in names]
 
 
-def test_an_answer_crosses_a_partition_and_a_kill(hosts, cleanup, models, tmp_path):
+def test_an_answer_survives_a_network_partition_and_a_kill(hosts, cleanup, models, tmp_path):
     (server, secret), (allowed, key) = (keys.generate(tmp_path / n) for n in ("server", "client"))
     endpoints, pids = [f"tcp://10.7.{at}.2:5555" for at in range(3)], []
     for host, endpoint in zip(hosts[1:], endpoints, strict=True):
@@ -77,7 +67,7 @@ def test_an_answer_crosses_a_partition_and_a_kill(hosts, cleanup, models, tmp_pa
     assert subprocess.check_output(command, text=True).split() == pids
 
 
-def test_it_passes_over_an_absent_worker_and_leaves_one_that_drains(command, connect, models, home):
+def test_failover_skips_an_absent_worker_and_leaves_a_draining_one(command, connect, models, home):
     endpoints = [f"ipc://{home}/{name}" for name in "abc"]
     workers = {each: command("worker", models["dense"], "--bind", each) for each in endpoints[1:]}
     for each in workers:
@@ -88,11 +78,12 @@ def test_it_passes_over_an_absent_worker_and_leaves_one_that_drains(command, con
     [used] = [each for each in workers.values() if each.pid == pid]
     used.terminate()
     eventually(lambda: client.status().pid != pid)
-    assert used.wait(8) == 0  # It did not wait out its ten seconds for a client that had left.
+    # The client has left, so the worker exits before its 10-second drain limit.
+    assert used.wait(8) == 0
     assert fold([*chunks, *stream]) == expected
 
 
-def test_a_list_is_checked_at_once_and_named_when_none_answers(connect, home):
+def test_endpoints_are_validated_at_once_and_all_named_when_none_answers(connect, home):
     for endpoints in ([], [f"ipc://{home}/a", "nonsense"]):
         with pytest.raises(stoker.ConfigError):
             connect(endpoints)

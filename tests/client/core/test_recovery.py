@@ -1,3 +1,5 @@
+"""Recovery from worker crashes, restarts and lost connections, with real workers."""
+
 import os
 import signal
 import socket
@@ -5,6 +7,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import islice
+from queue import SimpleQueue
 
 import pytest
 
@@ -12,9 +15,9 @@ import stoker
 from tests import tiny_models
 from tests.kit import ENDLESS, HELLO, chat, eventually, fold, is_gone, is_idle, kill, only, take
 
-# Longer than the worker and the client together read ahead, so a kill finds it unfinished.
+# Longer than the worker's and the client's read-ahead together, so that a kill interrupts it.
 LONG = {"seed": 3, "max_tokens": 900, "ignore_eos": True, "frequency_penalty": 0.1}
-TIRELESS = {"supervisor": {"immediate_restarts": 100}}
+NO_BACKOFF = {"supervisor": {"immediate_restarts": 100}}
 
 
 def test_a_killed_worker_changes_no_token(spawn, each_model):
@@ -52,20 +55,21 @@ def test_an_unstreamed_call_with_no_seed_resumes_too(spawn):
         assert len(choice.logprobs.tokens) == 900
 
 
-def test_the_model_options_catalogue_and_log_level_come_back(spawn, models, tmp_path):
-    client, events = spawn(None, log_file=tmp_path / "log"), []
-    client.on_worker_lost(lambda: events.append("lost"))
-    client.on_worker_back(lambda: events.append("back"))
-    client.on_worker_back(lambda: events.append("unsubscribed"))()
+def test_the_model_options_catalogue_and_log_level_are_restored(spawn, models, tmp_path):
+    client, events = spawn(None, log_file=tmp_path / "log"), SimpleQueue()
+    client.on_worker_lost(lambda: events.put("lost"))
+    client.on_worker_back(lambda: events.put("back"))
+    client.on_worker_back(lambda: events.put("unsubscribed"))()
     client.set_app_config({"model_list": [{"model_id": "mine", "model": models["hybrid"]}]})
     client.reload("mine", context_window_size=64, ignore_eos=True)
     client.set_log_level("INFO")
     kill(client)
-    eventually(lambda: events == ["lost", "back"])
+    assert [events.get(timeout=20) for _ in range(2)] == ["lost", "back"]
     [model] = eventually(lambda: client.status().models)
     assert (model.model_id, model.context_size) == ("mine", 64)
     assert sum(fold(chat(client)).usage) == 64
     eventually(lambda: "INFO Loaded mine" in (tmp_path / "log").read_text())
+    assert events.empty()
 
     client.unload()
     kill(client)
@@ -73,7 +77,7 @@ def test_the_model_options_catalogue_and_log_level_come_back(spawn, models, tmp_
     assert [each.model_id for each in client.status().models] == [models["dense"]]
 
 
-def test_whoever_restarts_the_worker_and_a_drain_is_no_crash(
+def test_a_stream_survives_external_restarts_and_a_drain_does_not_count_as_a_crash(
     command, connect, models, faults, home
 ):
     (config := home / "stoker.toml").write_text("drain_seconds = 0")
@@ -95,8 +99,8 @@ def test_whoever_restarts_the_worker_and_a_drain_is_no_crash(
     assert fold(stream) == fold(chat(client, model=models["dense"], **LONG))
 
 
-class Relay:
-    """A TCP hop between a client and its worker, whose connections can be cut."""
+class TcpProxy:
+    """A TCP proxy between a client and its worker, whose connections can be cut."""
 
     def __init__(self, port):
         self._listener = socket.create_server(("127.0.0.1", 0))
@@ -133,17 +137,17 @@ def test_a_dropped_tcp_connection_attaches_to_the_live_stream(
 ):
     command("worker", models["dense"], "--bind", f"tcp://127.0.0.1:{port}")
     expected = fold(chat(connect(f"tcp://127.0.0.1:{port}"), **LONG))
-    cleanup.callback((relay := Relay(port)).close)
-    client = connect(relay.endpoint)
+    cleanup.callback((proxy := TcpProxy(port)).close)
+    client = connect(proxy.endpoint)
     stream, chunks = chat(client, **LONG), []
     for _ in range(5):
         chunks += take(stream, 120)
-        relay.cut()
+        proxy.cut()
     assert fold([*chunks, *stream]) == expected
     assert client.status().counters.requests == 2
 
 
-def test_a_model_that_changed_meanwhile_is_not_mixed_in(spawn, tmp_path):
+def test_a_stream_does_not_resume_on_a_model_file_that_has_changed(spawn, tmp_path):
     client = spawn(tiny_models.write(tmp_path / "model.gguf"))
     stream = chat(client, **ENDLESS)
     take(stream, 1)
@@ -162,7 +166,7 @@ def test_with_no_worker_a_call_fails_at_its_timeout(connect):
             call()
 
 
-def test_a_frozen_worker_counts_as_none(command, connect):
+def test_a_frozen_worker_is_reported_as_unavailable(command, connect):
     command("worker")
     kill(client := connect(), signal.SIGSTOP)
     with pytest.raises(stoker.WorkerUnavailableError):
@@ -172,30 +176,31 @@ def test_a_frozen_worker_counts_as_none(command, connect):
 @pytest.mark.parametrize("poison", ["\x01", "\x03"], ids=["at once", "in mid-answer"])
 def test_a_request_that_kills_the_worker_fails_alone(spawn, connect, faults, models, poison):
     faults(seconds_per_step=0.002)
-    client = spawn(config=TIRELESS)
+    client = spawn(config=NO_BACKOFF)
     expected = fold(chat(client, **LONG))
     losses = []
     client.on_worker_lost(lambda: losses.append(1))
     users = [client, connect(client.endpoint), connect(client.endpoint)]
     with ThreadPoolExecutor() as pool:
-        neighbours = [pool.submit(fold, chat(u, model=models["dense"], **LONG)) for u in users]
+        other_answers = [pool.submit(fold, chat(u, model=models["dense"], **LONG)) for u in users]
         with pytest.raises(stoker.WorkerCrashedError):
             client.completions.create(prompt=poison, **LONG)
-        assert 3 <= len(losses) <= 10  # A few of them may come as it advances.
-        assert [each.result() for each in neighbours] == [expected] * 3
+        # Progress resets the crash count, so there can be more than 3.
+        assert 3 <= len(losses) <= 10
+        assert [each.result() for each in other_answers] == [expected] * 3
     eventually(lambda: is_idle(client))
 
 
-def test_a_model_that_kills_the_load_fails_alone(spawn, faults, models):
+def test_a_model_that_crashes_the_worker_while_loading_fails_alone(spawn, faults, models):
     faults(seconds_per_step=0.002)
-    client = spawn(config=TIRELESS)
+    client = spawn(config=NO_BACKOFF)
     with ThreadPoolExecutor() as pool:
-        neighbour = pool.submit(fold, chat(client, **LONG))
+        other_answer = pool.submit(fold, chat(client, **LONG))
         with pytest.raises(stoker.WorkerCrashedError):
             client.reload(models["crashes"])
         with pytest.raises(stoker.WorkerCrashedError):
             fold(chat(client, model=models["crashes"]))
-        assert neighbour.result() == fold(chat(client, model=models["dense"], **LONG))
+        assert other_answer.result() == fold(chat(client, model=models["dense"], **LONG))
 
 
 @pytest.mark.parametrize("name", ["path", "catalogue id", "operator's default"])
@@ -220,7 +225,9 @@ def crash(client):
     client.status()
 
 
-def test_a_suspects_turn_waits_for_a_load_that_is_under_way(spawn, faults, open_wire, models):
+def test_a_request_that_must_run_alone_waits_for_a_load_in_progress(
+    spawn, faults, open_wire, models
+):
     crash(client := spawn(None))
     wire = open_wire(client.endpoint)
     load = wire.send("reload", {"modelId": models["slow"]})
@@ -231,7 +238,7 @@ def test_a_suspects_turn_waits_for_a_load_that_is_under_way(spawn, faults, open_
 
 
 @pytest.mark.parametrize("crashed", [False, True])
-def test_a_claim_of_crashes_pauses_others_only_after_a_real_crash(
+def test_a_requests_crash_count_pauses_others_only_after_a_real_crash(
     spawn, faults, open_wire, models, crashed
 ):
     faults(seconds_per_token=0.002)
@@ -247,8 +254,8 @@ def test_a_claim_of_crashes_pauses_others_only_after_a_real_crash(
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
-@pytest.mark.parametrize("supervised", [True, False], ids=["supervised", "bare"])
-def test_a_worker_that_is_ended_from_outside_charges_nobody(
+@pytest.mark.parametrize("supervised", [True, False], ids=["supervised", "unsupervised"])
+def test_a_worker_killed_from_outside_does_not_count_as_a_requests_crash(
     spawn, command, connect, faults, models, number, supervised
 ):
     config = {"supervisor": {"immediate_restarts": 100, "hang_seconds": 2}}
@@ -273,7 +280,9 @@ def test_a_worker_that_is_ended_from_outside_charges_nobody(
     assert fold(stream) == fold(chat(client, model=models["dense"], **LONG))
 
 
-def test_a_bare_workers_crashes_are_charged(command, connect, faults, models):
+def test_an_unsupervised_workers_crashes_count_against_the_request(
+    command, connect, faults, models
+):
     stream = connect().completions.create(model=models["dense"], prompt="\x01", stream=True)
     assert [command("worker").wait(30) for _ in range(3)] == [-signal.SIGABRT] * 3
     command("worker")

@@ -20,11 +20,13 @@ from stoker.api.typed_output import TypeAdapter
 from tests.kit import HELLO
 from tests.tiny_models import END
 
-# The heat evens out a random model's preferences, and the bias has it write a key and then stop.
-EVEN = {"temperature": 5, "max_tokens": 3000}
-EVEN |= {"logit_bias": {END: 25, ord('"'): 30, ord(","): -30} | dict.fromkeys(b" \t\r\n", -50)}
+# The high temperature flattens the random model's distribution, and the logit bias makes it write
+# one key and then stop.
+SAMPLING = {"temperature": 5, "max_tokens": 3000}
+SAMPLING |= {"logit_bias": {END: 25, ord('"'): 30, ord(","): -30} | dict.fromkeys(b" \t\r\n", -50)}
 
 
+# The sample types have no docstrings, because a docstring would become part of their schemas.
 class Colour(enum.Enum):
     RED = "red"
     GREEN = "green"
@@ -40,7 +42,9 @@ KEYS += [datetime.date, datetime.datetime, datetime.time, datetime.timedelta]
 
 
 def parse(client, kind, seed=1):
-    return client.chat.completions.parse(messages=HELLO, response_format=kind, seed=seed, **EVEN)
+    return client.chat.completions.parse(
+        messages=HELLO, response_format=kind, seed=seed, **SAMPLING
+    )
 
 
 @pytest.mark.parametrize("key", KEYS)
@@ -51,7 +55,7 @@ def test_keys_come_back_as_their_type(client, key):
             assert {*map(type, counts)} == {key}
 
 
-def test_keys_keep_to_their_constraints(client):
+def test_keys_satisfy_their_constraints(client):
     for key, allowed in [
         (Annotated[int, Meta(gt=1987, le=2003)], range(1988, 2004)),
         (Literal[3, 40], (3, 40)),
@@ -111,7 +115,7 @@ def test_every_dict_is_found_however_it_is_nested(kind, dicts):
 
 
 @given(st.integers(-1200, 1200), st.integers(0, 1500))
-def test_a_range_of_integer_keys_allows_exactly_those(low, width):
+def test_the_pattern_for_an_integer_range_matches_exactly_that_range(low, width):
     kind = dict[Annotated[int, Meta(ge=low, le=low + width)], bool]
     pattern = re.compile(TypeAdapter(kind, "response_format").schema["propertyNames"]["pattern"])
     allowed = [each for each in range(-1300, 2800) if pattern.search(str(each))]
@@ -131,7 +135,7 @@ def test_a_tool_gets_its_keys_as_their_type(client):
         parallel_tool_calls=False,
         max_rounds=1,
         seed=1,
-        **EVEN,
+        **SAMPLING,
     )
     assert seen == [[{int}, {uuid.UUID}]]
 
