@@ -18,7 +18,7 @@ class _WordPieceAddedToken(Struct):
 
 
 class _WordPieceModel(Struct):
-    type: str = "WordPieceTokenizer"
+    type: str = "WordPiece"
     vocab: dict[str, int] | list[Any] = {}
     unk_token: str | None = None
     continuing_subword_prefix: str | None = "##"
@@ -49,7 +49,7 @@ class WordPieceTokenizer:
         """With `lower_first`, text is put in lower case even if the tokenizer itself is cased."""
         file = checkpoint.read("tokenizer.json", _WordPieceFile)
         model, normalizer = file.model, file.normalizer
-        if model.type != "WordPieceTokenizer" or not isinstance(model.vocab, dict):
+        if model.type != "WordPiece" or not isinstance(model.vocab, dict):
             raise unsupported(f"a BERT with a {model.type} tokenizer")
         steps = [step.type for step in (normalizer, file.pre_tokenizer) if step]
         if not normalizer or steps != ["BertNormalizer", "BertPreTokenizer"]:
