@@ -17,7 +17,7 @@ CONFIG = {
     "drain_seconds": 0.2,
     "supervisor": {"immediate_restarts": 10**6, "hang_seconds": 2},
 }
-ACTS = {"stream": 8, "whole": 4, "interrupt": 2, "close": 2, "stall": 2, "vanish": 1, "bad": 1}
+ACTIONS = {"stream": 8, "whole": 4, "interrupt": 2, "close": 2, "stall": 2, "vanish": 1, "bad": 1}
 
 
 class Chaos:
@@ -65,7 +65,7 @@ class Chaos:
         try:
             with stoker.connect(self._owner.endpoint) as client:
                 while not done.is_set():
-                    act = dice.choices(list(ACTS), list(ACTS.values()))[0]
+                    act = dice.choices(list(ACTIONS), list(ACTIONS.values()))[0]
                     self._act(client, act, dice.randrange(len(self._cases)), dice, done)
                     with self._counting:
                         self.outcomes[act] += 1

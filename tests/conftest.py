@@ -39,9 +39,9 @@ def models(tmp_path_factory):
     for fault in ("slow", "crashes"):
         paths[fault] = str(shutil.copy(paths["dense"], folder / f"{fault}.gguf"))
     paths["embedder"] = tiny_models.write_embedder(folder / "embedder.gguf")
-    (seeing := folder / "seeing").mkdir()
-    paths["seeing"] = tiny_models.write(seeing / "seeing.gguf", **tiny_models.SEEING)
-    tiny_models.write_projector(seeing / "mmproj-seeing.gguf")
+    (vision := folder / "vision").mkdir()
+    paths["vision"] = tiny_models.write(vision / "vision.gguf", **tiny_models.VISION_TOKENS)
+    tiny_models.write_projector(vision / "mmproj-vision.gguf")
     return paths
 
 

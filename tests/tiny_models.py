@@ -20,7 +20,7 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 # mtmd frames an image with these tokens, and gives the id -1 for one that the model lacks.
-SEEING = {"markers": ("<fake_token_around_image>", "<global-img>"), "words": ("\n\n",)}
+VISION_TOKENS = {"markers": ("<fake_token_around_image>", "<global-img>"), "words": ("\n\n",)}
 TILE, PATCH, MERGE = 32, 8, 2
 TILE_TOKENS = (TILE // PATCH // MERGE) ** 2
 PAD, UNKNOWN, CLS, SEP, MASK = range(5)
@@ -168,7 +168,7 @@ def write_embedder(path, *, pooling="mean", context=512, seed=0, labels=(), head
 
 
 def write_projector(path, kind="idefics3", *, tiles=1, width=WIDTH, seed=0):
-    """A projector. Idefics3's is for a model from `write(..., **SEEING)`.
+    """A projector. Idefics3's is for a model from `write(..., **VISION_TOKENS)`.
 
     An image is scaled to `tiles` tiles along its longer side, and an overview tile is added.
     """

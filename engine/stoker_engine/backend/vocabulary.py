@@ -60,7 +60,7 @@ class Vocabulary:
         self.specials: dict[str, SpecialToken] = {}
         for token in range(self.size):
             attributes = native.llama_vocab_get_attr(vocab, token)
-            if attributes & _SPECIAL and (spelling := self.spelling(token)):
+            if attributes & _SPECIAL and (spelling := self.token_text(token)):
                 self.specials[spelling] = SpecialToken(
                     token,
                     control=bool(attributes & _HIDDEN),
@@ -201,7 +201,7 @@ class Vocabulary:
         """What a token adds to an answer."""
         return b"" if token in self.end_ids else self.piece(token)
 
-    def spelling(self, token: int | None) -> str:
+    def token_text(self, token: int | None) -> str:
         return "" if token is None else self.piece(token, special=True).decode(errors="replace")
 
 

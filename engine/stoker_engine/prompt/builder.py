@@ -42,7 +42,7 @@ class PromptBuilder:
     def capabilities(self) -> TemplateCapabilities:
         if not self._source:
             raise InvalidRequestError("This model has no chat template. Use a text completion.")
-        bos, eos = map(self._vocabulary.spelling, (self._vocabulary.bos, self._vocabulary.eos))
+        bos, eos = map(self._vocabulary.token_text, (self._vocabulary.bos, self._vocabulary.eos))
         return TemplateCapabilities(ChatTemplate(self._source, bos, eos), self._vocabulary.specials)
 
     def build(self, body: Body, created: int, context_size: int, scope: str) -> Iterator[Prompt]:

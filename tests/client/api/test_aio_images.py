@@ -32,7 +32,7 @@ class BlockingPath:
 
 @pytest.fixture
 def aio(client, models):
-    client.reload(models["seeing"])
+    client.reload(models["vision"])
     return client.aio
 
 

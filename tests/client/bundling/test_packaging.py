@@ -91,7 +91,7 @@ def run_app(models, tmp_path, cleanup):
     Image.new("RGB", (40, 30)).save(image := tmp_path / "it.jpg")
 
     def run_and_check(*command):
-        arguments = models["dense"], models["seeing"], image, "acme/tiny", "echo_plugin"
+        arguments = models["dense"], models["vision"], image, "acme/tiny", "echo_plugin"
         done = run(*command, *arguments, HF_ENDPOINT=hub.url)
         assert done.stdout.split() == ["started", "answered"]
         assert "started" not in done.stderr

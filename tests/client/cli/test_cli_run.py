@@ -102,7 +102,7 @@ def test_on_a_terminal_reasoning_is_dim_unless_colour_is_off(terminal, reasoning
 def test_an_image_is_shown_to_the_model(models, tmp_path):
     Image.new("RGB", (32, 32), "red").save(path := tmp_path / "é.png")
     flags = ["--image", path, "--image-max-tokens", TILE_TOKENS, "--max-tokens", 1]
-    answer = document("run", models["seeing"], "?", *flags)
+    answer = document("run", models["vision"], "?", *flags)
     assert answer["usage"]["prompt_tokens"] > len("user\n?\nassistant\n") + 3 + TILE_TOKENS
 
 

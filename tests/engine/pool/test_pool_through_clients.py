@@ -112,10 +112,10 @@ def test_an_unread_stream_releases_its_model_and_is_replayed_later(spawn, copies
 def test_a_client_neither_gets_anothers_quantised_cache_nor_removes_its_pin(spawn, connect, models):
     client = spawn(None, {"pool": {"ttl_seconds": 0}})
     client.reload(models["dense"], kv_cache_type="q8_0", flash_attention=True, pinned=True)
-    client.set_app_config({"model_list": [{"model_id": "it", "model": models["seeing"]}]})
-    client.reload(models["seeing"], pinned=True)
+    client.set_app_config({"model_list": [{"model_id": "it", "model": models["vision"]}]})
+    client.reload(models["vision"], pinned=True)
     fold(chat(client, model="it", max_tokens=1))
     connect(client.endpoint).reload(models["dense"], ttl_seconds=0.1)
     assert client.status().counters.loads == 3
     eventually(lambda: len(loaded(client)) == 2)
-    assert "seeing" in loaded(client)
+    assert "vision" in loaded(client)

@@ -48,7 +48,7 @@ def witness(client, messages, **keywords):
 @pytest.mark.parametrize("kind", tiny_models.KINDS.values())
 def test_the_cache_goes_by_an_images_content(client, tmp_path, kind):
     tiny_models.write_projector(tmp_path / "mmproj-it.gguf")
-    info = client.reload(tiny_models.write(tmp_path / "it.gguf", kind, **tiny_models.SEEING))
+    info = client.reload(tiny_models.write(tmp_path / "it.gguf", kind, **tiny_models.VISION_TOKENS))
     assert info.model_type == "VLM"
     tiles = client.status().counters.tiles_encoded
     red, _ = witness(client, showing(picture()), repetition_penalty=1.1)
@@ -63,7 +63,7 @@ def test_the_cache_goes_by_an_images_content(client, tmp_path, kind):
 
 
 def test_a_path_bytes_and_a_pil_image_are_the_same_image(client, models, tmp_path):
-    client.reload(models["seeing"])
+    client.reload(models["vision"])
     (path := tmp_path / "é.png").write_bytes(data := encoded(picture()))
     expected, _ = witness(client, showing(url(data)))
     for messages in [*map(showing, (path, str(path), data, picture())), say([path, "What is it?"])]:
@@ -74,7 +74,7 @@ def test_a_path_bytes_and_a_pil_image_are_the_same_image(client, models, tmp_pat
 
 @pytest.mark.parametrize("size", [(1, 1), (1, 25), (5000, 400)])
 def test_odd_sizes_work(client, models, size):
-    assert witness(client, showing(picture(size=size)), model=models["seeing"])
+    assert witness(client, showing(picture(size=size)), model=models["vision"])
 
 
 @pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP"])
@@ -110,7 +110,7 @@ def test_transparency_is_white_and_sixteen_bits_are_scaled():
     ids=range(6),
 )
 def test_the_worker_names_a_bad_image(open_wire, endpoint, models, given, cause):
-    asked = {"modelId": models["seeing"], "request": {"messages": showing(given)}}
+    asked = {"modelId": models["vision"], "request": {"messages": showing(given)}}
     error = open_wire(endpoint).error("chatCompletionNonStreaming", asked)
     assert (error["name"], cause in error["message"]) == ("InvalidRequestError", True)
     assert error["details"]["param"].endswith("messages[0].content[0]")
@@ -125,7 +125,7 @@ def test_a_blind_model_says_so_and_a_wrong_projector_spoils_no_text(client, tmp_
 
 
 def test_a_killed_worker_changes_no_token(spawn):
-    client, keywords = spawn("seeing"), ENDLESS | {"seed": 1, "max_tokens": 500}
+    client, keywords = spawn("vision"), ENDLESS | {"seed": 1, "max_tokens": 500}
     expected = fold(chat(client, showing(picture()), **keywords))
     stream = chat(client, showing(picture()), **keywords)
     chunks = take(stream, 5)
@@ -136,7 +136,7 @@ def test_a_killed_worker_changes_no_token(spawn):
 def composed(models):
     return {
         "model_id": "both",
-        "image_to_text_model": models["seeing"],
+        "image_to_text_model": models["vision"],
         "chat_model": models["dense"],
     }
 
@@ -144,7 +144,7 @@ def composed(models):
 def test_a_caption_stands_in_once_though_only_one_model_fits(spawn, models):
     client = spawn(None, {"pool": {"max_models": 1}, "models": [composed(models)]})
     question = showing(picture(), text="Describe this image, with any text in it.")
-    seen = fold(chat(client, question, model=models["seeing"], temperature=0, max_tokens=128))
+    seen = fold(chat(client, question, model=models["vision"], temperature=0, max_tokens=128))
     by_hand = say(f"User uploaded image: {seen.texts[0].strip()}\nWhat is it?")
     keywords = ENDLESS | {"seed": 1, "max_tokens": 500}
     expected = fold(chat(client, by_hand, model=models["dense"], **keywords))
@@ -202,7 +202,7 @@ def logprobs_by_mtmd(model, projector, prompt, images):
 def test_positions_and_attention_are_those_of_llama_cpp(spawn, faults, tmp_path, family, kind):
     faults(seconds_per_token=0.02 * (family == "qwen2vl"))  # So that its tiles are read in slices.
     projector = tiny_models.write_projector(tmp_path / "mmproj-it.gguf", kind)
-    model = tiny_models.write(tmp_path / "it.gguf", family, **tiny_models.SEEING)
+    model = tiny_models.write(tmp_path / "it.gguf", family, **tiny_models.VISION_TOKENS)
     client, images = spawn(model), [picture(size=(80, 48)), picture("blue", (48, 96))]
     for text in ("a", "b"):  # The second is cut back from the first.
         prompt = f"<|im_start|>user\n{'<__media__>' * 2}{text}<|im_end|>\n<|im_start|>assistant\n"
