@@ -1,3 +1,5 @@
+"""The test suite. Its folders mirror the source, and the modules here are shared support code."""
+
 from pathlib import Path
 
 import pytest

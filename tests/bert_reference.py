@@ -1,4 +1,4 @@
-"""BERT in numpy, as its paper gives it. It shares no code with the importer or with llama.cpp."""
+"""A reference BERT in numpy. It attention no code with the importer or with llama.cpp."""
 
 import json
 import math
@@ -17,14 +17,14 @@ def embed(folder, texts):
     config = json.loads((folder / "config.json").read_bytes())
     weights = read_weights(folder / "model.safetensors")
     pooling = folder / "1_Pooling/config.json"
-    by_first = pooling.exists() and json.loads(pooling.read_bytes()).get("pooling_mode_cls_token")
+    uses_cls = pooling.exists() and json.loads(pooling.read_bytes()).get("pooling_mode_cls_token")
     states = [encode(weights, config, ids) for ids in tokenise(folder, texts)]
-    vectors = np.array([each[0] if by_first else each.mean(0) for each in states])
+    vectors = np.array([each[0] if uses_cls else each.mean(0) for each in states])
     return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
 
 def tokenise(folder, texts):
-    """With CLS and SEP, and without the padding and truncation that the file may ask for."""
+    """Tokenise with CLS and SEP, ignoring any padding and truncation in tokenizer.json."""
     file = json.loads((Path(folder) / "tokenizer.json").read_bytes())
     plain = json.dumps(file | {"padding": None, "truncation": None})
     tokenizer = tokenizers.Tokenizer.from_str(plain).compile()
@@ -48,22 +48,24 @@ def encode(w, config, ids):
         return x @ w[f"{name}.weight"].T + w[f"{name}.bias"]
 
     def norm(x, name):
-        spread = np.sqrt(x.var(-1, keepdims=True) + config.get("layer_norm_eps", 1e-12))
-        return (x - x.mean(-1, keepdims=True)) / spread * w[f"{name}.weight"] + w[f"{name}.bias"]
+        deviation = np.sqrt(x.var(-1, keepdims=True) + config.get("layer_norm_eps", 1e-12))
+        return (x - x.mean(-1, keepdims=True)) / deviation * w[f"{name}.weight"] + w[f"{name}.bias"]
 
     x = w["embeddings.word_embeddings.weight"][ids]
     x = x + w["embeddings.position_embeddings.weight"][: len(ids)]
     x = norm(x + w["embeddings.token_type_embeddings.weight"][0], "embeddings.LayerNorm")
-    by_head = (len(ids), config["num_attention_heads"], -1)
+    head_shape = (len(ids), config["num_attention_heads"], -1)
     for layer in (f"encoder.layer.{i}" for i in range(config["num_hidden_layers"])):
         q, k, v = (
-            linear(x, f"{layer}.attention.self.{each}").reshape(by_head).swapaxes(0, 1)
+            linear(x, f"{layer}.attention.self.{each}").reshape(head_shape).swapaxes(0, 1)
             for each in ("query", "key", "value")
         )
         scores = q @ k.swapaxes(1, 2) / math.sqrt(q.shape[-1])
-        shares = np.exp(scores - scores.max(-1, keepdims=True))
-        mixed = (shares / shares.sum(-1, keepdims=True) @ v).swapaxes(0, 1).reshape(x.shape)
-        x = x + linear(mixed, f"{layer}.attention.output.dense")
+        attention = np.exp(scores - scores.max(-1, keepdims=True))
+        attended = (
+            (attention / attention.sum(-1, keepdims=True) @ v).swapaxes(0, 1).reshape(x.shape)
+        )
+        x = x + linear(attended, f"{layer}.attention.output.dense")
         x = norm(x, f"{layer}.attention.output.LayerNorm")
         inner = linear(x, f"{layer}.intermediate.dense")
         inner *= (1 + np.vectorize(math.erf)(inner / math.sqrt(2))) / 2

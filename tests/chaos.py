@@ -1,4 +1,4 @@
-"""Clients stream, cancel, stall and vanish while their worker is killed and frozen at random."""
+"""Clients stream, cancel, stall and disconnect while their worker is randomly killed or frozen."""
 
 import os
 import random
@@ -21,11 +21,13 @@ ACTIONS = {"stream": 8, "whole": 4, "interrupt": 2, "close": 2, "stall": 2, "van
 
 
 class Chaos:
+    """Runs random client actions and worker faults, and checks each answer against a clean run."""
+
     def __init__(self, owner, models, seed, clients=8):
         self.outcomes = Counter()
         self.faults = Counter()
         self._owner, self._seed, self._clients = owner, seed, clients
-        self._counting = threading.Lock()
+        self._outcomes_lock = threading.Lock()
         self._cases = [
             {"model": model, "messages": say("x" * 30 * i), "seed": i, "n": n, "max_tokens": length}
             for model in models
@@ -34,70 +36,71 @@ class Chaos:
         self._expected = [fold(chat(owner, **case, ignore_eos=True)) for case in self._cases]
 
     def run(self, kills, requests):
-        """Run until there have been this many more of both, and the worker is idle again."""
+        """Run for this many more kills and requests, then wait until the worker is idle."""
         kills, requests = self.faults["kill"] + kills, self.outcomes.total() + requests
         done = threading.Event()
         self._seed += 1000
         with ThreadPoolExecutor(self._clients) as pool:
-            users = [pool.submit(self._use, self._seed + i, done) for i in range(self._clients)]
-            dice = random.Random(self._seed - 1)
+            seeds = range(self._seed, self._seed + self._clients)
+            clients = [pool.submit(self._run_client, seed, done) for seed in seeds]
+            rng = random.Random(self._seed - 1)
             try:
                 while self.faults["kill"] < kills or self.outcomes.total() < requests:
-                    if done.wait(dice.uniform(0, 1.2)):
+                    if done.wait(rng.uniform(0, 1.2)):
                         break
                     if self.faults["kill"] < kills:
-                        self._harm(dice)
+                        self._inject_fault(rng)
             finally:
                 done.set()
-            for user in users:
-                user.result()
+            for client in clients:
+                client.result()
         eventually(lambda: is_idle(self._owner) and self._owner.status().clients == 1)
 
-    def _harm(self, dice):
-        fault = dice.choices(["kill", "freeze", "drain"], [8, 1, 1])[0]
-        number = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "drain": signal.SIGTERM}[fault]
+    def _inject_fault(self, rng):
+        fault = rng.choices(["kill", "freeze", "drain"], [8, 1, 1])[0]
+        signals = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "drain": signal.SIGTERM}
         with suppress(ProcessLookupError):
-            os.kill(self._owner.status().pid, number)
+            os.kill(self._owner.status().pid, signals[fault])
             self.faults[fault] += 1
 
-    def _use(self, seed, done):
-        dice = random.Random(seed)
+    def _run_client(self, seed, done):
+        rng = random.Random(seed)
         try:
             with stoker.connect(self._owner.endpoint) as client:
                 while not done.is_set():
-                    act = dice.choices(list(ACTIONS), list(ACTIONS.values()))[0]
-                    self._act(client, act, dice.randrange(len(self._cases)), dice, done)
-                    with self._counting:
-                        self.outcomes[act] += 1
+                    action = rng.choices(list(ACTIONS), list(ACTIONS.values()))[0]
+                    self._perform(client, action, rng.randrange(len(self._cases)), rng, done)
+                    with self._outcomes_lock:
+                        self.outcomes[action] += 1
         finally:
             done.set()
 
-    def _act(self, client, act, index, dice, done):
+    def _perform(self, client, action, index, rng, done):
         case, expected = self._cases[index] | {"ignore_eos": True}, self._expected[index]
-        if act == "whole":
+        if action == "whole":
             answer = client.chat.completions.create(**case)
             assert {each.index: each.message.content for each in answer.choices} == expected.texts
             assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == expected.usage
-        elif act == "vanish":
+        elif action == "vanish":
             with closing(Wire(self._owner.endpoint, linger=100)) as wire:
                 wire.send("chatCompletionStreamInit", {"request": case})
                 wire.socket.poll(100)
-        elif act == "bad":
+        elif action == "bad":
             with suppress(stoker.InvalidRequestError):
                 fold(chat(client, **case, logit_bias={9999: 1}))
                 raise AssertionError("A bad request was served")
         else:
             stream = chat(client, **case)
-            chunks = take(stream, dice.randrange(expected.usage[1]))
-            if act == "close":
+            chunks = take(stream, rng.randrange(expected.usage[1]))
+            if action == "close":
                 return stream.close()
-            if act == "interrupt":
+            if action == "interrupt":
                 stream.interrupt()
-            if act == "stall":
-                done.wait(dice.uniform(0, 0.5))
+            if action == "stall":
+                done.wait(rng.uniform(0, 0.5))
             answer = fold([*chunks, *stream])
             for i, tokens in answer.tokens.items():
                 assert tokens == expected.tokens[i][: len(tokens)]
             assert answer == expected or (
-                act == "interrupt" and "abort" in answer.finishes.values()
+                action == "interrupt" and "abort" in answer.finishes.values()
             )

@@ -21,10 +21,12 @@ def cli(*arguments, stdin=b""):
 
 
 def output(*arguments, **keywords):
+    """Run a command that must succeed, and return its standard output."""
     result = cli(*arguments, **keywords)
     assert result.code == 0, result.err
     return result.out
 
 
 def document(*arguments, **keywords):
+    """Run a command with `--json`, and return its parsed output."""
     return json.loads(output(*arguments, "--json", **keywords))

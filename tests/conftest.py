@@ -1,3 +1,5 @@
+"""The fixtures that all tests share: tiny models, real workers, clients and gateways."""
+
 import os
 import shutil
 import socket
@@ -21,7 +23,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def home(monkeypatch):
-    """A short path, as an ipc socket needs."""
+    """An empty STOKER_HOME for each test. Its path is short enough for an ipc socket."""
     with tempfile.TemporaryDirectory(prefix="stoker") as folder:
         monkeypatch.setenv("STOKER_HOME", folder)
         monkeypatch.delenv("STOKER_ENDPOINT", raising=False)
@@ -31,6 +33,7 @@ def home(monkeypatch):
 
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
+    """The paths of the tiny models, by kind. "slow" and "crashes" need the `faults` fixture."""
     folder = tmp_path_factory.mktemp("models")
     paths = {
         kind: tiny_models.write(folder / f"{kind}.gguf", architecture)
@@ -52,13 +55,13 @@ def each_model(request, models):
 
 @pytest.fixture(scope="session")
 def real_home():
-    """Kept between runs, so that the real model is downloaded once."""
+    """A STOKER_HOME that is kept between runs, so that real models are downloaded once."""
     return platformdirs.user_cache_path("stoker-tests")
 
 
 @pytest.fixture(scope="session")
 def endpoint():
-    """A worker for all the tests that do it no harm."""
+    """The endpoint of a worker that is shared by all tests that do not kill or reconfigure it."""
     with (
         tempfile.TemporaryDirectory(prefix="stoker") as folder,
         stoker.spawn(home=folder, offline=True) as owner,
@@ -81,6 +84,7 @@ def connect(cleanup):
 
 @pytest.fixture
 def client(connect, endpoint, models):
+    """A client of the shared worker, with the dense model loaded."""
     connected = connect(endpoint)
     connected.reload(models["dense"])
     return connected
@@ -93,7 +97,7 @@ def open_wire(cleanup):
 
 @pytest.fixture
 def faults(monkeypatch):
-    """Later workers get the faults of faults/sitecustomize.py. Call this to set its variables."""
+    """Installs tests/faults in the workers that start later. Call it to set fault variables."""
     monkeypatch.setenv("PYTHONPATH", str(FAULTS), prepend=os.pathsep)
 
     def configure(**variables):
@@ -105,6 +109,8 @@ def faults(monkeypatch):
 
 @pytest.fixture
 def spawn(cleanup, models):
+    """Starts a private worker with a model loaded, and returns its client."""
+
     def start(model="dense", config=None, **keywords):
         spawned = stoker.spawn(config=config, **keywords)
         cleanup.enter_context(spawned)

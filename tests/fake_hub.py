@@ -1,4 +1,4 @@
-"""A local server that answers as Hugging Face does, for the calls that a download makes."""
+"""A local HTTP server that implements the part of Hugging Face's API that downloads use."""
 
 import hashlib
 import json
@@ -11,18 +11,23 @@ COMMIT = "c0" * 20
 
 
 class FakeHub(ThreadingHTTPServer):
+    """Serves the files in `repos`, records the downloads, and injects faults on request."""
+
     def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
+        super().__init__(("127.0.0.1", 0), _HubHandler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos = {}
         self.revisions = {"main": COMMIT}
         self.downloads = []
+        """The file name and start offset of each download."""
         self.connections = 0
         self.drop_after = None
+        """The number of body bytes after which each connection is closed."""
         self.damage = False
+        """Whether to corrupt the files' content."""
         self.stall = None
-        """Where an answer stops until the caller hangs up: listing, headers or body."""
-        self.stalled, self.hung_up = threading.Event(), threading.Event()
+        """Where a response stalls until the client disconnects: listing, headers or body."""
+        self.stalled, self.disconnected = threading.Event(), threading.Event()
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def get_request(self):
@@ -34,7 +39,9 @@ class FakeHub(ThreadingHTTPServer):
         self.server_close()
 
 
-class _Handler(BaseHTTPRequestHandler):
+class _HubHandler(BaseHTTPRequestHandler):
+    """Answers one request for a repository's file list or for one of its files."""
+
     def do_GET(self):
         path = self.path.partition("?")[0]
         listing = re.fullmatch(r"/api/models/(.+)/revision/(.+)", path)
@@ -67,16 +74,16 @@ class _Handler(BaseHTTPRequestHandler):
         self.server.stalled.set()
         with suppress(ConnectionError):
             self.rfile.read(1)
-        self.server.hung_up.set()
+        self.server.disconnected.set()
 
-    def _send(self, status, body, headers, cut=None):
+    def _send(self, status, body, headers, max_bytes=None):
         self.send_response(status)
         for name, value in {"Content-Length": len(body), **headers}.items():
             self.send_header(name, value)
         self.end_headers()
         if self.command == "GET":
             with suppress(ConnectionError):  # The download was cancelled or killed.
-                self.wfile.write(body[:cut])
+                self.wfile.write(body[:max_bytes])
 
     def log_message(self, *_):
         pass

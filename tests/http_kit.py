@@ -1,4 +1,4 @@
-"""Starts a real gateway for a test, and speaks plain HTTP to it."""
+"""Starts a real gateway for a test, and sends HTTP requests to it."""
 
 import http.client
 import json
@@ -77,12 +77,14 @@ class GatewayProcess(GatewayClient):
 
 
 def events(response):
+    """Parse a server-sent event stream, which must end with `[DONE]`."""
     *lines, end = response.text.split("\n\n")
     assert (lines[-1], end) == ("data: [DONE]", "")
     return [json.loads(line.removeprefix("data: ")) for line in lines[:-1] if line[0] != ":"]
 
 
 def error_of(response):
+    """Return a response's error object, which must have OpenAI's fields."""
     error = json.loads(response.text)["error"]
     assert error.keys() == {"message", "type", "param", "code"}
     return error

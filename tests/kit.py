@@ -1,4 +1,4 @@
-"""What the tests share: ways to ask, to fold an answer, to wait, and to speak the raw wire."""
+"""Shared test support: request builders, stream checks, waits, and a raw protocol client."""
 
 import itertools
 import json
@@ -21,16 +21,19 @@ ENDLESS = {"ignore_eos": True, "max_tokens": 8000}
 
 
 def say(text):
+    """A conversation of one user message."""
     return [{"role": "user", "content": text}]
 
 
 def only(characters):
-    """A `logit_bias` that leaves a tiny model these bytes to choose from."""
+    """A `logit_bias` that restricts a tiny model to these bytes."""
     data = characters.encode() if isinstance(characters, str) else characters
     return dict.fromkeys(data, 100)
 
 
-class Folded(NamedTuple):
+class FoldedStream(NamedTuple):
+    """A stream's tokens, texts and finish reasons by choice, and its two token counts."""
+
     tokens: dict
     texts: dict
     finishes: dict
@@ -38,7 +41,11 @@ class Folded(NamedTuple):
 
 
 def fold(chunks):
-    """Fold a stream, checking its shape: one id, one role and finish each, and the usage last."""
+    """Collect a stream into one result.
+
+    It checks the stream's shape: one id, one role and finish reason for each choice, and the usage
+    in the last chunk only.
+    """
     chunks = list(chunks)
     tokens, texts, finishes = {}, {}, {}
     for chunk in chunks:
@@ -56,7 +63,7 @@ def fold(chunks):
     assert finishes.keys() == texts.keys()
     assert usage.completion_tokens == sum(map(len, tokens.values()))
     assert usage.total_tokens == usage.prompt_tokens + usage.completion_tokens
-    return Folded(tokens, texts, finishes, (usage.prompt_tokens, usage.completion_tokens))
+    return FoldedStream(tokens, texts, finishes, (usage.prompt_tokens, usage.completion_tokens))
 
 
 def chat(client, messages=HELLO, **keywords):
@@ -64,7 +71,7 @@ def chat(client, messages=HELLO, **keywords):
 
 
 def script(*tokens):
-    """A chat that a model with `faults` answers with these tokens and bytes, where it may."""
+    """Messages that bias a worker with `faults` towards generating these tokens and texts."""
     ids = [i for each in tokens for i in (each.encode() if isinstance(each, str) else [each])]
     return say(f"<<{' '.join(map(str, ids))}>>")
 
@@ -74,10 +81,10 @@ def take(stream, count):
 
 
 def eventually(condition, seconds=20):
-    """Wait for a state that no event announces."""
+    """Poll for a condition. Use this only for state in another process that sends no event."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
-        assert time.monotonic() < deadline, "It never happened"
+        assert time.monotonic() < deadline, f"The condition was still false after {seconds} s"
         time.sleep(0.01)
     return result
 
@@ -87,6 +94,7 @@ def kill(client, number=signal.SIGKILL):
 
 
 def loaded(client):
+    """The file stems of the worker's loaded models."""
     return [Path(each.model_id).stem for each in client.status().models]
 
 
@@ -104,7 +112,7 @@ def is_gone(pid):
 
 
 def refusal(*arguments):
-    """Run a command that must fail with one line, and return that line."""
+    """Run a command that must fail with one line on standard error, and return that line."""
     done = subprocess.run(
         [*STOKER, *map(str, arguments)], capture_output=True, text=True, timeout=30
     )
@@ -114,7 +122,7 @@ def refusal(*arguments):
 
 
 class Wire:
-    """A client that knows only docs/protocol.md."""
+    """A raw ZeroMQ client that follows docs/protocol.md and uses none of Stoker's code."""
 
     def __init__(self, endpoint, encoding="json", **options):
         self.socket = zmq.Context.instance().socket(zmq.DEALER)
@@ -132,6 +140,7 @@ class Wire:
         return message["uuid"]
 
     def receive(self):
+        """Return the next reply. Progress messages are collected in `progress`."""
         while True:
             frame = self.socket.recv()
             reply = json.loads(frame) if self._json else msgspec.msgpack.decode(frame)
@@ -147,11 +156,13 @@ class Wire:
         return reply
 
     def call(self, kind, content=None, **envelope):
+        """Send a request that must succeed, and return its result."""
         reply = self.ask(kind, content, **envelope)
         assert reply["kind"] != "throw", reply
         return reply["content"]
 
     def error(self, kind, content=None, **envelope):
+        """Send a request that must fail, and return its error."""
         reply = self.ask(kind, content, **envelope)
         assert reply["kind"] == "throw", reply
         return reply["content"]

@@ -17,7 +17,7 @@ from tests.kit import eventually
 
 @contextmanager
 def cluster(arguments, deployments=(), **variables):
-    """Yield a client of Ray's proxy on loopback. Its `direct` uses the ingress's own port."""
+    """Yield a client of Ray's HTTP proxy. Its `direct` is a client of the ingress's own port."""
     with tempfile.TemporaryDirectory(prefix="ray") as folder:
         home, (port, own_port) = Path(folder), _free_ports(2)
         http = {"http": {"address": f"127.0.0.1:{own_port}"}}
@@ -56,7 +56,7 @@ def cluster(arguments, deployments=(), **variables):
 
 
 def _free_ports(count):
-    """Pick ports below the ephemeral range, where Ray could take them before they are bound."""
+    """Pick ports below the ephemeral range, so that Ray cannot take them before they are bound."""
     free = []
     while len(free) < count:
         port = random.randrange(20_000, 30_000)

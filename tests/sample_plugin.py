@@ -12,7 +12,7 @@ seen = []
 
 
 class Alphabet:
-    """Writes a, b, c and so on, from its own count of the tokens."""
+    """A logit processor that forces a, b, c and so on, by counting the sampled tokens."""
 
     def __init__(self):
         self.count = 0
@@ -28,44 +28,51 @@ class Alphabet:
 
 
 class Faulty(Alphabet):
+    """A logit processor that raises after the first token."""
+
     def process_sampled_token(self, token):
         raise KeyError("broken")
 
 
-def die(path):
+def log_and_crash(path):
     with open(path, "a") as file:
         file.write("ran\n")
     os._exit(1)
 
 
-async def later(message):
+async def async_echo(message):
     return [message]
 
 
-async def cancelled(_):
+async def await_cancelled_task(_):
     (task := asyncio.ensure_future(asyncio.sleep(9))).cancel()
     await task
 
 
-async def count_words(request, context):
-    """Has the model answer, instead, how long an embedding is and what another model said."""
+async def call_other_models(request, context):
+    """Record an embedding's length and another model's answer, and empty the request's prompt."""
     vectors = await context.embed(model=context.settings["embedder"], input="a")
-    said = await context.chat(model="letters", messages=request["messages"], max_tokens=3)
-    seen.append([len(vectors.data[0].embedding), said.choices[0].message.content])
+    answer = await context.chat(model="letters", messages=request["messages"], max_tokens=3)
+    seen.append([len(vectors.data[0].embedding), answer.choices[0].message.content])
     return request | {"messages": [{"role": "user", "content": ""}]}
 
 
-async def broken(request, context):
+async def failing_engine(request, context):
     return request["missing"]
 
 
 def register(plugins: stoker.plugins.Registry):
-    handlers = {"echo": lambda message: message, "later": later, "die": die, "exit": sys.exit}
+    handlers = {
+        "echo": lambda message: message,
+        "later": async_echo,
+        "die": log_and_crash,
+        "exit": sys.exit,
+    }
     for name, handler in (handlers | {"seen": lambda _: seen, "odd": lambda _: object()}).items():
         plugins.add_handler(name, handler)
-    plugins.add_handler("cancelled", cancelled)
+    plugins.add_handler("cancelled", await_cancelled_task)
     plugins.add_handler("empty", lambda _: next(iter(())))
     plugins.add_logit_processor(Alphabet, model="letters")
     plugins.add_logit_processor(Faulty, model="faulty")
-    plugins.add_engine("count", count_words)
-    plugins.add_engine("broken", broken)
+    plugins.add_engine("count", call_other_models)
+    plugins.add_engine("broken", failing_engine)

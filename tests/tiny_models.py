@@ -1,7 +1,7 @@
 """Tiny random-weight float32 models, which load in milliseconds.
 
-There is a chat model for each kind of memory that llama.cpp has. They emit random bytes, and a
-byte's token id is its value. There is also an embedder, and a projector to show them images.
+There is a chat model for each kind of sequence memory in llama.cpp. They emit random bytes, and a
+byte's token id is its value. There is also an embedding model and a vision projector.
 """
 
 import json
@@ -19,7 +19,7 @@ TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-# mtmd frames an image with these tokens, and gives the id -1 for one that the model lacks.
+# mtmd puts these tokens around an image, and uses the id -1 for any that the model lacks.
 VISION_TOKENS = {"markers": ("<fake_token_around_image>", "<global-img>"), "words": ("\n\n",)}
 TILE, PATCH, MERGE = 32, 8, 2
 TILE_TOKENS = (TILE // PATCH // MERGE) ** 2
@@ -27,7 +27,7 @@ PAD, UNKNOWN, CLS, SEP, MASK = range(5)
 
 
 def byte_tokens() -> list[str]:
-    """Byte-level BPE spells each unprintable byte as a code point from 256 up."""
+    """The 256 byte tokens. Byte-level BPE maps unprintable bytes to code points from 256 up."""
     printable = {*range(33, 127), *range(161, 173), *range(174, 256)}
     spare = iter(range(256, 512))
     return [chr(b if b in printable else next(spare)) for b in range(256)]
@@ -76,10 +76,14 @@ def write(
     markers=(),
     words=(),
 ):
-    """`split` is how many tensors go in each file. `markers` and `words` are further tokens."""
+    """Write a chat model, and return its path.
+
+    `split` is the number of tensors in each file. `markers` are extra control tokens, and `words`
+    are extra normal tokens.
+    """
     control = [*CONTROL, *(FILL_IN if fill_in else []), *markers]
-    spelled = ["".join(byte_tokens()[byte] for byte in word.encode()) for word in words]
-    tokens = [*byte_tokens(), "th", *control, *spelled]
+    word_tokens = ["".join(byte_tokens()[byte] for byte in word.encode()) for word in words]
+    tokens = [*byte_tokens(), "th", *control, *word_tokens]
     out = gguf.GGUFWriter(path, arch, split_max_tensors=split)
     out.add_context_length(context)
     out.add_embedding_length(WIDTH)
@@ -119,14 +123,14 @@ def write(
         shapes |= {
             f"blk.{layer}.{name}": shape for name, shape in layer_shapes(arch, layer, ffn).items()
         }
-    return _finish(out, path, shapes, seed)
+    return _write_random_tensors(out, path, shapes, seed)
 
 
 def write_embedder(path, *, pooling="mean", context=512, seed=0, labels=(), heads=()):
-    """A BERT that takes one token for each ASCII character but spaces, between CLS and SEP.
+    """Write a BERT that has one token for each ASCII character other than a space.
 
-    `pooling` is "mean", "cls", "last" or "none". With None, the file does not say.
-    A reranker has `labels`, and the `heads` "cls" and "cls.output".
+    `pooling` is "mean", "cls", "last" or "none". With None, the file has no pooling type. A
+    reranker has `labels`, and the `heads` "cls" and "cls.output".
     """
     control = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
     inner = string.ascii_lowercase + string.digits
@@ -163,12 +167,12 @@ def write_embedder(path, *, pooling="mean", context=512, seed=0, labels=(), head
         shapes |= {f"blk.{layer}.{name}": shape for name, shape in parts.items()}
     widths = {"cls": WIDTH, "cls.output": len(labels) or 1}
     shapes |= with_biases({name: (widths[name], WIDTH) for name in heads})
-    # Were the tokens no louder than the positions and biases, all texts would be near neighbours.
-    return _finish(out, path, shapes, seed, loud="token_embd.weight")
+    # Token embeddings must outweigh positions and biases, or all texts would get similar vectors.
+    return _write_random_tensors(out, path, shapes, seed, amplified="token_embd.weight")
 
 
 def write_projector(path, kind="idefics3", *, tiles=1, width=WIDTH, seed=0):
-    """A projector. Idefics3's is for a model from `write(..., **VISION_TOKENS)`.
+    """Write a vision projector. The Idefics3 kind needs a model with `VISION_TOKENS`.
 
     An image is scaled to `tiles` tiles along its longer side, and an overview tile is added.
     """
@@ -204,7 +208,7 @@ def write_projector(path, kind="idefics3", *, tiles=1, width=WIDTH, seed=0):
         shapes |= with_biases({"mm.0": (FFN, WIDTH * MERGE**2), "mm.2": (width, FFN)})
     else:
         shapes["mm.model.fc.weight"] = (width, WIDTH * MERGE**2)
-    return _finish(out, path, shapes, seed)
+    return _write_random_tensors(out, path, shapes, seed)
 
 
 def write_safetensors(folder, tensors):
@@ -229,12 +233,12 @@ def with_biases(shapes):
     return weights | {f"{name}.bias": shape[:1] for name, shape in shapes.items()}
 
 
-def _finish(out, path, shapes, seed, loud=None):
+def _write_random_tensors(out, path, shapes, seed, amplified=None):
     random = np.random.default_rng(seed)
     for name, shape in shapes.items():
-        scales = len(shape) == 1 and name.endswith(".weight")
-        values = np.ones(shape) if scales else random.normal(0, shape[-1] ** -0.5, shape)
-        values *= 8 if name == loud else 1
+        is_norm = len(shape) == 1 and name.endswith(".weight")
+        values = np.ones(shape) if is_norm else random.normal(0, shape[-1] ** -0.5, shape)
+        values *= 8 if name == amplified else 1
         out.add_tensor(
             name, (-np.abs(values) if name.endswith("ssm_a") else values).astype(np.float32)
         )

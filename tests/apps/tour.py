@@ -15,7 +15,7 @@ if sys.argv[1] == "share":
     sys.exit()
 
 print("started", flush=True)
-dense, seeing, image, repository, plugin = sys.argv[1:]
+dense, vision, image, repository, plugin = sys.argv[1:]
 HELLO = [{"role": "user", "content": "Hello"}]
 
 with stoker.spawn(plugins=[plugin]) as client:
@@ -34,7 +34,7 @@ with stoker.spawn(plugins=[plugin]) as client:
     assert create(messages=HELLO, response_format=schema).choices[0].message.content.strip() == "7"
     assert asyncio.run(client.aio.custom_request("echo", "hi")) == "hi"
 
-    assert client.reload(seeing).model_type == "VLM"
+    assert client.reload(vision).model_type == "VLM"
     picture = {"type": "image_url", "image_url": {"url": image}}
     create(messages=[{"role": "user", "content": [picture]}], max_tokens=1)
     assert client.status().counters.tiles_encoded

@@ -1,1 +1,1 @@
-"""The only code that touches llama.cpp."""
+"""The wrappers of llama.cpp's C API. No other package imports `llama_cpp`."""

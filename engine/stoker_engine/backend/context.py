@@ -1,8 +1,7 @@
-"""A llama.cpp context: the sequences' memory, and the step that advances them.
+"""Wraps a llama.cpp context: the KV cache, and the decode call that advances its sequences.
 
-One thread uses it at a time: the loader, and then the decode thread.
-
-Part of an image, as a language model reads it.
+One thread uses a context at a time: first the thread that loads the model, then the decode thread.
+A slot is a llama.cpp sequence id, and a cell holds one token's keys and values.
 """
 
 import ctypes
@@ -23,9 +22,11 @@ from stoker_protocol.errors import InternalError, ModelLoadError
 
 
 class Patches(NamedTuple):
+    """The embeddings of part of an image, which the model reads in place of tokens."""
+
     rows: NDArray[np.float32]
     offsets: NDArray[np.int32]
-    """Each row's time, y, x and depth, from the slot's position. Most models read only time."""
+    """Each row's M-RoPE position (t, y, x, z), relative to the entry's. Most models use only t."""
     causal: bool
 
 
@@ -33,50 +34,54 @@ Logits = NDArray[np.float32]
 
 
 class BatchEntry(NamedTuple):
+    """The tokens that one slot contributes to a batch, and the position of the first."""
+
     slot: int
     position: int
     tokens: list[int]
     outputs: int
     """How many of the last tokens need logits."""
     patches: Patches | None = None
-    """What the tokens stand for, if they are an image's."""
+    """The embeddings that replace the tokens, if those are image placeholders."""
 
 
 MAX_BATCH = 512
 _ABORTED = 2
-_TILE = 64
-_MOST_CELLS_MIXED = 1024
+_ATTENTION_TILE_TOKENS = 64
+_MAX_MIXED_BATCH_CELLS = 1024
 _NO_ABORT_CALLBACK: Any = (native.ggml_abort_callback(), None)
 
 
 class LlamaContext:
+    """A `llama_context` whose slots share one unified KV cache."""
+
     def __init__(self, weights: Weights, cells: int, slots: int, threads: int) -> None:
         params = native.llama_context_default_params()
         params.n_ctx = cells
         params.n_batch = params.n_ubatch = MAX_BATCH
         params.n_seq_max = params.n_outputs_max = slots
         params.n_threads = params.n_threads_batch = threads
-        # One pool of cells for all sequences, so that a shared prefix is stored once. A full-size
-        # sliding cache makes every kind of attention memory fill at the same rate.
+        # A unified KV cache stores a shared prefix once. With a full-size sliding-window cache,
+        # every kind of attention uses one cell for each token.
         params.kv_unified = params.swa_full = True
         options, flash = weights.options, weights.options.flash_attention
-        # Whoever runs float32 weights wants results that do not vary with the batch's shape, and
-        # flash attention rounds to float16.
+        # Float32 weights are chosen for results that do not vary with the batch's shape. They get
+        # a float32 KV cache and no flash attention, which rounds to float16.
         self.cache_type = options.kv_cache_type or (
-            "f32" if weights.float32 and not flash else "f16"
+            "f32" if weights.is_float32 and not flash else "f16"
         )
         params.type_k = params.type_v = getattr(native, f"GGML_TYPE_{self.cache_type.upper()}")
         if flash is not None or self.cache_type == "f32":
             mode = "ENABLED" if flash else "DISABLED"
             params.flash_attn_type = getattr(native, f"LLAMA_FLASH_ATTN_TYPE_{mode}")
         self.on_cpu = not weights.gpu_layers
-        # A recurrent state that is left half updated cannot be repaired.
-        self.interruptible = self._separates = self.on_cpu and not weights.recurrent
+        # An abort would leave a recurrent state partly updated, which cannot be undone.
+        self.interruptible = self._splits_batches = self.on_cpu and not weights.recurrent
         self._abort: AbortSignal | None = None
-        with capture_log() as heard:
+        with capture_log() as captured:
             handle = native.llama_init_from_model(weights.handle, params)
         if not handle:
-            raise ModelLoadError(f"Cannot make a context of {cells} tokens: {heard.reason}")
+            raise ModelLoadError(f"Cannot make a context of {cells} tokens: {captured.reason}")
         memory = native.llama_get_memory(handle)
         if not memory:
             native.llama_free(handle)
@@ -86,74 +91,76 @@ class LlamaContext:
         batch = native.llama_batch_ext_init(handle)
         assert batch is not None
         self._handle, self._memory, self._batch, self._weights = handle, memory, batch, weights
-        self._row = ctypes.c_float * weights.vocabulary.size
+        self._logits_array_type = ctypes.c_float * weights.vocabulary.size
 
-        self.cell_bytes = buffer_sizes("KV", heard.text)
-        self.state_bytes = buffer_sizes("RS", heard.text)
+        self.cell_bytes = buffer_sizes("KV", captured.text)
+        self.state_bytes = buffer_sizes("RS", captured.text)
         self.slots, self.threads = slots, threads
         self.max_batch = native.llama_n_batch(handle)
         # A purely recurrent model keeps nothing per token, so it never runs out of cells.
         self.cells = native.llama_n_ctx(handle) if self.cell_bytes else 2**62
-        self.can_truncate = not weights.recurrent and not weights.window
+        self.can_truncate = not weights.recurrent and not weights.sliding_window
         self.can_roll_back = not weights.recurrent
         self.version = f"{llama_cpp.__version__} {native.llama_version().decode()}"
 
     def decode(
-        self, feeds: Sequence[BatchEntry], abort: AbortSignal | None = None
+        self, entries: Sequence[BatchEntry], abort: AbortSignal | None = None
     ) -> list[list[Logits]] | None:
-        """Run one step. The logits are llama.cpp's own buffer, which the next call overwrites.
+        """Run one step, and return the logits that each entry asked for.
 
-        If `abort` is set in time, this returns None and the slots are as they were.
+        The logits are views of llama.cpp's buffer, which the next call overwrites. If `abort` is
+        set before the step ends, the slots are rolled back and the result is None.
         """
         if abort is not self._abort:
             callback = (abort.callback, abort.data) if abort else _NO_ABORT_CALLBACK
             native.llama_set_abort_callback(self._handle, *callback)
             self._abort = abort
-        for feed in feeds:
-            if feed.patches:
-                self._read_patches(feed.slot, feed.position, feed.patches)
+        for entry in entries:
+            if entry.patches:
+                self._decode_patches(entry.slot, entry.position, entry.patches)
         outputs: dict[int, list[Logits]] = {}
-        for batch in _batches(feeds) if self._separates else [feeds]:
+        for batch in _split_batch(entries) if self._splits_batches else [entries]:
+            # This batch overwrites the logits of the previous one.
             outputs = {slot: [each.copy() for each in rows] for slot, rows in outputs.items()}
-            if (more := self._run(batch)) is None:
-                for feed in feeds:
-                    self.truncate(feed.slot, feed.position)
+            if (batch_outputs := self._decode_tokens(batch)) is None:
+                for entry in entries:
+                    self.truncate(entry.slot, entry.position)
                 return None
-            outputs |= more
-        return [outputs[feed.slot] for feed in feeds]
+            outputs |= batch_outputs
+        return [outputs[entry.slot] for entry in entries]
 
-    def _run(self, feeds: Sequence[BatchEntry]) -> dict[int, list[Logits]] | None:
+    def _decode_tokens(self, entries: Sequence[BatchEntry]) -> dict[int, list[Logits]] | None:
         batch, position = self._batch, native.llama_pos()
-        position_at = ctypes.byref(position)
+        position_pointer = ctypes.byref(position)
         native.llama_batch_ext_clear(batch)
         outputs, index = {}, -1
-        for slot, start, tokens, wanted, patches in feeds:
+        for slot, start, tokens, output_count, patches in entries:
             for position.value, token in enumerate(() if patches else tokens, start):
-                index = _added(native.llama_batch_ext_add_token(batch, slot, token))
-                native.llama_batch_ext_set_pos(batch, index, position_at)
-            outputs[slot] = range(index + 1 - wanted, index + 1)
+                index = _checked_index(native.llama_batch_ext_add_token(batch, slot, token))
+                native.llama_batch_ext_set_pos(batch, index, position_pointer)
+            outputs[slot] = range(index + 1 - output_count, index + 1)
             for each in outputs[slot]:
                 native.llama_batch_ext_set_output_logits(batch, each, True)
         if index >= 0 and not compute_batch(self._handle, batch, self._abort):
             return None
         return {slot: [*map(self._logits, indexes)] for slot, indexes in outputs.items()}
 
-    def _read_patches(self, slot: int, position: int, patches: Patches) -> None:
-        """An image's rows get batches of their own, as not every model can mix them with tokens."""
+    def _decode_patches(self, slot: int, position: int, patches: Patches) -> None:
+        """Decode image embeddings in their own batches: not all models can mix them with tokens."""
         rows, batch = patches.rows, self._batch
         positions = patches.offsets + np.array([position, position, position, 0], np.int32)
         native.llama_set_causal_attn(self._handle, patches.causal)
         try:
             for start in range(0, len(rows), self.max_batch):
                 native.llama_batch_ext_clear(batch)
-                for at in range(start, min(start + self.max_batch, len(rows))):
-                    row = native.llama_embd(_pointer(rows[at], ctypes.c_float), 1, rows.shape[1])
-                    index = _added(native.llama_batch_ext_add_embd(batch, slot, row))
+                for i in range(start, min(start + self.max_batch, len(rows))):
+                    row = native.llama_embd(_pointer(rows[i], ctypes.c_float), 1, rows.shape[1])
+                    index = _checked_index(native.llama_batch_ext_add_embd(batch, slot, row))
                     native.llama_batch_ext_set_pos(
-                        batch, index, _pointer(positions[at], ctypes.c_int32)
+                        batch, index, _pointer(positions[i], ctypes.c_int32)
                     )
-                # An image's rows can share one position, so these cannot be cut out again. The
-                # error makes the caller drop the slot.
+                # An image's rows can share one position, so they cannot be rolled back by position.
+                # The error makes the caller free the slot.
                 if not compute_batch(self._handle, batch, self._abort):
                     raise InternalError("llama.cpp was aborted while it read an image")
         finally:
@@ -166,22 +173,23 @@ class LlamaContext:
 
     def _logits(self, index: int) -> Logits:
         first = native.llama_get_logits_ith(self._handle, index)
-        row = self._row.from_address(ctypes.addressof(first.contents))
+        row = self._logits_array_type.from_address(ctypes.addressof(first.contents))
         return np.frombuffer(row, np.float32)
 
     def shortest_prefix(self, slot: int, length: int) -> int:
-        """The fewest of a slot's `length` tokens that it can be cut back to and carry on from."""
+        """The shortest length to which a slot of `length` tokens can safely be truncated."""
         if self._weights.recurrent:
             return length
-        # llama.cpp reuses the cells that have slid out of the window. It will cut a sequence
-        # back to where it needs them all the same, and then gives wrong logits.
+        # llama.cpp reuses the cells that have left the sliding window. It still allows a truncation
+        # that needs those cells, and then computes wrong logits.
         oldest = native.llama_memory_seq_pos_min(self._memory, slot)
-        return min(oldest + self._weights.window, length) if oldest > 0 else 0
+        return min(oldest + self._weights.sliding_window, length) if oldest > 0 else 0
 
     def copy(self, source: int, target: int) -> None:
         native.llama_memory_seq_cp(self._memory, source, target, -1, -1)
 
     def truncate(self, slot: int, position: int) -> bool:
+        """Remove a slot's tokens from `position` on. Returns false if this model cannot."""
         return bool(native.llama_memory_seq_rm(self._memory, slot, position, -1))
 
     def state_size(self, slot: int) -> int:
@@ -201,32 +209,33 @@ class LlamaContext:
         native.llama_free(self._handle)
 
 
-def _batches(feeds: Sequence[BatchEntry]) -> list[Sequence[BatchEntry]]:
-    """Streams with much to attend to are kept apart from prompts.
+def _split_batch(entries: Sequence[BatchEntry]) -> list[Sequence[BatchEntry]]:
+    """Split a step into a prefill batch and a decode batch, where that is faster on a CPU.
 
-    In a batch of streams alone, each attends to its own cells. In a mixed one of a tile or more,
-    a CPU computes every token against the cells of all, and then masks them.
+    In a batch of decodes only, each token attends to its own sequence's cells. A mixed batch of at
+    least one attention tile computes every token against the cells of all its sequences and then
+    masks the result, which is slow when the decoding sequences are long.
     """
-    streams = [each for each in feeds if len(each.tokens) == 1]
-    prompts = [each for each in feeds if len(each.tokens) > 1]
-    tiled = sum(len(each.tokens) for each in feeds) >= _TILE
-    costly = tiled and sum(each.position for each in streams) > _MOST_CELLS_MIXED
-    return [prompts, streams] if prompts and costly else [feeds]
+    decodes = [each for each in entries if len(each.tokens) == 1]
+    prefills = [each for each in entries if len(each.tokens) > 1]
+    tiled = sum(len(each.tokens) for each in entries) >= _ATTENTION_TILE_TOKENS
+    costly = tiled and sum(each.position for each in decodes) > _MAX_MIXED_BATCH_CELLS
+    return [prefills, decodes] if prefills and costly else [entries]
 
 
 def compute_batch(context: Any, batch: Any, abort: AbortSignal | None = None) -> bool:
-    """Compute a batch. False if it was aborted."""
+    """Compute a batch. Returns false if it was aborted."""
     # llama.cpp logs an abort as a failure to compute the graph.
-    with capture_log(muted=lambda: bool(abort and abort.is_set())) as heard:
+    with capture_log(muted=lambda: bool(abort and abort.is_set())) as captured:
         code = native.llama_process(context, native.LLAMA_PROCESS_TYPE_DECODE, batch)
     if code not in (0, _ABORTED):
-        raise InternalError(f"llama.cpp could not decode (code {code}): {heard.reason}")
-    # A GPU returns before it has finished, and the caller times its steps.
+        raise InternalError(f"llama.cpp could not decode (code {code}): {captured.reason}")
+    # A GPU computes asynchronously. Wait for it, because the caller times each step.
     native.llama_synchronize(context)
     return not code
 
 
-def _added(index: int) -> int:
+def _checked_index(index: int) -> int:
     if index < 0:
         raise InternalError(f"llama.cpp refused a token for the batch (code {index})")
     return index
@@ -237,6 +246,7 @@ def _pointer(data: NDArray[Any], kind: Any = ctypes.c_uint8) -> Any:
 
 
 def buffer_sizes(kind: str, log_text: str) -> Counter[str]:
+    """Parse the bytes on each device of the "KV" (cache) or "RS" (recurrent state) buffers."""
     sizes: Counter[str] = Counter()
     for device, mebibytes in re.findall(rf"(\S+) {kind} buffer size = +([\d.]+) MiB", log_text):
         sizes[device] += max(int(float(mebibytes) * 2**20), 1)

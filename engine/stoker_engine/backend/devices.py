@@ -1,7 +1,4 @@
-"""The GPUs that this build of llama.cpp can use. The binding does not wrap these queries.
-
-Chooses the GPUs for a model, and how many of its layers they have room for.
-"""
+"""Finds the GPUs, chooses those for a model, and computes how many layers fit on them."""
 
 import ctypes
 import os
@@ -16,34 +13,43 @@ from stoker_protocol.errors import InvalidRequestError
 from stoker_protocol.options import ChatOptions
 
 _DISCRETE, _INTEGRATED = 1, 2  # GGML_BACKEND_DEVICE_TYPE_GPU and _IGPU
-# A wheel holds copies of ggml under several names, each with its own list of devices. Asking
-# through llama.cpp's library finds the one that it uses, except on Windows, which has one copy.
+# A wheel holds several copies of ggml, each with its own list of devices. Looking a function up
+# through llama.cpp's library finds the copy that llama.cpp uses. Windows cannot look it up that
+# way, but has only one copy.
 _LIBRARIES: list[Any] = [llama_cpp._lib]
 if os.name == "nt":
     _LIBRARIES += [_ggml.libggml, load_shared_library("ggml-base", _ggml.libggml_base_path)]
-_VENDORS = {
+_VENDOR_PATTERNS = {
     "NVIDIA": "CUDA|NVIDIA",
     "AMD": "ROCm|AMD|Radeon",
     "Apple": "MTL|Metal|Apple",
     "Intel": "SYCL|Intel",
 }
+_RESERVED_BYTES = 2**30  # Left free on each GPU, for compute buffers and the driver.
+# Unless the caller sets a context size, offloading layers takes priority over a longer context.
+_MIN_CONTEXT = 4096
+_CONTEXT_MARGIN = 1.25
 
 
 @dataclass(frozen=True)
 class GpuDevice:
+    """A GPU that llama.cpp can use, with the memory that was free when it was listed."""
+
     name: str
     description: str
     free_bytes: int
     integrated: bool = False
     address: int = 0
+    """The `ggml_backend_dev_t` pointer."""
 
     def __str__(self) -> str:
         return f"{self.name} ({self.description})"
 
 
-def call_ggml(name: str, returns: Any, *arguments: Any) -> Any:
+def call_ggml(name: str, return_type: Any, *arguments: Any) -> Any:
+    """Call a ggml function that llama-cpp-python does not wrap."""
     function = next(getattr(each, name) for each in _LIBRARIES if hasattr(each, name))
-    function.restype = returns
+    function.restype = return_type
     return function(*arguments)
 
 
@@ -64,21 +70,22 @@ def find_gpus() -> list[GpuDevice]:
 
 
 def vendor(gpus: list[GpuDevice]) -> str:
+    """The vendor of the first GPU, or an empty string if there is no GPU."""
     if not gpus:
         return ""
-    return next(
-        (name for name, signs in _VENDORS.items() if re.search(signs, str(gpus[0]))), "other"
-    )
+    names = (name for name, pattern in _VENDOR_PATTERNS.items() if re.search(pattern, str(gpus[0])))
+    return next(names, "other")
 
 
 def largest_buffer(gpu: GpuDevice) -> int:
+    """The size in bytes of the largest single buffer that can be allocated on a GPU."""
     kind = call_ggml("ggml_backend_dev_buffer_type", ctypes.c_void_p, ctypes.c_void_p(gpu.address))
-    most: int = call_ggml("ggml_backend_buft_get_max_size", ctypes.c_size_t, ctypes.c_void_p(kind))
-    return min(most, gpu.free_bytes)
+    limit: int = call_ggml("ggml_backend_buft_get_max_size", ctypes.c_size_t, ctypes.c_void_p(kind))
+    return min(limit, gpu.free_bytes)
 
 
 def gpu_backends() -> list[str]:
-    """Those that were compiled in, whether or not they found a device."""
+    """The GPU backends that llama.cpp was built with, whether or not they found a device."""
     backends = ("cuda", "hip", "metal", "musa", "sycl", "vulkan")
     files = [file.name for file in _ggml.libggml_base_path.iterdir()]
     return [each for each in backends if any(f"ggml-{each}" in name for name in files)]
@@ -88,28 +95,26 @@ def describe(gpus: list[GpuDevice]) -> str:
     return ", ".join(map(str, gpus)) or "CPU"
 
 
-_RESERVED = 2**30  # On each GPU, for compute buffers and the driver.
-_LEAST_CONTEXT = 4096  # Beyond this, a layer on the GPU is worth more than a longer context.
-_CONTEXT_SLACK = 1.25
-
-
 @dataclass(frozen=True)
 class ModelShape:
+    """The dimensions that determine how much memory a model needs."""
+
     weight_bytes: int
     layers: int
-    """With the output layer."""
+    """The number of layers, including the output layer."""
     cache_bytes_per_token: int
     trained_context: int = 0
 
 
 def choose_gpus(found: list[GpuDevice], options: ChatOptions) -> list[GpuDevice]:
+    """Select the GPUs that `options.devices` names, or else the default ones."""
     by_name = {gpu.name: gpu for gpu in found}
     if unknown := [name for name in options.devices or [] if name not in by_name]:
         message = f"There is no GPU {unknown[0]!r}. The GPUs are: {', '.join(by_name) or 'none'}"
         raise InvalidRequestError(message, param="devices", available=list(by_name))
-    # Like llama.cpp, take an integrated GPU only by name, or where there is no other.
-    usual = [gpu for gpu in found if not gpu.integrated] or found
-    chosen = [by_name[name] for name in dict.fromkeys(options.devices or ())] or usual
+    # As in llama.cpp, an integrated GPU is used only if it is named or there is no discrete GPU.
+    default = [gpu for gpu in found if not gpu.integrated] or found
+    chosen = [by_name[name] for name in dict.fromkeys(options.devices or ())] or default
     if options.tensor_split and len(options.tensor_split) != len(chosen):
         message = f"`tensor_split` has {len(options.tensor_split)} shares for {len(chosen)} GPUs"
         raise InvalidRequestError(message, param="tensor_split")
@@ -117,11 +122,12 @@ def choose_gpus(found: list[GpuDevice], options: ChatOptions) -> list[GpuDevice]
 
 
 def layers_that_fit(shape: ModelShape, gpus: list[GpuDevice], options: ChatOptions) -> int:
-    """A layer takes its weights, and its part of the context's memory."""
-    rooms = [max(gpu.free_bytes - _RESERVED, 0) for gpu in gpus]
-    room = float(sum(rooms))
+    """Count the layers to offload. Each needs memory for its weights and its KV cache."""
+    usable = [max(gpu.free_bytes - _RESERVED_BYTES, 0) for gpu in gpus]
+    capacity = float(sum(usable))
     if split := options.tensor_split:  # The GPU that fills first sets the limit.
-        room = min(r * sum(split) / share for r, share in zip(rooms, split, strict=True) if share)
-    context = (options.context_window_size or _LEAST_CONTEXT) * _CONTEXT_SLACK
+        shares = zip(usable, split, strict=True)
+        capacity = min(size * sum(split) / share for size, share in shares if share)
+    context = (options.context_window_size or _MIN_CONTEXT) * _CONTEXT_MARGIN
     per_layer = (shape.weight_bytes + context * shape.cache_bytes_per_token) / shape.layers
-    return min(int(room / per_layer), shape.layers)
+    return min(int(capacity / per_layer), shape.layers)

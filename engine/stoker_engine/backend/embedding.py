@@ -1,4 +1,4 @@
-"""A llama.cpp context that turns sequences into vectors. One thread uses it at a time."""
+"""Wraps a llama.cpp context that computes embeddings. One thread uses it at a time."""
 
 import ctypes
 from collections.abc import Callable
@@ -17,46 +17,49 @@ MAX_SEQUENCES = 64
 
 
 class EmbeddingContext:
+    """A `llama_context` that turns each token sequence into one pooled vector."""
+
     def __init__(self, weights: Weights, size: int, threads: int) -> None:
-        self._pauses = EvalCallback()
+        self._eval_callback = EvalCallback()
         params = native.llama_context_default_params()
-        # A sequence that attends both ways must be in one batch.
+        # Non-causal attention needs each whole sequence in one batch.
         params.n_ctx = params.n_batch = params.n_ubatch = max(size, MAX_SEQUENCES)
         params.n_seq_max, params.kv_unified, params.embeddings = MAX_SEQUENCES, True, True
         params.n_threads = params.n_threads_batch = threads
         if not weights.gpu_layers:
-            params.cb_eval = self._pauses.callback
-        with capture_log() as heard:
+            params.cb_eval = self._eval_callback.callback
+        with capture_log() as captured:
             handle = native.llama_init_from_model(weights.handle, params)
         if not handle:
-            raise ModelLoadError(f"Cannot make a context of {size} tokens: {heard.reason}")
+            raise ModelLoadError(f"Cannot make a context of {size} tokens: {captured.reason}")
         batch = native.llama_batch_ext_init(handle)
         assert batch is not None
         self._handle, self._batch, self._memory = handle, batch, native.llama_get_memory(handle)
         self._pooling = native.llama_pooling_type(handle)
         self.width = native.llama_model_n_embd_out(weights.handle)
-        self.cache_bytes = buffer_sizes("KV", heard.text).total()
+        self.cache_bytes = buffer_sizes("KV", captured.text).total()
 
     def encode(
         self, sequences: list[list[int]], pause: Callable[[], object]
     ) -> NDArray[np.float32]:
+        """Embed the sequences in one batch. On the CPU, `pause` is called every few operations."""
         batch, position = self._batch, native.llama_pos()
         native.llama_batch_ext_clear(batch)
         if self._memory:
             native.llama_memory_clear(self._memory, False)
-        for number, tokens in enumerate(sequences):
+        for sequence_id, tokens in enumerate(sequences):
             for position.value, token in enumerate(tokens):
-                index = native.llama_batch_ext_add_token(batch, number, token)
+                index = native.llama_batch_ext_add_token(batch, sequence_id, token)
                 native.llama_batch_ext_set_pos(batch, index, ctypes.byref(position))
                 native.llama_batch_ext_set_output_embd(batch, index, True)
-        with self._pauses.calling(pause):
+        with self._eval_callback.pausing_with(pause):
             compute_batch(self._handle, batch)
         if self._pooling != native.LLAMA_POOLING_TYPE_NONE:
             pooled = (
                 native.llama_get_embeddings_seq(self._handle, i) for i in range(len(sequences))
             )
             return np.array([np.ctypeslib.as_array(each, (self.width,)) for each in pooled])
-        # A model that names no pooling gets the mean.
+        # A model that specifies no pooling type gets mean pooling.
         ends = np.cumsum([*map(len, sequences)])
         rows = np.ctypeslib.as_array(
             native.llama_get_embeddings(self._handle), (ends[-1], self.width)

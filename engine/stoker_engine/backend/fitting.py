@@ -1,4 +1,7 @@
-"""Sizes a context to the memory that is free once the weights are in."""
+"""Sizes a context's KV cache to the memory that is free after the weights are loaded.
+
+A cell holds one token's keys and values. A slot holds one sequence.
+"""
 
 from collections import Counter
 from contextlib import closing
@@ -10,65 +13,77 @@ from stoker_engine.runtime.host import available_memory
 from stoker_protocol.errors import ModelLoadError
 
 DEFAULT_CONTEXT = 32_768
-_PAGE = 256  # llama.cpp rounds a context up to a multiple of this.
-_SHARE = 0.8  # The rest is for compute buffers and for other programs.
-_SLOTS, _RECURRENT_SLOTS, _FEWEST_SLOTS = 96, 32, 4
+_BLOCK_CELLS = 256  # llama.cpp rounds a context up to a multiple of this many cells.
+_USABLE_FRACTION = 0.8  # The rest is for compute buffers and for other programs.
+_MAX_SLOTS, _MAX_RECURRENT_SLOTS, _MIN_SLOTS = 96, 32, 4
 _HOST, _BUDGET = "the host", "the pool's budget"
 
 
-def natural_size(trained: int) -> int:
+def default_context_size(trained: int) -> int:
+    """The context size for a caller who sets none, given the size that the model was trained on."""
     return min(trained or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
 
 
-def cells_for(size: int) -> int:
-    """Small windows get cells for several, so that a few long chats need not take turns."""
-    return whole_pages(max(size, min(4 * size, 16_384)))
+def preferred_cells(size: int) -> int:
+    """The KV cache size for a context size, if memory allows.
+
+    A small context gets up to four times its size, so that several long chats can run at once.
+    """
+    return padded_cells(max(size, min(4 * size, 16_384)))
 
 
-def whole_pages(cells: int) -> int:
-    return -(-cells // _PAGE) * _PAGE
+def padded_cells(cells: int) -> int:
+    return -(-cells // _BLOCK_CELLS) * _BLOCK_CELLS
 
 
 def fit_context(
-    weights: Weights, wanted: int | None, threads: int, most_bytes: int
+    weights: Weights, requested: int | None, threads: int, max_bytes: int
 ) -> tuple[LlamaContext, int]:
-    """Make a context, and return it with the most tokens that one generation may have in it."""
-    size = wanted or natural_size(weights.trained_context)
-    slots, room = _measure(weights, threads, most_bytes)
-    cells = min(cells_for(size), room)
-    while cells >= (wanted or min(size, _PAGE)):
+    """Create a context, and return it with the maximum number of tokens for one sequence.
+
+    The default context size is lowered until it fits. A `requested` size fits or raises.
+    """
+    size = requested or default_context_size(weights.trained_context)
+    slots, max_cells = _measure_capacity(weights, threads, max_bytes)
+    cells = min(preferred_cells(size), max_cells)
+    while cells >= (requested or min(size, _BLOCK_CELLS)):
         try:
-            return LlamaContext(weights, max(cells, _PAGE), slots, threads), min(size, cells)
+            return LlamaContext(weights, max(cells, _BLOCK_CELLS), slots, threads), min(size, cells)
         except ModelLoadError:
-            if cells <= max(wanted or 0, _PAGE):
+            if cells <= max(requested or 0, _BLOCK_CELLS):
                 raise
-            cells = max(cells // 2 // _PAGE * _PAGE, wanted or _PAGE)
+            cells = max(cells // 2 // _BLOCK_CELLS * _BLOCK_CELLS, requested or _BLOCK_CELLS)
     raise ModelLoadError(
-        f"A context of {size} tokens does not fit: the memory that it may use holds {room}",
+        f"A context of {size} tokens does not fit: the memory that it may use holds {max_cells}",
         wanted=size,
-        limit=room,
+        limit=max_cells,
     )
 
 
-def _measure(weights: Weights, threads: int, most_bytes: int) -> tuple[int, int]:
-    """How many slots and cells fit, judged from the buffers of the smallest possible context."""
-    free = {gpu.name: gpu.free_bytes * _SHARE for gpu in find_gpus()}
-    # Mapped weights count as available, but evicting them would mean reading the disk each step.
-    free[_HOST] = (available_memory() - weights.mapped_bytes) * _SHARE
+def _measure_capacity(weights: Weights, threads: int, max_bytes: int) -> tuple[int, int]:
+    """Return how many slots and cells fit, by extrapolating from the smallest possible context.
 
-    def by_place(sizes: Counter[str]) -> Counter[str]:
-        places: Counter[str] = Counter()
+    Three limits apply: each GPU's memory, the host's memory, and the pool's budget.
+    """
+    free = {gpu.name: gpu.free_bytes * _USABLE_FRACTION for gpu in find_gpus()}
+    # The system counts memory-mapped weights as available, but every step needs them in memory.
+    free[_HOST] = (available_memory() - weights.mapped_bytes) * _USABLE_FRACTION
+
+    def by_memory(sizes: Counter[str]) -> Counter[str]:
+        totals: Counter[str] = Counter()
         for device, size in sizes.items():
-            places[device if device in free else _HOST] += size
-        return places
+            totals[device if device in free else _HOST] += size
+        return totals
 
-    with closing(LlamaContext(weights, _PAGE, 1, threads)) as probe:
-        per_page, per_slot = by_place(probe.cell_bytes), by_place(probe.state_bytes)
-    most = _RECURRENT_SLOTS if weights.recurrent else _SLOTS
-    free[_BUDGET] = most_bytes
-    for sizes in (per_page, per_slot):
+    with closing(LlamaContext(weights, _BLOCK_CELLS, 1, threads)) as probe:
+        per_block, per_slot = by_memory(probe.cell_bytes), by_memory(probe.state_bytes)
+    max_slots = _MAX_RECURRENT_SLOTS if weights.recurrent else _MAX_SLOTS
+    free[_BUDGET] = max_bytes
+    for sizes in (per_block, per_slot):
         sizes.update({_BUDGET: sizes.total()} if sizes else {})
-    slots = min([most, *(int(free[place] / 2 / size) for place, size in per_slot.items())])
-    slots = max(slots, _FEWEST_SLOTS)
-    pages = [(free[place] - slots * per_slot[place]) // size for place, size in per_page.items()]
-    return slots, max(int(min(pages, default=2**23)), 0) * _PAGE
+    # Each slot's recurrent state has a fixed size. Those states may take half of each memory.
+    slots = min([max_slots, *(int(free[memory] / 2 / size) for memory, size in per_slot.items())])
+    slots = max(slots, _MIN_SLOTS)
+    left = {memory: free[memory] - slots * per_slot[memory] for memory in per_block}
+    blocks = [left[memory] // size for memory, size in per_block.items()]
+    return slots, max(int(min(blocks, default=2**23)), 0) * _BLOCK_CELLS

@@ -1,7 +1,4 @@
-"""Lets another thread abort one computation on the CPU.
-
-Breaks a long computation into short ones, with a chance between them to wait or to give up.
-"""
+"""The llama.cpp callbacks that abort or pause a running computation on the CPU."""
 
 import ctypes
 import os
@@ -12,12 +9,13 @@ from itertools import count
 from llama_cpp import llama_cpp as native
 
 _LIBC = ctypes.CDLL("msvcrt" if os.name == "nt" else None)
+_OPERATIONS_PER_PAUSE = 4
 
 
 class AbortSignal:
-    """A flag that llama.cpp checks after each operation of a graph.
+    """A flag that any thread can set, and that llama.cpp checks after each graph operation.
 
-    Each step has its own, so a thread that sets it too late cannot abort a later step.
+    Each step has its own signal, so a thread that sets it too late cannot abort a later step.
     """
 
     def __init__(self, on_operation: Callable[[], object] | None = None) -> None:
@@ -44,10 +42,9 @@ class AbortSignal:
         return self.is_set()
 
 
-_OPERATIONS = 4
-
-
 class EvalCallback:
+    """Calls a function every few graph operations, so that a long computation can pause or stop."""
+
     def __init__(self) -> None:
         self.callback = native.ggml_backend_sched_eval_callback(self._on_operation)
         self._operations = count(1)
@@ -55,8 +52,8 @@ class EvalCallback:
         self._raised: Exception | None = None
 
     @contextmanager
-    def calling(self, pause: Callable[[], object]) -> Iterator[None]:
-        """What `pause` raises ends the computation, and is raised again here."""
+    def pausing_with(self, pause: Callable[[], object]) -> Iterator[None]:
+        """Call `pause` during this block. If it raises, computing stops and the block raises."""
         self._pause, self._raised = pause, None
         try:
             yield
@@ -65,9 +62,9 @@ class EvalCallback:
         if self._raised:
             raise self._raised
 
-    def _on_operation(self, _tensor: ctypes.c_void_p, planning: bool, _: ctypes.c_void_p) -> bool:
-        if planning:
-            return next(self._operations) % _OPERATIONS == 0
+    def _on_operation(self, _tensor: ctypes.c_void_p, ask: bool, _: ctypes.c_void_p) -> bool:
+        if ask:  # llama.cpp asks, before computing, whether to call back after this operation.
+            return next(self._operations) % _OPERATIONS_PER_PAUSE == 0
         try:
             self._pause()
         except Exception as cause:

@@ -1,4 +1,4 @@
-"""A vision encoder, through llama.cpp's mtmd: it cuts an image into tiles, and encodes each."""
+"""Wraps mtmd, llama.cpp's multimodal library, which splits images into tiles and encodes them."""
 
 import ctypes
 import os
@@ -18,7 +18,7 @@ from stoker_protocol.errors import InternalError, InvalidRequestError, ModelLoad
 
 
 class RawTile:
-    """Pixels that wait to be encoded."""
+    """One tile of an image, preprocessed but not yet encoded."""
 
     def __init__(self, projector: mtmd.mtmd_context_p, chunk: mtmd.mtmd_input_chunk_p) -> None:
         copied = mtmd.mtmd_input_chunk_copy(chunk)
@@ -32,24 +32,26 @@ class RawTile:
         if mtmd.mtmd_decode_use_mrope(projector):
             image = mtmd.mtmd_input_chunk_get_tokens_image(chunk)
             assert image
-            places = (mtmd.mtmd_image_tokens_get_decoder_pos(image, 0, i) for i in range(count))
-            self.offsets = np.array([(at.t, at.y, at.x, at.z) for at in places], np.int32)
+            positions = (mtmd.mtmd_image_tokens_get_decoder_pos(image, 0, i) for i in range(count))
+            self.offsets = np.array([(pos.t, pos.y, pos.x, pos.z) for pos in positions], np.int32)
 
 
 class Projector:
+    """A model's vision encoder and projector, loaded from an mmproj file."""
+
     def __init__(self, path: Path, weights: Weights, threads: int) -> None:
         mtmd.mtmd_log_set(log_callback, ctypes.c_void_p())
-        self._pauses = EvalCallback()
+        self._eval_callback = EvalCallback()
         params = mtmd.mtmd_context_params_default()
         params.use_gpu, params.n_threads = bool(weights.gpu_layers), threads
         params.print_timings = params.warmup = False
         params.image_max_tokens = weights.options.image_max_tokens or params.image_max_tokens
         if not weights.gpu_layers:
-            params.cb_eval = self._pauses.callback
-        with capture_log() as heard:
+            params.cb_eval = self._eval_callback.callback
+        with capture_log() as captured:
             handle = mtmd.mtmd_init_from_file(os.fsencode(path), weights.handle, params)
         if not handle:
-            raise ModelLoadError(f"its projector {path} cannot be loaded: {heard.reason}")
+            raise ModelLoadError(f"its projector {path} cannot be loaded: {captured.reason}")
         self._handle = handle
         self._width = native.llama_model_n_embd_inp(weights.handle)
         if not mtmd.mtmd_support_vision(handle):
@@ -59,7 +61,7 @@ class Projector:
     def split_into_tiles(
         self, width: int, height: int, rgb: bytes
     ) -> Iterator[list[int] | RawTile]:
-        """The image's tiles, among the tokens that frame them. Any thread may call this."""
+        """Yield an image's tiles and the delimiter tokens around them. Any thread may call this."""
         marker = mtmd.mtmd_get_marker(self._handle) or b""
         text = mtmd.mtmd_input_text(marker, len(marker), False, True)
         pixels = (ctypes.c_uint8 * len(rgb)).from_buffer_copy(rgb)
@@ -69,10 +71,10 @@ class Projector:
         assert chunks
         try:
             bitmaps = (mtmd.mtmd_bitmap_p_ctypes * 1)(bitmap)
-            with capture_log() as heard:
+            with capture_log() as captured:
                 failed = mtmd.mtmd_tokenize(self._handle, chunks, ctypes.pointer(text), bitmaps, 1)
             if failed:
-                raise InvalidRequestError(f"The model cannot take this image: {heard.reason}")
+                raise InvalidRequestError(f"The model cannot take this image: {captured.reason}")
             for index in range(mtmd.mtmd_input_chunks_size(chunks)):
                 chunk = mtmd.mtmd_input_chunks_get(chunks, index)
                 assert chunk
@@ -86,11 +88,14 @@ class Projector:
             mtmd.mtmd_bitmap_free(bitmap)
 
     def encode(self, tile: RawTile, pause: Callable[[], object]) -> NDArray[np.float32]:
-        """One thread at a time."""
-        with self._pauses.calling(pause), capture_log() as heard:
+        """Compute a tile's embeddings. Only one thread may call this at a time.
+
+        On the CPU, `pause` is called every few operations. It may block, or raise to cancel.
+        """
+        with self._eval_callback.pausing_with(pause), capture_log() as captured:
             failed = mtmd.mtmd_encode_chunk(self._handle, tile.handle)
         if failed:
-            raise InternalError(f"llama.cpp could not encode an image: {heard.reason}")
+            raise InternalError(f"llama.cpp could not encode an image: {captured.reason}")
         rows = mtmd.mtmd_get_output_embd(self._handle)
         return np.ctypeslib.as_array(rows, (len(tile.offsets), self._width)).astype(np.float32)
 

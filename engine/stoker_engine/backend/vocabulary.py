@@ -1,7 +1,4 @@
-"""A model's tokens. Safe on any thread.
-
-Finds special tokens in text, in a time that does not grow with how many there are.
-"""
+"""Tokenises and detokenises with a model's vocabulary. Any thread may use it."""
 
 import ctypes
 import unicodedata
@@ -16,17 +13,17 @@ from llama_cpp import llama_cpp as native
 
 from stoker_protocol.errors import InvalidRequestError
 
-_HIDDEN = native.LLAMA_TOKEN_ATTR_CONTROL | native.LLAMA_TOKEN_ATTR_UNKNOWN
-_SPECIAL = _HIDDEN | native.LLAMA_TOKEN_ATTR_USER_DEFINED
+_CONTROL = native.LLAMA_TOKEN_ATTR_CONTROL | native.LLAMA_TOKEN_ATTR_UNKNOWN
+_SPECIAL = _CONTROL | native.LLAMA_TOKEN_ATTR_USER_DEFINED
 _STRIP_ACCENTS = "tokenizer.ggml.normalizer.strip_accents"
 _LOWERCASE = "tokenizer.ggml.normalizer.lowercase"
-_LONGEST_UNCUT = 4096
+_MAX_UNSPLIT_LENGTH = 4096
 _SPECIALS_PER_SECTION = 256
 
 
 @dataclass(frozen=True, slots=True)
 class SpecialToken:
-    """A token that is matched by its spelling, before the text around it is tokenised."""
+    """A token whose text is matched literally, before the text around it is tokenised."""
 
     id: int
     control: bool
@@ -35,17 +32,19 @@ class SpecialToken:
 
 
 class Vocabulary:
+    """A model's tokenizer, with the ids of its special tokens."""
+
     def __init__(self, model: native.llama_model_p) -> None:
         vocab = native.llama_model_get_vocab(model)
         assert vocab is not None
         self._vocab = vocab
         self._pieces: tuple[dict[int, bytes], ...] = ({}, {})
         self.size = native.llama_vocab_n_tokens(vocab)
-        self.bos = _present(native.llama_vocab_bos(vocab))
-        self.eos = _present(native.llama_vocab_eos(vocab))
-        self._splits_words = native.llama_vocab_type(vocab) == native.LLAMA_VOCAB_TYPE_WPM
-        strips = metadata(model, _STRIP_ACCENTS) or metadata(model, _LOWERCASE)
-        self._strips_accents = strips != "false"
+        self.bos = _token_or_none(native.llama_vocab_bos(vocab))
+        self.eos = _token_or_none(native.llama_vocab_eos(vocab))
+        self._is_wordpiece = native.llama_vocab_type(vocab) == native.LLAMA_VOCAB_TYPE_WPM
+        strip_setting = read_metadata(model, _STRIP_ACCENTS) or read_metadata(model, _LOWERCASE)
+        self._strips_accents = strip_setting != "false"
         self.adds_bos = native.llama_vocab_get_add_bos(vocab)
         self.end_ids = frozenset(t for t in range(self.size) if native.llama_vocab_is_eog(vocab, t))
 
@@ -53,17 +52,17 @@ class Vocabulary:
         suppressed = native.llama_vocab_get_suppress_tokens(vocab, ctypes.byref(count))
         self.suppressed: list[int] = [suppressed[i] for i in range(count.value)]
 
-        fill = (native.llama_vocab_fim_pre, native.llama_vocab_fim_suf, native.llama_vocab_fim_mid)
-        prefix, suffix, middle = (token_of(vocab) for token_of in fill)
+        fim = (native.llama_vocab_fim_pre, native.llama_vocab_fim_suf, native.llama_vocab_fim_mid)
+        prefix, suffix, middle = (get_token(vocab) for get_token in fim)
         self.fim_ids = (prefix, suffix, middle) if min(prefix, suffix, middle) >= 0 else None
 
         self.specials: dict[str, SpecialToken] = {}
         for token in range(self.size):
             attributes = native.llama_vocab_get_attr(vocab, token)
-            if attributes & _SPECIAL and (spelling := self.token_text(token)):
-                self.specials[spelling] = SpecialToken(
+            if attributes & _SPECIAL and (text := self.token_text(token)):
+                self.specials[text] = SpecialToken(
                     token,
-                    control=bool(attributes & _HIDDEN),
+                    control=bool(attributes & _CONTROL),
                     strips_left=bool(attributes & native.LLAMA_TOKEN_ATTR_LSTRIP),
                     strips_right=bool(attributes & native.LLAMA_TOKEN_ATTR_RSTRIP),
                 )
@@ -86,37 +85,38 @@ class Vocabulary:
         return longest_match_pattern(self.specials)
 
     @cached_property
-    def _any_user_defined(self) -> regex.Pattern[str]:
+    def _user_defined_pattern(self) -> regex.Pattern[str]:
         return longest_match_pattern(
             text for text, token in self.specials.items() if not token.control
         )
 
     def encode(self, text: str, *, parse_special: bool, add_special: bool = False) -> list[int]:
-        """The options are those of `llama_tokenize`."""
-        text = self._normalised(text) if self._splits_words else text
-        first, *others = self._sections(text, parse_special)
+        """Tokenise text. The options are those of `llama_tokenize`."""
+        text = self._normalised(text) if self._is_wordpiece else text
+        first, *others = self._split_into_sections(text, parse_special)
         tokens = self._encode(first, parse_special, add_special)
         if not others:
             return tokens
-        frame_end = len(self._encode("", parse_special, add_special)) - (
+        # The tokens that `add_special` appended, such as EOS, must move to the last section's end.
+        suffix_length = len(self._encode("", parse_special, add_special)) - (
             add_special and tokens[0] == self.bos
         )
-        tokens, closing = tokens[: len(tokens) - frame_end], tokens[len(tokens) - frame_end :]
+        end = len(tokens) - suffix_length
+        tokens, suffix = tokens[:end], tokens[end:]
         for section in others:
             tokens += self._encode(section, parse_special, False)[1:]
-        return tokens + closing
+        return tokens + suffix
 
-    def _sections(self, text: str, parse_special: bool) -> Iterator[str]:
-        """llama.cpp's time grows with the square of the special tokens in a text, so it is cut.
+    def _split_into_sections(self, text: str, parse_special: bool) -> Iterator[str]:
+        """Split long text, since llama.cpp's time is quadratic in the number of special tokens.
 
-        Each section begins with the special token that ends the one before, so that the text on
-        both sides of that token is tokenised as it would be in the whole.
+        Each section begins with the special token that ends the previous one, so that the text on
+        both sides of that token is tokenised as it would be without the split.
         """
         start = 0
-        if len(text) > _LONGEST_UNCUT:
-            specials = (self.special_pattern if parse_special else self._any_user_defined).finditer(
-                text
-            )
+        if len(text) > _MAX_UNSPLIT_LENGTH:
+            pattern = self.special_pattern if parse_special else self._user_defined_pattern
+            specials = pattern.finditer(text)
             for found in islice(specials, _SPECIALS_PER_SECTION, None, _SPECIALS_PER_SECTION):
                 yield text[start : found.end()]
                 start = found.start()
@@ -135,7 +135,7 @@ class Vocabulary:
             capacity = -count
 
     def _normalised(self, text: str) -> str:
-        """As BERT's tokenizer does it. llama.cpp's own way breaks Korean and Hindi."""
+        """Normalise text as BERT's tokenizer does. llama.cpp's version breaks Korean and Hindi."""
         text = text.translate(dict.fromkeys(b"\v\f\x85"))
         if text.isascii() or not self._strips_accents:
             return text
@@ -143,27 +143,27 @@ class Vocabulary:
         return "".join(each for each in parts if unicodedata.category(each) != "Mn")
 
     def encode_continuation(self, text: str) -> list[int]:
-        """Tokenise plain text without the space that SentencePiece puts in front of a start."""
+        """Tokenise plain text without the leading space that SentencePiece adds."""
         tokens = self.encode(text, parse_special=False)
         if not tokens or b"".join(map(self.piece, tokens[:8])).startswith(text.encode()[:8]):
             return tokens
-        lead = self.encode("\n", parse_special=False)
-        behind_lead = self.encode("\n" + text, parse_special=False)
-        return behind_lead[len(lead) :] if behind_lead[: len(lead)] == lead else tokens
+        newline = self.encode("\n", parse_special=False)
+        after_newline = self.encode("\n" + text, parse_special=False)
+        return after_newline[len(newline) :] if after_newline[: len(newline)] == newline else tokens
 
     def encode_exactly(self, text: str) -> list[int]:
-        """Tokens that spell these very bytes, even where the tokenizer would normalise them."""
+        """Tokenise text so that it decodes to the same bytes, even if the tokenizer normalises."""
         tokens, data = self.encode_continuation(text), text.encode()
         if b"".join(map(self.piece, tokens)) == data or not self._byte_tokens.keys() >= set(data):
             return tokens
         return [self._byte_tokens[byte] for byte in data]
 
     def piece(self, token: int, *, special: bool = False) -> bytes:
-        """The bytes that a token stands for. Without `special`, a control token has none."""
-        # Each native call gives up the GIL, and must then wait for any thread that is busy.
-        known = self._pieces[special]
-        if (piece := known.get(token)) is None:
-            piece = known[token] = self._read_piece(token, special)
+        """The bytes of a token. Without `special`, those of a control token are empty."""
+        # Pieces are cached, because each native call releases the GIL and must wait to regain it.
+        cache = self._pieces[special]
+        if (piece := cache.get(token)) is None:
+            piece = cache[token] = self._read_piece(token, special)
         return piece
 
     def _read_piece(self, token: int, special: bool) -> bytes:
@@ -176,21 +176,23 @@ class Vocabulary:
             capacity = -size
 
     def decode(self, tokens: list[int]) -> str:
-        """The text, with special spelled out, and without the frame that a prompt is given."""
-        if self._splits_words:  # Only llama.cpp can put the spaces back.
+        """Detokenise, keeping special tokens but not the BOS and space that `encode` adds."""
+        if self._is_wordpiece:  # Only llama.cpp can restore the spaces between words.
             array = (native.llama_token * len(tokens))(*tokens)
             buffer = ctypes.create_string_buffer((self.longest_piece + 1) * len(tokens) + 1)
             size = native.llama_detokenize(
                 self._vocab, array, len(tokens), buffer, len(buffer), True, False
             )
             return buffer.raw[:size].decode(errors="replace").lstrip()
-        began = self.adds_bos and tokens[:1] == [self.bos]
-        data = b"".join(self.piece(token, special=True) for token in tokens[began:])
-        pads = b"".join(map(self.piece, self.encode("a", parse_special=False))) == b" a"
-        return (data.removeprefix(b" ") if pads and began else data).decode(errors="replace")
+        has_bos = self.adds_bos and tokens[:1] == [self.bos]
+        data = b"".join(self.piece(token, special=True) for token in tokens[has_bos:])
+        adds_space = b"".join(map(self.piece, self.encode("a", parse_special=False))) == b" a"
+        if adds_space and has_bos:
+            data = data.removeprefix(b" ")
+        return data.decode(errors="replace")
 
     def check_ids(self, tokens: Iterable[int], param: str) -> None:
-        """llama.cpp aborts the process on a token that it does not have."""
+        """Reject ids outside the vocabulary, on which llama.cpp would abort the process."""
         last = self.size - 1
         for token in tokens:
             if not 0 <= token <= last:
@@ -198,40 +200,45 @@ class Vocabulary:
                 raise InvalidRequestError(message, param=param, limit=self.size)
 
     def visible_piece(self, token: int) -> bytes:
-        """What a token adds to an answer."""
+        """The bytes that a token adds to an answer. End and control tokens add none."""
         return b"" if token in self.end_ids else self.piece(token)
 
     def token_text(self, token: int | None) -> str:
         return "" if token is None else self.piece(token, special=True).decode(errors="replace")
 
 
-def _present(token: int) -> int | None:
+def _token_or_none(token: int) -> int | None:
     return token if token >= 0 else None
 
 
-def own_normalising() -> Any:
-    """The overrides that leave accents to `Vocabulary`, in a list that an empty one ends."""
-    overrides = (native.llama_model_kv_override * 2)()
+def accent_overrides() -> Any:
+    """Metadata overrides that turn off llama.cpp's accent stripping, which `Vocabulary` does."""
+    overrides = (native.llama_model_kv_override * 2)()  # An empty entry terminates the array.
     overrides[0].tag, overrides[0].key = native.LLAMA_KV_OVERRIDE_TYPE_BOOL, _STRIP_ACCENTS.encode()
     return overrides
 
 
-def metadata(model: native.llama_model_p, key: str) -> str:
+def read_metadata(model: native.llama_model_p, key: str) -> str:
     buffer = ctypes.create_string_buffer(256)
     native.llama_model_meta_val_str(model, key.encode(), buffer, len(buffer))
     return buffer.value.decode(errors="replace")
 
 
-def longest_match_pattern(spellings: Iterable[str]) -> regex.Pattern[str]:
-    """Matches the longest of them, as its one group. Unlike `re`, it searches without the GIL."""
-    ordered = sorted(set(spellings))
-    return regex.compile(f"({_trie(ordered) if ordered else '(?!)'})")
+def longest_match_pattern(texts: Iterable[str]) -> regex.Pattern[str]:
+    """A pattern whose only group matches the longest of the texts.
+
+    It is a trie, so search time does not grow with the number of texts. Unlike `re`, `regex`
+    releases the GIL while it searches.
+    """
+    ordered = sorted(set(texts))
+    return regex.compile(f"({_trie_pattern(ordered) if ordered else '(?!)'})")
 
 
-def _trie(ordered: list[str]) -> str:
+def _trie_pattern(ordered: list[str]) -> str:
     pairs = zip(ordered[0], ordered[-1], strict=False)
-    shared = "".join(letter for letter, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
-    tails = [each[len(shared) :] for each in ordered if each != shared]
-    branches = "|".join(_trie([*group]) for _, group in groupby(tails, lambda each: each[0]))
+    prefix = "".join(letter for letter, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+    tails = [each[len(prefix) :] for each in ordered if each != prefix]
+    groups = groupby(tails, lambda tail: tail[0])
+    branches = "|".join(_trie_pattern([*group]) for _, group in groups)
     optional = "?" if len(tails) < len(ordered) else ""
-    return regex.escape(shared) + (f"(?:{branches}){optional}" if tails else "")
+    return regex.escape(prefix) + (f"(?:{branches}){optional}" if tails else "")

@@ -46,7 +46,7 @@ class EmbeddingModel(LoadedModel):
         self.type = "embedding"
         self._default_size = min(self._default_size, _DEFAULT_CONTEXT)
         self.context_size = size = weights.options.context_window_size or self._default_size
-        # llama.cpp aborts on a position beyond those that the model has.
+        # llama.cpp aborts the process on a position beyond the model's trained context.
         if size > weights.trained_context > 0:
             message = f"This model has only {weights.trained_context} positions, and not {size}"
             raise ModelLoadError(message, wanted=size, limit=weights.trained_context)
@@ -67,8 +67,7 @@ class EmbeddingModel(LoadedModel):
     ) -> CreateEmbeddingResponse:
         """Embed a request's inputs, each of at most `size` tokens.
 
-        If the reply's `encoding` is given, the vectors are serialised here, to spare the event
-        loop.
+        If the reply's `encoding` is given, the vectors are serialised here, off the event loop.
         """
         if (request.dimensions or 0) > (width := self._context.width):
             message = f"`dimensions` is {request.dimensions}, and this model's vectors have {width}"
@@ -114,7 +113,7 @@ class EmbeddingModel(LoadedModel):
             raise InvalidRequestError(error.message + _FOREIGN_IDS_HINT, **error.details) from None
         if len(tokens) <= size:
             return tokens
-        if truncate:  # Keep the end token: the model pools at it, or was trained with it.
+        if truncate:  # Keep the end token, because the model pools at it or was trained with it.
             ending = tokens[-1:] if tokens[-1] in self.vocabulary.special_ids else []
             return tokens[: size - len(ending)] + ending
         raise ContextWindowSizeExceededError(

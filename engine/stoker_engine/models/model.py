@@ -4,7 +4,7 @@ import time
 from contextlib import ExitStack
 
 from stoker_engine.backend.context import BatchEntry, LlamaContext
-from stoker_engine.backend.fitting import fit_context, natural_size
+from stoker_engine.backend.fitting import default_context_size, fit_context
 from stoker_engine.backend.weights import Weights
 from stoker_engine.grammar.compiler import GrammarCompiler
 from stoker_engine.prompt.builder import PromptBuilder
@@ -16,7 +16,7 @@ from stoker_engine.store.files import ModelFiles
 from stoker_protocol.options import ChatOptions, ModelType
 from stoker_protocol.results import ModelInfo
 
-# A thread with fewer bytes of weights than this only waits for the others.
+# A model gets one thread for this many bytes of weights. More would only wait for each other.
 _BYTES_PER_THREAD = 4 * 2**20
 _EXACT_OPTIONS = ("devices", "tensor_split", "flash_attention", "kv_cache_type", "image_max_tokens")
 LOAD_OPTIONS = ("context_window_size", "gpu_layers", *_EXACT_OPTIONS)
@@ -34,7 +34,7 @@ class LoadedModel:
         self.only_embeds = weights.embeds
         self._weights = weights
         self._threads = threads or min(usable_cores(), weights.size // _BYTES_PER_THREAD + 1)
-        self._default_size = natural_size(weights.trained_context)
+        self._default_size = default_context_size(weights.trained_context)
         self._warnings: list[str] = []
         self._resources = ExitStack()
 
@@ -50,11 +50,12 @@ class LoadedModel:
             was_default = self.options.context_window_size is None
             large_enough = was_default or self.context_size >= self._default_size
         layers = (None, self.options.gpu_layers, self._weights.gpu_layers)
-        placed = options.gpu_layers in layers or not self._weights.has_gpu
-        same = all(
+        same_placement = options.gpu_layers in layers or not self._weights.has_gpu
+        same_options = all(
             getattr(options, name) in (None, getattr(self.options, name)) for name in _EXACT_OPTIONS
         )
-        return large_enough and placed and same and not self._is_degraded_for(options)
+        matches = large_enough and same_placement and same_options
+        return matches and not self._is_degraded_for(options)
 
     def _is_degraded_for(self, options: ChatOptions) -> bool:
         """Whether the model was loaded with a trade-off that these options do not ask for.
@@ -76,10 +77,8 @@ class LoadedModel:
 
     def describe(self, name: str, options: ChatOptions | None = None) -> ModelInfo:
         """Describe the model as a caller with these options gets it, or else as it is loaded."""
-        weights, size = (
-            self._weights,
-            self.context_size_for(options) if options else self.context_size,
-        )
+        weights = self._weights
+        size = self.context_size_for(options) if options else self.context_size
         return ModelInfo(
             name,
             self.files.digest,
@@ -153,7 +152,7 @@ def _warm_up(context: LlamaContext) -> float:
 
     The first step pages in the weights and compiles kernels, which would stall the decode loop.
     """
-    began = time.perf_counter()
+    started_at = time.perf_counter()
     context.decode([BatchEntry(0, 0, [0], 1)])
     context.truncate(0, 0)
-    return time.perf_counter() - began
+    return time.perf_counter() - started_at

@@ -58,7 +58,7 @@ class PluginRegistry:
         return engine
 
     def logit_processors(self, *names: str) -> list[LogitProcessor]:
-        """Create the processors for a model. `names` are its catalogue ids, and last its source."""
+        """Create a model's processors. `names` are its catalogue ids, followed by its source."""
         aliases = self._aliases_of(names[-1]) if self._factories and names else ()
         return [
             _GuardedProcessor(factory)
@@ -108,7 +108,7 @@ def as_plugin_error(plugin: str) -> Iterator[None]:
     try:
         yield
     except StokerError as error:
-        # The client would conclude that this worker is stopping.
+        # Passed on, a connection error would tell the client that this worker is stopping.
         if isinstance(error, ConnectionError):
             raise PluginError(f"{plugin} raised {error!r}") from None
         raise
@@ -120,10 +120,10 @@ def as_plugin_error(plugin: str) -> Iterator[None]:
 
 
 def _is_being_cancelled() -> bool:
-    """Tell a cancelled request from a plugin that awaited a cancelled task of its own."""
+    """Whether the current request is being cancelled, as opposed to a task that a plugin awaits."""
     try:
         return bool((task := asyncio.current_task()) and task.cancelling())
-    except RuntimeError:
+    except RuntimeError:  # This thread has no event loop.
         return False
 
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from stoker_engine.backend.devices import find_gpus
-from stoker_engine.backend.fitting import cells_for, natural_size, whole_pages
+from stoker_engine.backend.fitting import default_context_size, padded_cells, preferred_cells
 from stoker_engine.backend.weights import read_shape
 from stoker_engine.models.model import projector_bytes
 from stoker_engine.pool.entry import PoolEntry
@@ -31,8 +31,8 @@ class MemoryEstimate(NamedTuple):
         shape, requested = read_shape(files.paths, options), options.context_window_size
         weights = shape.weight_bytes + projector_bytes(files) + _ROUNDING_BYTES
         cells = (
-            whole_pages(requested or 1),
-            cells_for(requested or natural_size(shape.trained_context)),
+            padded_cells(requested or 1),
+            preferred_cells(requested or default_context_size(shape.trained_context)),
         )
         return cls(*(weights + count * shape.cache_bytes_per_token for count in cells))
 
@@ -47,20 +47,22 @@ class MemoryBudget:
         self.ceiling = settings.max_bytes or int(_USABLE_FRACTION * (on_gpus + on_host))
         """The limit for a model that is too large for the GPUs, and spills into host memory."""
 
-    def is_ample_for(self, files: ModelFiles) -> bool:
-        """Whether a model clearly fits alone. It then needs no estimate, which slows a restart."""
+    def clearly_fits(self, files: ModelFiles) -> bool:
+        """Whether a model is so far below the budget that its slow estimate can be skipped."""
         return sum(path.stat().st_size for path in files.paths) + 2**30 < self.bytes // 2
 
     def plan(
         self, name: str, estimate: MemoryEstimate, entries: list[PoolEntry]
     ) -> tuple[list[PoolEntry], int]:
         """Return the models to evict for a new one, and the bytes that it may then use."""
-        allowance = self._allowance(name, estimate, entries)
-        victims = self._victims(min(estimate.preferred, allowance), entries)
-        staying = (entry for entry in entries if not entry.pinned and entry not in victims)
-        return victims, allowance - sum(entry.model.memory_bytes for entry in staying)
+        available = self._available_bytes(name, estimate, entries)
+        victims = self._victims(min(estimate.preferred, available), entries)
+        kept = (entry for entry in entries if not entry.pinned and entry not in victims)
+        return victims, available - sum(entry.model.memory_bytes for entry in kept)
 
-    def _allowance(self, name: str, estimate: MemoryEstimate, entries: list[PoolEntry]) -> int:
+    def _available_bytes(
+        self, name: str, estimate: MemoryEstimate, entries: list[PoolEntry]
+    ) -> int:
         """The bytes that are available once every model that is not pinned has been evicted."""
         pinned = [entry for entry in entries if entry.pinned]
         pinned_bytes = sum(entry.model.memory_bytes for entry in pinned)
@@ -86,11 +88,11 @@ class MemoryBudget:
 
     def _victims(self, size: int, entries: list[PoolEntry]) -> list[PoolEntry]:
         """Choose the models to evict: idle ones first, and the least recently used first."""
-        staying, victims = [*entries], []
+        kept, victims = [*entries], []
         for entry in sorted(entries, key=lambda each: (each.users > 0, each.used_at)):
-            fits = sum(each.model.memory_bytes for each in staying) + size <= self.bytes
-            if not entry.pinned and not (fits and len(staying) < self._max_models):
-                staying.remove(entry)
+            fits = sum(each.model.memory_bytes for each in kept) + size <= self.bytes
+            if not entry.pinned and not (fits and len(kept) < self._max_models):
+                kept.remove(entry)
                 victims.append(entry)
         return victims
 

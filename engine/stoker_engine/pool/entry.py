@@ -78,7 +78,7 @@ class PoolEntry:
     admission: asyncio.Event = field(default_factory=asyncio.Event)
     """New requests wait for this event while the model is being drained."""
     preempt_callbacks: set[Callable[[], object]] = field(default_factory=set)
-    """Each asks a request to release the model, if nobody reads it and it can be replayed."""
+    """Each asks a request to release the model. Only an unread stream that can be replayed does."""
 
     @property
     def name(self) -> str:

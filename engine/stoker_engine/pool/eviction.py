@@ -11,9 +11,10 @@ from stoker_engine.pool.entry import PoolEntry
 
 _MIN_SLICE_SECONDS = 2.0
 _SLICE_PER_LOAD_SECOND = 5
-# A client's next request often follows its last one closely, so an idle model stays this long.
+# An idle model is kept this long, because a client's next request often follows closely.
 _LINGER_SECONDS = 0.25
-# A request releases its model just after its reply, so the client's next one can arrive first.
+# A request releases its model just after its reply, so the release can come this long after the
+# same client's next request has arrived.
 _RELEASE_SECONDS = 0.05
 _FIRST_DRAIN_TIMEOUT, _MAX_DRAIN_TIMEOUT = 5.0, 30.0
 
@@ -68,11 +69,11 @@ class PendingEviction:
         self._draining = entries
 
     def _evictable_at(self, idle: PoolEntry) -> float:
-        # A client that has moved on from one model to another will not come back at once.
-        moved_on = (
+        # Do not linger if the model's last user is the client that now asks for another model.
+        switched_models = (
             idle.last_user is self._owner and idle.used_at < self._started_at + _RELEASE_SECONDS
         )
-        return min(idle.used_at + (0 if moved_on else _LINGER_SECONDS), _slice_end(idle))
+        return min(idle.used_at + (0 if switched_models else _LINGER_SECONDS), _slice_end(idle))
 
 
 def _slice_end(entry: PoolEntry) -> float:

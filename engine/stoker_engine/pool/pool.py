@@ -76,7 +76,7 @@ class ModelPool:
         return next(matches, frozenset())
 
     def relabel(self, retired: set[str], offered: list[ModelSpec]) -> None:
-        """After a catalogue change, list each model under its current id and no retired one."""
+        """Rename the loaded models after a catalogue change that removed the ids in `retired`."""
         for entry in self._entries:
             matching = [each for each in offered if self._find(entry.files, each) is entry]
             matching = [each for each in matching if each.source in entry.sources]
@@ -104,7 +104,7 @@ class ModelPool:
         known = [entry for entry in self._entries if spec.source in entry.sources]
         if known and not refresh and not spec.integrity:
             files = known[-1].files
-            # A second copy needs a new lookup, as it would be read from the current files.
+            # Loading a second copy would read the current files, so that needs a new lookup.
             if self._find(files, spec) and not files.were_edited_in_place():
                 return files
 
@@ -130,7 +130,7 @@ class ModelPool:
     ) -> AsyncIterator[LoadedModel]:
         """Hold a model that satisfies the spec for one request, and load one if there is none.
 
-        With `reloading`, a model that is already loaded is reported as if it had just been.
+        With `reloading`, the end of a load is reported even if the model was already loaded.
         `preempt` is called repeatedly while another load waits for this model's memory.
         """
         entry, was_loaded = await self._find_or_load(spec, files, owner, report)
@@ -205,7 +205,7 @@ class ModelPool:
     def evict_expired(self) -> None:
         """Evict the models that have been idle for longer than their time to live."""
         for entry in [each for each in self._entries if not each.users and not each.pinned]:
-            # A new model stays a second, so that the requests that waited for it can start.
+            # An unused model is kept for a second, so that the requests waiting for it can start.
             minimum = 0 if entry.last_user else 1
             lifetime = max(entry.time_to_live(self._settings.pool.ttl_seconds), minimum)
             if time.monotonic() - entry.used_at > lifetime:
@@ -230,7 +230,7 @@ class ModelPool:
                 await self._loads.share(key, partial(self._load, spec, files, owner), report)
                 was_loaded = True
             elif entry.drained_by and entry is not admitted_to:
-                await _wait_for(entry.admission, partial(report, "queue", 0, 1))
+                await _wait_with_keep_alive(entry.admission, partial(report, "queue", 0, 1))
                 admitted_to = entry
             else:
                 return entry, was_loaded
@@ -238,7 +238,7 @@ class ModelPool:
     def _assign_source(
         self, entry: PoolEntry, source: str, files: ModelFiles, *, take_owners: bool
     ) -> None:
-        """Make a name mean this entry. It may have meant other files, as when a link is changed."""
+        """Map a name to this entry. It may have named other files, such as a link's old target."""
         for other in self._entries:
             if other.files != files and source in other.sources:
                 other.sources.remove(source)
@@ -267,7 +267,7 @@ class ModelPool:
                 async with self._load_lock:
                     if self._find(files, spec):
                         return
-                    if not estimate and (self._entries or not self.budget.is_ample_for(files)):
+                    if not estimate and (self._entries or not self.budget.clearly_fits(files)):
                         measure = partial(MemoryEstimate.for_model, files, spec.load_options)
                         estimate = await run_on_new_thread(measure)
                     needed = estimate or MemoryEstimate(0, 0)
@@ -275,24 +275,26 @@ class ModelPool:
                     if eviction.update(victims):
                         job.report("load", 0, _LOAD_STEPS)
                         await self._evict_and_wait(victims)
-                        return await self._add(spec, files, max_bytes, job)
+                        return await self._load_entry(spec, files, max_bytes, job)
                 with anyio.move_on_after(eviction.next_deadline - time.monotonic()):
-                    await _wait_for(self._changed, while_waiting)
+                    await _wait_with_keep_alive(self._changed, while_waiting)
 
-    async def _add(
+    async def _load_entry(
         self, spec: ModelSpec, files: ModelFiles, max_bytes: int, job: SharedJob[None]
     ) -> None:
-        began = time.monotonic()
-        model = await run_on_new_thread(partial(self._open, spec, files, max_bytes, job))
-        if job.abandoned:
+        started_at = time.monotonic()
+        model = await run_on_new_thread(partial(self._create_model, spec, files, max_bytes, job))
+        if job.abandoned:  # Every request that waited for this load was cancelled.
             return await run_on_new_thread(model.close)
-        self._entries.append(PoolEntry(model, spec, files, time.monotonic() - began, {spec.source}))
+        self._entries.append(
+            PoolEntry(model, spec, files, time.monotonic() - started_at, {spec.source})
+        )
         self._decode_loop.counters.loads += 1
         self._evict_unneeded()
         info = model.describe(spec.name)
         log.info("Loaded %s on %s, context %d", spec.name, info.device, info.context_size)
 
-    def _open(
+    def _create_model(
         self, spec: ModelSpec, files: ModelFiles, max_bytes: int, job: SharedJob[None]
     ) -> LoadedModel:
         """Load the weights and create the context. This runs on a job thread."""
@@ -378,7 +380,7 @@ def _check_compatible(model: LoadedModel, spec: ModelSpec) -> None:
         raise ModelLoadError(f"{spec.name} has the `model_type` {model.type}, not {spec.type}")
 
 
-async def _wait_for(event: asyncio.Event, keep_alive: Callable[[], object]) -> None:
+async def _wait_with_keep_alive(event: asyncio.Event, keep_alive: Callable[[], object]) -> None:
     """Wait for an event. `keep_alive` runs at intervals, so that no client's timeout expires."""
     while not event.is_set():
         keep_alive()

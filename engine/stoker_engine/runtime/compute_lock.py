@@ -1,7 +1,7 @@
 """The lock that lets only one thread at a time run llama.cpp.
 
-Each computation uses all cores and spins between operations, so two at once are far slower than one
-after the other.
+Each computation uses all cores and spin-waits between operations, so two at once are far slower
+than one after the other.
 """
 
 import threading

@@ -27,7 +27,7 @@ def usable_cores() -> int:
 
 
 def _spare_cpu_seconds() -> float:
-    """The total CPU time so far that this process used, or that no program used."""
+    """The CPU time so far that other programs did not use: idle time plus this process's time."""
     times = psutil.cpu_times(percpu=True)
     allowed = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
     if allowed and allowed[-1] < len(times):
@@ -54,7 +54,11 @@ class FreeCores:
         self._sampled_at, self._spare = clock(), spare_seconds()
 
     def count(self, *, was_idle: bool) -> int:
-        """With `was_idle`, the count cannot fall: load while this process was idle is ignored."""
+        """Count the free cores.
+
+        With `was_idle`, the count cannot fall, because load during this process's idle time is
+        ignored.
+        """
         elapsed = self._clock() - self._sampled_at
         if was_idle or elapsed >= _SAMPLE_SECONDS:
             spare = self._spare_seconds()
@@ -87,6 +91,7 @@ def out_of_memory_kills() -> int:
 
 
 def _own_cgroups() -> Iterator[Path]:
+    """Yield the folders of this process's cgroup (v2) and of its ancestors."""
     for line in _read(Path("/proc/self/cgroup")).splitlines():
         if line.startswith("0::/"):
             own = Path(line.removeprefix("0::/"))

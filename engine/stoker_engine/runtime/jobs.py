@@ -56,6 +56,7 @@ class SharedJob(Generic[T]):
             report(stage, completed, total)
 
     async def wait(self, report: ProgressCallback) -> T:
+        """Wait for the result. If every waiter is cancelled, the job is abandoned."""
         self._waiters.append(report)
         try:
             if self._last_report:
@@ -136,11 +137,12 @@ class ThreadQuota:
 
 
 def run_on_new_thread(work: Callable[[], T]) -> asyncio.Future[T]:
-    """Run work on a thread that ends with it.
+    """Run work on a new thread, which exits when the work ends.
 
-    A pooled thread would keep the OpenMP threads that llama.cpp gave it. OpenMP stops spinning when
-    it has more threads than cores, which slows every later decode step. The result is a future and
-    not a task, because a `SystemExit` that escapes from a task stops the event loop.
+    A pooled thread would keep the OpenMP threads that llama.cpp started for it. OpenMP stops
+    spin-waiting when it has more threads than cores, which slows every later decode step. The
+    result is a future and not a task, because a `SystemExit` that escapes from a task stops the
+    event loop.
     """
     outcome: Future[T] = Future()
     # A running future cannot be cancelled, so the thread can always set its result.

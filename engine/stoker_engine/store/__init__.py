@@ -1,1 +1,1 @@
-"""From a model's name to GGUF files on disk. Runs on job threads."""
+"""The model store: it resolves a model's name to GGUF files on disk. It runs on job threads."""

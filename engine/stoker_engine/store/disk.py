@@ -1,4 +1,4 @@
-"""Writes to a store that other processes share, and that a crash can interrupt at any point."""
+"""Crash-safe writes and locking for the store, which several processes may share."""
 
 import hashlib
 import os
@@ -18,7 +18,7 @@ FORMAT_VERSION = 1
 
 
 class Record(msgspec.Struct, kw_only=True):
-    """A JSON file of the store."""
+    """The base class of the store's JSON files."""
 
     version: int = FORMAT_VERSION
 
@@ -27,7 +27,7 @@ R = TypeVar("R", bound=Record)
 
 
 def read_record(path: Path, kind: type[R]) -> R | None:
-    """None if it is missing or damaged, since fetching the model writes it again."""
+    """Read a record. A missing or damaged one is None, since the next fetch writes it again."""
     try:
         data = path.read_bytes()
         if msgspec.json.decode(data, type=Record).version > FORMAT_VERSION:
@@ -39,10 +39,10 @@ def read_record(path: Path, kind: type[R]) -> R | None:
 
 def write_record(path: Path, record: Record) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{uuid4().hex}.partial")  # Not every writer holds a lock.
+    partial = path.with_name(f"{uuid4().hex}.partial")  # Writers may run concurrently.
     try:
         partial.write_bytes(msgspec.json.encode(record))
-        publish(partial, path)
+        sync_and_rename(partial, path)
     finally:
         partial.unlink(missing_ok=True)
 
@@ -51,15 +51,15 @@ def partial_path(target: Path) -> Path:
     return target.with_name(target.name + ".partial")
 
 
-def publish(partial: Path, target: Path) -> None:
-    """Give a whole file its name. The sync keeps a power cut from saving the name alone."""
+def sync_and_rename(partial: Path, target: Path) -> None:
+    """Rename a complete file, after a sync so that a power cut cannot leave it incomplete."""
     with partial.open("rb+") as file:
         os.fsync(file.fileno())
     partial.replace(target)
 
 
 def with_partials(target: Path) -> tuple[Path, ...]:
-    """A file, and what a download or an import has written towards it."""
+    """A file's path, and the paths of its unfinished download and its unfinished import."""
     return target, partial_path(target), target.with_suffix(".partial")
 
 
@@ -87,7 +87,10 @@ def require_space(folder: Path, needed: int, what: str) -> None:
 
 @contextmanager
 def locked(folder: Path, report: ProgressCallback) -> Iterator[None]:
-    """The wait can be interrupted. The lock's file is never removed, as a waiter may hold it."""
+    """Hold a folder's inter-process lock. `report` is called during the wait, and can cancel it.
+
+    The lock file is never removed, because a waiting process may have it open.
+    """
     from filelock import FileLock, Timeout
 
     folder.mkdir(parents=True, exist_ok=True)

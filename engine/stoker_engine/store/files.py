@@ -10,8 +10,8 @@ from pathlib import Path
 from stoker_protocol.errors import ModelLoadError, ModelNotFoundError
 from stoker_protocol.results import StoredModel
 
-SPLIT = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
-_HEAD, _SAMPLE, _SAMPLES = 2**20, 2**15, 64
+SPLIT_SUFFIX = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+_HEAD_BYTES, _SAMPLE_BYTES, _SAMPLE_COUNT = 2**20, 2**15, 64
 
 FileState = tuple[int, ...]
 """Size, mtime, ctime and inode."""
@@ -19,23 +19,23 @@ FileState = tuple[int, ...]
 
 @dataclass(frozen=True)
 class ModelFiles:
-    """A model's files, with links resolved. Two that are equal are the same model."""
+    """A model's files, with links resolved. Equal instances are the same model."""
 
     paths: tuple[Path, ...]
     projector: Path | None
     states: tuple[FileState, ...] = field(compare=False)
-    """Those of `loaded`, from when they were opened."""
+    """The state of each of `all_paths` when the files were opened."""
     sampled_digest: str = field(compare=False)
     """The digest as version 0.1.0 computed it, from samples of the files."""
     digest: str = ""
-    """Of all of their content. `Store.fetch` fills it in, and the fields that follow."""
+    """The digest of the files' whole content. `Store.fetch` sets this and the fields below."""
     id: str = field(default="", compare=False)
-    """The name under which the store lists or describes it."""
+    """The name under which the store lists or describes the model."""
     aliases: frozenset[str] = field(default=frozenset(), compare=False)
-    """The canonical names that mean it."""
+    """The canonical names that resolve to the model."""
 
     @property
-    def loaded(self) -> tuple[Path, ...]:
+    def all_paths(self) -> tuple[Path, ...]:
         return (*self.paths, self.projector) if self.projector else self.paths
 
     def has_digest(self, digest: str) -> bool:
@@ -44,39 +44,43 @@ class ModelFiles:
 
     def are_unchanged(self) -> bool:
         try:
-            return tuple(map(file_state, self.loaded)) == self.states
+            return tuple(map(file_state, self.all_paths)) == self.states
         except OSError:
             return False
 
     def were_edited_in_place(self) -> bool:
-        """A loaded model maps its files, so it outlasts their replacement but not such an edit."""
+        """Whether a file has changed but kept its inode.
+
+        A loaded model memory-maps its files, so such an edit changes it. Replacing a file does not.
+        """
         with suppress(OSError):
-            pairs = zip(map(file_state, self.loaded), self.states, strict=True)
-            return any(now != then and now[-1] == then[-1] for now, then in pairs)
+            pairs = zip(map(file_state, self.all_paths), self.states, strict=True)
+            return any(new != old and new[-1] == old[-1] for new, old in pairs)
         return False
 
 
 def file_state(path: Path) -> FileState:
-    """Changes whenever the content does. A program can restore the mtime, but not the ctime."""
+    """A value that changes with the content. A program can restore the mtime, but not the ctime."""
     stat = path.stat()
     return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino
 
 
 def split_names(name: str) -> list[str]:
-    """The names of all parts of a split model, given any one. Otherwise just the name."""
-    if (split := SPLIT.search(name)) is None or int(split[2]) == 0:
+    """The names of all parts of a split model, given any one. An unsplit model has one name."""
+    if (split := SPLIT_SUFFIX.search(name)) is None or int(split[2]) == 0:
         return [name]
-    return [SPLIT.sub(f"-{i + 1:05d}-of-{split[2]}", name) for i in range(int(split[2]))]
+    return [SPLIT_SUFFIX.sub(f"-{i + 1:05d}-of-{split[2]}", name) for i in range(int(split[2]))]
 
 
 def open_gguf(path: Path, projector: Path | None = None) -> ModelFiles:
+    """Find all parts of a model, and check that each exists and is a GGUF file."""
     paths = tuple(path.with_name(name) for name in split_names(path.name))
-    loaded = (*paths, projector) if projector else paths
+    all_paths = (*paths, projector) if projector else paths
     samples, states = hashlib.sha256(), []
-    for number, part in enumerate(loaded, 1):
+    for number, part in enumerate(all_paths, 1):
         try:
             states.append(file_state(part))
-            samples.update(_sample(part))
+            samples.update(_read_samples(part))
         except FileNotFoundError:
             which = f"Part {number} of {len(paths)} of the" if len(paths) > 1 else "The"
             what = "The projector" if part == projector else f"{which} model"
@@ -100,18 +104,18 @@ def describe_files(name: str, paths: Sequence[Path], projector: Path | None) -> 
     )
 
 
-def _sample(path: Path) -> bytes:
-    """The size, the start and evenly spaced blocks of a file that must be GGUF."""
+def _read_samples(path: Path) -> bytes:
+    """Check that a file is GGUF, and return its size, its start and evenly spaced blocks."""
     size = path.stat().st_size
     if not path.is_file():
         raise ModelLoadError(f"{path} is not a GGUF file: it is not a regular file")
     with path.open("rb") as file:
-        blocks = [size.to_bytes(8), file.read(_HEAD)]
+        blocks = [size.to_bytes(8), file.read(_HEAD_BYTES)]
         if not blocks[1].startswith(b"GGUF"):
             what = f"it starts with {blocks[1][:16]!r}" if size else "it is empty"
             raise ModelLoadError(f"{path} is not a GGUF file: {what}")
-        if size > _HEAD:
-            for i in range(1, _SAMPLES + 1):
-                file.seek(_HEAD + (size - _HEAD) * i // _SAMPLES - _SAMPLE)
-                blocks.append(file.read(_SAMPLE))
+        if size > _HEAD_BYTES:
+            for i in range(1, _SAMPLE_COUNT + 1):
+                file.seek(_HEAD_BYTES + (size - _HEAD_BYTES) * i // _SAMPLE_COUNT - _SAMPLE_BYTES)
+                blocks.append(file.read(_SAMPLE_BYTES))
     return b"".join(blocks)

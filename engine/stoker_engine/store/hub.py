@@ -15,32 +15,36 @@ from huggingface_hub import errors
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from stoker_engine.runtime.jobs import REPORT_INTERVAL, ProgressCallback
-from stoker_engine.store.disk import partial_path, publish, require_space
+from stoker_engine.store.disk import partial_path, require_space, sync_and_rename
 from stoker_engine.store.integrity import Hasher, Hashes, Integrity, hash_file
 from stoker_protocol.errors import DownloadError, ModelNotFoundError, StokerError
 from stoker_protocol.model_names import RepoName
 
 T = TypeVar("T")
 
-_TIMEOUT = 60
-_ATTEMPTS = 3
+_TIMEOUT_SECONDS = 60
+_MAX_RETRIES = 3
 
 
 @dataclass(frozen=True)
-class _Remote:
+class _RemoteFile:
+    """The hub's metadata for one file."""
+
     url: str
     size: int
     sha256: str | None
 
 
 class HubRepository:
-    """One commit of a repository."""
+    """One commit of a Hugging Face repository."""
 
     def __init__(self, name: RepoName, report: ProgressCallback = lambda *_: None) -> None:
-        """`report` is called while the hub is slow to answer, so that it can end the wait."""
+        """`report` is called while a request to the hub is pending, and can raise to cancel it."""
         self._name, self._report = name, report
-        ask = partial(hub.HfApi().model_info, name.repo, revision=name.revision, timeout=_TIMEOUT)
-        info = self._ask(ask)
+        get_info = partial(
+            hub.HfApi().model_info, name.repo, revision=name.revision, timeout=_TIMEOUT_SECONDS
+        )
+        info = self._call_hub(get_info)
         self.commit = info.sha or ""
         if not re.fullmatch(r"\w+", self.commit):
             raise DownloadError(f"The hub gave no commit for {name.repo}")
@@ -48,20 +52,20 @@ class HubRepository:
         for file in self.filenames:
             if file.startswith("/") or ".." in PurePosixPath(file).parts or "\\" in file:
                 raise DownloadError(f"{name.repo} has a file with the unsafe name {file!r}")
-        self._remotes: dict[str, _Remote] = {}
+        self._remote_files: dict[str, _RemoteFile] = {}
 
-    def among(self, *filenames: str) -> list[str]:
-        """Those that the repository has."""
+    def existing(self, *filenames: str) -> list[str]:
+        """Return those of the file names that the repository has."""
         return [name for name in filenames if name in self.filenames]
 
     def size(self, filename: str) -> int:
-        return self._find(filename).size
+        return self._file_metadata(filename).size
 
     def sha256(self, filename: str) -> str | None:
-        """What a download of the file is checked against. The hub has it for large files."""
-        return self._find(filename).sha256
+        """The hash that a download is checked against. The hub has one for large files only."""
+        return self._file_metadata(filename).sha256
 
-    def remaining(self, filenames: list[str], folder: Path) -> int:
+    def remaining_bytes(self, filenames: list[str], folder: Path) -> int:
         """The bytes that `download` would fetch."""
         return sum(
             max(0, self.size(name) - _size(partial_path(folder / name)))
@@ -77,42 +81,46 @@ class HubRepository:
         integrity: Integrity | None = None,
         on_file: Callable[[Path, Hashes], object] = lambda *_: None,
     ) -> None:
-        """Fetch the files that `folder` lacks, holding the first of `filenames` to `integrity`."""
-        missing = {name: self._find(name) for name in filenames if not (folder / name).exists()}
-        require_space(folder, self.remaining(filenames, folder), self._name.repo)
+        """Fetch the files that `folder` lacks, and check the first name against `integrity`."""
+        missing = {
+            name: self._file_metadata(name) for name in filenames if not (folder / name).exists()
+        }
+        require_space(folder, self.remaining_bytes(filenames, folder), self._name.repo)
         total, done = sum(remote.size for remote in missing.values()), 0
 
-        def advance(received: int) -> None:
+        def on_progress(received: int) -> None:
             report("download", done + received, total)
 
-        with self._explained():
+        with self._translate_errors():
             for name, remote in missing.items():
-                held_to = integrity if name == filenames[0] else None
-                on_file(folder / name, _Download(remote, folder / name, advance, held_to).run())
+                expected = integrity if name == filenames[0] else None
+                on_file(
+                    folder / name, _Download(remote, folder / name, on_progress, expected).run()
+                )
                 done += remote.size
 
     def download_small(self, filenames: list[str], folder: Path) -> None:
-        """For files that are no part of the progress shown. This can be cancelled all the same."""
+        """Fetch files without counting them in the progress. This can still be cancelled."""
         self.download(filenames, folder, lambda *_: self._report("download", 0, 0))
 
-    def _find(self, filename: str) -> _Remote:
-        if filename not in self._remotes:
+    def _file_metadata(self, filename: str) -> _RemoteFile:
+        if filename not in self._remote_files:
             url = hub.hf_hub_url(self._name.repo, filename, revision=self.commit)
-            found = self._ask(partial(hub.get_hf_file_metadata, url, timeout=_TIMEOUT))
+            found = self._call_hub(partial(hub.get_hf_file_metadata, url, timeout=_TIMEOUT_SECONDS))
             if found.size is None:
                 raise DownloadError(f"The hub gave no size for {filename}")
             sha256 = found.etag if re.fullmatch("[0-9a-f]{64}", found.etag or "") else None
-            self._remotes[filename] = _Remote(url, found.size, sha256)
-        return self._remotes[filename]
+            self._remote_files[filename] = _RemoteFile(url, found.size, sha256)
+        return self._remote_files[filename]
 
-    def _ask(self, request: Callable[[], T]) -> T:
-        """The hub's client blocks, so a request that is cancelled is left to end by itself."""
-        with self._explained():
+    def _call_hub(self, request: Callable[[], T]) -> T:
+        """Run a blocking call of the hub's client. If cancelled, it finishes in the background."""
+        with self._translate_errors():
             on_thread = partial(anyio.to_thread.run_sync, request, abandon_on_cancel=True)
-            return _interruptibly(on_thread, partial(self._report, "download", 0, 0))
+            return _run_interruptibly(on_thread, partial(self._report, "download", 0, 0))
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
         repo = self._name.repo
         try:
             yield
@@ -133,11 +141,11 @@ class HubRepository:
 
 
 class _Download:
-    """One file's download. The file gets its own name only once it is whole and checked."""
+    """One file's resumable download, which is renamed into place once complete and verified."""
 
     def __init__(
         self,
-        remote: _Remote,
+        remote: _RemoteFile,
         target: Path,
         report: Callable[[int], None],
         integrity: Integrity | None,
@@ -150,7 +158,7 @@ class _Download:
     def run(self) -> Hashes:
         remote, integrity, name = self._remote, self._integrity, self._target.name
         if integrity and integrity.algorithm == "sha256" and remote.sha256:
-            integrity.require(remote.sha256, name)  # No need to download it to find out.
+            integrity.require(remote.sha256, name)  # Fail before downloading anything.
         self._receive()
         hashes = self._hasher.hashes
         try:
@@ -161,7 +169,7 @@ class _Download:
         except DownloadError:
             self._partial.unlink()
             raise
-        publish(self._partial, self._target)
+        sync_and_rename(self._partial, self._target)
         return hashes
 
     def _report(self) -> None:
@@ -170,28 +178,35 @@ class _Download:
     def _receive(self) -> None:
         self._partial.parent.mkdir(parents=True, exist_ok=True)
         self._partial.touch()
-        hash_file(self._partial, self._hasher, self._report)  # What an earlier attempt left.
+        hash_file(self._partial, self._hasher, self._report)  # Resume an earlier attempt.
         failures = 0
-        while (had := self._hasher.size) < self._remote.size:
+        while (received_before := self._hasher.size) < self._remote.size:
             self._report()
             try:
-                _interruptibly(self._append, self._report)
+                _run_interruptibly(self._receive_once, self._report)
             except (StokerError, OSError):
                 raise
-            except Exception:  # A broken connection. What it delivered is kept.
-                if failures >= _ATTEMPTS:
+            except Exception:  # The connection broke. The bytes received so far are kept.
+                if failures >= _MAX_RETRIES:
                     raise
-            failures = 0 if self._hasher.size > had else failures + 1
-            if failures > _ATTEMPTS:
-                raise DownloadError(f"The download of {self._target.name} stops at {had} bytes")
+            failures = 0 if self._hasher.size > received_before else failures + 1
+            if failures > _MAX_RETRIES:
+                raise DownloadError(
+                    f"The download of {self._target.name} stops at {received_before} bytes"
+                )
 
-    async def _append(self) -> None:
+    async def _receive_once(self) -> None:
+        """Request the rest of the file. If the server ignores the range, start again."""
         start = self._hasher.size
         headers = build_hf_headers() | ({"Range": f"bytes={start}-"} if start else {})
         async with (
             hub.get_async_session() as session,
             session.stream(
-                "GET", self._remote.url, headers=headers, follow_redirects=True, timeout=_TIMEOUT
+                "GET",
+                self._remote.url,
+                headers=headers,
+                follow_redirects=True,
+                timeout=_TIMEOUT_SECONDS,
             ) as response,
         ):
             hub.hf_raise_for_status(response)
@@ -204,16 +219,16 @@ class _Download:
                     self._report()
 
 
-def _interruptibly(work: Callable[[], Awaitable[T]], tick: Callable[[], object]) -> T:
-    """Run network I/O on this thread. If `tick` raises, it is cancelled, even when stalled."""
+def _run_interruptibly(work: Callable[[], Awaitable[T]], on_interval: Callable[[], object]) -> T:
+    """Run network I/O on this thread. If `on_interval` raises, even stalled I/O is cancelled."""
 
-    async def watch() -> T:
+    async def run_and_report() -> T:
         task = asyncio.ensure_future(work())
         while not (await asyncio.wait([task], timeout=REPORT_INTERVAL))[0]:
-            tick()
+            on_interval()
         return task.result()
 
-    return asyncio.run(watch())  # This cancels the task, if `watch` ends first.
+    return asyncio.run(run_and_report())  # On an exception, this cancels the task.
 
 
 def _size(path: Path) -> int:

@@ -1,4 +1,4 @@
-"""Models that the user keeps: a GGUF file, or a checkpoint folder of which Stoker keeps imports."""
+"""Models in the user's own folders: GGUF files, and checkpoints that the store imports."""
 
 import os
 import shutil
@@ -10,12 +10,18 @@ from urllib.parse import quote, unquote
 from stoker_engine.runtime.jobs import ProgressCallback
 from stoker_engine.store import disk
 from stoker_engine.store.filenames import (
-    IMPORT_QUANT,
+    DEFAULT_IMPORT_QUANT,
+    find_local_projector,
+    imported_projector_path,
     is_projector,
-    own_projector,
-    projector_beside,
 )
-from stoker_engine.store.files import SPLIT, ModelFiles, describe_files, open_gguf, split_names
+from stoker_engine.store.files import (
+    SPLIT_SUFFIX,
+    ModelFiles,
+    describe_files,
+    open_gguf,
+    split_names,
+)
 from stoker_engine.store.integrity import HashCache, Integrity
 from stoker_protocol.errors import InvalidRequestError, ModelLoadError, ModelNotFoundError
 from stoker_protocol.model_names import is_gguf
@@ -23,13 +29,15 @@ from stoker_protocol.results import StoredModel
 
 
 class LocalFile:
-    def __init__(self, path: Path, verifier: HashCache) -> None:
+    """A GGUF model that is named by its path."""
+
+    def __init__(self, path: Path, hash_cache: HashCache) -> None:
         self._path = path
-        self._verifier = verifier
+        self._hash_cache = hash_cache
 
     def fetch(self, report: ProgressCallback, integrity: Integrity | None) -> ModelFiles:
         files = self._open()
-        return replace(files, digest=self._verifier.digest(files.loaded, integrity, report))
+        return replace(files, digest=self._hash_cache.digest(files.all_paths, integrity, report))
 
     def aliases(self) -> set[str]:
         return set()
@@ -54,14 +62,16 @@ class LocalFile:
                 " projector is found beside it."
             )
         first = _first_part(self._path)
-        projector, real = projector_beside(first), Path(os.path.realpath(first))
-        # A link means the model that it points to. In Hugging Face's cache, though, only the links
-        # have the names that tie a model's files together.
-        if real != first and is_gguf(real.name) and not SPLIT.search(first.name):
+        projector, real = find_local_projector(first), Path(os.path.realpath(first))
+        # A symbolic link is normally followed. In Hugging Face's cache it is not, because only the
+        # links there have the file names that identify a model's parts and its projector.
+        if real != first and is_gguf(real.name) and not SPLIT_SUFFIX.search(first.name):
             real = _first_part(real)
-            own = projector_beside(real)
-            if projector is None or (own and own.resolve() == projector.resolve()):
-                first, projector = real, own
+            real_projector = find_local_projector(real)
+            if projector is None or (
+                real_projector and real_projector.resolve() == projector.resolve()
+            ):
+                first, projector = real, real_projector
         elif real.name == first.name and not first.is_symlink():
             first = real
         return replace(open_gguf(first, projector), id=str(first))
@@ -71,55 +81,59 @@ def _first_part(path: Path) -> Path:
     return path.with_name(split_names(path.name)[0])
 
 
-class _Source(disk.Record):
+class _SourceRecord(disk.Record):
+    """Records which checkpoint folder a set of imports came from."""
+
     path: str
 
 
 class LocalCheckpoint:
-    """One quantisation of a checkpoint folder. Its import outlives the folder."""
+    """One quantisation of a checkpoint folder. Its import still works if the folder is removed."""
 
-    def __init__(self, root: Path, source: Path, quant: str, verifier: HashCache) -> None:
+    def __init__(self, root: Path, source: Path, quant: str, hash_cache: HashCache) -> None:
         self._source = Path(os.path.realpath(source))
         self._quant = quant
-        self._verifier = verifier
+        self._hash_cache = hash_cache
         self._folder = root / disk.short_hash(str(self._source))
         self._filename = f"imported-{quote(quant, safe='')}.gguf"
-        self._id = str(self._source) + ("" if quant == IMPORT_QUANT else f":{quant}")
+        self._id = str(self._source) + ("" if quant == DEFAULT_IMPORT_QUANT else f":{quant}")
 
     @classmethod
-    def inventory(cls, root: Path, verifier: HashCache) -> Iterator[StoredModel]:
+    def list_models(cls, root: Path, hash_cache: HashCache) -> Iterator[StoredModel]:
         for folder in root.glob("*/"):
             try:
-                source = disk.read_record(folder / "source.json", _Source)
-            except ModelLoadError:  # A newer Stoker's.
+                source = disk.read_record(folder / "source.json", _SourceRecord)
+            except ModelLoadError:  # A newer Stoker wrote this record.
                 continue
             if source is None:
                 continue
             for target in folder.glob("*/imported-*.gguf"):
                 quant = unquote(target.stem.removeprefix("imported-"))
-                checkpoint = cls(root, Path(source.path), quant, verifier)
-                if target == checkpoint._target():
+                checkpoint = cls(root, Path(source.path), quant, hash_cache)
+                if target == checkpoint._import_path():
                     yield checkpoint._describe(target)
 
     def is_imported(self) -> bool:
         return any(self._folder.glob(f"*/{self._filename}"))
 
     def fetch(self, report: ProgressCallback, integrity: Integrity | None) -> ModelFiles:
-        disk.read_record(self._folder / "source.json", _Source)  # Refuses a newer format.
+        self._refuse_newer_format()
         if integrity:
-            self._verifier.digest([self._first_weights()], integrity, report)
-        if not (target := self._target()).exists():
+            self._hash_cache.digest([self._first_weights()], integrity, report)
+        if not (target := self._import_path()).exists():
             with disk.locked(self._folder, report):
                 if not target.exists():
                     self._import(target, report)
-        files = open_gguf(target, _projector(target))
-        return replace(files, digest=self._verifier.digest(files.loaded, None, report), id=self._id)
+        files = open_gguf(target, _existing_projector(target))
+        return replace(
+            files, digest=self._hash_cache.digest(files.all_paths, None, report), id=self._id
+        )
 
     def aliases(self) -> set[str]:
         return {self._id, f"{self._source}:{self._quant}"}
 
     def describe(self, report: ProgressCallback) -> StoredModel:
-        if (target := self._target()).exists():
+        if (target := self._import_path()).exists():
             return self._describe(target)
         from stoker_engine.store.importer.convert import estimate_folder
 
@@ -128,25 +142,28 @@ class LocalCheckpoint:
         return StoredModel(self._id, estimate.size, False, 0, vision=estimate.vision)
 
     def delete(self, report: ProgressCallback) -> None:
-        begun = f"*/*{Path(self._filename).stem}.*"
-        if not any(self._folder.glob(begun)):
+        pattern = f"*/*{Path(self._filename).stem}.*"
+        if not any(self._folder.glob(pattern)):
             raise ModelNotFoundError(
                 f"The store has no {self._quant} import of {self._source}, and Stoker never"
                 " deletes the folder itself"
             )
         with disk.locked(self._folder, report):
-            disk.read_record(self._folder / "source.json", _Source)
-            for state in self._folder.glob("*/"):
-                files = [state / self._filename, own_projector(state / self._filename)]
+            self._refuse_newer_format()
+            for folder in self._folder.glob("*/"):
+                files = [folder / self._filename, imported_projector_path(folder / self._filename)]
                 for path in files:
                     disk.remove(path)
-                self._verifier.forget(files)
+                self._hash_cache.forget(files)
             disk.remove_empty_folders(self._folder)
             if not any(self._folder.glob("*/")):
                 (self._folder / "source.json").unlink(missing_ok=True)
 
-    def _target(self) -> Path:
-        """Where the import of the folder's present files is, or goes."""
+    def _refuse_newer_format(self) -> None:
+        disk.read_record(self._folder / "source.json", _SourceRecord)
+
+    def _import_path(self) -> Path:
+        """The path for the import of the folder's current files. It changes when they change."""
         if not self._source.is_dir():
             return next(self._folder.glob(f"*/{self._filename}"), self._folder / self._filename)
         files = sorted([*self._source.iterdir(), *self._source.glob("*_Pooling/*")])
@@ -155,7 +172,7 @@ class LocalCheckpoint:
         return self._folder / disk.short_hash(state) / self._filename
 
     def _describe(self, target: Path) -> StoredModel:
-        return describe_files(self._id, [target], _projector(target))
+        return describe_files(self._id, [target], _existing_projector(target))
 
     def _first_weights(self) -> Path:
         from stoker_engine.store.importer.convert import estimate_folder
@@ -170,12 +187,12 @@ class LocalCheckpoint:
         for outdated in set(self._folder.glob("*/")) - {target.parent}:
             imports = list(outdated.glob("*.gguf"))
             shutil.rmtree(outdated, ignore_errors=True)
-            self._verifier.forget(imports)
-        disk.remove(target)  # What a killed import left takes space.
+            self._hash_cache.forget(imports)
+        disk.remove(target)  # Free the space that an interrupted import has taken.
         disk.require_space(self._folder, estimate_folder(self._source, self._quant).size, self._id)
-        disk.write_record(self._folder / "source.json", _Source(str(self._source)))
+        disk.write_record(self._folder / "source.json", _SourceRecord(str(self._source)))
         convert(self._source, target, self._quant, report)
 
 
-def _projector(target: Path) -> Path | None:
-    return path if (path := own_projector(target)).exists() else None
+def _existing_projector(target: Path) -> Path | None:
+    return path if (path := imported_projector_path(target)).exists() else None

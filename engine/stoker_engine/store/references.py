@@ -1,4 +1,4 @@
-"""A repository's folder in the store: which files each name means, and which are still needed."""
+"""A repository's folder in the store, with the references that map names to its files."""
 
 import shutil
 from contextlib import suppress
@@ -13,18 +13,21 @@ from stoker_protocol.results import StoredModel
 
 
 class Reference(disk.Record):
-    """Written before its files are fetched, so that an unfinished download can be deleted."""
+    """The record that maps a model's name to a commit and its files.
+
+    It is written before the files are fetched, so that an unfinished download can be deleted.
+    """
 
     id: str
     commit: str
     files: list[str]
     projector: str | None = None
-    """An import names the one that it would have, and may lack it."""
+    """For an import, this is the projector's expected name. A text-only model has no such file."""
     imported: bool = False
     source_sha256: str | None = None
-    """Of an import's first safetensors file, which is not kept."""
+    """The hash of an import's first safetensors file, which is deleted after the import."""
     download_size: int = 0
-    """Of all the files to fetch. Version 0.1.0 did not record it."""
+    """The total size of the files to fetch. Version 0.1.0 did not record it."""
 
     @property
     def filenames(self) -> list[str]:
@@ -35,17 +38,17 @@ class Reference(disk.Record):
 
 
 class RepoFolder:
-    """Whoever changes them holds the folder's lock."""
+    """One repository's references and files. Callers must hold its lock to change them."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
     def read(self, name: RepoName) -> Reference | None:
-        return disk.read_record(self._path(name), Reference)
+        return disk.read_record(self._reference_path(name), Reference)
 
-    def stored(self, name: RepoName) -> Reference | None:
+    def read_if_complete(self, name: RepoName) -> Reference | None:
         reference = self.read(name)
-        return reference if reference and self._is_whole(reference) else None
+        return reference if reference and self._is_complete(reference) else None
 
     def paths(self, reference: Reference) -> list[Path]:
         return [self.folder / reference.commit / file for file in reference.files]
@@ -56,7 +59,7 @@ class RepoFolder:
         path = self.folder / reference.commit / reference.projector
         return None if reference.imported and not path.exists() else path
 
-    def checkpoint(self, reference: Reference) -> Path:
+    def checkpoint_folder(self, reference: Reference) -> Path:
         """Where the importer keeps a checkpoint until it is converted."""
         return self.folder / reference.commit / "checkpoint"
 
@@ -66,27 +69,29 @@ class RepoFolder:
 
     def listed_id(self, reference: Reference) -> str:
         """A model that was fetched under several revisions is listed under one of them."""
-        same = (each for each in self._readable().values() if each.is_same_model(reference))
+        same = (
+            each for each in self._readable_references().values() if each.is_same_model(reference)
+        )
         return next(same, reference).id
 
     def aliases(self, reference: Reference) -> set[str]:
-        """The canonical names that mean this model."""
+        """The canonical names that resolve to this model."""
         repo, names = "/".join(self.folder.parts[-2:]), set()
-        for path, each in self._readable().items():
+        for path, each in self._readable_references().items():
             if each.is_same_model(reference):
                 revision, _, quant = map(unquote, path.stem.partition("@"))
                 names |= {RepoName(repo, r, quant).canonical for r in (revision, each.commit)}
         return names
 
-    def inventory(self) -> list[StoredModel]:
-        """The whole models, and the downloads that have begun."""
+    def list_models(self) -> list[StoredModel]:
+        """List the complete models and the unfinished downloads."""
         models: dict[tuple[str, ...], StoredModel] = {}
-        for reference in self._readable().values():
+        for reference in self._readable_references().values():
             key = (reference.commit, *reference.files)
-            with suppress(FileNotFoundError):  # It has just been deleted.
+            with suppress(FileNotFoundError):  # Another process has just deleted the model.
                 if key in models:
                     continue
-                if self._is_whole(reference):
+                if self._is_complete(reference):
                     models[key] = self.describe(reference)
                 elif unfinished := self._describe_unfinished(reference):
                     models[key] = unfinished
@@ -94,32 +99,33 @@ class RepoFolder:
 
     def write(self, name: RepoName, reference: Reference) -> None:
         replaced = self.read(name)
-        disk.write_record(self._path(name), reference)
-        if replaced and replaced != reference:  # A download of a commit that has been superseded.
-            self._remove_files(replaced, list(self._all().values()))
+        disk.write_record(self._reference_path(name), reference)
+        if replaced and replaced != reference:  # A newer commit replaces an unfinished download.
+            self._remove_files(replaced, list(self._all_references().values()))
 
     def remove(self, reference: Reference) -> None:
-        """The names go last, so that a removal that is cut short can be repeated."""
-        known = self._all()
+        """Remove a model's files and then its references, so that a failure can be retried."""
+        known = self._all_references()
         aliases = [path for path, each in known.items() if each.is_same_model(reference)]
         self._remove_files(reference, [known[path] for path in known if path not in aliases])
         for path in aliases:
             path.unlink()
 
     def _remove_files(self, reference: Reference, kept: list[Reference]) -> None:
-        neighbours = [each for each in kept if each.commit == reference.commit]
-        shared = {file for each in neighbours for file in each.filenames}
+        """Remove a reference's files, except those that the `kept` references need."""
+        same_commit = [each for each in kept if each.commit == reference.commit]
+        shared = {file for each in same_commit for file in each.filenames}
         for file in reference.filenames:
             if file not in shared:
                 disk.remove(self.folder / reference.commit / file)
-        if reference.imported and all(map(self._is_whole, neighbours)):
-            shutil.rmtree(self.checkpoint(reference), ignore_errors=True)
+        if reference.imported and all(map(self._is_complete, same_commit)):
+            shutil.rmtree(self.checkpoint_folder(reference), ignore_errors=True)
         disk.remove_empty_folders(self.folder)
 
     def _describe_unfinished(self, reference: Reference) -> StoredModel | None:
         files = [self.folder / reference.commit / file for file in reference.filenames]
         files = [each for file in files for each in disk.with_partials(file)]
-        files += self.checkpoint(reference).rglob("*") if reference.imported else []
+        files += self.checkpoint_folder(reference).rglob("*") if reference.imported else []
         if not (stats := [each.stat() for each in files if each.is_file()]):
             return None
         size, modified = sum(s.st_size for s in stats), int(max(s.st_mtime for s in stats))
@@ -127,8 +133,8 @@ class RepoFolder:
         vision = not reference.imported and reference.projector is not None
         return StoredModel(reference.id, size, False, remaining, None, modified, vision)
 
-    def _readable(self) -> dict[Path, Reference]:
-        """Those of `main` come first. Any that a newer Stoker wrote are left out."""
+    def _readable_references(self) -> dict[Path, Reference]:
+        """The references, with those of `main` first, and without any from a newer Stoker."""
         found = {}
         for path in sorted(self.folder.glob("*.json"), key=lambda p: (not p.match("main@*"), p)):
             with suppress(ModelLoadError):
@@ -136,15 +142,16 @@ class RepoFolder:
                     found[path] = reference
         return found
 
-    def _all(self) -> dict[Path, Reference]:
+    def _all_references(self) -> dict[Path, Reference]:
+        """All references. Raises if a newer Stoker wrote one, since its files are unknown."""
         found = {path: disk.read_record(path, Reference) for path in self.folder.glob("*.json")}
         return {path: reference for path, reference in found.items() if reference}
 
-    def _is_whole(self, reference: Reference) -> bool:
+    def _is_complete(self, reference: Reference) -> bool:
         paths = [*self.paths(reference), self.projector(reference)]
         return bool(reference.files) and all(path.exists() for path in paths if path)
 
-    def _path(self, name: RepoName) -> Path:
+    def _reference_path(self, name: RepoName) -> Path:
         return (
             self.folder / f"{quote(name.revision, safe='')}@{quote(name.quant or '').upper()}.json"
         )

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from stoker_engine.runtime.jobs import ProgressCallback
-from stoker_engine.store.filenames import IMPORT_QUANT
+from stoker_engine.store.filenames import DEFAULT_IMPORT_QUANT
 from stoker_engine.store.files import ModelFiles
 from stoker_engine.store.integrity import HashCache, Integrity
 from stoker_engine.store.local import LocalCheckpoint, LocalFile
@@ -19,38 +19,42 @@ from stoker_protocol.results import StoredModel
 
 
 class Store:
-    """The hub's client and the importer are slow to import, so a stored model needs neither."""
+    """Finds, downloads, imports, lists and deletes models by name.
+
+    The hub's client and the importer are slow to import, so they are imported only when needed.
+    """
 
     def __init__(self, home: Path, *, offline: bool) -> None:
         self._root = home / "models"
         self._offline = offline
-        self._verifier = HashCache(self._root / "hashes")
+        self._hash_cache = HashCache(self._root / "hashes")
 
     def fetch(
         self, name: str, report: ProgressCallback, integrity: str | None = None
     ) -> ModelFiles:
+        """Return a model's files, after downloading or importing them if necessary."""
         expected = None if integrity is None else Integrity.parse(integrity)
-        with self._explained(f"store {name}"):
+        with self._translate_errors(f"store {name}"):
             model = self._resolve(name)
             files = model.fetch(report, expected)
-            if isinstance(model, LocalFile) and (listed := self._listed_at(files.paths[0])):
+            if isinstance(model, LocalFile) and (listed := self._stored_model_at(files.paths[0])):
                 model, files = self._resolve(listed.id), replace(files, id=listed.id)
             return replace(files, aliases=frozenset([*model.aliases(), *map(str, files.paths)]))
 
     def describe(self, name: str, report: ProgressCallback = lambda *_: None) -> StoredModel:
-        """Fetches no weights, and asks the hub only about a model that is not stored."""
-        with self._explained(f"look up {name}"):
+        """Describe a model without fetching weights. The hub is asked only if it is not stored."""
+        with self._translate_errors(f"look up {name}"):
             model = self._resolve(name)
             described = model.describe(report)
             if isinstance(model, LocalFile):
-                return self._listed_at(Path(described.id).resolve()) or described
+                return self._stored_model_at(Path(described.id).resolve()) or described
             return described
 
     def may_download(self, name: str) -> bool:
         return isinstance(self._resolve(name), RemoteModel) and not self._offline
 
     def stored_path(self, name: str) -> Path | None:
-        """The file that `delete` would remove, if it is whole."""
+        """The file that `delete` would remove, or None if the model is not completely stored."""
         with suppress(StokerError, OSError):
             found = Store(self._root.parent, offline=True)._resolve(name)
             model = None if isinstance(found, LocalFile) else found.describe(lambda *_: None)
@@ -59,39 +63,40 @@ class Store:
         return None
 
     def delete(self, name: str, report: ProgressCallback) -> None:
-        with self._explained(f"delete {name}"):
+        with self._translate_errors(f"delete {name}"):
             self._resolve(name).delete(report)
 
     def list_models(self) -> list[StoredModel]:
-        with self._explained("list the models"):
-            models = list(LocalCheckpoint.inventory(self._root / "local", self._verifier))
+        with self._translate_errors("list the models"):
+            models = list(LocalCheckpoint.list_models(self._root / "local", self._hash_cache))
             for folder in self._root.glob("hub/*/*/"):
-                models += RepoFolder(folder).inventory()
+                models += RepoFolder(folder).list_models()
         return sorted(models, key=lambda model: model.id.lower())
 
-    def _listed_at(self, path: Path) -> StoredModel | None:
-        """The store's own model in this file, for one that was named by its path."""
+    def _stored_model_at(self, path: Path) -> StoredModel | None:
+        """The stored model that has this file, for a caller who named it by its path."""
         if not path.is_relative_to(self._root.resolve()):
             return None
         listed = (each for each in self.list_models() if each.path)
         return next((each for each in listed if Path(each.path or "").resolve() == path), None)
 
     def _resolve(self, name: str) -> LocalFile | LocalCheckpoint | RemoteModel:
+        """Decide whether a name is a checkpoint folder, a GGUF file or a repository."""
         if not name or "\0" in name:
             raise ModelNotFoundError("A model's name cannot be empty, or hold a NUL character")
         path = Path(os.path.expanduser(name)).absolute()
         folder, _, quant = str(path).rpartition(":")
-        readings = [(path, IMPORT_QUANT)]
+        candidates = [(path, DEFAULT_IMPORT_QUANT)]
         if folder and not os.path.exists(path):
-            readings.append((Path(folder), quant.upper()))
-        for source, quant in readings:
+            candidates.append((Path(folder), quant.upper()))
+        for source, quant in candidates:
             if os.path.isdir(source):
                 return self._checkpoint(source, quant)
         if os.path.exists(path) or is_gguf(name):
-            return LocalFile(path, self._verifier)
+            return LocalFile(path, self._hash_cache)
         if repo := RepoName.parse(name):
-            return RemoteModel(self._root / "hub", repo, self._verifier, offline=self._offline)
-        for source, quant in readings:
+            return RemoteModel(self._root / "hub", repo, self._hash_cache, offline=self._offline)
+        for source, quant in candidates:
             if (removed := self._checkpoint(source, quant)).is_imported():
                 return removed
         raise ModelNotFoundError(
@@ -100,10 +105,10 @@ class Store:
         )
 
     def _checkpoint(self, source: Path, quant: str) -> LocalCheckpoint:
-        return LocalCheckpoint(self._root / "local", source, quant, self._verifier)
+        return LocalCheckpoint(self._root / "local", source, quant, self._hash_cache)
 
     @contextmanager
-    def _explained(self, action: str) -> Iterator[None]:
+    def _translate_errors(self, action: str) -> Iterator[None]:
         try:
             yield
         except StokerError:

@@ -1,4 +1,4 @@
-"""Placement is checked everywhere. The tests marked `gpu` need one: `make test-gpu`."""
+"""GPU selection and layer offloading. The tests marked `gpu` need a GPU: `make test-gpu`."""
 
 import os
 import signal
@@ -21,7 +21,7 @@ from tests import tiny_models
 from tests.kit import chat, eventually, fold, take
 
 GIB = 2**30
-EIGHT_B = ModelShape(weight_bytes=int(4.6 * GIB), layers=33, cache_bytes_per_token=128 * 1024)
+LLAMA_8B = ModelShape(weight_bytes=int(4.6 * GIB), layers=33, cache_bytes_per_token=128 * 1024)
 FIXED = {"seed": 1, "max_tokens": 30, "ignore_eos": True}
 
 
@@ -44,7 +44,7 @@ def logprobs(client):
 )
 def test_layers_are_fitted_to_free_memory(free, options, layers):
     gpus = [GpuDevice(f"CUDA{i}", "", int(size * GIB)) for i, size in enumerate(free)]
-    assert layers_that_fit(EIGHT_B, gpus, ChatOptions(**options)) == layers
+    assert layers_that_fit(LLAMA_8B, gpus, ChatOptions(**options)) == layers
 
 
 def test_a_models_shape_is_read_without_loading_it(models):
@@ -113,7 +113,7 @@ def test_unloading_returns_the_gpus_memory(spawn, tmp_path):
     start_backend()
     large = tiny_models.write(tmp_path / "large.gguf", ffn=2**17)  # 192 MiB of weights.
     client = spawn()
-    fold(chat(client, **FIXED))  # The driver's own memory is taken by now.
+    fold(chat(client, **FIXED))  # This makes the driver allocate its own memory.
     before = free()
     client.reload(large)
     taken = before - free()

@@ -1,3 +1,5 @@
+"""Loading, downloading and managing models through a real worker."""
+
 import hashlib
 import json
 import os
@@ -5,6 +7,7 @@ import shutil
 from contextlib import closing
 from pathlib import Path
 
+import psutil
 import pytest
 
 import stoker
@@ -36,7 +39,7 @@ def loaded(client):
     return [each.model_id for each in client.status().models]
 
 
-def test_a_split_model_is_the_same_model(client, tmp_path):
+def test_a_split_model_answers_like_the_unsplit_one(client, tmp_path):
     first = tiny_models.write(tmp_path / "split.gguf", split=8)
     assert fold(chat(client, model=first, **FIXED)) == fold(chat(client, **FIXED))
     os.remove(first.replace("00001-of", "00002-of"))
@@ -55,7 +58,9 @@ def test_a_split_model_is_the_same_model(client, tmp_path):
         (lambda data: data.replace(b"llama", b"vicun"), "unknown model architecture"),
     ],
 )
-def test_a_damaged_model_is_named_and_harms_no_one(client, models, tmp_path, damage, cause):
+def test_a_damaged_model_fails_with_its_cause_and_other_models_still_work(
+    client, models, tmp_path, damage, cause
+):
     (path := tmp_path / "bad.gguf").write_bytes(damage(Path(models["dense"]).read_bytes()))
     with pytest.raises(stoker.ModelLoadError, match=f"bad.gguf.*{cause}"):
         client.reload(path)
@@ -68,7 +73,7 @@ def test_a_missing_model_is_not_found(client, name):
         client.reload(name)
 
 
-def test_the_default_context_is_the_models_own_up_to_32768(client, tmp_path):
+def test_the_default_context_is_the_trained_one_up_to_32768(client, tmp_path):
     for trained, expected in ((100, 100), (2**20, 32768)):
         model = tiny_models.write(tmp_path / f"{trained}.gguf", context=trained)
         assert client.reload(model).context_size == expected
@@ -76,7 +81,8 @@ def test_the_default_context_is_the_models_own_up_to_32768(client, tmp_path):
 
 def test_the_default_context_is_lowered_to_fit_and_a_chosen_one_is_refused(models, monkeypatch):
     start_backend()
-    monkeypatch.setattr(fitting, "available_memory", lambda: 4 * 2**20)
+    memory = psutil.virtual_memory()._replace(available=4 * 2**20)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
     with closing(
         Weights([Path(models["dense"])], ChatOptions(gpu_layers=0), lambda _: True)
     ) as weights:
@@ -99,11 +105,11 @@ def test_the_device_is_reported_with_a_warning_if_a_gpu_was_wanted(client, model
 
 def test_requests_that_wait_for_one_model_share_its_load(spawn, faults, models, tmp_path):
     client = spawn("dense", {"log_level": "INFO"}, log_file=tmp_path / "log")
-    heard = [[] for _ in range(4)]
-    streams = [chat(client, model=models["slow"], on_progress=e.append, **FIXED) for e in heard]
+    reports = [[] for _ in range(4)]
+    streams = [chat(client, model=models["slow"], on_progress=e.append, **FIXED) for e in reports]
     assert fold(chat(client, **FIXED)).usage[1] == 20
     assert loaded(client) == [models["dense"]]
-    for stream, progress in zip(streams, heard, strict=True):
+    for stream, progress in zip(streams, reports, strict=True):
         assert fold(stream).usage[1] == 20
         assert "load" in {each.stage for each in progress}
     client.reload(models["slow"], context_window_size=512, temperature=0)
@@ -111,7 +117,7 @@ def test_requests_that_wait_for_one_model_share_its_load(spawn, faults, models, 
     assert (tmp_path / "log").read_text().count(f"Loaded {models['slow']}") == 1
 
 
-def test_a_model_leaves_when_its_last_user_has_let_go(spawn, connect, models):
+def test_an_unloaded_model_is_evicted_when_its_last_request_ends(spawn, connect, models):
     client = spawn()
     other = connect(client.endpoint)
     stream = chat(other, model=models["dense"], **ENDLESS)
@@ -131,12 +137,12 @@ def test_a_model_that_differs_in_one_byte_is_another_model(spawn, models, tmp_pa
     edit_in_place(path, 2**20 + 7)
     second = client.reload(path, context_window_size=64).digest
     assert (first != second, [each.digest for each in client.status().models]) == (True, [second])
-    edit_in_place(path, 2**20 + 7)  # The loaded model maps this file, so no reload is needed.
+    edit_in_place(path, 2**20 + 7)  # The worker detects this edit without a reload.
     client.embeddings.create(input="a")
     assert [each.digest for each in client.status().models] == [first]
 
 
-def test_a_second_copy_has_the_digest_of_the_file_as_it_is_now(spawn, connect, models, tmp_path):
+def test_a_second_copy_has_the_digest_of_the_current_file(spawn, connect, models, tmp_path):
     path = shutil.copy(models["dense"], tmp_path / "a.gguf")
     client = spawn(None)
     client.reload(path, context_window_size=256)
@@ -147,10 +153,10 @@ def test_a_second_copy_has_the_digest_of_the_file_as_it_is_now(spawn, connect, m
 
 
 def test_a_repository_is_downloaded_once_with_progress(spawn, hub, models):
-    client, heard = spawn(None), []
-    info = client.reload("hf.co/acme/tiny", on_progress=heard.append)
+    client, reports = spawn(None), []
+    info = client.reload("hf.co/acme/tiny", on_progress=reports.append)
     assert info.digest == client.reload(models["dense"]).digest
-    last = [each for each in heard if each.stage == "download"][-1]
+    last = [each for each in reports if each.stage == "download"][-1]
     assert (last.progress, last.completed) == (1, os.path.getsize(models["dense"]))
     assert client.reload("acme/tiny:q8_0").digest == client.reload(models["hybrid"]).digest
     assert spawn(None, offline=True).reload("acme/tiny:Q4_K_M").digest == info.digest
@@ -165,7 +171,7 @@ def test_a_split_download_resumes_where_its_connection_dropped(spawn, hub, tmp_p
     assert ("F32/big-F32-00001-of-00003.gguf", 100_000) in hub.downloads
 
 
-def test_what_the_hub_cannot_give_is_explained(spawn, hub):
+def test_hub_errors_name_their_cause(spawn, hub):
     client = spawn(None)
     for name, cause in (
         ("acme/tiny:Q2_K", "It has: Q4_K_M, Q8_0"),
@@ -196,20 +202,24 @@ def test_a_store_of_format_1_opens_and_a_newer_one_is_refused(spawn, home, model
         client.reload("acme/tiny:Q8_0")
 
 
-def test_an_app_can_ask_pull_list_and_delete(hub, spawn, models, open_wire):
+def test_a_client_can_describe_pull_list_and_delete_a_model(hub, spawn, models, open_wire):
     client, progress = spawn(None), []
-    asked = client.models.retrieve("acme/tiny")
-    assert (asked.size, asked.stored, asked.fits) == (os.path.getsize(models["dense"]), False, True)
+    described = client.models.retrieve("acme/tiny")
+    assert (described.size, described.stored, described.fits) == (
+        os.path.getsize(models["dense"]),
+        False,
+        True,
+    )
     assert client.models.list() == []
     assert client.models.pull("acme/tiny", on_progress=progress.append).stored
     assert (progress[-1].stage, loaded(client)) == ("download", [])
-    assert [each["id"] for each in open_wire(client.endpoint).call("listModels")] == [asked.id]
+    assert [each["id"] for each in open_wire(client.endpoint).call("listModels")] == [described.id]
     with chat(client, model="acme/tiny", **ENDLESS) as stream:
         take(stream, 1)
         with pytest.raises(stoker.InvalidRequestError, match="in use"):
-            client.models.delete(asked.id)
+            client.models.delete(described.id)
     eventually(lambda: is_idle(client))
-    client.models.delete(asked.id)
+    client.models.delete(described.id)
     assert (client.models.list(), loaded(client)) == ([], [])
 
 
@@ -224,16 +234,16 @@ def test_a_catalogue_is_limited_in_size_and_depth(client, models):
         client.reload("m0")
 
 
-def test_a_catalogue_entry_is_held_to_its_integrity_and_type(client, models):
+def test_a_catalogue_entrys_integrity_and_type_are_checked(client, models):
     digest = hashlib.sha256(Path(models["dense"]).read_bytes()).hexdigest()
-    claims = {"right": {"integrity": digest}, "wrong": {"integrity": "0" * 64}}
-    claims["blind"] = {"model_type": "VLM"}
+    overrides = {"right": {"integrity": digest}, "wrong": {"integrity": "0" * 64}}
+    overrides["wrong_type"] = {"model_type": "VLM"}
     entries = [
-        {"model_id": name, "model": models["dense"], **each} for name, each in claims.items()
+        {"model_id": name, "model": models["dense"], **each} for name, each in overrides.items()
     ]
     client.set_app_config({"model_list": entries})
     assert fold(chat(client, model="right", **FIXED))
     with pytest.raises(stoker.DownloadError, match=digest):
         fold(chat(client, model="wrong"))
     with pytest.raises(stoker.ModelLoadError, match="not VLM"):
-        client.reload("blind")
+        client.reload("wrong_type")

@@ -1,3 +1,5 @@
+"""Plugin handlers, logit processors and engines in a real worker."""
+
 import string
 
 import pytest
@@ -9,7 +11,7 @@ from tests.kit import ENDLESS, chat, fold, is_idle, kill, refusal, take
 
 
 @pytest.fixture
-def plugged(spawn, models):
+def plugin_client(spawn, models):
     client = spawn(plugins=["tests.sample_plugin"])
     entries = [{"model_id": name} for name in ("letters", "faulty")]
     settings = {"embedder": models["embedder"]}
@@ -20,11 +22,11 @@ def plugged(spawn, models):
     return client
 
 
-def test_handlers_answer_and_each_fault_fails_only_its_request(plugged, open_wire):
-    beside, pid = chat(plugged, **ENDLESS), plugged.status().pid
-    assert plugged.custom_request("later", {"a": 1}) == [{"a": 1}]
-    asked = {"requestName": "echo", "requestMessage": "é"}
-    assert open_wire(plugged.endpoint).call("customRequest", asked) == "é"
+def test_handlers_answer_and_each_fault_fails_only_its_request(plugin_client, open_wire):
+    other_stream, pid = chat(plugin_client, **ENDLESS), plugin_client.status().pid
+    assert plugin_client.custom_request("later", {"a": 1}) == [{"a": 1}]
+    request = {"requestName": "echo", "requestMessage": "é"}
+    assert open_wire(plugin_client.endpoint).call("customRequest", request) == "é"
     for name, cause in {
         "exit": "Exit",
         "odd": "be sent",
@@ -32,44 +34,44 @@ def test_handlers_answer_and_each_fault_fails_only_its_request(plugged, open_wir
         "empty": "Stop",
     }.items():
         with pytest.raises(stoker.PluginError, match=cause):
-            plugged.custom_request(name)
+            plugin_client.custom_request(name)
     for name, cause in {"faulty": "Faulty raised KeyError", "broken": "missing"}.items():
         with pytest.raises(stoker.PluginError, match=cause):
-            fold(chat(plugged, model=name))
+            fold(chat(plugin_client, model=name))
     with pytest.raises(stoker.InvalidRequestError, match="There are: echo"):
-        plugged.custom_request("os.system")
+        plugin_client.custom_request("os.system")
     with pytest.raises(stoker.InvalidRequestError, match="There are: caption"):
-        plugged.reload("no")
-    assert take(beside, 300)
-    assert plugged.status().pid == pid
+        plugin_client.reload("no")
+    assert take(other_stream, 300)
+    assert plugin_client.status().pid == pid
 
 
-def test_a_custom_request_is_never_sent_twice(plugged, tmp_path):
+def test_a_custom_request_is_never_sent_twice(plugin_client, tmp_path):
     with pytest.raises(stoker.WorkerUnavailableError, match="may have run"):
-        plugged.custom_request("die", tmp_path / "log")
-    assert plugged.custom_request("echo", 1) == 1
+        plugin_client.custom_request("die", tmp_path / "log")
+    assert plugin_client.custom_request("echo", 1) == 1
     assert (tmp_path / "log").read_text() == "ran\n"
 
 
-def test_each_choice_has_a_processor_that_a_crash_does_not_set_back(plugged):
-    stream = chat(plugged, model="letters", n=2, max_tokens=520)
+def test_each_choice_has_a_processor_whose_state_survives_a_crash(plugin_client):
+    stream = chat(plugin_client, model="letters", n=2, max_tokens=520)
     chunks = take(stream, 7)
-    kill(plugged)
+    kill(plugin_client)
     assert set(fold([*chunks, *stream]).texts.values()) == {string.ascii_lowercase * 20}
 
 
-def test_the_raw_sequence_keeps_its_processor_until_a_reset(plugged):
+def test_the_raw_sequence_keeps_its_processor_until_a_reset(plugin_client):
     def sample():
-        return chr(plugged.forward_tokens_and_sample([1], model="letters"))
+        return chr(plugin_client.forward_tokens_and_sample([1], model="letters"))
 
-    assert [sample(), sample(), plugged.reset_chat(), sample()] == ["a", "b", None, "a"]
+    assert [sample(), sample(), plugin_client.reset_chat(), sample()] == ["a", "b", None, "a"]
 
 
-def test_an_engine_calls_other_models_and_rewrites_the_request(plugged):
-    answer = fold(chat(plugged, model="count", max_tokens=2))
+def test_an_engine_calls_other_models_and_rewrites_the_request(plugin_client):
+    answer = fold(chat(plugin_client, model="count", max_tokens=2))
     assert answer.usage[0] == 24 - len("Hello")
-    assert plugged.custom_request("seen") == [[64, "abc"]]
-    assert is_idle(plugged)
+    assert plugin_client.custom_request("seen") == [[64, "abc"]]
+    assert is_idle(plugin_client)
 
 
 def test_a_plugin_can_be_a_file_and_a_missing_one_stops_the_start(spawn):

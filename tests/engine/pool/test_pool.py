@@ -19,7 +19,7 @@ pytestmark = pytest.mark.anyio
 
 
 class PoolDriver:
-    """Makes requests of a pool. Its models are copies of one file, named "a", "b" and "c"."""
+    """Sends requests to a pool. Its models are copies of one file, named "a", "b" and "c"."""
 
     def __init__(self, folder, home, settings):
         self.folder = folder
@@ -65,7 +65,7 @@ class PoolDriver:
 
     @asynccontextmanager
     async def drained(self, name, *, by):
-        """Use a model while the loads of the models in `by` drain it. Yields it and their tasks."""
+        """Use a model until loads of the models in `by` drain it. Yield it and the load tasks."""
         preempted = asyncio.Event()
         async with self.use(name, preempt=preempted.set) as model:
             loads = [await self.start_queued(each) for each in by]
@@ -202,25 +202,25 @@ async def test_a_waiting_load_takes_the_room_that_an_unpin_makes(start_pool):
 async def test_a_request_for_a_drained_model_runs_after_the_waiting_load(start_pool):
     driver = start_pool(max_models=1)
     async with driver.drained("a", by="b") as (first, [load]):
-        held_back = await driver.start_queued("a")
-    assert await held_back is not first
+        queued_request = await driver.start_queued("a")
+    assert await queued_request is not first
     assert (load.done(), driver.loaded, driver.loads) == (True, "a", 3)
 
 
-async def test_an_endless_request_does_not_keep_others_off_a_drained_model(start_pool):
+async def test_a_drain_admits_queued_requests_again_after_its_timeout(start_pool):
     driver = start_pool(max_models=1)
     async with driver.drained("a", by="bc") as (model, loads):
-        held_back = await driver.start_queued("a")
-        assert await held_back is model
+        queued_request = await driver.start_queued("a")
+        assert await queued_request is model
     await asyncio.gather(*loads)
 
 
 async def test_a_cancelled_wait_evicts_nothing_and_ends_the_drain(start_pool):
     driver, reports = start_pool(max_models=1), []
     async with driver.drained("a", by="b") as (model, [load]):
-        held_back = await driver.start_queued("a")
+        queued_request = await driver.start_queued("a")
         load.cancel()
-        assert await held_back is model
+        assert await queued_request is model
         await driver.request("a", report=lambda *report: reports.append(report))
     assert (reports, driver.loaded, driver.loads) == ([], "a", 1)
 

@@ -1,6 +1,7 @@
 """Eviction, pinning and time slices as the clients of a real worker see them."""
 
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -57,15 +58,21 @@ def test_a_model_that_cannot_fit_is_refused_with_the_sizes(spawn, copies, size):
 
 def test_a_load_waits_for_a_stream_and_not_for_failed_or_cancelled_requests(spawn, copies, connect):
     client, (a, b, _) = spawn(None, {"pool": {"max_models": 1}}), copies
-    other, stages = connect(client.endpoint), []
+    other, stages, queued = connect(client.endpoint), [], threading.Event()
+
+    def on_progress(progress):
+        stages.append(progress.stage)
+        if progress.stage == "queue":
+            queued.set()
+
     stream = chat(client, model=a, on_token=id, **ENDLESS | {"n": 16})
     take(stream, 1)
     with pytest.raises(stoker.ContextWindowSizeExceededError):
         client.completions.create(model=a, prompt="x" * 9000)
     cancelled = chat(other, model=b, on_progress=lambda _: other.interrupt_generate())
     assert fold(cancelled).finishes == {0: "abort"}
-    waiting = chat(other, model=b, max_tokens=1, on_progress=lambda each: stages.append(each.stage))
-    eventually(lambda: "queue" in stages)
+    waiting = chat(other, model=b, max_tokens=1, on_progress=on_progress)
+    assert queued.wait(20)
     assert take(stream, 500)
     assert (loaded(client), "load" in stages) == (["a"], False)
     stream.close()
@@ -76,12 +83,12 @@ def test_a_load_waits_for_a_stream_and_not_for_failed_or_cancelled_requests(spaw
 def test_clients_that_alternate_between_models_cause_few_loads(spawn, copies, connect):
     owner = spawn(None, {"pool": {"max_models": 1}})
 
-    def ask_often(model):
+    def send_requests(model):
         client = connect(owner.endpoint)
         return [fold(chat(client, model=model, max_tokens=3)) for _ in range(40)]
 
     with ThreadPoolExecutor() as pool:
-        assert all(pool.map(ask_often, copies[:2]))
+        assert all(pool.map(send_requests, copies[:2]))
     assert owner.status().counters.loads <= 10
 
 
@@ -109,7 +116,7 @@ def test_an_unread_stream_releases_its_model_and_is_replayed_later(spawn, copies
     assert fold([*chunks, *stream]) == expected
 
 
-def test_a_client_neither_gets_anothers_quantised_cache_nor_removes_its_pin(spawn, connect, models):
+def test_a_quantised_cache_is_not_shared_and_a_request_keeps_a_pin(spawn, connect, models):
     client = spawn(None, {"pool": {"ttl_seconds": 0}})
     client.reload(models["dense"], kv_cache_type="q8_0", flash_attention=True, pinned=True)
     client.set_app_config({"model_list": [{"model_id": "it", "model": models["vision"]}]})

@@ -108,7 +108,7 @@ def test_a_remote_clients_name_is_never_tried_as_a_path(command, open_wire, mode
     wire = open_wire(
         endpoint, curve_serverkey=server, curve_publickey=public, curve_secretkey=secret
     )
-    detour = f"{path.parent}/seeing/../{path.name}"
+    detour = f"{path.parent}/vision/../{path.name}"
     turn = {"input": "Hi", "streamInterval": 0, "genConfig": LETTERS}
     assert wire.error("generate", turn | {"modelId": detour})["name"] == "AccessDeniedError"
     text = wire.call("generate", turn | {"modelId": str(path)})

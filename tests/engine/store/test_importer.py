@@ -1,3 +1,5 @@
+"""The Llama importer, compared with a numpy reference and with the original tokenizers."""
+
 import json
 import random
 from collections import Counter
@@ -81,8 +83,8 @@ FRAGMENTS = [
 
 
 def texts(count):
-    dice = random.Random(0)
-    return ["".join(dice.choices(FRAGMENTS, k=dice.randint(1, 12))) for _ in range(count)]
+    rng = random.Random(0)
+    return ["".join(rng.choices(FRAGMENTS, k=rng.randint(1, 12))) for _ in range(count)]
 
 
 def tokenizer_file(style):
@@ -101,7 +103,7 @@ def tokenizer_file(style):
         tokens.append("".join(best))
         joined = f" {' '.join(symbols)} ".replace(f" {best[0]} {best[1]} ", f" {tokens[-1]} ")
         symbols = joined.strip(" ").split(" ")
-    if style == "llama 2":  # As a SentencePiece model's merges are written.
+    if style == "llama 2":  # A SentencePiece model lists every pair that forms a token.
         splits = [(each[:at], each[at:]) for each in tokens[-60:] for at in range(1, len(each))]
         merges = [pair for pair in splits if set(pair) <= set(tokens)]
     flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
@@ -140,9 +142,9 @@ def write_checkpoint(folder, style="gpt-2", **overrides):
     }
     shapes = {f"layers.0.{name}": shape for name, shape in layer.items()}
     shapes |= {"embed_tokens": (size, WIDTH), "norm": (WIDTH,)}
-    dice = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     weights = {
-        name: dice.normal(len(shape) == 1, 0.2, shape).astype("<f4")
+        name: rng.normal(len(shape) == 1, 0.2, shape).astype("<f4")
         for name, shape in shapes.items()
     }
     tiny_models.write_safetensors(folder, {f"model.{n}.weight": w for n, w in weights.items()})
@@ -152,12 +154,12 @@ def write_checkpoint(folder, style="gpt-2", **overrides):
 
 
 def reference_logprobs(w, tokens, rope):
-    """The Llama architecture as its papers give it, with rotation by halves as in transformers."""
-    speeds = 10_000.0 ** -(np.arange(0, HEAD, 2) / HEAD)
+    """A reference Llama in numpy, with the same RoPE layout as transformers."""
+    frequencies = 10_000.0 ** -(np.arange(0, HEAD, 2) / HEAD)
     if rope:
-        blend = np.clip((64 * speeds / (2 * np.pi) - 1) / (4 - 1), 0, 1)
-        speeds = blend * speeds + (1 - blend) * speeds / 8
-    turns = np.exp(1j * np.arange(len(tokens))[:, None, None] * speeds)
+        blend = np.clip((64 * frequencies / (2 * np.pi) - 1) / (4 - 1), 0, 1)
+        frequencies = blend * frequencies + (1 - blend) * frequencies / 8
+    rotations = np.exp(1j * np.arange(len(tokens))[:, None, None] * frequencies)
 
     def norm(x, name):
         return x / np.sqrt((x**2).mean(-1, keepdims=True) + 1e-6) * w[name]
@@ -167,7 +169,7 @@ def reference_logprobs(w, tokens, rope):
         (norm(x, "input_layernorm") @ w[f"self_attn.{each}_proj"].T).reshape(len(tokens), -1, HEAD)
         for each in "qkv"
     )
-    q, k = ((each[..., : HEAD // 2] + 1j * each[..., HEAD // 2 :]) * turns for each in (q, k))
+    q, k = ((each[..., : HEAD // 2] + 1j * each[..., HEAD // 2 :]) * rotations for each in (q, k))
     k, v = (each.repeat(HEADS // KV_HEADS, axis=1) for each in (k, v))
     scores = np.exp(np.einsum("hd,thd->ht", q[-1], k.conj()).real / HEAD**0.5)
     mixed = np.einsum("ht,thd->hd", scores / scores.sum(-1, keepdims=True), v).ravel()
@@ -219,9 +221,9 @@ def test_the_real_model_tokenises_as_its_checkpoint_does(real_home):
 
 def test_a_checkpoint_is_imported_once_until_it_changes(client, tmp_path):
     def stages():
-        heard = []
-        client.reload(tmp_path, on_progress=heard.append)
-        return {each.stage for each in heard}
+        reports = []
+        client.reload(tmp_path, on_progress=reports.append)
+        return {each.stage for each in reports}
 
     write_checkpoint(tmp_path)
     assert (stages(), stages()) == ({"import", "load"}, {"load"})
@@ -229,7 +231,7 @@ def test_a_checkpoint_is_imported_once_until_it_changes(client, tmp_path):
     assert stages() == {"import", "load"}
 
 
-def test_what_cannot_be_imported_says_why(client, tmp_path):
+def test_an_unsupported_or_damaged_checkpoint_is_refused_with_the_cause(client, tmp_path):
     write_checkpoint(tmp_path, architectures=["GPT2LMHeadModel"])
     with pytest.raises(stoker.ModelLoadError, match=r"GPT2LMHeadModel.*Use a GGUF file"):
         client.reload(tmp_path)

@@ -1,3 +1,5 @@
+"""The BERT importer, compared with a numpy reference and with the original tokenizer."""
+
 import json
 import random
 import string
@@ -28,7 +30,7 @@ TEXTS = [
     "",
 ]
 LETTERS = string.ascii_letters + string.digits + "éÉïÏåÅöÖ\u0301"
-# The special tokens are away from the original BERT's ids, which llama.cpp would assume.
+# These ids differ from the original BERT's, which llama.cpp assumes when a file gives none.
 SPECIALS = ["[SEP]", "[UNK]", "[CLS]"]
 VOCABULARY = [
     *SPECIALS,
@@ -44,7 +46,7 @@ def write_json(path, value):
     path.write_text(json.dumps(value))
 
 
-def change(path, **values):
+def update_json(path, **values):
     write_json(path, json.loads(path.read_bytes()) | values)
 
 
@@ -85,17 +87,17 @@ def random_weights():
     rows = {"word": len(VOCABULARY) + 3, "position": POSITIONS, "token_type": 2}
     shapes = {f"embeddings.{name}_embeddings.weight": (n, WIDTH) for name, n in rows.items()}
     shapes |= tiny_models.with_biases(parts)
-    dice = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     return {
-        name: dice.normal(name.endswith("Norm.weight"), 0.15, shape).astype("<f4")
+        name: rng.normal(name.endswith("Norm.weight"), 0.15, shape).astype("<f4")
         for name, shape in shapes.items()
     } | {"embeddings.position_ids": np.arange(POSITIONS, dtype="<i8")}
 
 
-def write_modules(folder, *later, **pooling):
+def write_modules(folder, *extra_modules, **pooling):
     modules = [
         {"type": f"sentence_transformers.models.{kind}", "path": f"{i}_{kind}" if i else ""}
-        for i, kind in enumerate(["Transformer", "Pooling", *later])
+        for i, kind in enumerate(["Transformer", "Pooling", *extra_modules])
     ]
     write_json(folder / "modules.json", modules)
     write_json(folder / "1_Pooling/config.json", pooling)
@@ -135,19 +137,23 @@ def cosines(model, expected):
 
 
 def assert_tokenises_alike(model, folder):
-    dice, fragments = random.Random(0), [*" ".join(TEXTS).split(" "), "[SEP]", *" " * 20]
-    texts = ["".join(dice.choices(fragments, k=dice.randint(1, 8))) for _ in range(500)]
+    rng, fragments = random.Random(0), [*" ".join(TEXTS).split(" "), "[SEP]", *" " * 20]
+    texts = ["".join(rng.choices(fragments, k=rng.randint(1, 8))) for _ in range(500)]
     for text, expected in zip(texts, bert_reference.tokenise(folder, texts), strict=True):
         assert model.tokenize(text.encode(), special=True) == expected, text
 
 
-@pytest.mark.parametrize(("quant", "least"), [("F32", 0.99999), ("F16", 0.9999), ("Q8_0", 0.999)])
+@pytest.mark.parametrize(
+    ("quant", "min_cosine"), [("F32", 0.99999), ("F16", 0.9999), ("Q8_0", 0.999)]
+)
 @pytest.mark.parametrize("pooling", [None, "mean_tokens", "cls_token"])
-def test_an_imported_embedder_gives_its_checkpoints_vectors(folder, load, pooling, quant, least):
+def test_an_imported_embedder_gives_its_checkpoints_vectors(
+    folder, load, pooling, quant, min_cosine
+):
     if pooling:
         write_modules(folder, "Normalize", **{f"pooling_mode_{pooling}": True})
     model = load(imported(folder, quant))
-    assert min(cosines(model, bert_reference.embed(folder, TEXTS))) > least
+    assert min(cosines(model, bert_reference.embed(folder, TEXTS))) > min_cosine
 
 
 def test_a_masked_language_model_is_imported_as_its_encoder(folder, load):
@@ -157,7 +163,7 @@ def test_a_masked_language_model_is_imported_as_its_encoder(folder, load):
         for name, each in random_weights().items()
     }
     tiny_models.write_safetensors(folder, renamed | {"cls.predictions.bias": np.ones(9, "<f4")})
-    change(folder / "config.json", architectures=["BertForMaskedLM"])
+    update_json(folder / "config.json", architectures=["BertForMaskedLM"])
     assert min(cosines(load(imported(folder)), expected)) > 0.99999
 
 
@@ -203,10 +209,10 @@ def test_sentence_transformers_can_lower_the_case_for_a_cased_tokenizer(folder, 
         ),
     ],
 )
-def test_what_would_give_other_vectors_is_refused(folder, file, values, reason):
+def test_a_checkpoint_whose_vectors_would_change_is_refused(folder, file, values, reason):
     write_modules(folder, pooling_mode_mean_tokens=True)
     write_json(folder / "config_sentence_transformers.json", {"prompts": {"q": "query: "}})
-    change(folder / file, **values)
+    update_json(folder / file, **values)
     with pytest.raises(ModelLoadError, match=reason):
         imported(folder)
     assert not list(folder.glob("out/*"))

@@ -1,3 +1,5 @@
+"""The Idefics3 importer: its text model, its projector, and interrupted imports."""
+
 import json
 from pathlib import Path
 
@@ -17,8 +19,8 @@ TARGET, PROJECTOR = "imported-Q8_0.gguf", "mmproj-imported-Q8_0.gguf"
 def folder(tmp_path):
     text = {}
     for name, values in write_checkpoint(tmp_path).items():
-        within = "" if name in ("embed_tokens", "norm") else "layers.0."
-        text[f"model.text_model.{within}{name}.weight"] = values
+        prefix = "" if name in ("embed_tokens", "norm") else "layers.0."
+        text[f"model.text_model.{prefix}{name}.weight"] = values
     layer = {f"self_attn.{each}_proj": (32, 32) for each in ("q", "k", "v", "out")}
     layer |= {"mlp.fc1": (64, 32), "mlp.fc2": (32, 64), "layer_norm1": (32,), "layer_norm2": (32,)}
     parts = {f"encoder.layers.0.{name}": shape for name, shape in layer.items()}
@@ -53,14 +55,14 @@ def names_in_out(folder):
     return {each.name for each in folder.glob("out/*")}
 
 
-def test_the_text_model_is_the_llama_within(folder, tmp_path_factory):
+def test_the_text_model_equals_the_same_llama_imported_alone(folder, tmp_path_factory):
     write_checkpoint(alone := tmp_path_factory.mktemp("llama"))
     import_to_out(alone)
     import_to_out(folder)
     assert (folder / "out" / TARGET).read_bytes() == (alone / "out" / TARGET).read_bytes()
 
 
-def test_the_processors_chat_template_comes_before_the_tokenizers(folder):
+def test_the_processors_chat_template_overrides_the_tokenizers(folder):
     def template():
         import_to_out(folder)
         return gguf.GGUFReader(folder / "out" / TARGET).fields["tokenizer.chat_template"].contents()
@@ -80,15 +82,15 @@ def test_a_projector_has_at_least_eight_bits(folder, quant, kept_as):
 
 
 def test_an_import_stopped_at_any_point_leaves_nothing(folder):
-    heard = []
-    import_to_out(folder, report=lambda _, done, total: heard.append((done, total)))
+    reports = []
+    import_to_out(folder, report=lambda _, done, total: reports.append((done, total)))
     assert names_in_out(folder) == {TARGET, PROJECTOR}
-    assert heard == sorted(heard)
-    assert {total for _, total in heard} == {heard[-1][0]}
+    assert reports == sorted(reports)
+    assert {total for _, total in reports} == {reports[-1][0]}
     for name in (TARGET, PROJECTOR):
         (folder / "out" / name).unlink()
 
-    for last, _ in heard:
+    for last, _ in reports:
 
         def stop(_, done, total, last=last):
             assert not list(folder.glob("out/*.gguf")), "A kill would leave this behind"
@@ -100,7 +102,7 @@ def test_an_import_stopped_at_any_point_leaves_nothing(folder):
         assert not names_in_out(folder)
 
 
-def test_the_model_gets_its_name_last_and_its_projector_is_not_left_alone(folder, monkeypatch):
+def test_the_model_is_renamed_last_and_a_failure_removes_its_projector(folder, monkeypatch):
     replace = Path.replace
 
     def fail_on_target(partial, path):

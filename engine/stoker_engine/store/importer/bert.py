@@ -1,6 +1,7 @@
-"""The BERT encoder, as an embedding model: MiniLM, BGE, E5, GTE and their like.
+"""BERT embedding models, such as MiniLM, BGE, E5 and GTE.
 
-Reads what sentence-transformers does around an encoder. What a GGUF cannot say is refused.
+The sentence-transformers modules around the encoder are converted too, or refused if GGUF cannot
+express them.
 """
 
 from collections.abc import Iterator
@@ -12,15 +13,17 @@ from msgspec import Struct
 
 from stoker_engine.store.importer.checkpoint import Checkpoint, unsupported
 from stoker_engine.store.importer.wordpiece import WordPieceTokenizer
-from stoker_engine.store.importer.writer import Contents, Tensor
+from stoker_engine.store.importer.writer import GgufContents, OutputTensor
 from stoker_protocol.options import Positive
 
 # llama.cpp has only the tanh approximation, which is within 0.0005 of the exact function.
 _GELUS = ("gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh")
-_HEADS = ("pooler.", "cls.")
+_HEAD_PREFIXES = ("pooler.", "cls.")
 
 
 class _BertConfig(Struct):
+    """A BERT's config.json."""
+
     vocab_size: Positive
     hidden_size: Positive
     intermediate_size: Positive
@@ -35,8 +38,10 @@ class _BertConfig(Struct):
 
 
 class Bert:
+    """Converts a BERT checkpoint to an embedding model."""
+
     gguf_name = "bert"
-    projector: Contents | None = None
+    projector: GgufContents | None = None
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
@@ -48,7 +53,7 @@ class Bert:
         if config.is_decoder:
             raise unsupported("a BERT that is a decoder")
         self._pipeline = _read_sentence_transformer(checkpoint)
-        self._tokenizer = WordPieceTokenizer(checkpoint, lower_first=self._pipeline.lowers_case)
+        self._tokenizer = WordPieceTokenizer(checkpoint, force_lowercase=self._pipeline.lowercase)
 
     def write_metadata(self, writer: GGUFWriter) -> None:
         config = self._config
@@ -63,17 +68,17 @@ class Bert:
         writer.add_pooling_type(self._pipeline.pooling)
         self._tokenizer.write(writer, config.vocab_size)
 
-    def tensors(self) -> Iterator[Tensor]:
+    def tensors(self) -> Iterator[OutputTensor]:
         names = get_tensor_name_map(MODEL_ARCH.BERT, self._config.num_hidden_layers)
         for source, stored in self._checkpoint.tensors().items():
             # The oldest checkpoints keep TensorFlow's names for a norm's two parts.
-            plain = source.replace(".gamma", ".weight").replace(".beta", ".bias")
-            if (plain := plain.removeprefix("bert.")).startswith(_HEADS):
+            normalised = source.replace(".gamma", ".weight").replace(".beta", ".bias")
+            if (normalised := normalised.removeprefix("bert.")).startswith(_HEAD_PREFIXES):
                 continue
-            if (name := names.get_name(plain, try_suffixes=(".weight", ".bias"))) is None:
+            if (name := names.get_name(normalised, try_suffixes=(".weight", ".bias"))) is None:
                 raise unsupported(f"a BERT with the tensor {source}")
-            exact = name in ("position_embd.weight", "token_types.weight")
-            yield Tensor(name, stored.shape, stored.read, exact)
+            keep_float32 = name in ("position_embd.weight", "token_types.weight")
+            yield OutputTensor(name, stored.shape, stored.read, keep_float32)
 
 
 _POOLINGS = {
@@ -85,49 +90,59 @@ _POOLINGS = {
 }
 
 
-class _Module(Struct):
+class _ModuleEntry(Struct):
+    """An entry of sentence-transformers' modules.json."""
+
     type: str
     path: str = ""
 
 
-class _Encoder(Struct):
+class _SentenceBertConfig(Struct):
+    """The fields of sentence_bert_config.json that the importer reads."""
+
     do_lower_case: bool = False
 
 
-class _Prompts(Struct):
+class _PromptConfig(Struct):
+    """The prompts in config_sentence_transformers.json."""
+
     prompts: dict[str, str | None] = {}
     default_prompt_name: str | None = None
 
 
 @dataclass(frozen=True)
 class _SentenceTransformer:
+    """The steps that sentence-transformers adds around the encoder."""
+
     pooling: PoolingType
-    lowers_case: bool
+    lowercase: bool
 
 
 def _read_sentence_transformer(checkpoint: Checkpoint) -> _SentenceTransformer:
-    if not checkpoint.has("modules.json"):  # sentence-transformers gives a bare encoder the mean.
-        return _SentenceTransformer(PoolingType.MEAN, lowers_case=False)
-    modules = checkpoint.read("modules.json", list[_Module])
-    kinds = [_kind(module) for module in modules]
+    if not checkpoint.has("modules.json"):  # sentence-transformers defaults to mean pooling.
+        return _SentenceTransformer(PoolingType.MEAN, lowercase=False)
+    modules = checkpoint.read("modules.json", list[_ModuleEntry])
+    kinds = [_module_kind(module) for module in modules]
     if kinds not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
         raise unsupported(f"an embedding model with the modules {', '.join(kinds) or '(none)'}")
-    prompts = checkpoint.read("config_sentence_transformers.json", _Prompts, _Prompts())
+    prompts = checkpoint.read("config_sentence_transformers.json", _PromptConfig, _PromptConfig())
     if prompt := prompts.prompts.get(prompts.default_prompt_name or ""):
         raise unsupported(f"an embedding model that puts {prompt!r} before every text")
     pooling = checkpoint.read(f"{modules[1].path}/config.json".lstrip("/"), dict[str, Any])
-    encoder = checkpoint.read("sentence_bert_config.json", _Encoder, _Encoder())
+    encoder = checkpoint.read(
+        "sentence_bert_config.json", _SentenceBertConfig, _SentenceBertConfig()
+    )
     return _SentenceTransformer(_pooling_type(pooling), encoder.do_lower_case)
 
 
-def _kind(module: _Module) -> str:
-    """The library moves its classes between releases. A model's own class keeps its whole name."""
+def _module_kind(module: _ModuleEntry) -> str:
+    """A built-in module's class name, since its path varies by release, or else the full path."""
     built_in = module.type.startswith("sentence_transformers.")
     return module.type.rpartition(".")[2] if built_in else module.type
 
 
 def _pooling_type(config: dict[str, Any]) -> PoolingType:
-    """A config names its modes, or in older releases has a flag for each."""
+    """Read the pooling mode. Newer configs name it, and older ones have a flag for each mode."""
     prefix = "pooling_mode_"
     flagged = [key[len(prefix) :] for key, on in config.items() if on and key.startswith(prefix)]
     named = config.get("pooling_mode") or flagged or "mean"

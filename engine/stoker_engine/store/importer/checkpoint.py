@@ -23,18 +23,24 @@ def unsupported(what: str) -> ModelLoadError:
     return ModelLoadError(f"Stoker cannot import {what}. Use a GGUF file of this model instead.")
 
 
-class _Entry(msgspec.Struct):
+class _SafetensorsEntry(msgspec.Struct):
+    """One tensor's entry in the header of a safetensors file."""
+
     dtype: str
     shape: tuple[int, ...]
     data_offsets: tuple[int, int]
 
 
-class _Index(msgspec.Struct):
+class _SafetensorsIndex(msgspec.Struct):
+    """The index that maps each tensor of a sharded checkpoint to its file."""
+
     weight_map: dict[str, str]
 
 
 @dataclass(frozen=True)
-class StoredTensor:
+class CheckpointTensor:
+    """The location and type of a tensor in a safetensors file."""
+
     path: Path
     offset: int
     dtype: str
@@ -50,6 +56,8 @@ class StoredTensor:
 
 
 class Checkpoint:
+    """A folder in Hugging Face's checkpoint format."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
@@ -57,6 +65,7 @@ class Checkpoint:
         return (self.folder / name).is_file()
 
     def read(self, name: str, kind: type[T], default: T | None = None) -> T:
+        """Parse a JSON file. A missing file is an error unless there is a `default`."""
         if not self.has(name):
             if default is not None:
                 return default
@@ -69,10 +78,10 @@ class Checkpoint:
     def weight_files(self) -> list[str]:
         if not self.has(INDEX):
             return ["model.safetensors"]
-        return sorted(set(self.read(INDEX, _Index).weight_map.values()))
+        return sorted(set(self.read(INDEX, _SafetensorsIndex).weight_map.values()))
 
-    def tensors(self) -> dict[str, StoredTensor]:
-        found: dict[str, StoredTensor] = {}
+    def tensors(self) -> dict[str, CheckpointTensor]:
+        found: dict[str, CheckpointTensor] = {}
         for name in self.weight_files():
             if not self.has(name):
                 raise unsupported(f"a checkpoint that has no {name}")
@@ -80,7 +89,7 @@ class Checkpoint:
         return found
 
 
-def _list_tensors(path: Path) -> dict[str, StoredTensor]:
+def _list_tensors(path: Path) -> dict[str, CheckpointTensor]:
     size = path.stat().st_size
     with path.open("rb") as file:
         start = 8 + int.from_bytes(file.read(8), "little")
@@ -89,10 +98,10 @@ def _list_tensors(path: Path) -> dict[str, StoredTensor]:
         try:
             header = msgspec.json.decode(file.read(start - 8), type=dict[str, Any])
             header.pop("__metadata__", None)
-            entries = msgspec.convert(header, dict[str, _Entry])
+            entries = msgspec.convert(header, dict[str, _SafetensorsEntry])
         except msgspec.DecodeError as cause:
             raise ModelLoadError(f"{path} is not a safetensors file: {cause}") from None
-    # Older checkpoints hold a buffer of the integers from 0 up, which is no weight.
+    # Older checkpoints include `position_ids`, which is a constant buffer and not a weight.
     entries = {name: each for name, each in entries.items() if not name.endswith(".position_ids")}
     for name, entry in entries.items():
         if entry.dtype not in _DTYPES:
@@ -100,6 +109,6 @@ def _list_tensors(path: Path) -> dict[str, StoredTensor]:
         if start + entry.data_offsets[1] > size:
             raise ModelLoadError(f"{path} is truncated: it ends before {name} does")
     return {
-        name: StoredTensor(path, start + entry.data_offsets[0], entry.dtype, entry.shape)
+        name: CheckpointTensor(path, start + entry.data_offsets[0], entry.dtype, entry.shape)
         for name, entry in entries.items()
     }

@@ -1,7 +1,4 @@
-"""Converts a checkpoint. The target exists only once it, and any projector beside it, is whole.
-
-What importing a checkpoint would read and write, told without its weights.
-"""
+"""The importer's entry points: convert a checkpoint, or estimate the size of the result."""
 
 import shutil
 from dataclasses import dataclass
@@ -18,7 +15,7 @@ from stoker_engine.store.importer.bert import Bert
 from stoker_engine.store.importer.checkpoint import INDEX, Checkpoint, unsupported
 from stoker_engine.store.importer.idefics3 import Idefics3
 from stoker_engine.store.importer.llama import Llama
-from stoker_engine.store.importer.writer import Architecture, Output, write_all
+from stoker_engine.store.importer.writer import Architecture, GgufOutput, write_all
 from stoker_protocol.errors import ModelLoadError, ModelNotFoundError
 
 ARCHITECTURES: dict[str, type[Architecture]] = {
@@ -29,7 +26,8 @@ ARCHITECTURES: dict[str, type[Architecture]] = {
 }
 
 _QUANTS = ("Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "F16", "BF16", "F32")
-_SMALL_FILES = (
+_BYTES_PER_PARAMETER = {"float16": 2, "bfloat16": 2}
+_METADATA_FILES = (
     "config.json",
     "generation_config.json",
     "preprocessor_config.json",
@@ -46,6 +44,8 @@ _SMALL_FILES = (
 
 
 class _ArchitectureConfig(Struct):
+    """The fields of config.json that decide whether a checkpoint can be imported."""
+
     architectures: list[str] = []
     quantization_config: object = None
 
@@ -55,9 +55,9 @@ def convert_repository(
 ) -> None:
     """Download and convert. What cannot be converted is refused before its weights are fetched."""
     checkpoint = Checkpoint(target.parent / "checkpoint")
-    small = [name for name in repository.filenames if _is_small(name)]
-    repository.download_small(small, checkpoint.folder)
-    _inspect(checkpoint, quant)
+    metadata = [name for name in repository.filenames if _is_metadata(name)]
+    repository.download_small(metadata, checkpoint.folder)
+    _architecture_for(checkpoint, quant)
     weights = checkpoint.weight_files()
     if not set(weights) <= set(repository.filenames):
         raise unsupported("a checkpoint that has no safetensors weights")
@@ -67,21 +67,26 @@ def convert_repository(
 
 
 def convert(source: Path, target: Path, quant: str, report: ProgressCallback) -> None:
-    """A model that sees also gets a projector, named `mmproj-` and then the target's name."""
-    architecture = _inspect(Checkpoint(source), quant)
-    outputs = [Output(target, architecture, quant)]
+    """Convert a checkpoint. A vision model also gets a projector, named `mmproj-<target>`.
+
+    The target appears only when it and its projector are complete.
+    """
+    architecture = _architecture_for(Checkpoint(source), quant)
+    outputs = [GgufOutput(target, architecture, quant)]
     if projector := architecture.projector:
-        # Under eight bits, an image encoder is much less exact, and no faster.
-        floored = "Q8_0" if quant.startswith("Q") else quant
-        outputs.insert(0, Output(target.with_name(f"mmproj-{target.name}"), projector, floored))
+        # Below eight bits, a vision encoder is much less accurate and no faster.
+        projector_quant = "Q8_0" if quant.startswith("Q") else quant
+        outputs.insert(
+            0, GgufOutput(target.with_name(f"mmproj-{target.name}"), projector, projector_quant)
+        )
     write_all(outputs, report)
 
 
-def _is_small(name: str) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in _SMALL_FILES)
+def _is_metadata(name: str) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in _METADATA_FILES)
 
 
-def _inspect(checkpoint: Checkpoint, quant: str) -> Architecture:
+def _architecture_for(checkpoint: Checkpoint, quant: str) -> Architecture:
     if not checkpoint.has("config.json"):
         raise ModelLoadError("This is no checkpoint: it has no config.json. Name a GGUF file.")
     config = checkpoint.read("config.json", _ArchitectureConfig)
@@ -101,10 +106,9 @@ def _inspect(checkpoint: Checkpoint, quant: str) -> Architecture:
     return ARCHITECTURES[name](checkpoint)
 
 
-_WIDTHS = {"float16": 2, "bfloat16": 2}
-
-
 class _SizeConfig(Struct):
+    """The fields of config.json that an estimate needs."""
+
     dtype: str | None = None
     torch_dtype: str | None = None
     vision_config: object = None
@@ -112,10 +116,12 @@ class _SizeConfig(Struct):
 
 @dataclass(frozen=True)
 class ImportEstimate:
+    """What an import would read and write, estimated without reading the weights."""
+
     weights: list[str]
     """The safetensors files that exist, in order."""
     size: int
-    """Of the import. It is 0 where there are no weights, or no such quantisation."""
+    """The size of the result in bytes, or 0 if there are no weights or no such quantisation."""
     vision: bool
 
     def require_importable(self, name: str) -> None:
@@ -134,14 +140,16 @@ def estimate_folder(folder: Path, quant: str) -> ImportEstimate:
 def estimate_repository(repository: HubRepository, quant: str) -> ImportEstimate:
     with TemporaryDirectory() as folder:
         checkpoint = Checkpoint(Path(folder))
-        repository.download_small(repository.among("config.json", INDEX), Path(folder))
-        weights = repository.among(*checkpoint.weight_files())
+        repository.download_small(repository.existing("config.json", INDEX), Path(folder))
+        weights = repository.existing(*checkpoint.weight_files())
         return _estimate(checkpoint, {name: repository.size(name) for name in weights}, quant)
 
 
 def _estimate(checkpoint: Checkpoint, sizes: dict[str, int], quant: str) -> ImportEstimate:
     config = checkpoint.read("config.json", _SizeConfig, _SizeConfig())
-    parameters = sum(sizes.values()) // _WIDTHS.get(config.dtype or config.torch_dtype or "", 4)
+    parameters = sum(sizes.values()) // _BYTES_PER_PARAMETER.get(
+        config.dtype or config.torch_dtype or "", 4
+    )
     kind = gguf.GGMLQuantizationType.__members__.get(quant)
     block, block_bytes = (1, 0) if kind is None else gguf.GGML_QUANT_SIZES[kind]
     return ImportEstimate(

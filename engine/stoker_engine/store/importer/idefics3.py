@@ -1,20 +1,20 @@
-"""Idefics3 and SmolVLM: a Llama, and a SigLIP image encoder that goes in a file of its own."""
+"""Idefics3 and SmolVLM: a Llama text model, and a SigLIP vision encoder in an mmproj file."""
 
 from collections.abc import Iterator
 
 from gguf import MODEL_ARCH, GGUFWriter, VisionProjectorType, get_tensor_name_map
 from msgspec import Struct, field
 
-from stoker_engine.store.importer.checkpoint import Checkpoint, StoredTensor, unsupported
+from stoker_engine.store.importer.checkpoint import Checkpoint, CheckpointTensor, unsupported
 from stoker_engine.store.importer.llama import Llama, LlamaConfig
-from stoker_engine.store.importer.writer import Tensor
+from stoker_engine.store.importer.writer import OutputTensor
 from stoker_protocol.options import Positive
 
-_VISION = ("model.vision_model.", "model.connector.")
+_VISION_PREFIXES = ("model.vision_model.", "model.connector.")
 
 
-class _Vision(Struct):
-    """transformers leaves out of the file whatever has these values."""
+class _VisionConfig(Struct):
+    """The `vision_config` in config.json, where transformers omits the default values."""
 
     hidden_size: Positive = 1152
     intermediate_size: Positive = 3072
@@ -27,17 +27,23 @@ class _Vision(Struct):
 
 
 class _Idefics3Config(Struct):
+    """An Idefics3's config.json."""
+
     text_config: LlamaConfig
-    vision_config: _Vision
+    vision_config: _VisionConfig
     scale_factor: Positive = 2
 
 
-class _Size(Struct):
+class _ImageSize(Struct):
+    """The `size` section of preprocessor_config.json."""
+
     longest_edge: Positive | None = None
 
 
-class _Preprocessor(Struct):
-    size: _Size = field(default_factory=_Size)
+class _PreprocessorConfig(Struct):
+    """The fields of preprocessor_config.json that the importer reads."""
+
+    size: _ImageSize = field(default_factory=_ImageSize)
     do_image_splitting: bool = True
     do_normalize: bool = True
     image_mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
@@ -45,32 +51,36 @@ class _Preprocessor(Struct):
 
 
 class Idefics3(Llama):
+    """Converts an Idefics3 checkpoint's text model, and provides its projector."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         config = checkpoint.read("config.json", _Idefics3Config)
         if config.text_config.model_type != "llama":
             raise unsupported(f"an Idefics3 whose text model is {config.text_config.model_type}")
         super().__init__(checkpoint, config.text_config)
-        self.projector = _Projector(checkpoint, config)
+        self.projector = _Idefics3Projector(checkpoint, config)
 
-    def _stored(self) -> dict[str, StoredTensor]:
+    def _text_tensors(self) -> dict[str, CheckpointTensor]:
         return {
             name.replace("model.text_model.", "model."): stored
-            for name, stored in super()._stored().items()
-            if not name.startswith(_VISION)
+            for name, stored in super()._text_tensors().items()
+            if not name.startswith(_VISION_PREFIXES)
         }
 
 
-class _Projector:
+class _Idefics3Projector:
+    """Converts an Idefics3 checkpoint's vision encoder and connector."""
+
     gguf_name = "clip"
 
     def __init__(self, checkpoint: Checkpoint, config: _Idefics3Config) -> None:
         self._checkpoint, self._config = checkpoint, config
-        self._images = checkpoint.read("preprocessor_config.json", _Preprocessor)
+        self._preprocessor = checkpoint.read("preprocessor_config.json", _PreprocessorConfig)
         if (activation := config.vision_config.hidden_act) not in ("gelu_pytorch_tanh", "gelu"):
             raise unsupported(f"an image encoder with the activation {activation}")
 
     def write_metadata(self, writer: GGUFWriter) -> None:
-        vision, images = self._config.vision_config, self._images
+        vision, preprocessor = self._config.vision_config, self._preprocessor
         writer.add_type("mmproj")
         writer.add_clip_has_vision_encoder(True)
         writer.add_clip_projector_type(VisionProjectorType.IDEFICS3)
@@ -84,18 +94,24 @@ class _Projector:
         writer.add_vision_patch_size(vision.patch_size)
         writer.add_vision_projector_scale_factor(self._config.scale_factor)
         writer.add_vision_projection_dim(self._config.text_config.hidden_size)
-        longest_edge = images.size.longest_edge or 4 * vision.image_size
+        longest_edge = preprocessor.size.longest_edge or 4 * vision.image_size
         writer.add_vision_preproc_image_size(
-            longest_edge if images.do_image_splitting else vision.image_size
+            longest_edge if preprocessor.do_image_splitting else vision.image_size
         )
-        writer.add_vision_image_mean(images.image_mean if images.do_normalize else [0.0] * 3)
-        writer.add_vision_image_std(images.image_std if images.do_normalize else [1.0] * 3)
+        writer.add_vision_image_mean(
+            preprocessor.image_mean if preprocessor.do_normalize else [0.0] * 3
+        )
+        writer.add_vision_image_std(
+            preprocessor.image_std if preprocessor.do_normalize else [1.0] * 3
+        )
 
-    def tensors(self) -> Iterator[Tensor]:
+    def tensors(self) -> Iterator[OutputTensor]:
         names = get_tensor_name_map(MODEL_ARCH.MMPROJ, self._config.vision_config.num_hidden_layers)
         for source, stored in self._checkpoint.tensors().items():
-            if not source.startswith(_VISION):
+            if not source.startswith(_VISION_PREFIXES):
                 continue
             if (name := names.get_name(source, try_suffixes=(".weight", ".bias"))) is None:
                 raise unsupported(f"an image encoder with the tensor {source}")
-            yield Tensor(name, stored.shape, stored.read, exact=".embeddings." in source)
+            yield OutputTensor(
+                name, stored.shape, stored.read, keep_float32=".embeddings." in source
+            )

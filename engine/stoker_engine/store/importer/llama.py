@@ -8,13 +8,15 @@ import numpy as np
 from gguf import MODEL_ARCH, GGUFWriter, RopeScalingType, get_tensor_name_map
 from msgspec import Struct
 
-from stoker_engine.store.importer.checkpoint import Array, Checkpoint, StoredTensor, unsupported
+from stoker_engine.store.importer.checkpoint import Array, Checkpoint, CheckpointTensor, unsupported
 from stoker_engine.store.importer.tokenizer import BpeTokenizer
-from stoker_engine.store.importer.writer import Contents, Tensor
+from stoker_engine.store.importer.writer import GgufContents, OutputTensor
 from stoker_protocol.options import Positive
 
 
-class _Rope(Struct):
+class _RopeConfig(Struct):
+    """The RoPE settings in config.json."""
+
     rope_type: str | None = None
     type: str = "default"
     rope_theta: float | None = None
@@ -25,7 +27,7 @@ class _Rope(Struct):
 
 
 class LlamaConfig(Struct):
-    """The defaults are transformers', which leaves them out of a config within another."""
+    """A Llama's config.json. The defaults are transformers', which omits them in nested configs."""
 
     model_type: str = "llama"
     vocab_size: Positive = 32_000
@@ -39,18 +41,20 @@ class LlamaConfig(Struct):
     rms_norm_eps: float = 1e-6
     hidden_act: str = "silu"
     rope_theta: float = 10_000.0
-    rope_scaling: _Rope | None = None
-    rope_parameters: _Rope | None = None  # Its name from transformers 5 on.
+    rope_scaling: _RopeConfig | None = None
+    rope_parameters: _RopeConfig | None = None  # The name of `rope_scaling` since transformers 5.
 
 
 class Llama:
+    """Converts a Llama checkpoint."""
+
     gguf_name = "llama"
-    projector: Contents | None = None
+    projector: GgufContents | None = None
 
     def __init__(self, checkpoint: Checkpoint, config: LlamaConfig | None = None) -> None:
         self._checkpoint = checkpoint
         self._config = config = config or checkpoint.read("config.json", LlamaConfig)
-        self._rope = config.rope_parameters or config.rope_scaling or _Rope()
+        self._rope = config.rope_parameters or config.rope_scaling or _RopeConfig()
         self._scaling = self._rope.rope_type or self._rope.type
         self._theta = self._rope.rope_theta or config.rope_theta
         self._head_size = config.head_dim or config.hidden_size // config.num_attention_heads
@@ -79,31 +83,33 @@ class Llama:
             writer.add_rope_scaling_factor(self._rope.factor)
         self._tokenizer.write(writer, config.vocab_size)
 
-    def tensors(self) -> Iterator[Tensor]:
+    def tensors(self) -> Iterator[OutputTensor]:
         names = get_tensor_name_map(MODEL_ARCH.LLAMA, self._config.num_hidden_layers)
-        for source, stored in self._stored().items():
+        for source, stored in self._text_tensors().items():
             if source.endswith("rotary_emb.inv_freq"):
                 continue
             if (name := names.get_name(source, try_suffixes=(".weight", ".bias"))) is None:
                 raise unsupported(f"a Llama with the tensor {source}")
             rotated = ".attn_q." in name or ".attn_k." in name
-            read = partial(self._interleaved, stored) if rotated else stored.read
-            yield Tensor(name, stored.shape, read)
+            read = partial(self._read_interleaved, stored) if rotated else stored.read
+            yield OutputTensor(name, stored.shape, read)
         if self._scaling == "llama3":
-            yield Tensor("rope_freqs.weight", (self._head_size // 2,), self._frequency_divisors)
+            yield OutputTensor(
+                "rope_freqs.weight", (self._head_size // 2,), self._frequency_divisors
+            )
 
-    def _stored(self) -> dict[str, StoredTensor]:
+    def _text_tensors(self) -> dict[str, CheckpointTensor]:
         return self._checkpoint.tensors()
 
-    def _interleaved(self, stored: StoredTensor) -> Array:
-        """transformers rotates dimension i with i + half; llama.cpp rotates neighbours."""
+    def _read_interleaved(self, stored: CheckpointTensor) -> Array:
+        """Reorder rows for RoPE: transformers pairs i with i + half, llama.cpp with i + 1."""
         rows = np.arange(stored.shape[0]).reshape(-1, 2, self._head_size // 2)
         return stored.read()[rows.transpose(0, 2, 1).ravel()]
 
     def _frequency_divisors(self) -> Array:
-        """Llama 3.1 slows the long wavelengths by `factor`, keeps the short, and blends between."""
+        """Llama 3.1's RoPE divisors: `factor` for low frequencies, 1 for high, a blend between."""
         rope = self._rope
         frequencies = self._theta ** -(np.arange(0, self._head_size, 2) / self._head_size)
-        turns = rope.original_max_position_embeddings * frequencies / (2 * math.pi)
-        kept = np.interp(turns, [rope.low_freq_factor, rope.high_freq_factor], [0, 1])
-        return np.asarray(1 / (kept + (1 - kept) / rope.factor), np.float32)
+        rotations = rope.original_max_position_embeddings * frequencies / (2 * math.pi)
+        unscaled_share = np.interp(rotations, [rope.low_freq_factor, rope.high_freq_factor], [0, 1])
+        return np.asarray(1 / (unscaled_share + (1 - unscaled_share) / rope.factor), np.float32)

@@ -1,4 +1,4 @@
-"""Writes BERT's tokenizer.json as GGUF metadata. One that llama.cpp would not match is refused."""
+"""Writes BERT's tokenizer.json as GGUF metadata, or refuses it if llama.cpp would differ."""
 
 from typing import Any
 
@@ -11,6 +11,8 @@ _WORD_START = "▁"
 
 
 class _WordPieceAddedToken(Struct):
+    """An entry of `added_tokens` in tokenizer.json."""
+
     id: int
     content: str
     special: bool = False
@@ -18,6 +20,8 @@ class _WordPieceAddedToken(Struct):
 
 
 class _WordPieceModel(Struct):
+    """The `model` section of tokenizer.json."""
+
     type: str = "WordPiece"
     vocab: dict[str, int] | list[Any] = {}
     unk_token: str | None = None
@@ -25,6 +29,8 @@ class _WordPieceModel(Struct):
 
 
 class _Normalizer(Struct):
+    """The `normalizer` section of tokenizer.json."""
+
     type: str
     clean_text: bool = True
     handle_chinese_chars: bool = True
@@ -33,10 +39,14 @@ class _Normalizer(Struct):
 
 
 class _PreTokenizer(Struct):
+    """The `pre_tokenizer` section of tokenizer.json."""
+
     type: str
 
 
 class _WordPieceFile(Struct):
+    """The fields of a WordPiece tokenizer.json that the importer reads."""
+
     model: _WordPieceModel
     added_tokens: list[_WordPieceAddedToken] = []
     normalizer: _Normalizer | None = None
@@ -45,8 +55,10 @@ class _WordPieceFile(Struct):
 
 
 class WordPieceTokenizer:
-    def __init__(self, checkpoint: Checkpoint, *, lower_first: bool) -> None:
-        """With `lower_first`, text is put in lower case even if the tokenizer itself is cased."""
+    """Converts a checkpoint's WordPiece tokenizer."""
+
+    def __init__(self, checkpoint: Checkpoint, *, force_lowercase: bool) -> None:
+        """With `force_lowercase`, text is lowercased even if the tokenizer is cased."""
         file = checkpoint.read("tokenizer.json", _WordPieceFile)
         model, normalizer = file.model, file.normalizer
         if model.type != "WordPiece" or not isinstance(model.vocab, dict):
@@ -56,7 +68,7 @@ class WordPieceTokenizer:
             raise unsupported(f"a WordPiece tokenizer with the steps {steps}")
         if not (normalizer.clean_text and normalizer.handle_chinese_chars):
             raise unsupported("a WordPiece tokenizer without clean_text or handle_chinese_chars")
-        self._lowercase = normalizer.lowercase or lower_first
+        self._lowercase = normalizer.lowercase or force_lowercase
         self._strip_accents = (
             normalizer.lowercase if normalizer.strip_accents is None else normalizer.strip_accents
         )
@@ -68,22 +80,22 @@ class WordPieceTokenizer:
 
         prefix = model.continuing_subword_prefix or ""
         self._tokens = {
-            token: (spelling, TokenType.NORMAL)
+            token: (piece, TokenType.NORMAL)
             for text, token in model.vocab.items()
-            if (spelling := _respelt(text, prefix))
+            if (piece := _to_llama_cpp_piece(text, prefix))
         }
         for added in file.added_tokens:
             kind = TokenType.CONTROL if added.special else TokenType.USER_DEFINED
             self._tokens[added.id] = (added.content, kind)
         ids = model.vocab | {added.content: added.id for added in file.added_tokens}
-        needed = (*_frame(file.post_processor), model.unk_token)
+        needed = (*_enclosing_tokens(file.post_processor), model.unk_token)
         if not prefix or not all(text in ids for text in needed):
             raise unsupported("a WordPiece tokenizer that lacks BERT's special tokens")
-        self._first, self._last, self._unknown = (ids[str(text)] for text in needed)
+        self._cls, self._sep, self._unknown = (ids[str(text)] for text in needed)
         self._padding, self._mask = (ids.get(text, self._unknown) for text in ("[PAD]", "[MASK]"))
 
     def write(self, writer: GGUFWriter, size: int) -> None:
-        """`size` is the embedding's, which is often padded past the last token."""
+        """`size` is the embedding matrix's row count, which is often padded past the last token."""
         if max(self._tokens) >= size:
             raise unsupported(f"a tokenizer that does not fit the model's {size} tokens")
         tokens = [self._tokens.get(i, (f"[PAD{i}]", TokenType.UNUSED)) for i in range(size)]
@@ -93,22 +105,22 @@ class WordPieceTokenizer:
         writer.add_bool("tokenizer.ggml.normalizer.lowercase", self._lowercase)
         writer.add_bool("tokenizer.ggml.normalizer.strip_accents", self._strip_accents)
         # llama.cpp assumes the original BERT's id for any of these that is left out.
-        writer.add_bos_token_id(self._first)
-        writer.add_sep_token_id(self._last)
+        writer.add_bos_token_id(self._cls)
+        writer.add_sep_token_id(self._sep)
         writer.add_unk_token_id(self._unknown)
         writer.add_pad_token_id(self._padding)
         writer.add_mask_token_id(self._mask)
 
 
-def _respelt(text: str, prefix: str) -> str | None:
+def _to_llama_cpp_piece(text: str, prefix: str) -> str | None:
     """WordPiece marks the pieces that continue a word; llama.cpp marks those that start one."""
     if text == prefix or not text.startswith(prefix):
         return _WORD_START + text
     inner = text.removeprefix(prefix)
-    return None if inner.startswith(_WORD_START) else inner  # It would pass for a word's start.
+    return None if inner.startswith(_WORD_START) else inner  # It would look like a word's start.
 
 
-def _frame(post_processor: dict[str, Any] | None) -> tuple[str, str]:
+def _enclosing_tokens(post_processor: dict[str, Any] | None) -> tuple[str, str]:
     """The tokens before and after a text. llama.cpp always adds exactly one of each."""
     match post_processor:
         case {"type": "BertProcessing", "cls": [str(first), _], "sep": [str(last), _]}:

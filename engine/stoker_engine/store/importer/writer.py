@@ -1,7 +1,4 @@
-"""Writes GGUF files, one tensor at a time. They have their names only once all are whole.
-
-What the importer needs to know about a family of models.
-"""
+"""Writes GGUF files one tensor at a time, and defines what an architecture must provide."""
 
 import math
 import os
@@ -21,41 +18,46 @@ from stoker_engine.store.importer.checkpoint import Array, Checkpoint
 
 
 @dataclass(frozen=True)
-class Tensor:
-    """A tensor of the GGUF file. It is read only when it is written, to keep one in memory."""
+class OutputTensor:
+    """A tensor to write. It is read only when written, so that one is in memory at a time."""
 
     name: str
     shape: tuple[int, ...]
     read: Callable[[], Array]
-    exact: bool = False  # llama.cpp adds or convolves it, which it cannot do once quantised.
+    keep_float32: bool = False
+    """llama.cpp adds or convolves this tensor, which it cannot do with a quantised one."""
 
 
-class Contents(Protocol):
-    """What goes in one GGUF file."""
+class GgufContents(Protocol):
+    """The metadata and tensors of one GGUF file."""
 
     gguf_name: str
 
     def write_metadata(self, writer: GGUFWriter) -> None: ...
 
-    def tensors(self) -> Iterator[Tensor]: ...
+    def tensors(self) -> Iterator[OutputTensor]: ...
 
 
-class Architecture(Contents, Protocol):
-    projector: Contents | None
+class Architecture(GgufContents, Protocol):
+    """The converter for one model architecture."""
+
+    projector: GgufContents | None
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        """Read the config, and refuse what cannot be converted. The weights may not be there."""
+        """Read the config, and refuse what cannot be converted. The weights may not exist yet."""
 
 
-class Output:
-    def __init__(self, path: Path, contents: Contents, quant: str) -> None:
+class GgufOutput:
+    """One GGUF file to write, with the type chosen for each tensor."""
+
+    def __init__(self, path: Path, contents: GgufContents, quant: str) -> None:
         self.path, self.partial = path, path.with_suffix(".partial")
         self._contents, self._quant = contents, quant
         self._tensors = [(each, _type_for(each, Type[quant])) for each in contents.tensors()]
         self.size = sum(_size_of(tensor, kind) for tensor, kind in self._tensors)
 
     def write_partial(self) -> Generator[int, None, None]:
-        """Yields the size of each tensor once it is written."""
+        """Write the file under its temporary name, and yield each tensor's size once written."""
         file_type = "ALL_F32" if self._quant == "F32" else f"MOSTLY_{self._quant}"
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with closing(gguf.GGUFWriter(self.partial, self._contents.gguf_name)) as writer:
@@ -75,8 +77,8 @@ class Output:
             os.fsync(file.fileno())
 
 
-def write_all(outputs: Sequence[Output], report: ProgressCallback) -> None:
-    """The files get their names in order, so the last one's presence vouches for the rest."""
+def write_all(outputs: Sequence[GgufOutput], report: ProgressCallback) -> None:
+    """Write all files and then rename them in order, so that if the last exists, all do."""
     total = sum(output.size for output in outputs)
     report("import", done := 0, total)
     try:
@@ -87,19 +89,20 @@ def write_all(outputs: Sequence[Output], report: ProgressCallback) -> None:
         for output in outputs:
             output.partial.replace(output.path)
     finally:
-        abandoned = not outputs[-1].path.exists()
+        failed = not outputs[-1].path.exists()
         for output in outputs:
             output.partial.unlink(missing_ok=True)
-            if abandoned:
+            if failed:
                 output.path.unlink(missing_ok=True)
 
 
-def _type_for(tensor: Tensor, wanted: Type) -> Type:
-    if tensor.exact or len(tensor.shape) == 1:  # llama.cpp needs norms and biases in float32.
+def _type_for(tensor: OutputTensor, wanted: Type) -> Type:
+    # llama.cpp needs the one-dimensional tensors, which are norms and biases, in float32.
+    if tensor.keep_float32 or len(tensor.shape) == 1:
         return Type.F32
     block_size, _ = gguf.GGML_QUANT_SIZES[wanted]
     return wanted if tensor.shape[-1] % block_size == 0 else Type.F16
 
 
-def _size_of(tensor: Tensor, kind: Type) -> int:
+def _size_of(tensor: OutputTensor, kind: Type) -> int:
     return math.prod(gguf.quant_shape_to_byte_shape(tensor.shape, kind))
