@@ -1,4 +1,4 @@
-"""Small chat templates in each required family's syntax, and tools to call with them."""
+"""Small chat templates in the main model families' tool call syntaxes, and tools to call."""
 
 from tests import tiny_models
 
@@ -38,6 +38,7 @@ MARKERS = {
 
 
 def template(family, ending=""):
+    """Return a chat template in this family's syntax, whose prompt ends with `ending`."""
     return (
         "{% if tools %}{{ tools | tojson }}{% endif %}"
         "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
@@ -48,7 +49,7 @@ def template(family, ending=""):
 
 
 def write(folder, family, ending="", words=()):
-    """Return a tiny model's path, and the ids of its markers and words."""
+    """Write a tiny model. Return its path, and the token ids of its markers and `words`."""
     markers = MARKERS.get(family, [])
     options = {"template": template(family, ending)} if family else {}
     path = tiny_models.write(folder / "model.gguf", markers=markers, words=words, **options)

@@ -1,1 +1,1 @@
-"""Holds an answer to a format, with llguidance."""
+"""Compiles response formats and tool schemas to llguidance grammars, for guided decoding."""

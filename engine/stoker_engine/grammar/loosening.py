@@ -1,6 +1,6 @@
-"""Loosens the schema of a function that is not `strict` until a grammar can hold it.
+"""Loosens the schema of a function that is not `strict`, until a grammar can enforce it.
 
-Only the grammar changes. The prompt still shows the model the schema as it was given.
+Only the grammar changes. The prompt still shows the model the original schema.
 """
 
 from collections.abc import Callable
@@ -9,41 +9,43 @@ from typing import Any
 
 import msgspec
 
-from stoker_engine.grammar.schema_rewrites import standing_alone
+from stoker_engine.grammar.schema_rewrites import standalone_schema
 from stoker_engine.grammar.sources import MAX_BYTES
-from stoker_engine.grammar.tool_calls import MOST_TRACKED, entangled
+from stoker_engine.grammar.tool_calls import MAX_TRACKED_KEYS, why_not_separable
 from stoker_engine.parsing.json_schema import (
     CHILDREN,
     DEFINITIONS,
     NAMED_CHILDREN,
     constraints,
-    resolved,
-    target_of,
+    resolve_pointer,
+    resolve_schema,
 )
-from stoker_engine.parsing.tagged_values import options_of
+from stoker_engine.parsing.tagged_values import split_by_type
 from stoker_protocol.errors import InvalidRequestError
 from stoker_protocol.formats import Schema
 
 Compiles = Callable[[Schema], bool]
 
-_COUNTS = {f"{end}{of}" for end in ("min", "max") for of in ("Length", "Items", "Properties")}
-_NUMBERS = {*_COUNTS, "minimum", "maximum"}
-_LISTS = {"enum", "anyOf", "allOf", "oneOf"}
+_COUNT_KEYWORDS = {
+    f"{end}{of}" for end in ("min", "max") for of in ("Length", "Items", "Properties")
+}
+_NUMBER_KEYWORDS = {*_COUNT_KEYWORDS, "minimum", "maximum"}
+_LIST_KEYWORDS = {"enum", "anyOf", "allOf", "oneOf"}
 _UNIONS = ("allOf", "anyOf", "oneOf")
 
 
-def loosened(schema: Schema, place: str, compiles: Compiles, *, tagged: bool) -> Schema:
-    """Drop the keywords that cannot be enforced, then the rules of arguments that still fail."""
+def loosen_schema(schema: Schema, param: str, compiles: Compiles, *, tagged: bool) -> Schema:
+    """Drop the keywords that cannot be enforced, then reduce failing arguments to their types."""
     if len(msgspec.json.encode(schema)) > MAX_BYTES:
         return types_only(schema)
     if not compiles(schema):
         supported = cache(lambda text: compiles(msgspec.json.decode(text)))
-        schema = _without_unsupported(schema, schema, place, supported)
-    if tagged and entangled(schema):
-        schema = _as_listing(schema)
+        schema = _without_unsupported(schema, schema, param, supported)
+    if tagged and why_not_separable(schema):
+        schema = _flatten(schema)
     properties = {
         key: each
-        if not isinstance(each, dict) or compiles(standing_alone(each, schema))
+        if not isinstance(each, dict) or compiles(standalone_schema(each, schema))
         else _type_only(each, schema)
         for key, each in schema.get("properties", {}).items()
     }
@@ -52,43 +54,45 @@ def loosened(schema: Schema, place: str, compiles: Compiles, *, tagged: bool) ->
 
 
 def types_only(schema: Schema) -> Schema:
-    """Its arguments' names and types, and which of them are required."""
-    listing = _as_listing(schema)
-    properties = {key: _type_only(each, schema) for key, each in listing["properties"].items()}
-    rest = listing["additionalProperties"] is not False
-    kept = {"type": "object", "required": listing["required"]}
-    return kept | {"properties": properties, "additionalProperties": rest}
+    """Reduce a schema to its arguments' names and types, and the list of required ones."""
+    flat = _flatten(schema)
+    properties = {key: _type_only(each, schema) for key, each in flat["properties"].items()}
+    additional = flat["additionalProperties"] is not False
+    kept = {"type": "object", "required": flat["required"]}
+    return kept | {"properties": properties, "additionalProperties": additional}
 
 
 def _type_only(schema: Any, root: Schema) -> Any:
-    kinds = sorted({option["type"] for option in options_of(schema, root)})
-    return {"type": kinds} if kinds else schema is not False
+    types = sorted({option["type"] for option in split_by_type(schema, root)})
+    return {"type": types} if types else schema is not False
 
 
 def _without_unsupported(
-    schema: Any, root: Schema, place: str, supported: Callable[[bytes], bool]
+    schema: Any, root: Schema, param: str, supported: Callable[[bytes], bool]
 ) -> Any:
-    def inner(each: Any, at: str) -> Any:
+    def recurse(each: Any, at: str) -> Any:
         return _without_unsupported(each, root, at, supported)
 
     if isinstance(schema, list):
-        return [inner(each, f"{place}[{at}]") for at, each in enumerate(schema)]
+        return [recurse(each, f"{param}[{at}]") for at, each in enumerate(schema)]
     if not isinstance(schema, dict):
         return schema
     kept: Schema = {}
-    rules = constraints(schema)
+    keywords = constraints(schema)
     for key, value in schema.items():
-        _check_type(key, value, place)
+        _check_type(key, value, param)
         if key in NAMED_CHILDREN and isinstance(value, dict):
-            kept[key] = {name: inner(each, f"{place}.{key}.{name}") for name, each in value.items()}
+            kept[key] = {
+                name: recurse(each, f"{param}.{key}.{name}") for name, each in value.items()
+            }
         elif key in CHILDREN:
             as_any_of = key == "oneOf" and "anyOf" not in schema
-            kept["anyOf" if as_any_of else key] = inner(value, f"{place}.{key}")
+            kept["anyOf" if as_any_of else key] = recurse(value, f"{param}.{key}")
         elif key == "$ref":
-            kept |= {key: value} if target_of(value, root) is not None else {}
-        elif key in rules or key in ("then", "else"):
-            alone = {"type": "string"} if key == "pattern" else {}
-            kept |= {key: value} if supported(msgspec.json.encode(alone | {key: value})) else {}
+            kept |= {key: value} if resolve_pointer(value, root) is not None else {}
+        elif key in keywords or key in ("then", "else"):
+            base = {"type": "string"} if key == "pattern" else {}
+            kept |= {key: value} if supported(msgspec.json.encode(base | {key: value})) else {}
     if isinstance(keys := kept.get("patternProperties"), dict) and not supported(
         msgspec.json.encode({"patternProperties": dict.fromkeys(keys, True)})
     ):
@@ -98,30 +102,34 @@ def _without_unsupported(
     return kept
 
 
-def _check_type(key: str, value: object, place: str) -> None:
-    """A schema that is malformed is a mistake to report, and no rule to loosen."""
-    for keys, kind, name in ((_NUMBERS, int | float, "number"), (_LISTS, list, "list")):
+def _check_type(key: str, value: object, param: str) -> None:
+    """Reject a malformed keyword. It is the client's mistake, and must not be dropped."""
+    for keys, kind, name in (
+        (_NUMBER_KEYWORDS, int | float, "number"),
+        (_LIST_KEYWORDS, list, "list"),
+    ):
         if key in keys and not isinstance(value, kind):
-            message = f"`{place}` is no valid schema: `{key}` must be a {name}"
-            raise InvalidRequestError(message, param=place)
+            message = f"`{param}` is no valid schema: `{key}` must be a {name}"
+            raise InvalidRequestError(message, param=param)
 
 
-def _as_listing(root: Schema) -> Schema:
-    """Every argument that any of its branches has, with no rule that relates one to another."""
-    schema = resolved(root, root)
+def _flatten(root: Schema) -> Schema:
+    """Merge a schema's branches into one object schema whose arguments are independent."""
+    schema = resolve_schema(root, root)
     unions = [schema[key] for key in _UNIONS if isinstance(schema.get(key), list)]
-    branches = [schema, *(resolved(each, root) for union in unions for each in union)]
-    found: dict[str, list[Any]] = {}
+    branches = [schema, *(resolve_schema(each, root) for union in unions for each in union)]
+    variants: dict[str, list[Any]] = {}
     for branch in branches:
         if isinstance(listed := constraints(branch).get("properties"), dict):
             for key, each in listed.items():
-                found.setdefault(key, []).append(each)
+                variants.setdefault(key, []).append(each)
     properties = {
-        key: each[0] if len(each) == 1 else {"anyOf": each} for key, each in found.items()
+        key: each[0] if len(each) == 1 else {"anyOf": each} for key, each in variants.items()
     }
-    given = schema.get("required")
-    required = [*map(str, given if isinstance(given, list) else [])]
+    declared = schema.get("required")
+    required = [*map(str, declared if isinstance(declared, list) else [])]
     properties |= {key: True for key in required if properties.get(key, False) is False}
-    rest = "patternProperties" in schema or schema.get("additionalProperties", not found)
-    listing = {"type": "object", "properties": properties, "required": required[:MOST_TRACKED]}
-    return listing | {"additionalProperties": rest} | {k: root[k] for k in DEFINITIONS if k in root}
+    additional = "patternProperties" in schema or schema.get("additionalProperties", not variants)
+    flat = {"type": "object", "properties": properties, "required": required[:MAX_TRACKED_KEYS]}
+    definitions = {key: root[key] for key in DEFINITIONS if key in root}
+    return flat | {"additionalProperties": additional} | definitions

@@ -1,4 +1,4 @@
-"""One choice's place in a grammar. No call does more work than one step needs."""
+"""Tracks one choice's position in a grammar. Each call does only the work that one step needs."""
 
 import re
 from typing import TYPE_CHECKING
@@ -12,25 +12,29 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 MAX_FORCED_BYTES = 2**17
-"""In one run. Each choice finds a run by itself, so they share this, unless it opens the format."""
+"""The limit on one run of forced text.
 
-# llguidance tokenises all the text that is forced, for each mask and each list of forced tokens.
-# So a run that is longer than this is tokenised here, this many bytes at a time.
+Each choice computes a run separately, so a request's choices share this limit. A run at the very
+start of the grammar is computed only once, and is not multiplied by the number of choices.
+"""
+
+# llguidance tokenises the whole forced run for every mask and every list of forced tokens. So a run
+# that is longer than this is tokenised here instead, this many bytes at a time.
 _WINDOW = 256
-_UNSETTLED = 4  # Tokens at the end of a window that the text after it could change.
+_UNSTABLE_TOKENS = 4  # The last tokens of a window, which the text after it could change.
 _SPECIAL_TOKEN = re.compile(rb"\xff\[(\d+)\]")
 
 
 class GrammarMatcher:
-    """Wraps llguidance's matcher."""
+    """An llguidance matcher, with bounded work on long runs of forced text."""
 
     def __init__(
-        self, matcher: "LLMatcher", tokenizer: "LLTokenizer", choices: int, forces: bool
+        self, matcher: "LLMatcher", tokenizer: "LLTokenizer", choices: int, fast_forward: bool
     ) -> None:
         self._matcher, self._tokenizer, self._choices = matcher, tokenizer, choices
-        self._forces = forces
-        self._known = len(self._forced_bytes())
-        """How many forced bytes were found last."""
+        self._fast_forward = fast_forward
+        self._forced_length = len(self._forced_bytes())
+        """The length of the forced run at the last check."""
 
     @property
     def accepting(self) -> bool:
@@ -43,42 +47,43 @@ class GrammarMatcher:
     def accept(self, token: int) -> bool:
         return self._matcher.consume_token(token)
 
-    def read(self, text: bytes) -> bool:
+    def accept_text(self, text: bytes) -> bool:
         return not text or self._matcher.consume_tokens(self._tokenizer.tokenize_bytes(text))
 
-    def forced(self) -> list[int]:
-        """The first of the tokens that are certain to come next."""
+    def forced_tokens(self) -> list[int]:
+        """Return the next tokens that the grammar forces. A long run is returned in parts."""
         return self._start_of_long_run() or self._matcher.compute_ff_tokens()
 
-    def allowed(self) -> NDArray[np.bool_]:
+    def allowed_mask(self) -> NDArray[np.bool_]:
         if run := self._start_of_long_run():
-            allowed = np.zeros(self._tokenizer.vocab_size, np.bool_)
-            allowed[run[0]] = True
-            return allowed
-        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8).astype(np.bool_)
+            mask = np.zeros(self._tokenizer.vocab_size, np.bool_)
+            mask[run[0]] = True
+            return mask
+        mask = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8).astype(np.bool_)
         if self._matcher.is_error():
-            raise stuck(self._matcher.get_error().partition("\n")[0])
-        return allowed
+            raise grammar_error(self._matcher.get_error().partition("\n")[0])
+        return mask
 
     def _forced_bytes(self) -> bytes:
-        """llguidance would look for these even in a grammar that has turned forcing off."""
-        return self._matcher.compute_ff_bytes() if self._forces else b""
+        """Return the forced text. llguidance would compute it even if the grammar disables that."""
+        return self._matcher.compute_ff_bytes() if self._fast_forward else b""
 
     def _start_of_long_run(self) -> list[int]:
+        """Return the first tokens of a forced run that is longer than the window, or else []."""
         run = self._forced_bytes()
-        found, self._known = len(run) - self._known, len(run)
+        new_bytes, self._forced_length = len(run) - self._forced_length, len(run)
         if len(run) <= _WINDOW:
             return []
-        if max(len(run), found * self._choices) > MAX_FORCED_BYTES:
-            raise stuck(
+        if max(len(run), new_bytes * self._choices) > MAX_FORCED_BYTES:
+            raise grammar_error(
                 f"it forces {len(run)} bytes in a row, and the limit is {MAX_FORCED_BYTES} for all"
                 " choices together"
             )
         if special := _SPECIAL_TOKEN.match(run):
             return [int(special[1])]
         tokens = self._tokenizer.tokenize_bytes(run[:_WINDOW].partition(b"\xff")[0])
-        return tokens[:-_UNSETTLED] or tokens[:1]
+        return tokens[:-_UNSTABLE_TOKENS] or tokens[:1]
 
 
-def stuck(reason: str) -> InvalidRequestError:
+def grammar_error(reason: str) -> InvalidRequestError:
     return InvalidRequestError(f"The answer's grammar cannot go on: {reason}")

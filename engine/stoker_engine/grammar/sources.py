@@ -1,4 +1,4 @@
-"""Writes a `response_format` as llguidance's input, and finds the place of a fault in it."""
+"""Translates a `response_format` to llguidance's input, and locates errors in it."""
 
 import re
 import time
@@ -8,12 +8,16 @@ from typing import Any, assert_never
 
 import msgspec
 
-from stoker_engine.grammar.schema_rewrites import enforceable, has_long_lexeme, standing_alone
+from stoker_engine.grammar.schema_rewrites import (
+    has_long_lexeme,
+    rewrite_for_llguidance,
+    standalone_schema,
+)
 from stoker_engine.parsing.json_schema import (
     CHILDREN,
     NAMED_CHILDREN,
     check_json,
-    normalised,
+    normalise_schema,
 )
 from stoker_engine.parsing.syntax import any_of
 from stoker_protocol import formats
@@ -23,21 +27,22 @@ from stoker_protocol.formats import Schema
 
 MAX_BYTES = 128 * 2**10
 MAX_KEYS = 4000
-"""The time to compile an object grows with the square of its properties."""
+"""Compile time grows with the square of the number of an object's properties."""
 MAX_RULES = 500
-"""The time to report a fault grows faster still with the chain of rules that leads to it."""
+"""The time to report an error grows even faster with the chain of rules that leads to it."""
 
-Complaint = Callable[[bytes], str]
-"""What is wrong with a grammar, or nothing."""
+ErrorCheck = Callable[[bytes], str]
+"""Returns a grammar's compile error, or an empty string."""
 
-_KEY_END = re.compile(rb'"(?:\s|\\[nrt])*:')  # Also in a schema that a Lark grammar holds.
+# This also matches in a schema that is embedded in a Lark grammar.
+_KEY_END = re.compile(rb'"(?:\s|\\[nrt])*:')
 _RULE = re.compile(r"(?m)^[ \t]*[?!]?[\w.-]+[ \t]*[:\[]")
 _SECONDS_TO_LOCATE = 0.5
-# With `\u`, a listed key could be spelt another way, and pass for one that is not listed.
+# With `\u` escapes, a listed key could be spelt differently and be accepted as an unlisted key.
 _NO_UNICODE_ESCAPES: Schema = {"json_allowed_escapes": 'nrbtf\\"'}
-# llguidance finds a forced run in one call that holds the GIL, and limits only the number of its
-# lexemes. A grammar that repeats a long lexeme could stop the worker for minutes. This option is
-# global, so it works from a grammar that nothing refers to.
+# llguidance computes a forced run in one call that holds the GIL, and limits only the number of
+# lexemes in it. A grammar that repeats a long lexeme could block the worker for minutes. This
+# option turns forcing off. It is global, so it works from a grammar that nothing refers to.
 _NO_FORCING: Schema = {
     "name": "options",
     "lark_grammar": '%llguidance {"no_forcing": true}\nstart: ""',
@@ -46,57 +51,67 @@ _NO_FORCING: Schema = {
 
 @dataclass(frozen=True)
 class GrammarSource:
+    """A grammar in llguidance's JSON format, with the request parameter that it came from."""
+
     text: bytes
-    place: str
+    param: str
     schemas: dict[str, Schema] = field(default_factory=dict)
-    """Those that it was made from, by their places in the request."""
-    forces: bool = True
-    """Whether it is safe to look for forced text. If not, each token is sampled under a mask."""
+    """The JSON schemas that the grammar was made from, by their paths in the request."""
+    fast_forward: bool = True
+    """Whether it is safe to compute forced text. If not, each token is sampled under a mask."""
 
     @classmethod
     def of(
-        cls, grammars: list[Schema], place: str, schemas: dict[str, Schema], *, forces: bool = True
+        cls,
+        grammars: list[Schema],
+        param: str,
+        schemas: dict[str, Schema],
+        *,
+        fast_forward: bool = True,
     ) -> "GrammarSource":
         text = msgspec.json.encode({"grammars": grammars})
-        check_size(len(text), place, MAX_BYTES * (1 + (len(grammars) > 1)))
+        check_size(len(text), param, MAX_BYTES * (1 + (len(grammars) > 1)))
         if any(len(_KEY_END.findall(msgspec.json.encode(each))) > MAX_KEYS for each in grammars):
-            message = f"`{place}` has a schema with more than the limit of {MAX_KEYS} keys"
-            raise InvalidRequestError(message, param=place, limit=MAX_KEYS)
-        if forces and not has_long_lexeme([*schemas.values()]):
-            return cls(text, place, schemas)
+            message = f"`{param}` has a schema with more than the limit of {MAX_KEYS} keys"
+            raise InvalidRequestError(message, param=param, limit=MAX_KEYS)
+        if fast_forward and not has_long_lexeme([*schemas.values()]):
+            return cls(text, param, schemas)
         text = msgspec.json.encode({"grammars": [*grammars, _NO_FORCING]})
-        return cls(text, place, schemas, forces=False)
+        return cls(text, param, schemas, fast_forward=False)
 
-    def locate(self, reason: str, complaint: Complaint) -> tuple[str, str]:
-        """llguidance names no place, so look for the deepest schema that fails by itself."""
+    def locate_error(self, reason: str, error_for: ErrorCheck) -> tuple[str, str]:
+        """Return the path and the error of the deepest subschema that fails to compile alone.
+
+        llguidance's errors do not say where in a schema the problem is.
+        """
         deadline = time.monotonic() + _SECONDS_TO_LOCATE
-        fault = (self.place, reason)
-        for place, root in self.schemas.items():
-            suspects = [(place, root)]
-            while suspects and (time.monotonic() < deadline or fault[0] == self.place):
-                at, schema = suspects.pop(0)
-                grammars = [json_grammar(standing_alone(schema, root))]
-                found = complaint(msgspec.json.encode({"grammars": grammars}))
-                if found and (schema is root or found == fault[1]):
-                    fault, suspects = (at, found), list(_children(at, schema))
-            if fault[0] != self.place:
+        best = (self.param, reason)
+        for param, root in self.schemas.items():
+            candidates = [(param, root)]
+            while candidates and (time.monotonic() < deadline or best[0] == self.param):
+                path, schema = candidates.pop(0)
+                grammars = [json_grammar(standalone_schema(schema, root))]
+                error = error_for(msgspec.json.encode({"grammars": grammars}))
+                if error and (schema is root or error == best[1]):
+                    best, candidates = (path, error), list(_subschemas(path, schema))
+            if best[0] != self.param:
                 break
-        return fault
+        return best
 
 
-def check_size(size: int, place: str, limit: int = MAX_BYTES) -> None:
+def check_size(size: int, param: str, limit: int = MAX_BYTES) -> None:
     if size > limit:
-        message = f"`{place}` makes a grammar of {size} bytes, and the limit is {limit}"
-        raise InvalidRequestError(message, param=place, limit=limit)
+        message = f"`{param}` makes a grammar of {size} bytes, and the limit is {limit}"
+        raise InvalidRequestError(message, param=param, limit=limit)
 
 
-def format_source(wanted: formats.ResponseFormat) -> GrammarSource:
-    match wanted:
+def format_source(response_format: formats.ResponseFormat) -> GrammarSource:
+    match response_format:
         case formats.JsonSchemaFormat(json_schema=named):
             return _schema_source(named.schema, "response_format.json_schema.schema")
         case formats.JsonObjectFormat(schema=schema):
-            place = "response_format.schema"
-            return _schema_source(_decoded(schema, place) or {"type": "object"}, place)
+            param = "response_format.schema"
+            return _schema_source(_decode_schema(schema, param) or {"type": "object"}, param)
         case formats.RegexFormat(regex=expression):
             check_size(len(expression), "response_format.regex")
             return _lark_source(_regex_as_lark(expression), "response_format.regex")
@@ -104,65 +119,66 @@ def format_source(wanted: formats.ResponseFormat) -> GrammarSource:
             check_size(len(choices) + sum(map(len, choices)), "response_format.choices")
             return _lark_source(f"start: /{any_of(choices)}/", "response_format.choices")
         case formats.GrammarFormat(grammar=text, syntax=syntax):
-            place = "response_format.grammar"
-            check_size(len(text), place)
+            param = "response_format.grammar"
+            check_size(len(text), param)
             is_gbnf = syntax == "gbnf" or (
                 syntax is None and re.search(r"(?m)^\s*root\s*::=", text)
             )
-            lark = _gbnf_as_lark(text, place) if is_gbnf else text
-            return _lark_source(lark, place, forces=False)
+            lark = _gbnf_as_lark(text, param) if is_gbnf else text
+            return _lark_source(lark, param, fast_forward=False)
         case _:
-            assert_never(wanted)
+            assert_never(response_format)
 
 
 def json_grammar(schema: Schema, **options: object) -> Schema:
-    """Fixed whitespace cannot run on, and is forced with the keys around it.
+    """Return the grammar of a JSON schema, with fixed whitespace.
 
-    These options replace the schema's own, which could ask for constraints to be dropped.
+    Fixed whitespace keeps a model from writing it endlessly, and can be fast-forwarded along with
+    the keys. These options replace the schema's own, which could ask for constraints to be dropped.
     """
     fixed = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
     return {"json_schema": schema | {"x-guidance": fixed | _NO_UNICODE_ESCAPES | options}}
 
 
 def arguments_grammar(schema: Schema, *, escapes_unicode: bool) -> Schema:
-    """JSON as templates write it in a call, where a control character is a `\\u` escape."""
+    """Return the grammar of a call's JSON arguments, with the escapes that templates write."""
     options: Schema = {"item_separator": ", ?", "key_separator": ": ?"}
-    if not _has_listed_and_free_keys(schema):
+    if not _has_listed_and_additional_keys(schema):
         options["json_allowed_escapes"] = 'nrbtfu\\"'
         options |= {"json_allow_general_unicode_escapes": True} if escapes_unicode else {}
     return json_grammar(schema, **options)
 
 
-def _has_listed_and_free_keys(value: object) -> bool:
+def _has_listed_and_additional_keys(value: object) -> bool:
     if isinstance(value, dict):
         if value.get("properties") and value.get("additionalProperties") is not False:
             return True
         value = list(value.values())
-    return isinstance(value, list) and any(map(_has_listed_and_free_keys, value))
+    return isinstance(value, list) and any(map(_has_listed_and_additional_keys, value))
 
 
-def _schema_source(schema: Schema, place: str) -> GrammarSource:
-    check_json({place: schema}, place)
-    schema = enforceable(normalised(schema))
-    return GrammarSource.of([json_grammar(schema)], place, {place: schema})
+def _schema_source(schema: Schema, param: str) -> GrammarSource:
+    check_json({param: schema}, param)
+    schema = rewrite_for_llguidance(normalise_schema(schema))
+    return GrammarSource.of([json_grammar(schema)], param, {param: schema})
 
 
-def _lark_source(text: str, place: str, *, forces: bool = True) -> GrammarSource:
-    check_size(len(text), place)
+def _lark_source(text: str, param: str, *, fast_forward: bool = True) -> GrammarSource:
+    check_size(len(text), param)
     if len(_RULE.findall(text)) > MAX_RULES:
-        message = f"`{place}` has more than the limit of {MAX_RULES} rules"
-        raise InvalidRequestError(message, param=place, limit=MAX_RULES)
-    return GrammarSource.of([{"lark_grammar": text}], place, {}, forces=forces)
+        message = f"`{param}` has more than the limit of {MAX_RULES} rules"
+        raise InvalidRequestError(message, param=param, limit=MAX_RULES)
+    return GrammarSource.of([{"lark_grammar": text}], param, {}, fast_forward=fast_forward)
 
 
-def _decoded(schema: Schema | str | None, place: str) -> Schema | None:
+def _decode_schema(schema: Schema | str | None, param: str) -> Schema | None:
     if not isinstance(schema, str):
         return schema
-    check_size(len(schema), place)
+    check_size(len(schema), param)
     try:
         decoded = msgspec.json.decode(schema, type=Schema)
     except (msgspec.DecodeError, RecursionError) as cause:
-        raise InvalidRequestError(f"`{place}` is no JSON object: {cause}", param=place) from None
+        raise InvalidRequestError(f"`{param}` is no JSON object: {cause}", param=param) from None
     check_shape(decoded, 64)
     return decoded
 
@@ -170,29 +186,29 @@ def _decoded(schema: Schema | str | None, place: str) -> Schema | None:
 def _regex_as_lark(expression: str) -> str:
     from llguidance import regex_to_lark
 
-    # It must match the whole answer, so anchors at its ends say nothing more.
+    # The expression must match the whole answer, so anchors at its ends are redundant.
     expression = re.sub(r"^\^|(?<!\\)((?:\\\\)*)\$\Z", r"\1", expression)
     return f"start: /{regex_to_lark(expression, 'dws') or '(?:)'}/"
 
 
-def _gbnf_as_lark(text: str, place: str) -> str:
+def _gbnf_as_lark(text: str, param: str) -> str:
     from llguidance.gbnf_to_lark import gbnf_to_lark
 
     try:
         return gbnf_to_lark(text)
-    except Exception as cause:  # It raises the bare class, and RecursionError for deep nesting.
-        raise InvalidRequestError(f"`{place}` cannot be read: {cause}", param=place) from None
+    except Exception as cause:  # It raises a plain Exception, or RecursionError for deep nesting.
+        raise InvalidRequestError(f"`{param}` cannot be read: {cause}", param=param) from None
 
 
-def _children(place: str, schema: Schema) -> Iterator[tuple[str, Schema]]:
+def _subschemas(param: str, schema: Schema) -> Iterator[tuple[str, Schema]]:
     found: list[tuple[str, Any]] = []
     for key in (*NAMED_CHILDREN, *CHILDREN):
         value = schema.get(key)
         if isinstance(value, list):
-            found += [(f"{place}.{key}[{at}]", each) for at, each in enumerate(value)]
+            found += [(f"{param}.{key}[{at}]", each) for at, each in enumerate(value)]
         elif isinstance(value, dict) and key in NAMED_CHILDREN:
-            found += [(f"{place}.{key}.{name}", each) for name, each in value.items()]
+            found += [(f"{param}.{key}.{name}", each) for name, each in value.items()]
         else:
-            found.append((f"{place}.{key}", value))
-    # A reference fails when its target does, and the target is the better place to name.
+            found.append((f"{param}.{key}", value))
+    # A reference fails when its target does, and the target is the more useful path to report.
     return ((at, each) for at, each in found if isinstance(each, dict) and "$ref" not in each)

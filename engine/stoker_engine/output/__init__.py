@@ -1,1 +1,1 @@
-"""From logits to chunks. Runs on the decode thread."""
+"""Turns logits into tokens, and tokens into chunks. It runs on the decode thread."""

@@ -1,4 +1,4 @@
-"""One of a generation's answers. All its state follows from the tokens that it has accepted."""
+"""Samples one choice's tokens, and turns each token into a delta."""
 
 import copy
 import io
@@ -6,7 +6,7 @@ import io
 from stoker_engine.output.config import OutputConfig
 from stoker_engine.output.detokenizer import DeltaBuilder
 from stoker_engine.output.guided_decoding import GuidedDecoder
-from stoker_engine.output.logprobs import log_softmax, report
+from stoker_engine.output.logprobs import log_softmax, token_logprob
 from stoker_engine.output.sampler import Floats, Sampler
 from stoker_engine.parsing.output_parser import ParserState
 from stoker_engine.parsing.scanner import ParsedDelta
@@ -15,101 +15,113 @@ from stoker_protocol.completions import FinishReason, Part
 from stoker_protocol.plugins import LogitProcessor
 from stoker_protocol.requests import Body
 
-# How many forced tokens one choice, and all of a generation's choices, take in one step.
-_MOST_FORCED = 64
-_MOST_FORCED_IN_ALL = 512
+# The limits on forced tokens in one step.
+_MAX_FORCED_PER_CHOICE = 64
+_MAX_FORCED_PER_GENERATION = 512
 
 
 class Choice:
+    """One of a generation's answers. All its state follows from the tokens that it has accepted."""
+
     def __init__(
         self,
         index: int,
         body: Body,
         seed: int,
         prompt: list[int],
-        room: int,
-        rules: OutputConfig,
+        context_left: int,
+        config: OutputConfig,
         processors: list[LogitProcessor],
     ) -> None:
-        self._sampler = Sampler(body, seed, index, prompt, rules.bias)
-        self._rules = rules
+        self._sampler = Sampler(body, seed, index, prompt, config.bias)
+        self._config = config
         self._processors = processors
-        self._parser = copy.copy(rules.parser)
-        self._parts = DeltaBuilder(self._parser, body.stop_strings)
-        self._guide = GuidedDecoder(rules, self._parser) if rules.need_a_guide else None
-        self._most_forced = min(max(_MOST_FORCED_IN_ALL // rules.choices, 1), _MOST_FORCED)
+        self._parser = copy.copy(config.parser)
+        self._delta_builder = DeltaBuilder(self._parser, body.stop_strings)
+        self._guided = GuidedDecoder(config, self._parser) if config.needs_guided_decoding else None
+        self._max_forced = min(
+            max(_MAX_FORCED_PER_GENERATION // config.choices, 1), _MAX_FORCED_PER_CHOICE
+        )
         self._alternatives = body.alternatives
         self._content = io.StringIO(newline="")
-        self.limit = min(body.max_completion_tokens or body.max_tokens or room, room)
+        self.max_tokens = min(
+            body.max_completion_tokens or body.max_tokens or context_left, context_left
+        )
         self.index = index
         self.generated = 0
         self.reasoning_tokens = 0
         self.finish_reason: FinishReason | None = None
 
     def advance(self, logits: Floats) -> ChoiceDelta:
+        """Sample and accept one token."""
         if self._alternatives is None:
-            return self.accept(self._pick(logits))
+            return self.accept(self._sample(logits))
         logprobs = log_softmax(logits)
-        piece = self.accept(token := self._pick(logits))
-        piece.logprob = report(logprobs, token, self._alternatives, self._rules.vocabulary)
-        return piece
+        delta = self.accept(token := self._sample(logits))
+        delta.logprob = token_logprob(logprobs, token, self._alternatives, self._config.vocabulary)
+        return delta
 
     def fast_forward(self) -> list[ChoiceDelta]:
-        """Take the tokens that are forced, unless their logprobs are wanted."""
-        pieces: list[ChoiceDelta] = []
+        """Accept the tokens that a grammar forces without sampling, unless logprobs are needed."""
+        deltas: list[ChoiceDelta] = []
         forced: list[int] = []
-        while self._guide and self._alternatives is None and not self.finish_reason:
-            if len(pieces) == self._most_forced:
+        while self._guided and self._alternatives is None and not self.finish_reason:
+            if len(deltas) == self._max_forced:
                 break
-            if not (forced := forced or self._guide.forced(self.reasoning_tokens)):
+            if not (forced := forced or self._guided.forced_tokens(self.reasoning_tokens)):
                 break
-            pieces.append(self.accept(forced.pop(0)))
-        return pieces
+            deltas.append(self.accept(forced.pop(0)))
+        return deltas
 
     def accept(self, token: int) -> ChoiceDelta:
-        """Take a token, whether it was just sampled, is forced or is being replayed."""
+        """Add a token, whether it was sampled, forced or replayed."""
         self._sampler.accept(token)
         for processor in self._processors:
             processor.process_sampled_token(token)
         self.generated += 1
-        data, ends = self._rules.alphabet.shown(token), token in self._rules.vocabulary.end_ids
+        data = self._config.parser_vocabulary.piece(token)
+        is_end_token = token in self._config.vocabulary.end_ids
         parsed = self._parser.feed(data)
-        if self._guide and not ends:
-            self._guide.accept(token, parsed)
-        piece = ChoiceDelta(self.index, self.generated == 1, offset=self._content.tell())
-        ending = ends or self.generated >= self.limit
-        self._parts.write(piece, parsed, ending=ending, whole=ends)
-        self._content.write(piece.text)
-        piece.token = self._parts.label(token, data, self._part_of(parsed), piece.text)
-        self.reasoning_tokens += piece.token.part == "reasoning"
-        if ending or self._parts.stopped:
-            piece.finish_reason = self.finish_reason = self._why_it_ended(ends)
-        return piece
+        if self._guided and not is_end_token:
+            self._guided.accept(token, parsed)
+        delta = ChoiceDelta(self.index, self.generated == 1, offset=self._content.tell())
+        is_last = is_end_token or self.generated >= self.max_tokens
+        self._delta_builder.write(delta, parsed, is_last=is_last, natural_end=is_end_token)
+        self._content.write(delta.text)
+        delta.token = self._delta_builder.chunk_token(
+            token, data, self._part_of(parsed), delta.text
+        )
+        self.reasoning_tokens += delta.token.part == "reasoning"
+        if is_last or self._delta_builder.stopped:
+            delta.finish_reason = self.finish_reason = self._finish_reason_for(is_end_token)
+        return delta
 
     def abort(self) -> ChoiceDelta:
         self.finish_reason = "abort"
-        piece = ChoiceDelta(self.index, self.generated == 0, finish_reason="abort")
-        self._parts.write(piece, ParsedDelta(), ending=True)
-        return piece
+        delta = ChoiceDelta(self.index, self.generated == 0, finish_reason="abort")
+        self._delta_builder.write(delta, ParsedDelta(), is_last=True)
+        return delta
 
-    def _pick(self, logits: Floats) -> int:
+    def _sample(self, logits: Floats) -> int:
         for processor in self._processors:
             processor.process_logits(logits)
-        if self._guide is None:
+        if self._guided is None:
             return self._sampler.sample(logits)
-        forced = self._guide.forced(self.reasoning_tokens)
-        return forced[0] if forced else self._guide.pick(logits, self._sampler.sample)
+        forced = self._guided.forced_tokens(self.reasoning_tokens)
+        return forced[0] if forced else self._guided.sample(logits, self._sampler.sample)
 
     def _part_of(self, parsed: ParsedDelta) -> Part:
-        if self._parser.stage is ParserState.CALLS or (self._guide and self._guide.calling):
+        if self._parser.state is ParserState.CALLS or (self._guided and self._guided.in_tool_call):
             return "tool_call"
-        return "reasoning" if parsed.reasoned else "content"
+        return "reasoning" if parsed.in_reasoning else "content"
 
-    def _why_it_ended(self, by_itself: bool) -> FinishReason:
-        if not self._parts.stopped:
-            return ("tool_calls" if self._parts.calls else "stop") if by_itself else "length"
-        # `stop` promises that the answer has its format, which a stop string may have cut short.
-        if grammar := self._rules.format:
-            matcher = grammar.after(self._content.getvalue().encode())
+    def _finish_reason_for(self, is_end_token: bool) -> FinishReason:
+        if not self._delta_builder.stopped:
+            if not is_end_token:
+                return "length"
+            return "tool_calls" if self._delta_builder.call_count else "stop"
+        # `stop` implies that the answer matches its format, which a stop string may prevent.
+        if grammar := self._config.format:
+            matcher = grammar.matcher_after(self._content.getvalue().encode())
             return "stop" if matcher and matcher.accepting else "length"
         return "stop"

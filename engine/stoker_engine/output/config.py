@@ -1,4 +1,4 @@
-"""What all of a generation's choices are read by and held to. Built on a preparation thread."""
+"""Builds the parser, grammars and logit bias of a request. It runs on a preparation thread."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from stoker_engine.backend.vocabulary import Vocabulary
 from stoker_engine.grammar.compiler import CompiledGrammar, ParserVocabulary, compiles
-from stoker_engine.grammar.loosening import loosened, types_only
+from stoker_engine.grammar.loosening import loosen_schema, types_only
 from stoker_engine.grammar.sources import GrammarSource, format_source
 from stoker_engine.grammar.tool_calls import arguments_schema, calls_source
 from stoker_engine.models.model import GenerativeModel
@@ -22,10 +22,12 @@ from stoker_protocol.requests import Body, ChatCompletionRequest
 
 @dataclass
 class OutputConfig:
+    """The parsing and decoding settings that all of a generation's choices share."""
+
     vocabulary: Vocabulary
-    alphabet: ParserVocabulary
+    parser_vocabulary: ParserVocabulary
     parser: OutputParser
-    """Each choice starts from a copy."""
+    """The parser in its initial state. Each choice uses a copy."""
     bias: LogitBias
     choices: int
     format: CompiledGrammar | None = None
@@ -35,12 +37,12 @@ class OutputConfig:
     banned_texts: tuple[bytes, ...] = ()
 
     @property
-    def strict(self) -> bool:
-        """Whether the answer is held to a grammar from its first token."""
+    def requires_grammar(self) -> bool:
+        """Whether the answer must match a grammar, so that free text is not allowed."""
         return self.must_call or self.format is not None
 
     @property
-    def need_a_guide(self) -> bool:
+    def needs_guided_decoding(self) -> bool:
         limited = self.max_reasoning_tokens is not None
         return bool(self.format or self.calls or self.banned_texts or limited)
 
@@ -50,39 +52,46 @@ def build_output_config(body: Body, model: GenerativeModel, prompt_ending: str) 
     banned = [*vocabulary.suppressed, *(vocabulary.end_ids if body.ignore_eos else ())]
     bias = LogitBias(body.logit_bias or {}, banned)
     if isinstance(body, ChatCompletionRequest):
-        rules = _chat_rules(body, model, prompt_ending, bias)
+        config = _chat_config(body, model, prompt_ending, bias)
     else:
-        alphabet = model.grammar_compiler.alphabet()
-        rules = OutputConfig(
-            vocabulary, alphabet, OutputParser(ParserState.TEXT), bias, body.choice_count
+        parser_vocabulary = model.grammar_compiler.parser_vocabulary()
+        config = OutputConfig(
+            vocabulary, parser_vocabulary, OutputParser(ParserState.TEXT), bias, body.choice_count
         )
     if body.response_format:
-        rules.format = model.grammar_compiler.compile(
-            format_source(body.response_format), rules.alphabet
+        config.format = model.grammar_compiler.compile(
+            format_source(body.response_format), config.parser_vocabulary
         )
-    if rules.strict and isinstance(body, ChatCompletionRequest):
-        # Many models open with a space or a newline. Unless the format does too, that is dropped.
-        starts = rules.format.after if rules.format else lambda _: None
-        rules.parser.allow_blanks(bytes(each for each in b" \n" if not starts(bytes([each]))))
-    return rules
+    if config.requires_grammar and isinstance(body, ChatCompletionRequest):
+        # Many models start with a space or a newline. Drop it, unless the format can start with it.
+        format_accepts = config.format.matcher_after if config.format else lambda _: None
+        config.parser.skip_whitespace(
+            bytes(each for each in b" \n" if not format_accepts(bytes([each])))
+        )
+    return config
 
 
-def _chat_rules(
+def _chat_config(
     body: ChatCompletionRequest, model: GenerativeModel, prompt_ending: str, bias: LogitBias
 ) -> OutputConfig:
-    capabilities, formatted = model.prompt_builder.capabilities, body.response_format is not None
-    # Any model may think aloud, but only one that is known to may do so ahead of a grammar.
-    reasoning = capabilities.reasoning or (None if formatted or body.must_call else THINK)
+    capabilities, has_format = model.prompt_builder.capabilities, body.response_format is not None
+    # `<think>` is parsed for any model, but only a known reasoning model may use it before output
+    # that a grammar constrains.
+    reasoning = capabilities.reasoning or (None if has_format or body.must_call else THINK)
     markers = capabilities.reasoning.markers if capabilities.reasoning else []
     markers += (capabilities.calls or HERMES).markers if body.callable_functions else []
-    alphabet = model.grammar_compiler.alphabet(*markers)
-    toolbox, calls = _calls(body, model, alphabet) if body.callable_functions else (None, None)
-    stage = _first_stage(reasoning, prompt_ending)
-    gap = capabilities.reasoning is not None and stage is not ParserState.ANSWERING
+    parser_vocabulary = model.grammar_compiler.parser_vocabulary(*markers)
+    tool_set, calls = (
+        _compile_tools(body, model, parser_vocabulary) if body.callable_functions else (None, None)
+    )
+    state = _initial_state(reasoning, prompt_ending)
+    skip_whitespace = capabilities.reasoning is not None and state is not ParserState.ANSWERING
     return OutputConfig(
         model.vocabulary,
-        alphabet,
-        OutputParser(stage, reasoning, toolbox, gap=gap, verbatim=formatted),
+        parser_vocabulary,
+        OutputParser(
+            state, reasoning, tool_set, skip_whitespace=skip_whitespace, verbatim=has_format
+        ),
         bias,
         body.choice_count,
         calls=calls,
@@ -92,36 +101,43 @@ def _chat_rules(
     )
 
 
-def _calls(
-    body: ChatCompletionRequest, model: GenerativeModel, alphabet: ParserVocabulary
+def _compile_tools(
+    body: ChatCompletionRequest, model: GenerativeModel, parser_vocabulary: ParserVocabulary
 ) -> tuple[ToolSet, CompiledGrammar]:
+    """Compile the strictest form of the tools' schemas that llguidance can enforce."""
     capabilities, tools = model.prompt_builder.capabilities, enumerate(body.tools)
     syntax = capabilities.calls or HERMES
-    places = {tool.function.name: f"tools[{at}].function.parameters" for at, tool in tools}
-    several = body.parallel_tool_calls and isinstance(body.tool_choice, str)
+    params = {tool.function.name: f"tools[{at}].function.parameters" for at, tool in tools}
+    parallel = body.parallel_tool_calls and isinstance(body.tool_choice, str)
 
-    def written(schemas: dict[str, Schema]) -> tuple[ToolSet, GrammarSource]:
-        toolbox = ToolSet(syntax, schemas, several=several, python_types=capabilities.python_types)
-        return toolbox, calls_source(toolbox, places, escapes_unicode=capabilities.escapes_unicode)
+    def build(schemas: dict[str, Schema]) -> tuple[ToolSet, GrammarSource]:
+        tool_set = ToolSet(
+            syntax, schemas, parallel=parallel, python_types=capabilities.python_types
+        )
+        return tool_set, calls_source(
+            tool_set, params, escapes_unicode=capabilities.escapes_unicode
+        )
 
-    for schemas in _ever_looser(body, places, tagged=syntax.tags is not None):
+    for schemas in _schema_candidates(body, params, tagged=syntax.tags is not None):
         with suppress(InvalidRequestError):
-            toolbox, source = written(schemas)
-            if grammar := model.grammar_compiler.try_compile(source, alphabet):
-                return toolbox, grammar
-    toolbox, source = written(schemas)  # One of these raises an error that names the fault.
-    return toolbox, model.grammar_compiler.compile(source, alphabet)
+            tool_set, source = build(schemas)
+            if grammar := model.grammar_compiler.try_compile(source, parser_vocabulary):
+                return tool_set, grammar
+    tool_set, source = build(schemas)  # This call or the next raises an error that names the cause.
+    return tool_set, model.grammar_compiler.compile(source, parser_vocabulary)
 
 
-def _ever_looser(
-    body: ChatCompletionRequest, places: dict[str, str], *, tagged: bool
+def _schema_candidates(
+    body: ChatCompletionRequest, params: dict[str, str], *, tagged: bool
 ) -> Iterator[dict[str, Schema]]:
-    """The functions' schemas, in each form to try. Those of strict functions never change."""
+    """Yield the functions' schemas in progressively looser forms. Strict ones never change."""
     functions = body.callable_functions
-    exact = {each.name: arguments_schema(each, places[each.name]) for each in functions}
+    exact = {each.name: arguments_schema(each, params[each.name]) for each in functions}
     yield exact
-    if lax := [each.name for each in functions if not each.strict]:
-        looser = {n: loosened(exact[n], places[n], compiles, tagged=tagged) for n in lax}
+    if non_strict := [each.name for each in functions if not each.strict]:
+        looser = {
+            n: loosen_schema(exact[n], params[n], compiles, tagged=tagged) for n in non_strict
+        }
         yield exact | looser
         yield exact | {name: types_only(schema) for name, schema in looser.items()}
 
@@ -129,7 +145,11 @@ def _ever_looser(
 def _banned_texts(
     body: ChatCompletionRequest, capabilities: TemplateCapabilities, vocabulary: Vocabulary
 ) -> tuple[bytes, ...]:
-    """A model that has neither learnt a call's marker nor been shown it may write it as text."""
+    """Return the strings that start a tool call, if `tool_choice` is "none".
+
+    A marker is not banned if the model was not trained on it and the chat has no calls, because it
+    is then ordinary text.
+    """
     if body.tool_choice != "none":
         return ()
     triggers = (capabilities.calls or HERMES).triggers
@@ -137,9 +157,14 @@ def _banned_texts(
     return tuple(each.encode() for each in triggers if knows_calls or each in vocabulary.specials)
 
 
-def _first_stage(reasoning: ReasoningSyntax | None, prompt_ending: str) -> ParserState:
+def _initial_state(reasoning: ReasoningSyntax | None, prompt_ending: str) -> ParserState:
+    """Return the parser's first state, given that a template may open or close the reasoning."""
     if reasoning and prompt_ending.rstrip().endswith(reasoning.open):
         return ParserState.REASONING
-    # Where parts are channels, every prompt ends as a closed block does.
-    closed = reasoning and not reasoning.asides and prompt_ending.rstrip().endswith(reasoning.close)
+    # With channels, every prompt ends in the closing marker, and the model may still reason.
+    closed = (
+        reasoning
+        and not reasoning.ignored_markers
+        and prompt_ending.rstrip().endswith(reasoning.close)
+    )
     return ParserState.OPENING if reasoning and not closed else ParserState.ANSWERING

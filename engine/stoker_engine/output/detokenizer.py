@@ -1,7 +1,4 @@
-"""From tokens' bytes to text: whole characters only, and nothing of a stop string.
-
-From tokens to the text of each part: content, reasoning, and the arguments of calls.
-"""
+"""Turns tokens' bytes into the text of deltas: content, reasoning and tool call arguments."""
 
 import codecs
 from bisect import bisect_left
@@ -14,6 +11,8 @@ from stoker_protocol.completions import ChunkToken, Part
 
 
 class IncrementalDetokenizer:
+    """Decodes bytes to text, holding back partial characters and possible stop strings."""
+
     def __init__(self, stop_strings: Sequence[str]) -> None:
         self._stop_strings = sorted(stop_strings)
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
@@ -21,12 +20,12 @@ class IncrementalDetokenizer:
         self.stopped = False
 
     def feed(self, data: bytes, *, last: bool = False) -> str:
-        """Return the text that is now safe to show. After the `last` bytes, none will follow."""
+        """Return the text that is now safe to send. `last` means that no more bytes will follow."""
         new = self._decoder.decode(data, final=last)
         if not (new and self._stop_strings):
             return new
         held, text = len(self._held), self._held + new
-        # No stop string is in what was held, so one can only end in the new text.
+        # The held text contains no complete stop string, so a match must end in the new text.
         starts = (text.find(stop, max(held + 1 - len(stop), 0)) for stop in self._stop_strings)
         if found := [at for at in starts if at >= 0]:
             self.stopped, self._held = True, ""
@@ -40,46 +39,50 @@ class IncrementalDetokenizer:
         return at < len(self._stop_strings) and self._stop_strings[at].startswith(text)
 
     def release(self) -> str:
-        """Return what was held for a stop string. Half a character is left out."""
+        """Return the text held as a possible stop string, without any partial character."""
         held, self._held = self._held, ""
         return held
 
 
 class DeltaBuilder:
+    """Fills one choice's deltas with the text that its parser produces."""
+
     def __init__(self, parser: OutputParser, stop_strings: Sequence[str]) -> None:
         self._parser = parser
         self._content = IncrementalDetokenizer(stop_strings)
-        self._reasoning, self._arguments, self._own = (IncrementalDetokenizer(()) for _ in range(3))
+        self._reasoning, self._arguments, self._token_text = (
+            IncrementalDetokenizer(()) for _ in range(3)
+        )
         self._withheld = b""
-        self.calls = 0
+        self.call_count = 0
 
     @property
     def stopped(self) -> bool:
-        """Whether the content has come to a stop string."""
+        """Whether the content has reached a stop string."""
         return self._content.stopped
 
     def write(
-        self, piece: ChoiceDelta, parsed: ParsedDelta, *, ending: bool, whole: bool = False
+        self, delta: ChoiceDelta, parsed: ParsedDelta, *, is_last: bool, natural_end: bool = False
     ) -> None:
-        """An ending that is not `whole` cuts the answer off, and leaves out half a character."""
-        if ending:
-            self._parser.finish(parsed, whole=whole)
-        piece.text = self._content.feed(parsed.content, last=whole)
-        if ending:
-            piece.text += self._content.release()
-        if parsed.reasoning or whole:
-            piece.reasoning = self._reasoning.feed(parsed.reasoning, last=whole)
+        """Fill in a delta. A truncated answer (no `natural_end`) drops any partial character."""
+        if is_last:
+            self._parser.finish(parsed, natural_end=natural_end)
+        delta.text = self._content.feed(parsed.content, last=natural_end)
+        if is_last:
+            delta.text += self._content.release()
+        if parsed.reasoning or natural_end:
+            delta.reasoning = self._reasoning.feed(parsed.reasoning, last=natural_end)
         if parsed.calls and not self.stopped:
-            piece.calls = [self._call(name, arguments) for name, arguments in parsed.calls]
+            delta.calls = [self._call_delta(name, arguments) for name, arguments in parsed.calls]
 
-    def label(self, token: int, data: bytes, part: Part, content: str) -> ChunkToken:
-        """A token that adds no content shows its own text, so that a marker can be seen."""
+    def chunk_token(self, token: int, data: bytes, part: Part, content: str) -> ChunkToken:
+        """Describe a token. One outside the content gets its own text, so markers are visible."""
         if content or part == "content":
             self._withheld = self._parser.held
             return ChunkToken(token, content)
         data, self._withheld = self._withheld.lstrip() + data, b""
-        return ChunkToken(token, self._own.feed(data), part)
+        return ChunkToken(token, self._token_text.feed(data), part)
 
-    def _call(self, name: str | None, arguments: bytes) -> CallDelta:
-        self.calls += name is not None
-        return CallDelta(self.calls - 1, name, self._arguments.feed(arguments))
+    def _call_delta(self, name: str | None, arguments: bytes) -> CallDelta:
+        self.call_count += name is not None
+        return CallDelta(self.call_count - 1, name, self._arguments.feed(arguments))

@@ -1,4 +1,4 @@
-"""A generation: a request, a seed and the tokens so far.
+"""A generation is a request, a seed and the tokens so far.
 
 It is built on a preparation thread, and then belongs to the decode thread.
 """
@@ -11,7 +11,7 @@ from stoker_engine.backend.context import Patches
 from stoker_engine.models.model import GenerativeModel
 from stoker_engine.output.choice import Choice
 from stoker_engine.output.config import OutputConfig, build_output_config
-from stoker_engine.output.logprobs import PromptEcho, check_size
+from stoker_engine.output.logprobs import PromptEcho, check_echo_size
 from stoker_engine.output.sampler import Floats
 from stoker_engine.prompt.builder import Prompt
 from stoker_engine.scheduling.ngram_proposer import NgramProposer
@@ -26,7 +26,7 @@ from stoker_protocol.requests import Body, CompletionRequest
 
 @dataclass(frozen=True, kw_only=True)
 class GenerationSpec:
-    """What is settled about a generation before its model is at hand."""
+    """The inputs of a generation that are known before its model is loaded."""
 
     body: Body
     client: object
@@ -38,70 +38,72 @@ class GenerationSpec:
     replay: list[ResumedChoice]
     writer: ChunkWriter
     processors: Callable[[], list[LogitProcessor]]
-    """Gives those of one choice."""
+    """Creates the logit processors for one choice."""
 
 
 class Generation:
-    def __init__(self, order: GenerationSpec, model: GenerativeModel, context_size: int) -> None:
-        body = order.body
+    """One request's choices, each with the sequence that the scheduler runs for it."""
+
+    def __init__(self, spec: GenerationSpec, model: GenerativeModel, context_size: int) -> None:
+        body = spec.body
         model.vocabulary.check_ids(body.logit_bias or (), "logit_bias")
         prompts = list(
-            model.prompt_builder.build(body, order.created, context_size, order.cache_scope)
+            model.prompt_builder.build(body, spec.created, context_size, spec.cache_scope)
         )
-        rules = build_output_config(body, model, prompts[0].ending)
+        config = build_output_config(body, model, prompts[0].ending)
         self.model = model
         self.tiles = prompts[0].tiles
         self.prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
         self.rank = RANKS[body.priority or "normal"]
-        self._order = order
-        self._first_token: float | None = None
-        self._prefill_began: float | None = None
+        self._spec = spec
+        self._first_token_at: float | None = None
+        self._prefill_began_at: float | None = None
         self._sampled = 0
         self.choices: dict[Sequence, Choice] = {}
         self._by_prompt: list[tuple[Prompt, list[Sequence]]] = []
         for prompt in prompts:
-            room = context_size - len(prompt.tokens)
-            sequences = [self._add(prompt, room, rules) for _ in range(body.n)]
+            context_left = context_size - len(prompt.tokens)
+            sequences = [self._add_choice(prompt, context_left, config) for _ in range(body.n)]
             self._by_prompt.append((prompt, sequences))
         self.sequences = list(self.choices)
-        """By the index of their choice."""
-        if order.replay:
-            self._replay(order.replay)
+        """The sequences, in the order of their choices' indexes."""
+        if spec.replay:
+            self._replay(spec.replay)
         self._echoes: dict[Sequence, PromptEcho] = {}
         if isinstance(body, CompletionRequest) and body.echo:
             self._add_echoes(body)
 
     def _add_echoes(self, body: CompletionRequest) -> None:
-        """The echo is sent with a choice's first token, so one that resumes has had it."""
-        check_size(body, self.prompt_tokens)
-        for given, (prompt, sequences) in zip(body.prompts, self._by_prompt, strict=True):
-            echo = PromptEcho(given, prompt.tokens, body.alternatives, self.model.vocabulary)
+        """Set up `echo`. It is sent with a choice's first token, so a resumed choice skips it."""
+        check_echo_size(body, self.prompt_tokens)
+        for original, (prompt, sequences) in zip(body.prompts, self._by_prompt, strict=True):
+            echo = PromptEcho(original, prompt.tokens, body.alternatives, self.model.vocabulary)
             for sequence in sequences:
                 self._echoes[sequence] = echo
                 sequence.scorer = None if self.choices[sequence].generated else echo
 
-    def _add(self, prompt: Prompt, room: int, rules: OutputConfig) -> Sequence:
-        order = self._order
-        # Another choice, or the same request again, needs the state just before the last token.
+    def _add_choice(self, prompt: Prompt, context_left: int, config: OutputConfig) -> Sequence:
+        spec = self._spec
+        # Another choice, or a repeat of the request, reuses the state just before the last token.
         checkpoints = {*prompt.boundaries, len(prompt.tokens) - 1}
         choice = Choice(
             len(self.choices),
-            order.body,
-            order.seed,
+            spec.body,
+            spec.seed,
             prompt.tokens,
-            room,
-            rules,
-            order.processors(),
+            context_left,
+            config,
+            spec.processors(),
         )
         sequence = Sequence(
             list(prompt.tokens),
-            order.client,
+            spec.client,
             self.rank,
             () if self.model.context.can_truncate else checkpoints,
-            order.cache_scope,
-            max_length=len(prompt.tokens) + choice.limit,
+            spec.cache_scope,
+            max_length=len(prompt.tokens) + choice.max_tokens,
             proposer=NgramProposer()
-            if order.speculate and self.model.context.can_roll_back
+            if spec.speculate and self.model.context.can_roll_back
             else None,
             tiles={span: tile.causal for span, tile in prompt.tiles.items()},
         )
@@ -109,18 +111,19 @@ class Generation:
         return sequence
 
     def _replay(self, replay: list[ResumedChoice]) -> None:
+        """Rebuild each choice's state from the tokens that it had already generated."""
         if len(replay) != len(self.choices):
             message = f"`resume` has {len(replay)} choices, and the request {len(self.choices)}"
             raise InvalidRequestError(message, param="resume")
-        for (sequence, choice), given in zip(self.choices.items(), replay, strict=True):
-            self.model.vocabulary.check_ids(given.tokens, "resume")
-            for token in given.tokens:
+        for (sequence, choice), resumed in zip(self.choices.items(), replay, strict=True):
+            self.model.vocabulary.check_ids(resumed.tokens, "resume")
+            for token in resumed.tokens:
                 if choice.finish_reason:
                     message = f"`resume` has tokens past the end of choice {choice.index}"
                     raise InvalidRequestError(message, param="resume")
                 choice.accept(token)
-            sequence.tokens += given.tokens
-            if given.finished and not choice.finish_reason:
+            sequence.tokens += resumed.tokens
+            if resumed.finished and not choice.finish_reason:
                 choice.abort()
 
     @property
@@ -129,7 +132,7 @@ class Generation:
 
     @property
     def distinct_sequences(self) -> list[Sequence]:
-        """The unfinished ones, with only one of each prompt's choices that have no tokens yet."""
+        """The unfinished sequences. Choices that still equal their prompt count only once."""
         found = []
         for _, sequences in self._by_prompt:
             running = [each for each in sequences if not self.choices[each].finish_reason]
@@ -142,13 +145,13 @@ class Generation:
         return all(choice.finish_reason for choice in self.choices.values())
 
     def patches(self, part: Slice) -> Patches:
-        """What the stand-in tokens of this slice stand for."""
+        """Return the image embeddings for the placeholder tokens in this slice."""
         start = len(part.slot.tokens)
         span, tile = next(each for each in self.tiles.items() if start in each[0])
         return tile.patches(start - span.start, len(part.tokens))
 
     def note_prefill(self, began: float) -> None:
-        self._prefill_began = self._prefill_began or began
+        self._prefill_began_at = self._prefill_began_at or began
 
     def score_prompt(self, part: Slice, rows: list[Floats]) -> None:
         self._echoes[part.sequence].score(part.end - len(part.tokens), rows)
@@ -156,41 +159,42 @@ class Generation:
     def advance(
         self, sequence: Sequence, rows: list[Floats], draft: list[int]
     ) -> list[ChoiceDelta]:
-        """Sample a token, and one more for each guess in `draft` that turns out right.
+        """Sample one token, and one more for each draft token that the samples confirm.
 
-        Then take those that a grammar forces, which the next step reads all at once.
+        Then append the tokens that a grammar forces, which the next step decodes in one batch.
         """
-        choice, pieces = self.choices[sequence], []
-        if self._order.body.only_echoes:
+        choice, deltas = self.choices[sequence], []
+        if self._spec.body.only_echoes:
             choice.finish_reason = "length"
             return self._with_echo(
                 sequence, [ChoiceDelta(choice.index, True, finish_reason="length")]
             )
-        for logits, guess in zip(rows, [*draft, None], strict=True):
-            pieces.append(piece := choice.advance(logits))
-            if piece.finish_reason or (piece.token and piece.token.id) != guess:
+        for logits, draft_token in zip(rows, [*draft, None], strict=True):
+            deltas.append(delta := choice.advance(logits))
+            if delta.finish_reason or (delta.token and delta.token.id) != draft_token:
                 break
-        pieces += (forced := choice.fast_forward())
+        deltas += (forced := choice.fast_forward())
         sequence.forced = len(forced)
-        sequence.tokens += [piece.token.id for piece in pieces if piece.token]
-        self._first_token = self._first_token or time.monotonic()
-        self._sampled += len(pieces)
-        return self._with_echo(sequence, pieces) if self._echoes else pieces
+        sequence.tokens += [delta.token.id for delta in deltas if delta.token]
+        self._first_token_at = self._first_token_at or time.monotonic()
+        self._sampled += len(deltas)
+        return self._with_echo(sequence, deltas) if self._echoes else deltas
 
-    def _with_echo(self, sequence: Sequence, pieces: list[ChoiceDelta]) -> list[ChoiceDelta]:
+    def _with_echo(self, sequence: Sequence, deltas: list[ChoiceDelta]) -> list[ChoiceDelta]:
         echo = self._echoes[sequence].echo
-        for piece in pieces:
-            piece.offset += len(echo.text)
-            piece.echo = echo if piece.first else None
-        return pieces
+        for delta in deltas:
+            delta.offset += len(echo.text)
+            delta.echo = echo if delta.first else None
+        return deltas
 
     def abort(self) -> list[Chunk]:
         return self.write([self.choices[sequence].abort() for sequence in self.unfinished])
 
-    def write(self, pieces: list[ChoiceDelta]) -> list[Chunk]:
+    def write(self, deltas: list[ChoiceDelta]) -> list[Chunk]:
+        """Turn deltas into chunks. The generation's last chunk carries the usage."""
         if self.done:
-            return self._order.writer.write_last(pieces, self.usage())
-        return [self._order.writer.write(piece) for piece in pieces]
+            return self._spec.writer.write_last(deltas, self.usage())
+        return [self._spec.writer.write(delta) for delta in deltas]
 
     def usage(self) -> Usage:
         cached = sum(
@@ -198,13 +202,13 @@ class Generation:
             for prompt, sequences in self._by_prompt
         )
         now = time.monotonic()
-        timings = Timings(e2e_latency_s=now - self._order.received)
-        if self._first_token and self._prefill_began:
-            timings.time_to_first_token_s = self._first_token - self._order.received
-            prefill = max(self._first_token - self._prefill_began, 1e-9)
+        timings = Timings(e2e_latency_s=now - self._spec.received)
+        if self._first_token_at and self._prefill_began_at:
+            timings.time_to_first_token_s = self._first_token_at - self._spec.received
+            prefill = max(self._first_token_at - self._prefill_began_at, 1e-9)
             timings.prefill_tokens_per_s = (self.prompt_tokens - cached) / prefill
             if self._sampled > 1:
-                decoding = max(now - self._first_token, 1e-9)
+                decoding = max(now - self._first_token_at, 1e-9)
                 timings.time_per_output_token_s = decoding / (self._sampled - 1)
                 timings.decode_tokens_per_s = (self._sampled - 1) / decoding
         completion = sum(choice.generated for choice in self.choices.values())

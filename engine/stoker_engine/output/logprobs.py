@@ -1,6 +1,6 @@
-"""The model's own log probabilities, before any penalty, bias or temperature.
+"""Log probabilities of generated tokens, and of prompt tokens for `echo`.
 
-`echo`: a text completion that starts with its prompt, and can score the prompt's tokens.
+They are the model's raw values, before any penalty, bias or temperature.
 """
 
 import codecs
@@ -15,7 +15,9 @@ from stoker_protocol.completions import TextLogprobs, TokenLogprob, TopLogprob
 from stoker_protocol.errors import InvalidRequestError
 from stoker_protocol.requests import CompletionRequest
 
-_IMPOSSIBLE = -9999.0  # JSON has no infinity, and this is what OpenAI sends.
+_MIN_LOGPROB = -9999.0  # JSON has no infinity, and this is what OpenAI sends.
+MAX_LOGPROBS = 4_000_000
+"""The limit for one request's prompts, including alternatives. They are all sent at once."""
 
 
 def log_softmax(logits: Floats) -> Floats:
@@ -24,24 +26,24 @@ def log_softmax(logits: Floats) -> Floats:
     return shifted
 
 
-def report(logprobs: Floats, token: int, alternatives: int, vocabulary: Vocabulary) -> TokenLogprob:
+def token_logprob(
+    logprobs: Floats, token: int, alternatives: int, vocabulary: Vocabulary
+) -> TokenLogprob:
+    """Describe a token's log probability, and those of the most likely alternatives."""
+
     def describe(each: int) -> tuple[str, float, list[int]]:
-        # A control token that was chosen has no text, so that the tokens join to the answer.
+        # A sampled control token gets no text, so that the tokens' texts add up to the answer.
         piece = (
             vocabulary.visible_piece(each)
             if each == token
             else vocabulary.piece(each, special=True)
         )
         text = piece.decode(errors="backslashreplace")
-        return text, max(float(logprobs[each]), _IMPOSSIBLE), list(piece)
+        return text, max(float(logprobs[each]), _MIN_LOGPROB), list(piece)
 
     best = np.argpartition(logprobs, -alternatives)[-alternatives:].tolist() if alternatives else []
     best.sort(key=lambda each: -logprobs[each])
     return TokenLogprob(*describe(token), [TopLogprob(*describe(each)) for each in best])
-
-
-MAX_LOGPROBS = 4_000_000
-"""For the prompts of one request, alternatives included. They are all sent at once."""
 
 
 class PromptEcho:
@@ -49,14 +51,14 @@ class PromptEcho:
 
     def __init__(
         self,
-        given: str | list[int],
+        original: str | list[int],
         tokens: list[int],
         alternatives: int | None,
         vocabulary: Vocabulary,
     ) -> None:
         self._tokens, self._alternatives, self._vocabulary = tokens, alternatives, vocabulary
-        text = given if isinstance(given, str) else vocabulary.decode(tokens)
-        self.echo = Echo(text, None if alternatives is None else self._unscored(text))
+        text = original if isinstance(original, str) else vocabulary.decode(tokens)
+        self.echo = Echo(text, None if alternatives is None else self._initial_logprobs(text))
 
     @property
     def next_position(self) -> int | None:
@@ -67,18 +69,18 @@ class PromptEcho:
         return len(logprobs.token_logprobs) - 1
 
     def score(self, start: int, rows: list[Floats]) -> None:
-        """Take the logits of the positions from `start` on. Another choice may have had some."""
+        """Record the logits of the positions from `start` on, skipping any already scored."""
         logprobs, alternatives = self.echo.logprobs, self._alternatives or 0
         for position, logits in enumerate(rows, start):
             if logprobs and position == self.next_position:
                 token = self._tokens[position + 1]
-                entry = report(log_softmax(logits), token, alternatives, self._vocabulary)
+                entry = token_logprob(log_softmax(logits), token, alternatives, self._vocabulary)
                 top = {each.token: each.logprob for each in entry.top_logprobs}
                 logprobs.token_logprobs.append(entry.logprob)
                 logprobs.top_logprobs.append(top)
 
-    def _unscored(self, text: str) -> TextLogprobs:
-        """No logits come before the first token, so it never has a log probability."""
+    def _initial_logprobs(self, text: str) -> TextLogprobs:
+        """List the tokens and their offsets. The first token never has a log probability."""
         vocabulary = self._vocabulary
         pieces = [vocabulary.piece(token, special=True) for token in self._tokens]
         if self._tokens[0] == vocabulary.bos and not text.encode().startswith(pieces[0]):
@@ -92,7 +94,7 @@ class PromptEcho:
         return TextLogprobs(names, [None], [None], [max(start, 0) for start in starts])
 
 
-def check_size(body: CompletionRequest, prompt_tokens: int) -> None:
+def check_echo_size(body: CompletionRequest, prompt_tokens: int) -> None:
     if body.alternatives is None:
         return
     if (count := prompt_tokens * body.n * (1 + body.alternatives)) > MAX_LOGPROBS:

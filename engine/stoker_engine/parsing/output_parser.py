@@ -1,4 +1,4 @@
-"""Splits an answer's bytes into reasoning, content and calls."""
+"""Splits an answer's bytes into reasoning, content and tool calls."""
 
 import copy
 from enum import Enum, auto
@@ -13,161 +13,172 @@ from stoker_engine.parsing.scanner import (
 from stoker_engine.parsing.syntax import ReasoningSyntax, literal
 from stoker_engine.parsing.tool_parser import TentativeCalls, ToolCallParser, ToolSet
 
-_GAP = 4  # Blanks that may follow a reasoning marker or open an answer, and are no part's text.
+# How many whitespace bytes may be dropped after a reasoning marker or at the start of an answer.
+_MAX_SKIPPED_WHITESPACE = 4
 
 
 class ParserState(Enum):
+    """The part of the answer that the parser is in."""
+
     OPENING = auto()
-    """The model may still begin to reason."""
+    """Nothing has been written yet, and the model may still open a reasoning block."""
     REASONING = auto()
     ANSWERING = auto()
-    """Nothing of the answer has come yet."""
+    """Any reasoning is over, and the content has not started."""
     TEXT = auto()
     CALLS = auto()
 
 
 class OutputParser(DelimiterScanner):
-    """Until the calls begin, a shallow copy is a parser of its own."""
+    """The streaming parser of one answer.
+
+    Until tool calls begin, `copy.copy` gives an independent parser.
+    """
 
     def __init__(
         self,
-        stage: ParserState,
+        state: ParserState,
         reasoning: ReasoningSyntax | None = None,
-        toolbox: ToolSet | None = None,
+        tool_set: ToolSet | None = None,
         *,
-        gap: bool = False,
+        skip_whitespace: bool = False,
         verbatim: bool = False,
     ) -> None:
-        """`verbatim` text has a format of its own, in which nothing is a cue."""
-        self.stage, self.reasoning, self.toolbox = stage, reasoning, toolbox
-        self.gap = _GAP if gap else 0
-        self.blanks = b"\n"
-        self._by_stage = _cues_by_stage(reasoning, toolbox, verbatim)
+        """`verbatim` says that the content has a `response_format`, so markers in it are text."""
+        self.state, self.reasoning, self.tool_set = state, reasoning, tool_set
+        self.whitespace_budget = _MAX_SKIPPED_WHITESPACE if skip_whitespace else 0
+        self.whitespace = b"\n"
+        """The bytes that are dropped while `whitespace_budget` lasts."""
+        self._delimiters_by_state = _build_delimiters(reasoning, tool_set, verbatim)
         self._has_reasoned = False
-        self._calls: ToolCallParser | None = None
-        self._draft: TentativeCalls | None = None
-        if reasoning and toolbox:
-            self._after_arguments = toolbox.after_arguments()
-            self._close = compile_delimiters(close=_close_of(reasoning))
+        self._call_parser: ToolCallParser | None = None
+        self._tentative: TentativeCalls | None = None
+        if reasoning and tool_set:
+            self._after_arguments = tool_set.after_arguments()
+            self._close_delimiter = compile_delimiters(close=_close_pattern(reasoning))
 
     def __copy__(self) -> "OutputParser":
-        twin = OutputParser.__new__(OutputParser)
-        vars(twin).update(vars(self), _draft=copy.copy(self._draft))
-        return twin
+        clone = OutputParser.__new__(OutputParser)
+        vars(clone).update(vars(self), _tentative=copy.copy(self._tentative))
+        return clone
 
     @property
-    def drafted_calls(self) -> bytes | None:
-        """The calls in the reasoning that would be real if the answer ended here."""
-        if not (self._draft and self._draft.complete) or self.held.strip():
+    def tentative_calls(self) -> bytes | None:
+        """The text of the calls in the reasoning that would count if the answer ended here."""
+        if not (self._tentative and self._tentative.complete) or self.held.strip():
             return None
-        return self._draft.parsed.source.rstrip()
+        return self._tentative.parsed.source.rstrip()
 
-    def allow_blanks(self, blanks: bytes) -> None:
-        self.blanks, self.gap = blanks, _GAP
+    def skip_whitespace(self, whitespace: bytes) -> None:
+        """Drop a few of these bytes if the answer starts with them."""
+        self.whitespace, self.whitespace_budget = whitespace, _MAX_SKIPPED_WHITESPACE
 
     def feed(self, data: bytes) -> ParsedDelta:
-        out = ParsedDelta(reasoned=self.stage is ParserState.REASONING)
+        out = ParsedDelta(in_reasoning=self.state is ParserState.REASONING)
         for at in range(len(data)):
-            if self._calls:
+            if self._call_parser:
                 self._on_text(data[at:], out)
                 break
             if (
-                self._draft
-                and self.stage is not ParserState.REASONING
-                and data[at] not in self.blanks
+                self._tentative
+                and self.state is not ParserState.REASONING
+                and data[at] not in self.whitespace
             ):
-                self._drop_draft(out)  # An answer follows the calls and the closing marker.
-            if self.stage not in self._by_stage:
+                self._discard_tentative(out)  # Content follows, so the calls were only reasoning.
+            if self.state not in self._delimiters_by_state:
                 out.content += data[at:]
                 break
-            if self.gap and data[at] in self.blanks and not self.held:
-                self.gap -= 1
-                out.reasoned |= self._has_reasoned
+            if self.whitespace_budget and data[at] in self.whitespace and not self.held:
+                self.whitespace_budget -= 1
+                out.in_reasoning |= self._has_reasoned
             else:
-                self.gap = 0
+                self.whitespace_budget = 0
                 self.scan(data[at : at + 1], out)
         return out
 
-    def finish(self, out: ParsedDelta, *, whole: bool = False) -> None:
-        """An answer that is `whole` has ended by itself."""
-        if self._draft and whole and self.drafted_calls:
-            out.calls += self._draft.parsed.calls
-            self.stage, self.held, self._draft = ParserState.CALLS, b"", None
-        DelimiterScanner.finish(self._calls or self, out)
-        self._drop_draft(out)
+    def finish(self, out: ParsedDelta, *, natural_end: bool = False) -> None:
+        """Flush what is held back. `natural_end` means that the model wrote an end token."""
+        if self._tentative and natural_end and self.tentative_calls:
+            out.calls += self._tentative.parsed.calls
+            self.state, self.held, self._tentative = ParserState.CALLS, b"", None
+        DelimiterScanner.finish(self._call_parser or self, out)
+        self._discard_tentative(out)
 
-    def _drop_draft(self, out: ParsedDelta) -> None:
-        if self._draft:
-            out.reasoning += self._draft.parsed.source
-        self._draft = None
+    def _discard_tentative(self, out: ParsedDelta) -> None:
+        if self._tentative:
+            out.reasoning += self._tentative.parsed.source
+        self._tentative = None
 
-    def _cues(self) -> Delimiters | None:
-        if self._draft and self.stage is ParserState.REASONING:
-            return self._close
-        return self._by_stage.get(self.stage)
+    def _delimiters(self) -> Delimiters | None:
+        if self._tentative and self.state is ParserState.REASONING:
+            return self._close_delimiter
+        return self._delimiters_by_state.get(self.state)
 
     def _on_text(self, data: bytes, out: ParsedDelta) -> None:
-        if self._calls:
+        if self._call_parser:
             out.source += data
-            self._calls.scan(data, out)
-        elif self.stage is ParserState.REASONING and self._draft:
-            if not self._draft.add(data):
-                self._drop_draft(out)
-        elif self.stage is ParserState.REASONING:
+            self._call_parser.scan(data, out)
+        elif self.state is ParserState.REASONING and self._tentative:
+            if not self._tentative.add(data):
+                self._discard_tentative(out)
+        elif self.state is ParserState.REASONING:
             out.reasoning += data
         else:
-            self._drop_draft(out)
-            self.stage = ParserState.TEXT
+            self._discard_tentative(out)
+            self.state = ParserState.TEXT
             out.content += data
 
-    def _on_cue(self, found: DelimiterMatch, out: ParsedDelta) -> None:
+    def _on_delimiter(self, found: DelimiterMatch, out: ParsedDelta) -> None:
         match found.lastgroup:
             case "open":
-                self.stage, self.gap, out.reasoned = ParserState.REASONING, _GAP, True
-            case "draft":
-                assert self.toolbox
-                self._draft = TentativeCalls(self.toolbox, found, self._after_arguments)
+                self.state, out.in_reasoning = ParserState.REASONING, True
+                self.whitespace_budget = _MAX_SKIPPED_WHITESPACE
+            case "tentative":
+                assert self.tool_set
+                self._tentative = TentativeCalls(self.tool_set, found, self._after_arguments)
             case "close":
-                if not (self._draft and self._draft.complete):
-                    self._drop_draft(out)
-                self.stage, self.gap, self._has_reasoned = ParserState.ANSWERING, _GAP, True
+                if not (self._tentative and self._tentative.complete):
+                    self._discard_tentative(out)
+                self.state, self._has_reasoned = ParserState.ANSWERING, True
+                self.whitespace_budget = _MAX_SKIPPED_WHITESPACE
             case "answer":
-                self.stage = ParserState.TEXT
+                self.state = ParserState.TEXT
             case "call":
-                assert self.toolbox
-                self.stage, out.source = ParserState.CALLS, found[0][:-1]
-                self._calls = ToolCallParser(self.toolbox, found, out)
+                assert self.tool_set
+                self.state, out.source = ParserState.CALLS, found[0][:-1]
+                self._call_parser = ToolCallParser(self.tool_set, found, out)
 
 
-def _close_of(reasoning: ReasoningSyntax) -> str:
+def _close_pattern(reasoning: ReasoningSyntax) -> str:
     return r"\n{0,2}" + literal(reasoning.close)
 
 
-def _cues_by_stage(
-    reasoning: ReasoningSyntax | None, toolbox: ToolSet | None, verbatim: bool
+def _build_delimiters(
+    reasoning: ReasoningSyntax | None, tool_set: ToolSet | None, verbatim: bool
 ) -> dict[ParserState, Delimiters]:
-    call = toolbox.first_call if toolbox else None
-    later: dict[str, str | None] = {
-        "call": call if toolbox and not toolbox.syntax.leading else None
+    """Return the delimiters to look for in each state. In a state that has none, all is text."""
+    call = tool_set.first_call if tool_set else None
+    in_text: dict[str, str | None] = {
+        "call": call if tool_set and not tool_set.syntax.only_at_start else None
     }
-    stages: dict[ParserState, dict[str, str | None]] = {ParserState.ANSWERING: {"call": call}}
+    states: dict[ParserState, dict[str, str | None]] = {ParserState.ANSWERING: {"call": call}}
     if reasoning:
-        opens, answer = literal(reasoning.open), literal(reasoning.answer)
-        if reasoning.asides:  # Its parts are channels, which come in any order.
-            asides = "|".join(map(literal, reasoning.asides))
-            later |= {"open": opens, "answer": answer, "aside": asides}
-        stages[ParserState.ANSWERING] = ({} if verbatim else later) | {
+        open_marker, answer = literal(reasoning.open), literal(reasoning.answer_prefix)
+        if reasoning.ignored_markers:  # The parts are channels, which come in any order.
+            ignored_markers = "|".join(map(literal, reasoning.ignored_markers))
+            in_text |= {"open": open_marker, "answer": answer, "ignored": ignored_markers}
+        states[ParserState.ANSWERING] = ({} if verbatim else in_text) | {
             "answer": answer,
             "call": call,
         }
-        stages[ParserState.OPENING] = stages[ParserState.ANSWERING] | {
-            "open": r"[ \n]{0,2}" + opens
+        states[ParserState.OPENING] = states[ParserState.ANSWERING] | {
+            "open": r"[ \n]{0,2}" + open_marker
         }
-        calls_at_once = toolbox and toolbox.syntax.from_reasoning
-        stages[ParserState.REASONING] = {
-            "close": _close_of(reasoning),
-            "call" if calls_at_once else "draft": call,
+        calls_are_final = tool_set and tool_set.syntax.allowed_in_reasoning
+        states[ParserState.REASONING] = {
+            "close": _close_pattern(reasoning),
+            "call" if calls_are_final else "tentative": call,
         }
-    if not verbatim and any(later.values()):
-        stages[ParserState.TEXT] = later
-    return {stage: compile_delimiters(**cues) for stage, cues in stages.items()}
+    if not verbatim and any(in_text.values()):
+        states[ParserState.TEXT] = in_text
+    return {state: compile_delimiters(**patterns) for state, patterns in states.items()}

@@ -1,4 +1,4 @@
-"""Finds cues in a stream of bytes. It goes byte by byte, so where the tokens end cannot matter."""
+"""Finds delimiters in a byte stream. It reads byte by byte, so token boundaries do not matter."""
 
 from dataclasses import dataclass, field
 
@@ -9,53 +9,62 @@ DelimiterMatch = regex.Match[bytes]
 
 
 def compile_delimiters(**patterns: str | None) -> Delimiters:
-    """No cue may be the beginning of another. A group named `again` is scanned once more."""
+    """Compile named delimiters into one pattern. No delimiter may be a prefix of another.
+
+    The bytes that a group named `again` matches are scanned again after the delimiter.
+    """
     named = [f"(?P<{name}>{each})" for name, each in patterns.items() if each]
     return regex.compile(("|".join(named) or "(?!)").encode())
 
 
 @dataclass(slots=True)
 class ParsedDelta:
+    """What the parser found in the bytes that it was last given."""
+
     content: bytes = b""
     reasoning: bytes = b""
     calls: list[tuple[str | None, bytes]] = field(default_factory=list)
-    """A name where a call begins, and what is added to the arguments of the latest."""
-    reasoned: bool = False
-    """Whether it held any of a reasoning block, the markers and the gap after them included."""
+    """Pairs of function name and argument bytes. A name of None continues the latest call."""
+    in_reasoning: bool = False
+    """Whether any byte was in a reasoning block, counting its markers and the whitespace after."""
     source: bytes = b""
-    """The calls as the model wrote them."""
+    """The raw text of the tool calls, as the model wrote it."""
 
 
 class DelimiterScanner:
+    """The base class of streaming parsers. It splits bytes into text and delimiters."""
+
     held = b""
-    """Bytes that may yet grow into a cue."""
+    """Bytes that are held back because they may be the start of a delimiter."""
 
     def scan(self, data: bytes, out: ParsedDelta) -> None:
         while data:
             held, data = self.held + data[:1], data[1:]
-            cues = self._cues()
-            # Giving up the GIL for each byte would make this thread wait for any that is busy.
-            found = cues.fullmatch(held, partial=True, concurrent=False) if cues else None
+            delimiters = self._delimiters()
+            # Keep the GIL. Releasing it for each byte would mean waiting for other busy threads.
+            found = (
+                delimiters.fullmatch(held, partial=True, concurrent=False) if delimiters else None
+            )
             self.held = held if found and found.partial else b""
             if found is None:
                 data = held[1:] + data
                 self._on_text(held[:1], out)
             elif not found.partial:
                 data = (found.groupdict().get("again") or b"") + data
-                self._on_cue(found, out)
+                self._on_delimiter(found, out)
 
     def finish(self, out: ParsedDelta) -> None:
-        """Nothing follows, so what was held is text."""
+        """Flush the held bytes as text, at the end of the stream."""
         while self.held:
             held, self.held = self.held, b""
             self._on_text(held[:1], out)
             self.scan(held[1:], out)
 
-    def _cues(self) -> Delimiters | None:
+    def _delimiters(self) -> Delimiters | None:
         raise NotImplementedError
 
     def _on_text(self, byte: bytes, out: ParsedDelta) -> None:
         raise NotImplementedError
 
-    def _on_cue(self, found: DelimiterMatch, out: ParsedDelta) -> None:
+    def _on_delimiter(self, found: DelimiterMatch, out: ParsedDelta) -> None:
         raise NotImplementedError

@@ -1,11 +1,11 @@
-"""Each family's syntax. A model's is whichever matches what its own template writes.
+"""The tool call and reasoning syntax of each model family.
 
-Calls are in the notation of `notation.py`.
+A model uses the syntax that matches what its chat template writes.
 
-Turns a family's syntax into regular expressions that both Python and llguidance read.
-
-Text stands for itself, except that a space is a little optional whitespace, `(a;b)` is either,
-`$id` is an id that the model makes up, and the caller gives `$name` and `$key`.
+Tool calls are described in a small notation, which `pattern` turns into regular expressions that
+both Python and llguidance accept. Text is literal, except that a space is optional whitespace,
+`(a;b)` is either `a` or `b`, and `$id` is an id that the model invents. The caller substitutes
+`$name`, `$key` and `$arguments`.
 """
 
 import re
@@ -16,32 +16,35 @@ _FIRST_MARKER = re.compile(r"<[^>$]+>?|\[\w+\]")
 
 @dataclass(frozen=True)
 class ArgumentTags:
-    """Arguments that each stand between tags: strings bare, and other values as JSON."""
+    """The XML-like tags around each argument. Strings are unquoted, and other values are JSON."""
 
     key: str
     end: str
     pad: str = ""
-    """Stands between a value and `end`, and is no part of the value."""
+    """Padding between a value and `end`, which is not part of the value."""
 
 
 @dataclass(frozen=True)
 class CallSyntax:
+    """How one model family writes tool calls."""
+
     family: str
     call: str
     opening: str = ""
-    between: str | None = ""
-    """None allows one call in a turn."""
+    separator: str | None = ""
+    """The text between two calls. None means that an answer can have only one call."""
     closing: str = ""
     tags: ArgumentTags | None = None
-    """Without them, the arguments are a JSON object."""
-    leading: bool = False
-    """No marker sets a call apart from other text, so one can only begin the answer."""
-    from_reasoning: bool = False
+    """None means that the arguments are a JSON object."""
+    only_at_start: bool = False
+    """Whether a call can only start the answer, because no marker distinguishes it from text."""
+    allowed_in_reasoning: bool = False
+    """Whether a call inside the reasoning counts at once, and ends the reasoning."""
     other_triggers: tuple[str, ...] = ()
 
     @property
     def triggers(self) -> tuple[str, ...]:
-        """Texts by which a model begins a call, which `tool_choice="none"` bans."""
+        """The strings that start a tool call, which `tool_choice="none"` bans."""
         first = _FIRST_MARKER.match(self.opening or self.call)
         return (first[0], *self.other_triggers) if first else self.other_triggers
 
@@ -53,16 +56,19 @@ class CallSyntax:
 
 @dataclass(frozen=True)
 class ReasoningSyntax:
+    """The markers around a model family's reasoning."""
+
     open: str
     close: str
-    answer: str = ""
-    """What leads into the answer."""
-    asides: tuple[str, ...] = ()
-    """Other markers that may stand in the answer, and are no part of its text."""
+    answer_prefix: str = ""
+    """The marker that introduces the content, if there is one."""
+    ignored_markers: tuple[str, ...] = ()
+    """Other markers that may appear in the answer, and are dropped from its text."""
 
     @property
     def markers(self) -> list[str]:
-        return [each for each in (self.open, self.close, self.answer, *self.asides) if each]
+        markers = (self.open, self.close, self.answer_prefix, *self.ignored_markers)
+        return [each for each in markers if each]
 
 
 _JSON = '{ "name" : "$name" , "arguments" : $arguments }'
@@ -99,8 +105,8 @@ CALL_SYNTAXES = (
         "Llama 3",
         '{ ("type" : "function" , ;)"name" : "$name" , "parameters" : $arguments }',
         opening="(<|python_tag|>;)",
-        between=None,
-        leading=True,
+        separator=None,
+        only_at_start=True,
         other_triggers=("<|python_tag|>",),
     ),
     CallSyntax("Mistral", "[TOOL_CALLS]$name([CALL_ID]$id;)[ARGS]$arguments"),
@@ -108,14 +114,14 @@ CALL_SYNTAXES = (
         "Mistral Nemo",
         '{ "name" : "$name" , "arguments" : $arguments( , "id" : "$id";) }',
         opening="[TOOL_CALLS] [",
-        between=",",
+        separator=",",
         closing="]",
     ),
     CallSyntax(
         "gpt-oss",
         f"(to=functions.$name{_CHANNEL};{_CHANNEL} to=functions.$name)"
         " (<|constrain|> ;)(json;code;)<|message|>$arguments",
-        between=None,
+        separator=None,
         other_triggers=(
             "to=functions",
             "<|channel|>commentary to",
@@ -129,16 +135,16 @@ CALL_SYNTAXES = (
         "<|tool_call_end|>",
         opening="<|tool_calls_section_begin|>",
         closing="<|tool_calls_section_end|>",
-        from_reasoning=True,
+        allowed_in_reasoning=True,
     ),
     CallSyntax(
         "Command R7B",
         '{ "tool_call_id" : "$id" , "tool_name" : "$name" , "parameters" : $arguments }',
         opening="<|START_ACTION|> [",
-        between=",",
+        separator=",",
         closing="] <|END_ACTION|>",
     ),
-    CallSyntax("Nemotron", _JSON, opening="<TOOLCALL> [", between=",", closing="] </TOOLCALL>"),
+    CallSyntax("Nemotron", _JSON, opening="<TOOLCALL> [", separator=",", closing="] </TOOLCALL>"),
     CallSyntax("Functionary 3.1", _FUNCTION),
 )
 
@@ -147,8 +153,8 @@ REASONING_SYNTAXES = (
     ReasoningSyntax(
         "<|channel|>analysis<|message|>",
         "<|end|><|start|>assistant",
-        answer="<|channel|>final<|message|>",
-        asides=(
+        answer_prefix="<|channel|>final<|message|>",
+        ignored_markers=(
             "<|channel|>commentary<|message|>",
             "<|channel|>final <|constrain|>json<|message|>",
             "<|end|><|start|>assistant",
@@ -166,17 +172,19 @@ REASONING_SYNTAXES = (
 )
 
 
-_MEANINGS = {" ": r"[ \t\r\n]{0,8}", "(": "(?:", ";": "|", ")": ")", "$id": "[A-Za-z0-9_]{1,32}"}
+_NOTATION = {" ": r"[ \t\r\n]{0,8}", "(": "(?:", ";": "|", ")": ")", "$id": "[A-Za-z0-9_]{1,32}"}
 _SYMBOL = re.compile(r"\$(?:id|name|key)|.", re.DOTALL)
 _ESCAPES = {"\n": r"\n", "\r": r"\r"} | {each: "\\" + each for each in r"\.+*?()|[]{}^$/"}
 
 
-def pattern(notation: str, **given: str) -> str:
-    meanings = _MEANINGS | {f"${name}": value for name, value in given.items()}
-    return "".join(meanings.get(each) or literal(each) for each in _SYMBOL.findall(notation))
+def pattern(notation: str, **values: str) -> str:
+    """Translate the notation to a regular expression. `values` are regular expressions too."""
+    symbols = _NOTATION | {f"${name}": value for name, value in values.items()}
+    return "".join(symbols.get(each) or literal(each) for each in _SYMBOL.findall(notation))
 
 
 def literal(text: str) -> str:
+    """Escape a text for both Python's and llguidance's regular expressions."""
     return "".join(_ESCAPES.get(each, each) for each in text)
 
 

@@ -1,4 +1,7 @@
-"""Arguments that stand between tags, where only the schema tells a string from other values."""
+"""Reads tool arguments that are written between tags, as in Qwen's XML syntax.
+
+Strings are unquoted there, so only the schema can distinguish a string from another value.
+"""
 
 import ast
 import json
@@ -14,8 +17,8 @@ from typing import Any
 
 import msgspec
 
-from stoker_engine.parsing.json_schema import constraints, resolved
-from stoker_engine.parsing.string_patterns import string_patterns
+from stoker_engine.parsing.json_schema import constraints, resolve_schema
+from stoker_engine.parsing.syntax import any_of
 from stoker_protocol.formats import Schema
 
 _BOUNDS: dict[str, Callable[[float, float], bool]] = {
@@ -25,7 +28,7 @@ _BOUNDS: dict[str, Callable[[float, float], bool]] = {
     "exclusiveMaximum": operator.lt,
     "multipleOf": lambda value, step: not step or Fraction(str(value)) % Fraction(str(step)) == 0,
 }
-_KEYWORDS = {
+_KEYWORDS_BY_TYPE = {
     "null": set(),
     "boolean": set(),
     "integer": set(_BOUNDS),
@@ -35,60 +38,62 @@ _KEYWORDS = {
     "object": {"properties", "patternProperties", "additionalProperties", "required"}
     | {"minProperties", "maxProperties"},
 }
-_KNOWN = {"type", "enum", "const"}.union(*_KEYWORDS.values())
+_KNOWN_KEYWORDS = {"type", "enum", "const"}.union(*_KEYWORDS_BY_TYPE.values())
 _TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
 _BRACKETS = {"array": b"[", "object": b"{"}
-_WORDS = {b"True": b"true", b"False": b"false", b"None": b"null"}
+_PYTHON_CONSTANTS = {b"True": b"true", b"False": b"false", b"None": b"null"}
 _ESCAPE = rb"""\\(?:[\\'"bfnrt]|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4})"""
 _PYTHON_TOKEN = re.compile(
     rb"""'(?:[^'\\\0\r\n]|%b)*+'|"(?:[^"\\\0\r\n]|%b)*+"|True|False|None""" % (_ESCAPE, _ESCAPE)
 )
-_MOST_BRANCHES = 128
+_MAX_BRANCHES = 128
 
 
-class _IndivisibleError(Exception):
-    """A schema is no plain union of types."""
+class _NotSplittableError(Exception):
+    """A schema cannot be expressed as a simple union of types."""
 
 
-def options_of(schema: Any, root: Schema) -> list[Schema]:
-    """Schemas of one type each, which together allow what this one does, or else none."""
+def split_by_type(schema: Any, root: Schema) -> list[Schema]:
+    """Split a schema into an equivalent union of single-type schemas, or else return []."""
     try:
-        return _options(schema, root, count())
-    except _IndivisibleError:
+        return _split(schema, root, count())
+    except _NotSplittableError:
         return []
 
 
-def _options(schema: Any, root: Schema, branches: Iterator[int]) -> list[Schema]:
-    if next(branches) > _MOST_BRANCHES or not (isinstance(schema, dict) or schema is True):
-        raise _IndivisibleError
-    rules = constraints(resolved(schema, root))
-    union = next((key for key in ("anyOf", "oneOf") if key in rules), None)
+def _split(schema: Any, root: Schema, branches: Iterator[int]) -> list[Schema]:
+    if next(branches) > _MAX_BRANCHES or not (isinstance(schema, dict) or schema is True):
+        raise _NotSplittableError
+    keywords = constraints(resolve_schema(schema, root))
+    union = next((key for key in ("anyOf", "oneOf") if key in keywords), None)
     if union is None:
-        return [*_by_type(rules)]
-    if not isinstance(parts := rules.pop(union), list):
-        raise _IndivisibleError
+        return [*_split_keywords(keywords)]
+    if not isinstance(parts := keywords.pop(union), list):
+        raise _NotSplittableError
     options = [
         option
         for part in parts
-        for option in _options(rules | {"allOf": [part]} if rules else part, root, branches)
+        for option in _split(keywords | {"allOf": [part]} if keywords else part, root, branches)
     ]
     kinds = [option["type"].replace("integer", "number") for option in options]
-    shared = [each for each, kind in zip(options, kinds, strict=True) if kinds.count(kind) > 1]
-    if union == "oneOf" and not all("enum" in each for each in shared):
-        raise _IndivisibleError
+    overlapping = [each for each, kind in zip(options, kinds, strict=True) if kinds.count(kind) > 1]
+    if union == "oneOf" and not all("enum" in each for each in overlapping):
+        raise _NotSplittableError
     return options
 
 
-def _by_type(rules: Schema) -> Iterator[Schema]:
-    given = rules.get("type", [kind for kind in _KEYWORDS if kind != "integer"])
-    kinds = [*map(str, given if isinstance(given, list) else [given])]
-    listed = [rules["const"]] if "const" in rules else rules.get("enum", [])
-    known = rules.keys() <= _KNOWN and set(kinds) <= _KEYWORDS.keys()
-    if not known or not isinstance(listed, list) or rules.keys() >= {"const", "enum"}:
-        raise _IndivisibleError
+def _split_keywords(keywords: Schema) -> Iterator[Schema]:
+    declared = keywords.get("type", [kind for kind in _KEYWORDS_BY_TYPE if kind != "integer"])
+    kinds = [*map(str, declared if isinstance(declared, list) else [declared])]
+    listed = [keywords["const"]] if "const" in keywords else keywords.get("enum", [])
+    known = keywords.keys() <= _KNOWN_KEYWORDS and set(kinds) <= _KEYWORDS_BY_TYPE.keys()
+    if not known or not isinstance(listed, list) or keywords.keys() >= {"const", "enum"}:
+        raise _NotSplittableError
     for kind in dict.fromkeys(kinds):
-        option = {"type": kind} | {key: rules[key] for key in rules if key in _KEYWORDS[kind]}
-        if not rules.keys() & {"enum", "const"}:
+        option = {"type": kind} | {
+            key: keywords[key] for key in keywords if key in _KEYWORDS_BY_TYPE[kind]
+        }
+        if not keywords.keys() & {"enum", "const"}:
             yield option
         elif values := [each for each in listed if _has_type(each, kind)]:
             yield option | {"enum": values}
@@ -96,16 +101,16 @@ def _by_type(rules: Schema) -> Iterator[Schema]:
 
 @dataclass(frozen=True)
 class TaggedValue:
-    """How one argument may be written, and how it is read."""
+    """The forms that one tagged argument may take, and their conversion to JSON."""
 
     options: list[Schema]
-    """With none, it is written as JSON."""
+    """One schema for each allowed type. If there are none, the value is written as JSON."""
     python_types: frozenset[str]
-    """Those that the model's template writes as Python does."""
+    """The JSON types that the model's template writes as Python literals."""
 
     @classmethod
     def of(cls, schema: Any, root: Schema, python_types: frozenset[str]) -> "TaggedValue":
-        options = options_of(schema, root)
+        options = split_by_type(schema, root)
         strings = [each for each in options if each["type"] == "string"]
         return cls([] if None in map(string_patterns, strings) else options, python_types)
 
@@ -114,37 +119,37 @@ class TaggedValue:
         return [each for each in self.options if each["type"] == "string"]
 
     @cached_property
-    def others(self) -> list[Schema]:
+    def non_strings(self) -> list[Schema]:
         return [each for each in self.options if each["type"] != "string"]
 
     @cached_property
-    def takes_any_text(self) -> bool:
+    def allows_any_string(self) -> bool:
         return {"type": "string"} in self.strings
 
     @cached_property
     def brackets(self) -> bytes:
-        """First bytes that begin an array or an object with a grammar of its own, and no string."""
+        """The first bytes that mark the value as an array or an object, rather than a string."""
         return b"".join(
             _BRACKETS.get(each["type"], b"")
-            for each in self.others
-            if len(each) > 1 or not self.takes_any_text
+            for each in self.non_strings
+            if len(each) > 1 or not self.allows_any_string
         )
 
     @cached_property
-    def words(self) -> dict[bytes, bytes]:
-        """The spellings of true, false and null that it allows, each with its JSON."""
-        words = {}
-        for python, word in _WORDS.items():
-            if self._allows(value := json.loads(word)):
-                words[word] = word
+    def constants(self) -> dict[bytes, bytes]:
+        """The allowed spellings of true, false and null, each mapped to its JSON."""
+        constants = {}
+        for python, constant in _PYTHON_CONSTANTS.items():
+            if self._allows(value := json.loads(constant)):
+                constants[constant] = constant
                 if not self.strings or _type_of(value) in self.python_types:
-                    words[python] = word
-        return words
+                    constants[python] = constant
+        return constants
 
     def text_as_json(self, text: bytes) -> bytes:
-        """Text that spells a value of another type that is allowed is that value."""
-        if word := self.words.get(text):
-            return word
+        """Convert a value to JSON. It is a string unless it parses as another allowed type."""
+        if constant := self.constants.get(text):
+            return constant
         in_python = any(text[:1] == b for kind, b in _BRACKETS.items() if kind in self.python_types)
         with suppress(ValueError, RecursionError, msgspec.DecodeError):
             data = python_as_json(text) if in_python else text
@@ -157,16 +162,16 @@ class TaggedValue:
             _has_type(value, each["type"])
             and value in each.get("enum", [value])
             and all(_BOUNDS[key](value, each[key]) for key in _bounds_of(each))
-            for each in self.others
+            for each in self.non_strings
         )
 
 
 def python_as_json(literal: bytes) -> bytes:
-    """Python's lists and dicts differ from JSON's only in their strings and three words."""
+    """Convert a Python list or dict to JSON. Only strings, True, False and None differ."""
 
     def as_json(found: re.Match[bytes]) -> bytes:
-        if word := _WORDS.get(found[0]):
-            return word
+        if constant := _PYTHON_CONSTANTS.get(found[0]):
+            return constant
         text = ast.literal_eval(found[0].decode(errors="replace"))
         return msgspec.json.encode(
             text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
@@ -185,3 +190,90 @@ def _type_of(value: Any) -> str:
 
 def _has_type(value: Any, kind: str) -> bool:
     return _type_of(value) == kind or (kind == "number" and type(value) is int)
+
+
+# Regular expressions for JSON Schema's string formats.
+_DATE = (
+    "[0-9]{4}-(?:(?:0[13578]|1[02])-(?:0[1-9]|[12][0-9]|3[01])"
+    "|(?:0[469]|11)-(?:0[1-9]|[12][0-9]|30)|02-(?:0[1-9]|[12][0-9]))"
+)
+_CLOCK = "(?:[01][0-9]|2[0-3]):[0-5][0-9]"
+_TIME = rf"{_CLOCK}:[0-5][0-9](?:\.[0-9]+)?(?:[Zz]|[+-]{_CLOCK})"
+_HOURS = "T(?:[0-9]+H(?:[0-9]+M(?:[0-9]+S)?)?|[0-9]+M(?:[0-9]+S)?|[0-9]+S)"
+_DAYS = "(?:[0-9]+Y(?:[0-9]+M(?:[0-9]+D)?)?|[0-9]+M(?:[0-9]+D)?|[0-9]+D)"
+_LABEL = "[A-Za-z0-9](?:[A-Za-z0-9-]{0,61}[A-Za-z0-9])?"
+_HOST = rf"{_LABEL}(?:\.{_LABEL})*"
+_ATOM = r"[A-Za-z0-9!#$%&'*+\/=?^_`{|}~-]+"
+_OCTET = "(?:25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
+_HEX = "[0-9A-Fa-f]"
+_URI_TEXT = rf"(?:[A-Za-z0-9._~!$&'()*+,;=:@\/?-]|%{_HEX}{{2}})*"
+
+
+def _ipv6_groups(limit: int) -> str:
+    """Return a pattern for up to `limit` groups of an IPv6 address."""
+    return f"(?:{_HEX}{{1,4}}(?::{_HEX}{{1,4}}){{0,{limit - 1}}})?" if limit else ""
+
+
+_IPV6 = "|".join(
+    [
+        f"{_HEX}{{1,4}}(?::{_HEX}{{1,4}}){{7}}",
+        *(f"{_ipv6_groups(n)}::{_ipv6_groups(7 - n)}" for n in range(8)),
+    ]
+)
+_FORMAT_PATTERNS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}[Tt]{_TIME}",
+    "duration": f"P(?:{_DAYS}(?:{_HOURS})?|{_HOURS}|[0-9]+W)",
+    "email": rf"{_ATOM}(?:\.{_ATOM})*@{_HOST}",
+    "hostname": _HOST,
+    "ipv4": rf"{_OCTET}(?:\.{_OCTET}){{3}}",
+    "ipv6": _IPV6,
+    "uri": f"[A-Za-z][A-Za-z0-9+.-]*:{_URI_TEXT}(?:#{_URI_TEXT})?",
+    "uuid": f"{_HEX}{{8}}(?:-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
+}
+_PATTERN_TOKEN = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*+\]?|.", re.DOTALL)
+
+
+def string_patterns(schema: Schema) -> list[str] | None:
+    """Translate a string's schema to regular expressions, for a string that is written unquoted.
+
+    The whole string must match each of them. Return None if a keyword cannot be translated.
+    """
+    min_length, max_length = schema.get("minLength", 0), schema.get("maxLength")
+    if not all(type(each) is int and each >= 0 for each in (min_length, max_length or 0)):
+        return None
+    patterns: list[str | None] = [
+        f"(?s:.{{{min_length},{'' if max_length is None else max_length}}})"
+    ]
+    if "enum" in schema:
+        patterns.append(any_of(schema["enum"]))
+    if "format" in schema:
+        patterns.append(_FORMAT_PATTERNS.get(str(schema["format"])))
+    if "pattern" in schema:
+        patterns.append(_as_full_match(schema["pattern"]))
+    return None if None in patterns else [*filter(None, patterns)]
+
+
+def _as_full_match(pattern: object) -> str | None:
+    """Adapt a schema's `pattern`, which matches anywhere unless anchored, to a full match."""
+    from llguidance import regex_to_lark
+
+    if not isinstance(pattern, str):
+        return None
+    branches: list[list[str]] = [[]]
+    depth = 0
+    for token in _PATTERN_TOKEN.findall(pattern):
+        depth += (token == "(") - (token == ")")
+        if depth < 0:
+            return None
+        if token == "|" and not depth:
+            branches.append([])
+        else:
+            branches[-1].append(token)
+    # To llguidance, an anchor means only the edge of the expression that contains it.
+    expression = "|".join(
+        f"{'' if '^' in each else '(?s:.*)'}{''.join(each)}{'' if '$' in each else '(?s:.*)'}"
+        for each in branches
+    )
+    return regex_to_lark(expression, "dw")

@@ -1,1 +1,1 @@
-"""From a request to its prompt tokens. Runs on preparation threads."""
+"""Turns a request into prompt tokens. It runs on the preparation threads."""

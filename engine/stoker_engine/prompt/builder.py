@@ -7,94 +7,112 @@ from functools import cached_property
 from stoker_engine.backend.vocabulary import Vocabulary
 from stoker_engine.prompt.capabilities import TemplateCapabilities
 from stoker_engine.prompt.chat import render_chat
-from stoker_engine.prompt.images import ImageEncoder, Picture, Tile
-from stoker_engine.prompt.special_tokens import IMAGE, SpecialTokenEscaper
+from stoker_engine.prompt.images import ImageChunks, ImageEncoder, ImageTile
+from stoker_engine.prompt.special_tokens import IMAGE_MARKER, SpecialTokenEscaper
 from stoker_engine.prompt.template import ChatTemplate
 from stoker_protocol.errors import ContextWindowSizeExceededError, InvalidRequestError
 from stoker_protocol.requests import Body, ChatCompletionRequest, TextPart
 
-_QUICK_TO_TOKENISE = 100_000
+_ESTIMATE_ABOVE_CHARS = 100_000
 
 
 @dataclass(frozen=True)
 class Prompt:
+    """A prompt's tokens, with its images and the positions that matter for prefix caching."""
+
     tokens: list[int]
     boundaries: tuple[int, ...] = ()
-    """Lengths at which a later prompt is likely to branch off."""
+    """Prefix lengths at which a later prompt is likely to diverge from this one."""
     ending: str = ""
-    """The last of a chat's text, where a template may open or close the reasoning."""
-    tiles: dict[range, Tile] = field(default_factory=dict)
+    """The end of the rendered chat, which shows if the template opened or closed the reasoning."""
+    tiles: dict[range, ImageTile] = field(default_factory=dict)
+    """The image tiles, by the range of tokens that each occupies."""
 
 
 class PromptBuilder:
+    """Builds prompts with one model's vocabulary, chat template and image encoder."""
+
     def __init__(
         self, vocabulary: Vocabulary, template: str | None, image_encoder: ImageEncoder
     ) -> None:
         self._image_encoder = image_encoder
         self._vocabulary = vocabulary
-        self._source = template
+        self._template_source = template
 
     @cached_property
-    def _markers(self) -> SpecialTokenEscaper:
-        return SpecialTokenEscaper(self._vocabulary, self._source or "")
+    def _escaper(self) -> SpecialTokenEscaper:
+        return SpecialTokenEscaper(self._vocabulary, self._template_source or "")
 
     @cached_property
     def capabilities(self) -> TemplateCapabilities:
-        if not self._source:
+        if not self._template_source:
             raise InvalidRequestError("This model has no chat template. Use a text completion.")
         bos, eos = map(self._vocabulary.token_text, (self._vocabulary.bos, self._vocabulary.eos))
-        return TemplateCapabilities(ChatTemplate(self._source, bos, eos), self._vocabulary.specials)
+        return TemplateCapabilities(
+            ChatTemplate(self._template_source, bos, eos), self._vocabulary.specials
+        )
 
     def build(self, body: Body, created: int, context_size: int, scope: str) -> Iterator[Prompt]:
+        """Yield a chat's one prompt, or each prompt of a text completion."""
         if isinstance(body, ChatCompletionRequest):
-            self._refuse_hopeless_chat(body, context_size)
-            rendered = render_chat(body, created, self.capabilities, self._markers.hide)
-            self._refuse_hopeless(rendered, context_size, "messages")
-            pictures = (self._image_encoder.look_at(*each, scope) for each in body.images.items())
-            if rendered.count(IMAGE) != len(body.images):
+            self._reject_oversized_chat(body, context_size)
+            rendered = render_chat(body, created, self.capabilities, self._escaper.escape)
+            self._reject_oversized_text(rendered, context_size, "messages")
+            images = (self._image_encoder.tokenize(*each, scope) for each in body.images.items())
+            if rendered.count(IMAGE_MARKER) != len(body.images):
                 message = "The model's chat template leaves out a message that has an image"
                 raise InvalidRequestError(message, param="messages")
-            yield _fitting(self._chat(rendered, pictures, context_size), context_size, "messages")
+            prompt = self._chat_prompt(rendered, images, context_size)
+            yield _check_length(prompt, context_size, "messages")
             return
         for each in body.prompts:
             for text in (each, body.suffix):
-                self._refuse_hopeless(text, context_size, "prompt")
-            yield _fitting(Prompt(self._completion(each, body.suffix)), context_size, "prompt")
+                self._reject_oversized_text(text, context_size, "prompt")
+            prompt = Prompt(self._completion_tokens(each, body.suffix))
+            yield _check_length(prompt, context_size, "prompt")
 
-    def _refuse_hopeless(self, text: object, context_size: int, param: str) -> None:
-        """Tokenising megabytes takes minutes and cannot be interrupted, so they are sized first."""
-        if isinstance(text, str) and len(text) > _QUICK_TO_TOKENISE:
-            fewest = len(text) // self._vocabulary.longest_piece
-            fewest = max(fewest, self._markers.count(text, up_to=context_size))
-            if fewest >= context_size:
-                raise _too_long(fewest, context_size, param, "at least ")
+    def _reject_oversized_text(self, text: object, context_size: int, param: str) -> None:
+        """Reject a text that cannot fit, from a lower bound on its token count.
 
-    def _refuse_hopeless_chat(self, body: ChatCompletionRequest, context_size: int) -> None:
-        """Rendering takes time too. An answer is left out, as its reasoning may be dropped."""
-        asked = (part for each in body.messages if each.role != "assistant" for part in each.parts)
-        texts = [part.text for part in asked if isinstance(part, TextPart) and part.text.strip()]
+        Tokenising megabytes takes minutes and cannot be interrupted.
+        """
+        if isinstance(text, str) and len(text) > _ESTIMATE_ABOVE_CHARS:
+            min_tokens = len(text) // self._vocabulary.longest_piece
+            min_tokens = max(min_tokens, self._escaper.count(text, up_to=context_size))
+            if min_tokens >= context_size:
+                raise _too_long_error(min_tokens, context_size, param, "at least ")
+
+    def _reject_oversized_chat(self, body: ChatCompletionRequest, context_size: int) -> None:
+        """Reject a chat that cannot fit, before spending time on rendering it.
+
+        Assistant messages are not counted, because the template may drop their reasoning.
+        """
+        parts = (part for each in body.messages if each.role != "assistant" for part in each.parts)
+        texts = [part.text for part in parts if isinstance(part, TextPart) and part.text.strip()]
         if len(texts) >= context_size:
-            raise _too_long(len(texts), context_size, "messages", "at least ")
-        self._refuse_hopeless("".join(map(str.strip, texts)), context_size, "messages")
+            raise _too_long_error(len(texts), context_size, "messages", "at least ")
+        self._reject_oversized_text("".join(map(str.strip, texts)), context_size, "messages")
 
-    def _chat(self, rendered: str, pictures: Iterator[Picture], context_size: int) -> Prompt:
-        first, *others = rendered.split(IMAGE)
-        tokens, tiles = self._with_bos(self._markers.encode(first)), {}
+    def _chat_prompt(
+        self, rendered: str, images: Iterator[ImageChunks], context_size: int
+    ) -> Prompt:
+        first, *others = rendered.split(IMAGE_MARKER)
+        tokens, tiles = self._with_bos(self._escaper.encode(first)), {}
         for text in others:
-            if len(tokens) >= context_size:  # Each further image would take time and memory.
-                raise _too_long(len(tokens), context_size, "messages", "at least ")
-            for piece in next(pictures):
-                if isinstance(piece, Tile):
-                    tiles[range(len(tokens), len(tokens) + len(piece.tokens))] = piece
-                tokens += piece.tokens if isinstance(piece, Tile) else piece
-            tokens += self._markers.encode(text)
-        if tokens and tokens[-1] < 0:
+            if len(tokens) >= context_size:  # Stop before decoding another image.
+                raise _too_long_error(len(tokens), context_size, "messages", "at least ")
+            for chunk in next(images):
+                if isinstance(chunk, ImageTile):
+                    tiles[range(len(tokens), len(tokens) + len(chunk.tokens))] = chunk
+                tokens += chunk.tokens if isinstance(chunk, ImageTile) else chunk
+            tokens += self._escaper.encode(text)
+        if tokens and tokens[-1] < 0:  # Image placeholders are negative.
             raise InvalidRequestError("A prompt cannot end in an image", param="messages")
-        turns = [i + 1 for i, token in enumerate(tokens) if token in self._vocabulary.end_ids]
-        # After the system prompt, and on both sides of the last message.
-        return Prompt(tokens, (*turns[:1], *turns[-2:]), rendered[-64:], tiles)
+        turn_ends = [i + 1 for i, token in enumerate(tokens) if token in self._vocabulary.end_ids]
+        # Prompts tend to diverge after the system prompt, or before or after the last message.
+        return Prompt(tokens, (*turn_ends[:1], *turn_ends[-2:]), rendered[-64:], tiles)
 
-    def _completion(self, prompt: str | list[int], suffix: str | None) -> list[int]:
+    def _completion_tokens(self, prompt: str | list[int], suffix: str | None) -> list[int]:
         if isinstance(prompt, str):
             tokens = self._vocabulary.encode(prompt, parse_special=True)
         else:
@@ -104,30 +122,32 @@ class PromptBuilder:
         if self._vocabulary.fim_ids is None:
             message = "`suffix` needs fill-in-the-middle tokens, and this model has none"
             raise InvalidRequestError(message, param="suffix")
-        before, after, middle = self._vocabulary.fim_ids
-        tail = self._vocabulary.encode_continuation(suffix)
-        return self._with_bos([before, *tokens, after, *tail, middle])
+        fim_prefix, fim_suffix, fim_middle = self._vocabulary.fim_ids
+        suffix_tokens = self._vocabulary.encode_continuation(suffix)
+        return self._with_bos([fim_prefix, *tokens, fim_suffix, *suffix_tokens, fim_middle])
 
     def _with_bos(self, tokens: list[int]) -> list[int]:
-        """Many templates write the BOS themselves, and a second one harms the answer."""
+        """Prepend the BOS token unless the template wrote it: a second one harms the answer."""
         bos = self._vocabulary.bos
         if bos is None or not self._vocabulary.adds_bos or tokens[:1] == [bos]:
             return tokens
         return [bos, *tokens]
 
 
-def _fitting(prompt: Prompt, context_size: int, param: str) -> Prompt:
+def _check_length(prompt: Prompt, context_size: int, param: str) -> Prompt:
     if not prompt.tokens:
         message = "The prompt is empty, and this model has no start token"
         raise InvalidRequestError(message, param=param)
     if len(prompt.tokens) >= context_size:
-        raise _too_long(len(prompt.tokens), context_size, param)
+        raise _too_long_error(len(prompt.tokens), context_size, param)
     return prompt
 
 
-def _too_long(length: int, limit: int, param: str, bound: str = "") -> InvalidRequestError:
+def _too_long_error(
+    length: int, limit: int, param: str, qualifier: str = ""
+) -> InvalidRequestError:
     return ContextWindowSizeExceededError(
-        f"The prompt is {bound}{length} tokens, and the context window of {limit} must hold it"
+        f"The prompt is {qualifier}{length} tokens, and the context window of {limit} must hold it"
         " and the answer. Shorten the prompt, or raise `context_window_size`.",
         param=param,
         prompt_tokens=length,

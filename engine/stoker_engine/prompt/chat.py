@@ -1,4 +1,4 @@
-"""Puts a chat into the shape that its template takes, and renders it."""
+"""Converts a chat request to the form that its template accepts, and renders it."""
 
 import hashlib
 import json
@@ -8,113 +8,131 @@ from typing import Any
 
 from stoker_engine.parsing.json_schema import check_json
 from stoker_engine.prompt.capabilities import TemplateCapabilities
-from stoker_engine.prompt.repairs import shaped_for
-from stoker_engine.prompt.reshaping import with_generic_tools, with_instructions_placed
-from stoker_engine.prompt.special_tokens import IMAGE
-from stoker_engine.prompt.template import TemplateRefusedError, Turn
-from stoker_engine.prompt.tool_schemas import described, presentations
+from stoker_engine.prompt.repairs import merge_system_messages, repair_chat, tools_as_text
+from stoker_engine.prompt.special_tokens import IMAGE_MARKER
+from stoker_engine.prompt.template import TemplateMessage, TemplateRenderError
+from stoker_engine.prompt.tool_schemas import template_tools, tool_variants
 from stoker_protocol.codec import check_shape
 from stoker_protocol.completions import ToolCall
 from stoker_protocol.errors import InvalidRequestError
 from stoker_protocol.requests import ChatCompletionRequest, Message, TextPart
 
-Hide = Callable[[str, bool], str]
-"""Hides the markers in a text, given whether the model wrote it."""
+Escape = Callable[[str, bool], str]
+"""Escapes the special tokens in a text. The flag says whether the model wrote the text."""
 
-_RESERVED = {"add_generation_prompt", "bos_token", "eos_token", "messages", "strftime_now", "tools"}
-_DEEPEST_ARGUMENTS = 64
+_RESERVED_VARIABLES = {
+    "add_generation_prompt",
+    "bos_token",
+    "eos_token",
+    "messages",
+    "strftime_now",
+    "tools",
+}
+_MAX_ARGUMENT_DEPTH = 64
 
 
 def render_chat(
-    body: ChatCompletionRequest, created: int, capabilities: TemplateCapabilities, hide: Hide
+    body: ChatCompletionRequest, created: int, capabilities: TemplateCapabilities, escape: Escape
 ) -> str:
-    turns = with_instructions_placed(list(_turns(body.messages, capabilities, hide)), capabilities)
-    tools = [] if body.tool_choice == "none" else _hidden(described(body.tools), hide)
-    variables = _hidden(_variables(body), hide)
+    """Return the prompt text of a chat, with `IMAGE_MARKER` in place of each image."""
+    chat = merge_system_messages(
+        list(_template_messages(body.messages, capabilities, escape)), capabilities
+    )
+    tools = (
+        [] if body.tool_choice == "none" else _escape_strings(template_tools(body.tools), escape)
+    )
+    variables = _escape_strings(_template_variables(body), escape)
     if capabilities.calls is None:
-        turns, tools = with_generic_tools(turns, tools), []
+        chat, tools = tools_as_text(chat, tools), []
     try:
-        turns = shaped_for(capabilities, turns, created, variables, has_tools=bool(tools))
+        chat = repair_chat(capabilities, chat, created, variables, has_tools=bool(tools))
         if not tools:
-            return capabilities.template.render(turns, created, **variables)
-        for shown in presentations(tools, capabilities):
+            return capabilities.template.render(chat, created, **variables)
+        for variant in tool_variants(tools, capabilities):
             try:
-                return capabilities.template.render(turns, created, **variables, tools=shown)
-            except TemplateRefusedError as cause:
-                refusal = cause
-        raise refusal
-    except TemplateRefusedError as cause:
+                return capabilities.template.render(chat, created, **variables, tools=variant)
+            except TemplateRenderError as cause:
+                last_error = cause
+        raise last_error
+    except TemplateRenderError as cause:
         message = f"The model's chat template refused these messages: {cause}"
         raise InvalidRequestError(message, param="messages") from None
 
 
-def _turns(
-    messages: list[Message], capabilities: TemplateCapabilities, hide: Hide
-) -> Iterator[Turn]:
-    called: dict[str, str] = {}
+def _template_messages(
+    messages: list[Message], capabilities: TemplateCapabilities, escape: Escape
+) -> Iterator[TemplateMessage]:
+    function_names: dict[str, str] = {}
     for at, message in enumerate(messages):
         role = message.role
-        role = "system" if role == "developer" and not capabilities.knows_developer else role
-        turn: Turn = {"role": role, "content": _text(message, hide)}
+        if role == "developer" and not capabilities.supports_developer_role:
+            role = "system"
+        converted: TemplateMessage = {"role": role, "content": _message_text(message, escape)}
         if message.name:
-            turn["name"] = hide(message.name, False)
+            converted["name"] = escape(message.name, False)
         if message.reasoning_content:
-            turn["reasoning_content"] = hide(message.reasoning_content, True)
-            if not turn["content"]:  # gpt-oss has its own name, and refuses it beside content.
-                turn["thinking"] = turn["reasoning_content"]
+            converted["reasoning_content"] = escape(message.reasoning_content, True)
+            # gpt-oss calls this field `thinking`, and rejects it in a message that has content.
+            if not converted["content"]:
+                converted["thinking"] = converted["reasoning_content"]
         if message.tool_calls:
-            called |= {call.id: call.function.name for call in message.tool_calls}
-            turn["tool_calls"] = _hidden(
-                [_call(each, capabilities) for each in message.tool_calls], hide
+            function_names |= {call.id: call.function.name for call in message.tool_calls}
+            converted["tool_calls"] = _escape_strings(
+                [_template_call(each, capabilities) for each in message.tool_calls], escape
             )
-        if (answered := message.tool_call_id) is not None:
-            if answered not in called:
-                reason = (
-                    f"No earlier assistant message has a tool call with the id {answered!r:.80}"
-                )
+        if (call_id := message.tool_call_id) is not None:
+            if call_id not in function_names:
+                reason = f"No earlier assistant message has a tool call with the id {call_id!r:.80}"
                 raise InvalidRequestError(reason, param=f"messages[{at}].tool_call_id")
-            turn |= _hidden(
-                {"tool_call_id": _id(answered, capabilities), "name": called[answered]}, hide
-            )
-        yield turn
+            converted["tool_call_id"] = escape(_template_call_id(call_id, capabilities), False)
+            converted["name"] = escape(function_names[call_id], False)
+        yield converted
 
 
-def _text(message: Message, hide: Hide) -> str:
+def _message_text(message: Message, escape: Escape) -> str:
     from_model = message.role == "assistant"
-    texts = [hide(p.text, from_model) if isinstance(p, TextPart) else IMAGE for p in message.parts]
-    return "\n".join(texts).replace(f"\n{IMAGE}", IMAGE).replace(f"{IMAGE}\n", IMAGE)
+    texts = [
+        escape(p.text, from_model) if isinstance(p, TextPart) else IMAGE_MARKER
+        for p in message.parts
+    ]
+    text = "\n".join(texts).replace(f"\n{IMAGE_MARKER}", IMAGE_MARKER)
+    return text.replace(f"{IMAGE_MARKER}\n", IMAGE_MARKER)
 
 
-def _call(call: ToolCall, capabilities: TemplateCapabilities) -> Turn:
-    function = {"name": call.function.name, "arguments": _arguments(call.function.arguments)}
-    return {"id": _id(call.id, capabilities), "type": "function", "function": function}
+def _template_call(call: ToolCall, capabilities: TemplateCapabilities) -> dict[str, Any]:
+    function = {"name": call.function.name, "arguments": _parse_arguments(call.function.arguments)}
+    call_id = _template_call_id(call.id, capabilities)
+    return {"id": call_id, "type": "function", "function": function}
 
 
-def _arguments(text: str) -> dict[str, Any]:
-    """Templates need an object. Any other text, such as a call that was cut short, goes in one."""
+def _parse_arguments(text: str) -> dict[str, Any]:
+    """Return a call's arguments as the object that templates need.
+
+    Text that is not a JSON object, such as a truncated call, is wrapped in one.
+    """
     with suppress(ValueError, RecursionError):
         arguments = json.loads(text.strip() or "{}")
-        check_shape(arguments, _DEEPEST_ARGUMENTS)
+        check_shape(arguments, _MAX_ARGUMENT_DEPTH)
         if isinstance(arguments, dict) or arguments in (None, []):
-            # An escape can spell half a surrogate pair, which UTF-8 cannot encode.
+            # A JSON escape can produce a lone surrogate, which UTF-8 cannot encode.
             data = json.dumps(arguments or {}, ensure_ascii=False).encode("utf-16", "surrogatepass")
             return dict(json.loads(data.decode("utf-16", "replace")))
     return {"invalid_arguments": text}
 
 
-def _id(given: str, capabilities: TemplateCapabilities) -> str:
-    """Mistral's templates refuse an id that is not nine letters and digits."""
+def _template_call_id(call_id: str, capabilities: TemplateCapabilities) -> str:
+    """Shorten a call id for Mistral's templates, which require nine letters or digits."""
     if (
         capabilities.calls
-        and capabilities.needs_short_ids
-        and not (len(given) == 9 and given.isalnum())
+        and capabilities.requires_short_call_ids
+        and not (len(call_id) == 9 and call_id.isalnum())
     ):
-        return hashlib.sha256(given.encode()).hexdigest()[:9]
-    return given
+        return hashlib.sha256(call_id.encode()).hexdigest()[:9]
+    return call_id
 
 
-def _variables(body: ChatCompletionRequest) -> dict[str, Any]:
-    if reserved := sorted(_RESERVED & body.chat_template_kwargs.keys()):
+def _template_variables(body: ChatCompletionRequest) -> dict[str, Any]:
+    if reserved := sorted(_RESERVED_VARIABLES & body.chat_template_kwargs.keys()):
         message = f"`chat_template_kwargs` cannot set `{reserved[0]}`"
         raise InvalidRequestError(message, param="chat_template_kwargs")
     check_json({"chat_template_kwargs": body.chat_template_kwargs}, "chat_template_kwargs")
@@ -124,9 +142,12 @@ def _variables(body: ChatCompletionRequest) -> dict[str, Any]:
     return (effort if body.reasoning_effort else {}) | body.chat_template_kwargs
 
 
-def _hidden(value: Any, hide: Hide) -> Any:
+def _escape_strings(value: Any, escape: Escape) -> Any:
     if isinstance(value, dict):
-        return {_hidden(key, hide): _hidden(each, hide) for key, each in value.items()}
+        return {
+            _escape_strings(key, escape): _escape_strings(each, escape)
+            for key, each in value.items()
+        }
     if isinstance(value, list):
-        return [_hidden(each, hide) for each in value]
-    return hide(value, False) if isinstance(value, str) else value
+        return [_escape_strings(each, escape) for each in value]
+    return escape(value, False) if isinstance(value, str) else value

@@ -1,7 +1,4 @@
-"""One model's images: each is cut into tiles at once, and encoded only when it is needed.
-
-From a data URL to upright, opaque RGB pixels.
-"""
+"""Decodes a prompt's images, splits them into tiles, and computes the tiles' embeddings."""
 
 import base64
 import hashlib
@@ -24,34 +21,48 @@ from stoker_protocol.errors import InvalidRequestError, ModelLoadError
 if TYPE_CHECKING:
     from stoker_engine.backend.projector import RawTile
 
-_KEPT_TOKENS = 16_384
-_KEPT_PICTURES = 64
+_MAX_CACHED_TOKENS = 16_384
+_MAX_CACHED_IMAGES = 64
+MAX_PIXELS = 64_000_000
+_FORMATS = ["PNG", "JPEG", "WEBP", "GIF"]
+_MAX_SIDE = 4096  # No model uses a higher resolution than this.
+_MAX_ASPECT_RATIO = 200
+
+Image.MAX_IMAGE_PIXELS = None  # Pillow's own check would come first, with a vaguer message.
 
 
-class Tile:
+class ImageTile:
+    """A part of an image that the vision encoder processes in one pass."""
+
     def __init__(self, raw: "RawTile", key: bytes) -> None:
         self.raw: RawTile | None = raw
-        self.rows: NDArray[np.float32] = np.empty(0, np.float32)
+        """The preprocessed pixels. None once the tile has been encoded."""
+        self.embeddings: NDArray[np.float32] = np.empty(0, np.float32)
         self.tokens = placeholders.image_placeholders(key, len(raw.offsets), raw.positions)
         self.causal, self._offsets = raw.causal, raw.offsets
 
     def patches(self, start: int, count: int) -> Patches:
-        passed = placeholders.count_positions(self.tokens[:start])
-        offsets = self._offsets[start : start + count] - np.array([passed] * 3 + [0], np.int32)
-        return Patches(self.rows[start : start + count], offsets, self.causal)
+        """Return the embeddings and relative positions of `count` tokens from `start`."""
+        first_position = placeholders.count_positions(self.tokens[:start])
+        origin = np.array([first_position] * 3 + [0], np.int32)
+        offsets = self._offsets[start : start + count] - origin
+        return Patches(self.embeddings[start : start + count], offsets, self.causal)
 
 
-Picture = list[list[int] | Tile]
+ImageChunks = list[list[int] | ImageTile]
+"""One image in a prompt: its tiles, and the text tokens that the model puts around them."""
 
 
 class ImageEncoder:
+    """One model's vision encoder (projector), with an LRU cache of recent images."""
+
     def __init__(self, path: Path | None, weights: Weights, threads: int) -> None:
         self._projector = None
-        self._pictures: dict[bytes, Picture] = {}
-        """The least recently used comes first."""
-        self._remembering, self._encoding = threading.Lock(), ComputeLock()
+        self._cache: dict[bytes, ImageChunks] = {}
+        """The least recently used image comes first."""
+        self._cache_lock, self._encode_lock = threading.Lock(), ComputeLock()
         self.load_error: str | None = None
-        """Why a projector that is there cannot be used. The model still takes text."""
+        """Why the projector file could not be loaded. The model still accepts text."""
         if path:
             from stoker_engine.backend.projector import Projector
 
@@ -64,34 +75,45 @@ class ImageEncoder:
     def available(self) -> bool:
         return self._projector is not None
 
-    def look_at(self, place: str, url: str, scope: str) -> Picture:
+    def tokenize(self, param: str, url: str, scope: str) -> ImageChunks:
+        """Split an image into tiles and text tokens. `encode` computes the embeddings later."""
         if self._projector is None:
             message = self.load_error or (
                 "This model cannot see. Use one that has a projector (mmproj) file, or a catalogue"
                 " entry with an `image_to_text_model`."
             )
-            raise InvalidRequestError(message, param=place)
+            raise InvalidRequestError(message, param=param)
         key = hashlib.sha256(f"{scope}\0{url.partition(',')[2]}".encode()).digest()
-        if (picture := self._pictures.get(key)) is None:
-            image = read_pixels(url, place)
+        if (chunks := self._cache.get(key)) is None:
+            image = decode_image(url, param)
             pieces = enumerate(self._projector.split_into_tiles(*image.size, image.tobytes()))
-            picture = [p if isinstance(p, list) else Tile(p, key + b"%d" % i) for i, p in pieces]
-        return self._remember(key, picture)
+            chunks = [
+                p if isinstance(p, list) else ImageTile(p, key + b"%d" % i) for i, p in pieces
+            ]
+        return self._add_to_cache(key, chunks)
 
-    def encode(self, tiles: Iterable[Tile], cores: ComputeLock, check: Callable[[], object]) -> int:
-        """Encode those that are not yet, and count them. `check` raises to give up."""
+    def encode(
+        self,
+        tiles: Iterable[ImageTile],
+        compute_lock: ComputeLock,
+        check_cancelled: Callable[[], object],
+    ) -> int:
+        """Encode the tiles that have no embeddings yet, and return how many there were.
+
+        `check_cancelled` raises an exception to stop the work.
+        """
 
         def pause() -> None:
-            check()
-            cores.yield_if_contended()
+            check_cancelled()
+            compute_lock.yield_if_contended()
 
         count = 0
         for tile in tiles:
-            with self._encoding:  # Requests take turns by the tile.
+            with self._encode_lock:  # Locked per tile, so that requests can alternate.
                 if tile.raw and self._projector:
-                    check()
-                    with cores:
-                        tile.rows, tile.raw = self._projector.encode(tile.raw, pause), None
+                    check_cancelled()
+                    with compute_lock:
+                        tile.embeddings, tile.raw = self._projector.encode(tile.raw, pause), None
                     count += 1
         return count
 
@@ -99,40 +121,34 @@ class ImageEncoder:
         if self._projector:
             self._projector.close()
 
-    def _remember(self, key: bytes, picture: Picture) -> Picture:
-        with self._remembering:
-            pictures = self._pictures
-            pictures[key] = picture = pictures.pop(key, picture)
-            while len(pictures) > 1 and (
-                len(pictures) > _KEPT_PICTURES or sum(map(_size, pictures.values())) > _KEPT_TOKENS
+    def _add_to_cache(self, key: bytes, chunks: ImageChunks) -> ImageChunks:
+        with self._cache_lock:
+            cache = self._cache
+            cache[key] = chunks = cache.pop(key, chunks)
+            while len(cache) > 1 and (
+                len(cache) > _MAX_CACHED_IMAGES
+                or sum(map(_token_count, cache.values())) > _MAX_CACHED_TOKENS
             ):
-                del pictures[next(iter(pictures))]
-            return picture
+                del cache[next(iter(cache))]
+            return chunks
 
 
-def _size(picture: Picture) -> int:
-    return sum(len(piece.tokens) for piece in picture if isinstance(piece, Tile))
+def _token_count(chunks: ImageChunks) -> int:
+    return sum(len(chunk.tokens) for chunk in chunks if isinstance(chunk, ImageTile))
 
 
-MAX_PIXELS = 64_000_000
-_FORMATS = ["PNG", "JPEG", "WEBP", "GIF"]
-_LONGEST_SIDE = 4096  # No model looks closer than this.
-_MOST_ELONGATED = 200
-
-Image.MAX_IMAGE_PIXELS = None  # Pillow's own check would come first, with a vaguer message.
-
-
-def read_pixels(url: str, place: str) -> Image.Image:
+def decode_image(url: str, param: str) -> Image.Image:
+    """Decode a data URL to upright, opaque RGB pixels. `param` names it in an error."""
     try:
-        return _flattened(_opened(url))
+        return _to_upright_rgb(_open_data_url(url))
     except UnidentifiedImageError:
         reason = "it is not a PNG, JPEG, WebP or GIF image"
     except Exception as cause:  # Pillow's decoders raise many kinds for a damaged file.
         reason = str(cause)
-    raise InvalidRequestError(f"The image at `{place}` cannot be read: {reason}", param=place)
+    raise InvalidRequestError(f"The image at `{param}` cannot be read: {reason}", param=param)
 
 
-def _opened(url: str) -> Image.Image:
+def _open_data_url(url: str) -> Image.Image:
     head, _, body = url.partition(",")
     if not head.endswith(";base64"):
         raise ValueError("its data URL is not base64")
@@ -142,18 +158,19 @@ def _opened(url: str) -> Image.Image:
     size = f"it is {image.width} by {image.height} pixels"
     if image.width * image.height > MAX_PIXELS:
         raise ValueError(f"{size}, and the limit is {MAX_PIXELS:,} in all")
-    if max(image.size) > _MOST_ELONGATED * min(image.size):
-        raise ValueError(f"{size}, and one side may be at most {_MOST_ELONGATED} times the other")
+    if max(image.size) > _MAX_ASPECT_RATIO * min(image.size):
+        raise ValueError(f"{size}, and one side may be at most {_MAX_ASPECT_RATIO} times the other")
     return image
 
 
-def _flattened(image: Image.Image) -> Image.Image:
+def _to_upright_rgb(image: Image.Image) -> Image.Image:
     ImageOps.exif_transpose(image, in_place=True)
-    if image.mode.startswith("I"):  # Converting 16 bits to 8 would clip, and not scale.
+    # `convert` alone would clip 16-bit values instead of scaling them.
+    if image.mode.startswith("I"):
         image = image.point(lambda value: value / 257).convert("L")
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
     image = image.convert("RGB")
-    image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+    image.thumbnail((_MAX_SIDE, _MAX_SIDE))
     return image

@@ -13,21 +13,24 @@ from jinja2.sandbox import SandboxedEnvironment
 
 from stoker_protocol.errors import InvalidRequestError, RequestTooLargeError
 
-Turn = dict[str, Any]
-"""A message, as templates take it."""
+TemplateMessage = dict[str, Any]
+"""A chat message, as the dict that templates receive."""
+Chat = list[TemplateMessage]
+TemplateTool = dict[str, Any]
+"""A tool or its function, as the dict that templates receive."""
 
 MAX_LOOKUPS = 5_000_000
-"""Many templates go through the whole chat once for each message, which a long chat makes slow."""
+"""Bounds one rendering. Many templates take time that is quadratic in the number of messages."""
 
 
-class TemplateRefusedError(Exception):
-    """A template failed on the chat that it was given, and may take it in another shape."""
+class TemplateRenderError(Exception):
+    """A template failed to render a chat. It may still accept the chat in another form."""
 
 
 class _Sandbox(SandboxedEnvironment):
-    """Counts the fields that a template looks up, as a measure of its work."""
+    """A Jinja sandbox that limits a template's work by counting attribute and item lookups."""
 
-    work = threading.local()
+    counter = threading.local()
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         self._count()
@@ -38,7 +41,7 @@ class _Sandbox(SandboxedEnvironment):
         return super().getitem(obj, argument)
 
     def _count(self) -> None:
-        self.work.lookups = lookups = getattr(self.work, "lookups", 0) + 1
+        self.counter.lookups = lookups = getattr(self.counter, "lookups", 0) + 1
         if lookups > MAX_LOOKUPS:
             message = (
                 f"The model's chat template needs more than the limit of {MAX_LOOKUPS} steps for"
@@ -74,20 +77,22 @@ _ENVIRONMENT.globals["raise_exception"] = _raise_exception
 
 
 class ChatTemplate:
+    """A compiled Jinja chat template."""
+
     def __init__(self, source: str, bos: str, eos: str) -> None:
-        _Sandbox.work.lookups = 0
+        _Sandbox.counter.lookups = 0
         try:
             self._template = _ENVIRONMENT.from_string(source, {"bos_token": bos, "eos_token": eos})
         except TemplateError as cause:
             raise InvalidRequestError(f"The model's chat template is broken: {cause}") from None
         self.source = source
 
-    def render(self, messages: list[Turn], created: int, /, **variables: object) -> str:
-        """The date comes from `created`, so that a resumed generation has the same prompt."""
+    def render(self, messages: Chat, created: int, /, **variables: object) -> str:
+        """Render a chat. The date comes from `created`, so that a replay gets the same prompt."""
         now = datetime.fromtimestamp(created)
         # FireFunction's template has its own names for the date and the tools, and needs both.
         fallbacks = {"datetime": now.isoformat(" "), "functions": ""}
-        _Sandbox.work.lookups = 0
+        _Sandbox.counter.lookups = 0
         try:
             return self._template.render(
                 fallbacks | variables,
@@ -98,4 +103,4 @@ class ChatTemplate:
         except RequestTooLargeError:
             raise
         except Exception as cause:  # A template is a program, and can fail in any way.
-            raise TemplateRefusedError(textwrap.shorten(f"{cause!s:.400}", 200)) from None
+            raise TemplateRenderError(textwrap.shorten(f"{cause!s:.400}", 200)) from None

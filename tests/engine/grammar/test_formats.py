@@ -32,25 +32,27 @@ def schema(value):
     return {"type": "json_schema", "json_schema": {"name": "it", "schema": value}}
 
 
-def answers(client, wanted, n=12, **keywords):
+def answers(client, response_format, n=12, **keywords):
     keywords = {"messages": HELLO, "seed": 1, "max_tokens": 300} | keywords
-    choices = client.chat.completions.create(response_format=wanted, n=n, **keywords).choices
+    choices = client.chat.completions.create(
+        response_format=response_format, n=n, **keywords
+    ).choices
     assert {each.finish_reason for each in choices} == {"stop"}
     return [each.message.content for each in choices]
 
 
-def test_every_answer_validates_beside_a_plain_one(client, each_model):
+def test_guided_answers_are_valid_and_do_not_affect_a_concurrent_answer(client, each_model):
     plain = fold(chat(client, model=each_model, seed=2, max_tokens=60))
-    beside = chat(client, model=each_model, seed=2, max_tokens=60)
+    concurrent = chat(client, model=each_model, seed=2, max_tokens=60)
     texts = answers(client, schema(PERSON), model=each_model)
     for text in texts:
         jsonschema.validate(json.loads(text), PERSON)
     assert len(set(texts)) > 6
-    assert fold(beside) == plain
+    assert fold(concurrent) == plain
 
 
 @pytest.mark.parametrize(
-    ("wanted", "expected"),
+    ("response_format", "expected"),
     [
         ({"type": "regex", "regex": r"^\d{2}/[a-c]+\$$"}, r"[0-9]{2}/[a-c]+\$"),
         ({"type": "choice", "choices": ["a.b", "a", "", "é/\n"]}, r"a\.b|a||é/\n"),
@@ -59,10 +61,16 @@ def test_every_answer_validates_beside_a_plain_one(client, each_model):
         ({"type": "json_object", "schema": '{"enum": [1, 2]}'}, "1|2"),
     ],
 )
-def test_the_other_kinds_of_format(client, wanted, expected):
-    for text in answers(client, wanted):
+def test_regex_choice_grammar_and_json_object_formats_are_enforced(
+    client, response_format, expected
+):
+    for text in answers(client, response_format):
         assert re.fullmatch(expected, text)
-    text = client.completions.create(prompt="a", response_format=wanted, seed=1).choices[0].text
+    text = (
+        client.completions.create(prompt="a", response_format=response_format, seed=1)
+        .choices[0]
+        .text
+    )
     assert re.fullmatch(expected, text)
 
 
@@ -74,14 +82,14 @@ def test_the_other_kinds_of_format(client, wanted, expected):
         ({"type": "object", "propertyNames": {"enum": ["a"]}}, '{"b": 1}'),
     ],
 )
-def test_what_a_model_would_like_to_write_still_validates(spawn, faults, given, tried):
+def test_the_answer_is_valid_even_if_the_model_prefers_an_invalid_one(spawn, faults, given, tried):
     faults()
     ends = dict.fromkeys(b'":1}', 8) | {125: 9}
     [text] = answers(spawn(), schema(given), 1, messages=script(tried), logit_bias=ends)
     jsonschema.validate(json.loads(text), given, format_checker=jsonschema.FormatChecker())
 
 
-def test_whitespace_cannot_run_on(client):
+def test_json_whitespace_is_fixed(client):
     bias = only(" \n\t") | dict.fromkeys(b'"}', 60)
     assert answers(client, {"type": "json_object"}, 1, logit_bias=bias | {125: 90}) == ["{}"]
     flexible = {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2}
@@ -89,7 +97,7 @@ def test_whitespace_cannot_run_on(client):
     assert answers(client, schema(flexible), 1, logit_bias=bias) == ["[1, 1]"]
 
 
-def test_forced_tokens_share_a_step_and_are_those_that_a_mask_would_leave(spawn):
+def test_fast_forwarding_saves_steps_and_matches_masked_sampling(spawn):
     client, progress = spawn(), []
     fields = {f"a_long_name_{i}": {"type": "boolean"} for i in range(12)}
     form = schema({"properties": fields, "required": [*fields], "additionalProperties": False})
@@ -100,24 +108,24 @@ def test_forced_tokens_share_a_step_and_are_those_that_a_mask_would_leave(spawn)
     assert answers(client, form, 1, logprobs=True) == quick
 
 
-def test_a_stop_string_that_breaks_the_format_is_no_stop(client):
+def test_a_stop_string_that_truncates_the_format_finishes_with_length(client):
     def end(regex):
-        wanted = {"type": "regex", "regex": regex}
-        answer = fold(chat(client, response_format=wanted, stop=",", logit_bias=only(",")))
+        response_format = {"type": "regex", "regex": regex}
+        answer = fold(chat(client, response_format=response_format, stop=",", logit_bias=only(",")))
         return answer.texts[0], answer.finishes[0]
 
     assert (end("ab,c"), end("ab(,c)?")) == (("ab", "length"), ("ab", "stop"))
 
 
-def test_a_marker_that_has_no_text_cannot_stand_in_a_string(client, tmp_path):
+def test_control_tokens_are_not_allowed_inside_a_json_string(client, tmp_path):
     model, ids = model_families.write(tmp_path, "Mistral")
     bias = dict.fromkeys([*ids.values(), 257], 100)
-    wanted = schema({"type": "string", "minLength": 20, "maxLength": 20})
-    [text] = answers(client, wanted, 1, model=model, logit_bias=bias)
+    response_format = schema({"type": "string", "minLength": 20, "maxLength": 20})
+    [text] = answers(client, response_format, 1, model=model, logit_bias=bias)
     assert len(json.loads(text)) == 20
 
 
-def test_a_killed_worker_changes_no_token(spawn):
+def test_a_guided_answer_is_unchanged_by_a_worker_crash(spawn):
     client = spawn()
     many = schema({"type": "array", "items": PERSON, "minItems": 15, "$defs": PERSON["$defs"]})
     keywords = {"response_format": many, "seed": 5, "max_tokens": 700}
@@ -137,7 +145,7 @@ def chain(length):
 
 
 @pytest.mark.parametrize(
-    ("wanted", "place", "cause"),
+    ("response_format", "path", "cause"),
     [
         (schema({"type": "strng"}), "schema", "strng"),
         (
@@ -179,12 +187,14 @@ def chain(length):
         ({"type": "yaml"}, "type", "yaml"),
     ],
 )
-def test_a_format_that_cannot_be_enforced_is_refused_with_its_place(client, wanted, place, cause):
-    beside = chat(client, **ENDLESS)
+def test_an_unenforceable_format_is_rejected_with_the_path_of_the_problem(
+    client, response_format, path, cause
+):
+    concurrent = chat(client, **ENDLESS)
     with pytest.raises(stoker.InvalidRequestError, match=cause) as refused:
-        fold(chat(client, response_format=wanted))
-    assert refused.value.details["param"].endswith(f".{place}")
-    assert take(beside, 200)
+        fold(chat(client, response_format=response_format))
+    assert refused.value.details["param"].endswith(f".{path}")
+    assert take(concurrent, 200)
 
 
 def test_a_grammar_that_proves_too_complex_fails_its_own_request(client):
@@ -226,8 +236,8 @@ def test_parse_returns_an_instance(client, kind):
     assert anyio.run(lambda: client.aio.chat.completions.parse(**keywords)) == parsed
 
 
-def test_parse_says_why_it_has_no_instance(client):
-    class Picky(pydantic.BaseModel):
+def test_parse_raises_an_error_that_names_the_cause(client):
+    class AlwaysInvalid(pydantic.BaseModel):
         on: bool
 
         @pydantic.field_validator("on")
@@ -238,6 +248,6 @@ def test_parse_says_why_it_has_no_instance(client):
         client.chat.completions.parse(messages=HELLO, response_format=Struct, max_tokens=4)
     assert short.value.details == {"content": '{"co', "finish_reason": "length"}
     with pytest.raises(stoker.InvalidAnswerError, match="never"):
-        client.chat.completions.parse(messages=HELLO, response_format=Picky)
+        client.chat.completions.parse(messages=HELLO, response_format=AlwaysInvalid)
     with pytest.raises(stoker.InvalidRequestError, match="response_format"):
         client.chat.completions.parse(messages=HELLO, response_format=stoker.Client)

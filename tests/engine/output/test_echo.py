@@ -22,14 +22,14 @@ def test_a_text_is_scored_without_generating(client):
     assert [len(each) for each in choice.logprobs.top_logprobs[1:]] == [1, 1]
 
 
-def test_a_prompts_logprobs_are_those_that_generating_it_gave(client, each_model):
+def test_prompt_logprobs_match_the_logprobs_from_generating_the_same_tokens(client, each_model):
     made = client.completions.create(
         model=each_model, prompt=[65], max_tokens=150, logprobs=0, ignore_eos=True, stream=True
     )
     choices = [chunk.choices[0] for chunk in made]
     tokens = [65, *(each.tokens[0].id for each in choices)]
     expected = [None, *(each.logprobs.token_logprobs[0] for each in choices)]
-    # The whole prompt is in the prefix cache by now, which holds no logits.
+    # The prompt is now in the prefix cache, which has no logits, so it must be computed again.
     answer = score(client, [tokens, tokens[:40]], model=each_model, n=2)
     for choice, length in zip(answer.choices, (151, 151, 40, 40), strict=True):
         assert choice.logprobs.token_logprobs == pytest.approx(expected[:length], abs=1e-3)
@@ -68,6 +68,6 @@ def test_a_resumed_answer_does_not_repeat_the_prompt(spawn):
         ({"prompt": "a" * 8000, "n": 100, "logprobs": 20}, "limit is 4000000"),
     ],
 )
-def test_what_cannot_be_echoed_is_refused(client, keywords, cause):
+def test_an_invalid_echo_request_is_rejected(client, keywords, cause):
     with pytest.raises(stoker.InvalidRequestError, match=cause):
         score(client, **keywords)

@@ -22,7 +22,7 @@ def test_streamed_and_unstreamed_answers_agree(client, each_model):
     assert streamed.usage == (HELLO_TOKENS, 80)
 
 
-def test_a_batch_shares_its_steps_and_changes_no_answer(client, each_model):
+def test_batching_saves_steps_and_changes_no_answer(client, each_model):
     def ask(i):
         return chat(client, say(f"{i} " * 9 * i), model=each_model, **FIXED | {"max_tokens": 150})
 
@@ -32,20 +32,20 @@ def test_a_batch_shares_its_steps_and_changes_no_answer(client, each_model):
     assert together == [fold(ask(i)) for i in range(8)]
 
 
-def test_a_prompt_beside_deep_streams_changes_no_answer(client):
-    deep = {"messages": say("deep " * 150), "n": 2, "seed": 1, "ignore_eos": True}
-    newcomer = {"messages": say("new " * 60), "temperature": 0, "max_tokens": 5, "ignore_eos": True}
-    with chat(client, max_tokens=4000, on_token=lambda _: None, **deep) as streams:
+def test_a_prefill_batched_with_long_streams_changes_no_answer(client):
+    long_chat = {"messages": say("deep " * 150), "n": 2, "seed": 1, "ignore_eos": True}
+    new_chat = {"messages": say("new " * 60), "temperature": 0, "max_tokens": 5, "ignore_eos": True}
+    with chat(client, max_tokens=4000, on_token=lambda _: None, **long_chat) as streams:
         chunks = take(streams, 4)
-        beside = fold(chat(client, **newcomer))
+        beside = fold(chat(client, **new_chat))
         streams.interrupt()
         disturbed = fold([*chunks, *streams]).tokens
-    assert beside == fold(chat(client, **newcomer))
-    alone = fold(chat(client, max_tokens=max(map(len, disturbed.values())), **deep)).tokens
+    assert beside == fold(chat(client, **new_chat))
+    alone = fold(chat(client, max_tokens=max(map(len, disturbed.values())), **long_chat)).tokens
     assert all(tokens == alone[index][: len(tokens)] for index, tokens in disturbed.items())
 
 
-def test_the_next_turn_reuses_the_last_and_answers_as_a_cold_worker_does(
+def test_the_next_turn_hits_the_prefix_cache_and_matches_an_uncached_answer(
     client, each_model, tmp_path
 ):
     options = {"logit_bias": only("abcdefg"), **FIXED}
@@ -54,25 +54,25 @@ def test_the_next_turn_reuses_the_last_and_answers_as_a_cold_worker_does(
     warm = list(chat(client, messages, model=each_model, **options))
     assert warm[-1].usage.prompt_tokens_details.cached_tokens >= first.usage.total_tokens - 1
 
-    copy = shutil.copy(each_model, tmp_path)  # A cache is keyed by its file's time too.
+    copy = shutil.copy(each_model, tmp_path)  # A copy of the model starts with an empty cache.
     cold = list(chat(client, messages, model=copy, **options))
     assert cold[-1].usage.prompt_tokens_details.cached_tokens == 0
     assert fold(cold) == fold(warm)
 
 
-def test_an_edited_prompt_gets_the_logits_of_a_cold_worker(client, each_model, tmp_path):
+def test_an_edited_prompt_gets_the_same_logits_as_without_a_cache(client, each_model, tmp_path):
     def logprobs(model, prompt):
         answer = client.completions.create(model=model, prompt=prompt, logprobs=0, **FIXED)
         return answer.choices[0].logprobs.token_logprobs
 
     text = "".join(map(str, range(150)))
     logprobs(each_model, text)
-    copy = shutil.copy(each_model, tmp_path)  # A cache is keyed by its file's time too.
+    copy = shutil.copy(each_model, tmp_path)  # A copy of the model starts with an empty cache.
     edited = text[:100] + "!"
     assert logprobs(each_model, edited) == pytest.approx(logprobs(copy, edited), abs=1e-4)
 
 
-def test_zero_is_a_seed_and_none_varies(client):
+def test_seed_zero_is_repeatable_and_no_seed_is_random(client):
     def tokens(seed):
         return fold(chat(client, **FIXED | {"seed": seed})).tokens
 
@@ -81,7 +81,7 @@ def test_zero_is_a_seed_and_none_varies(client):
 
 
 @pytest.mark.parametrize("greedy", [{"top_k": 1}, {"top_p": 1e-6}, {"min_p": 1}])
-def test_each_filter_can_leave_only_the_best(client, greedy):
+def test_each_filter_at_its_extreme_is_greedy(client, greedy):
     assert fold(chat(client, **FIXED, **greedy)) == fold(chat(client, **FIXED, temperature=0))
 
 
@@ -106,11 +106,11 @@ def test_a_control_token_has_no_text(client):
     assert fold(chat(client, logit_bias={START: 100}, max_tokens=3)).texts == {0: ""}
 
 
-def test_max_completion_tokens_wins(client):
+def test_max_completion_tokens_overrides_max_tokens(client):
     assert fold(chat(client, max_completion_tokens=3, **FIXED)).usage[1] == 3
 
 
-def test_a_character_split_over_tokens_is_whole(client):
+def test_a_character_that_spans_tokens_is_decoded_intact(client):
     answer = fold(chat(client, logit_bias=only("é"), **FIXED))
     assert "é" in answer.texts[0]
     assert answer.texts[0] == bytes(answer.tokens[0]).removesuffix(b"\xc3").decode(errors="replace")
@@ -136,7 +136,7 @@ def test_logprobs_describe_each_token(client):
     for entry in entries:
         top = [each.logprob for each in entry.top_logprobs]
         assert (len(top), top) == (20, sorted(top, reverse=True))
-        assert entry.logprob in top[:2]  # The best can be the banned end token.
+        assert entry.logprob in top[:2]  # The most likely token may be the banned end token.
         assert 20 / VOCABULARY < sum(map(math.exp, top)) < 1
 
 
@@ -153,8 +153,8 @@ def test_a_text_completion_takes_text_tokens_and_lists(client):
     one = ask("<|im_start|>a")
     assert one.usage[0] == 2
     assert ask([START, ord("a")]) == one
-    several = ask(["b", "<|im_start|>a"])
-    assert (several.tokens[1], several.usage) == (one.tokens[0], (3, 80))
+    parallel = ask(["b", "<|im_start|>a"])
+    assert (parallel.tokens[1], parallel.usage) == (one.tokens[0], (3, 80))
 
 
 def test_a_suffix_uses_the_fill_in_tokens_or_is_refused(client, tmp_path):
@@ -168,7 +168,7 @@ def test_a_suffix_uses_the_fill_in_tokens_or_is_refused(client, tmp_path):
     assert (filled.choices, filled.usage.prompt_tokens) == (spelt.choices, 5)
 
 
-def test_the_context_ends_an_answer_and_never_cuts_a_prompt(client, models):
+def test_the_context_window_ends_an_answer_and_never_truncates_a_prompt(client, models):
     assert client.reload(models["dense"], context_window_size=50).context_size == 50
     answer = fold(chat(client, ignore_eos=True))
     assert (sum(answer.usage), answer.finishes[0]) == (50, "length")
@@ -177,7 +177,7 @@ def test_the_context_ends_an_answer_and_never_cuts_a_prompt(client, models):
     assert caught.value.details == {"param": "prompt", "prompt_tokens": 60, "limit": 50}
 
 
-def test_a_call_wins_over_reload_and_reload_over_the_catalogue(client, models):
+def test_request_options_override_reload_options_which_override_the_catalogue(client, models):
     entry = {"model_id": "x", "model": models["dense"], "overrides": {**FIXED, "max_tokens": 3}}
     client.set_app_config({"model_list": [entry]})
     assert fold(chat(client, model="x")).usage[1] == 3

@@ -1,6 +1,8 @@
-"""One request cannot make a step, or its own preparation, take long."""
+"""One request cannot make a step, or its own preparation, take a long time."""
 
 import random
+from itertools import product
+from unittest.mock import Mock
 
 import pytest
 from llama_cpp import llama_cpp as native
@@ -16,46 +18,48 @@ from tests.kit import HELLO, say
 
 
 @pytest.fixture
-def vocabulary_of(cleanup):
+def load_vocab_only(cleanup):
     def load(path):
         parameters = native.llama_model_default_params()
         parameters.vocab_only = True
         model = native.llama_model_load_from_file(str(path).encode(), parameters)
         cleanup.callback(native.llama_model_free, model)
-        return Vocabulary(model)
+        return model
 
     return load
 
 
-def test_a_long_forced_run_is_tokenised_a_little_at_a_time(vocabulary_of, models):
+def test_a_long_forced_run_is_tokenised_a_little_at_a_time(load_vocab_only, models):
     sizes = []
 
-    class Watched(ParserVocabulary):
+    class RecordingVocabulary(ParserVocabulary):
         def encode(self, text):
             sizes.append(len(text))
             return super().encode(text)
 
-    vocabulary = vocabulary_of(models["dense"])
+    vocabulary = Vocabulary(load_vocab_only(models["dense"]))
     source = format_source(RegexFormat("(éth){10000}"))
     matcher = (
-        GrammarCompiler(vocabulary).compile(source, Watched(vocabulary, frozenset())).after(b"")
+        GrammarCompiler(vocabulary)
+        .compile(source, RecordingVocabulary(vocabulary, frozenset()))
+        .matcher_after(b"")
     )
     sizes.clear()
     text = b""
     while not matcher.finished:
-        tokens = matcher.forced()
-        assert matcher.allowed().nonzero()[0].tolist() == tokens[:1]
+        tokens = matcher.forced_tokens()
+        assert matcher.allowed_mask().nonzero()[0].tolist() == tokens[:1]
         assert all(map(matcher.accept, tokens))
         text += b"".join(map(vocabulary.piece, tokens))
     assert text.decode() == "éth" * 10000
     assert max(sizes) <= 300
 
 
-def test_choices_share_the_limit_on_a_run_that_each_must_find(client):
+def test_choices_share_the_limit_on_forced_text_unless_it_starts_the_format(client):
     def ask(regex, n):
-        wanted = {"type": "regex", "regex": regex}
+        response_format = {"type": "regex", "regex": regex}
         answer = client.chat.completions.create(
-            messages=HELLO, response_format=wanted, n=n, max_tokens=3
+            messages=HELLO, response_format=response_format, n=n, max_tokens=3
         )
         return {choice.message.content[1:] for choice in answer.choices}
 
@@ -69,7 +73,7 @@ def array_of(items):
 
 
 @pytest.mark.parametrize(
-    ("wanted", "text"),
+    ("response_format", "text"),
     [
         ({"type": "grammar", "grammar": "start: /x/ run\nrun: /a{40000}/ run"}, "xaaa"),
         (array_of({"const": "a" * 40000}), '["aa'),
@@ -78,27 +82,38 @@ def array_of(items):
     ],
     ids=["grammar", "const", "nested const", "pattern"],
 )
-def test_a_format_that_forces_a_gigabyte_is_followed_a_token_at_a_time(client, wanted, text):
-    answer = client.chat.completions.create(messages=HELLO, response_format=wanted, max_tokens=4)
+def test_a_format_with_huge_forced_text_is_decoded_without_fast_forwarding(
+    client, response_format, text
+):
+    answer = client.chat.completions.create(
+        messages=HELLO, response_format=response_format, max_tokens=4
+    )
     assert answer.choices[0].message.content == text
 
 
 @pytest.mark.parametrize("name", ["tiny", "llama-spm", "phi-3", "gpt-neox", "bert-bge"])
-def test_a_text_with_many_markers_is_tokenised_in_sections_as_it_would_be_whole(
-    vocabulary_of, tmp_path, name
+def test_tokenising_in_sections_gives_the_same_tokens_as_one_call(
+    load_vocab_only, monkeypatch, tmp_path, name
 ):
-    vocabulary = vocabulary_of(
+    model = load_vocab_only(
         tiny_models.write(tmp_path / "model.gguf", add_bos=True)
         if name == "tiny"
         else llama_cpp_source.models_folder() / f"ggml-vocab-{name}.gguf"
     )
+    vocabulary = Vocabulary(model)
     words = [*vocabulary.specials, *[" ", "\n", "the", " a", "<"] * len(vocabulary.specials)]
     text = "".join(random.Random(0).choices(words, k=9000))
-    assert len([*vocabulary._sections(text, True)]) > 3
-    for markers in (True, False):
-        for framed in (True, False):
-            whole = vocabulary._encode(text, markers, framed)
-            assert vocabulary.encode(text, parse_special=markers, add_special=framed) == whole
+    tokenize = native.llama_tokenize
+    monkeypatch.setattr(native, "llama_tokenize", spy := Mock(wraps=tokenize))
+    vocabulary.encode(text, parse_special=True)
+    assert spy.call_count > 4
+
+    vocab, data = native.llama_model_get_vocab(model), text.encode()
+    tokens = (native.llama_token * (2 * len(data)))()
+    for parse_special, add_special in product((True, False), repeat=2):
+        count = tokenize(vocab, data, len(data), tokens, len(tokens), add_special, parse_special)
+        in_sections = vocabulary.encode(text, parse_special=parse_special, add_special=add_special)
+        assert in_sections == tokens[:count]
 
 
 def test_a_template_has_a_limit_on_its_work(monkeypatch):

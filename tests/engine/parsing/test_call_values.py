@@ -1,4 +1,4 @@
-"""Whatever a real template writes for a value, the grammar allows and the parser reads back."""
+"""The grammar allows, and the parser reads back, each value as a real template writes it."""
 
 import json
 
@@ -11,7 +11,7 @@ from stoker_engine.parsing.scanner import ParsedDelta
 from stoker_engine.parsing.syntax import HERMES, THINK
 from stoker_engine.parsing.tool_parser import ToolSet
 from stoker_protocol.formats import Function
-from tests.engine.parsing.test_parsers import FAMILIES, read
+from tests.engine.parsing.test_parsers import FAMILIES, parse_all
 from tests.engine.parsing.test_tools import tagged, tool
 from tests.engine.prompt.test_real_templates import render
 
@@ -51,10 +51,10 @@ VALUES = [
 
 
 def grammar_of(syntax, schema, python_types=frozenset(), escapes_unicode=False):
-    """Return the toolbox of one function `f`, and a test of whether a text is a call to it."""
+    """Return the ToolSet of one function `f`, and a check that a text starts with a call to it."""
     schemas = {"f": arguments_schema(Function("f", parameters=schema), "f")}
-    toolbox = ToolSet(syntax, schemas, several=False, python_types=python_types)
-    source = calls_source(toolbox, {"f": "f"}, escapes_unicode=escapes_unicode)
+    tool_set = ToolSet(syntax, schemas, parallel=False, python_types=python_types)
+    source = calls_source(tool_set, {"f": "f"}, escapes_unicode=escapes_unicode)
     start = LLMatcher(LLTokenizer("byte"), source.text.decode(), log_level=0)
     assert not start.get_error()
 
@@ -63,7 +63,7 @@ def grammar_of(syntax, schema, python_types=frozenset(), escapes_unicode=False):
         matcher.try_consume_tokens(list(text))
         return matcher.is_accepting()
 
-    return toolbox, begins_with_a_call
+    return tool_set, begins_with_a_call
 
 
 def written_by(capabilities, arguments):
@@ -72,38 +72,41 @@ def written_by(capabilities, arguments):
     rendered = render(capabilities, *turns, ("tool", "RESULT", {"tool_call_id": "1"}), **tool({}))
     answer = rendered.rpartition("QUESTION")[2].partition("RESULT")[0]
     return (
-        answer[answer.index("{") :] if capabilities.calls and capabilities.calls.leading else answer
+        answer[answer.index("{") :]
+        if capabilities.calls and capabilities.calls.only_at_start
+        else answer
     )
 
 
-def test_a_value_is_allowed_and_read_as_its_template_writes_it(capabilities):
-    if not capabilities.calls:
-        pytest.skip("Stoker writes this template's calls itself")
+def test_a_value_as_the_template_writes_it_is_allowed_and_parsed(capabilities):
+    syntax = capabilities.calls or HERMES
     schema = {"properties": {f"k{at}": each for at, (each, _) in enumerate(VALUES)}} | DEFINED
     style = (capabilities.python_types, capabilities.escapes_unicode)
-    toolbox, allows = grammar_of(capabilities.calls, schema, *style)
+    tool_set, allows = grammar_of(syntax, schema, *style)
     for arguments in ({f"k{at}": v} for at, (_, values) in enumerate(VALUES) for v in values):
         text = written_by(capabilities, arguments).encode()
-        parser = OutputParser(ParserState.ANSWERING, None, toolbox)
-        [[_, found]] = read(parser, [text])[2]
+        parser = OutputParser(ParserState.ANSWERING, None, tool_set)
+        [[_, found]] = parse_all(parser, [text])[2]
         assert repr(json.loads(found)) == repr(arguments), text
-        # Command R's templates indent a call by more than a model may.
-        assert allows(parser.feed(text).source) or capabilities.calls.family == "Command R7B", text
+        # Command R's templates indent a call by more whitespace than the grammar allows.
+        assert allows(parser.feed(text).source) or syntax.family == "Command R7B", text
 
 
-def test_a_call_that_ends_open_reasoning_is_read_in_every_family(capabilities):
+def test_a_final_call_in_unclosed_reasoning_is_parsed_in_every_family(capabilities):
     syntax = capabilities.calls or HERMES
-    toolbox, allows = grammar_of(syntax, {"properties": {"on": BOOLEAN}}, capabilities.python_types)
-    source = OutputParser(ParserState.ANSWERING, None, toolbox).feed(
+    tool_set, allows = grammar_of(
+        syntax, {"properties": {"on": BOOLEAN}}, capabilities.python_types
+    )
+    source = OutputParser(ParserState.ANSWERING, None, tool_set).feed(
         written_by(capabilities, {"on": False}).encode()
     )
     call = next(source.source[:end] for end in range(999) if allows(source.source[:end]))
     parser, end = (
-        OutputParser(ParserState.REASONING, capabilities.reasoning or THINK, toolbox),
+        OutputParser(ParserState.REASONING, capabilities.reasoning or THINK, tool_set),
         ParsedDelta(),
     )
     out = parser.feed(b"Dark.\n\n" + call.lstrip())
-    parser.finish(end, whole=True)
+    parser.finish(end, natural_end=True)
     [(name, arguments)] = out.calls + end.calls
     assert (out.reasoning, name, json.loads(arguments)) == (b"Dark.", "f", {"on": False})
 

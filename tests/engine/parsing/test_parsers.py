@@ -9,23 +9,23 @@ from stoker_engine.parsing.output_parser import OutputParser, ParserState
 from stoker_engine.parsing.scanner import ParsedDelta
 from stoker_engine.parsing.syntax import CALL_SYNTAXES, REASONING_SYNTAXES, THINK
 from stoker_engine.parsing.tool_parser import ToolSet
-from tests.engine.output.test_text import cut
+from tests.engine.output.test_detokenizer import split_at
 from tests.model_families import SCHEMAS
 
 FAMILIES = {each.family: each for each in CALL_SYNTAXES}
 HARMONY = REASONING_SYNTAXES[0]
 
 
-def parser_for(family, reasoning=THINK, stage=ParserState.OPENING):
+def parser_for(family, reasoning=THINK, state=ParserState.OPENING):
     return OutputParser(
-        stage, reasoning, ToolSet(FAMILIES[family], SCHEMAS, several=True), gap=True
+        state, reasoning, ToolSet(FAMILIES[family], SCHEMAS, parallel=True), skip_whitespace=True
     )
 
 
-def read(parser, pieces):
+def parse_all(parser, pieces):
     parser = copy.copy(parser)
     outputs = [*map(parser.feed, pieces), ParsedDelta()]
-    parser.finish(outputs[-1], whole=True)
+    parser.finish(outputs[-1], natural_end=True)
     calls = []
     for name, arguments in (call for each in outputs for call in each.calls):
         calls += [[name, b""]] if name else []
@@ -38,7 +38,7 @@ def read(parser, pieces):
 
 @st.composite
 def answers(draw):
-    """Whole markers and calls among bits of them, as random bytes would never make one."""
+    """Mix markers, calls and fragments of them, which random bytes would never produce."""
     syntax = draw(st.sampled_from(CALL_SYNTAXES))
     reasoning = draw(st.sampled_from([THINK, HARMONY]))
     tags = syntax.tags
@@ -50,25 +50,27 @@ def answers(draw):
     for name, value in {"$name": "weather", "$key": "note", "$id": "1"}.items():
         call = call.replace(name, value)
     whole = st.sampled_from([call, call, *reasoning.markers, "\n", " ", "null", "é"])
-    bits = st.builds(lambda text, a, b: text[a:b], whole, st.integers(0, 9), st.integers(0, 60))
-    text = "".join(draw(st.lists(whole | bits, max_size=8)))
-    stage = draw(st.sampled_from([ParserState.OPENING, ParserState.REASONING]))
-    return parser_for(syntax.family, reasoning, stage), text.encode()
+    fragments = st.builds(
+        lambda text, a, b: text[a:b], whole, st.integers(0, 9), st.integers(0, 60)
+    )
+    text = "".join(draw(st.lists(whole | fragments, max_size=8)))
+    state = draw(st.sampled_from([ParserState.OPENING, ParserState.REASONING]))
+    return parser_for(syntax.family, reasoning, state), text.encode()
 
 
 @given(answers(), st.lists(st.integers(0)))
-def test_the_result_is_the_same_however_the_text_is_cut(answer, points):
+def test_the_result_does_not_depend_on_token_boundaries(answer, points):
     parser, data = answer
-    whole = read(parser, [data])
-    assert read(parser, cut(data, points)) == whole
-    assert read(parser, cut(data, range(len(data)))) == whole
+    whole = parse_all(parser, [data])
+    assert parse_all(parser, split_at(data, points)) == whole
+    assert parse_all(parser, split_at(data, range(len(data)))) == whole
 
 
 @given(st.text().filter(lambda text: "</parameter>" not in text), st.sampled_from(["city", "note"]))
-def test_a_bare_string_comes_out_as_it_went_in(text, key):
+def test_an_unquoted_string_argument_is_parsed_unchanged(text, key):
     parameter = f"<parameter={key}>\n{text}\n</parameter>"
     call = f"<tool_call>\n<function=weather>\n{parameter}\n</function>\n</tool_call>"
-    *_, [[_, arguments]] = read(parser_for("Qwen XML"), [call.encode()])
+    *_, [[_, arguments]] = parse_all(parser_for("Qwen XML"), [call.encode()])
     assert json.loads(arguments) == {key: None if (key, text) == ("note", "null") else text}
 
 
@@ -84,18 +86,18 @@ def test_a_bare_string_comes_out_as_it_went_in(text, key):
         ("Hermes", "I <think> so </think>"),
     ],
 )
-def test_what_only_looks_like_a_call_or_a_thought_is_text(family, text):
-    assert read(parser_for(family), [text.encode()]) == (b"", text.encode(), [])
+def test_text_that_only_resembles_a_call_or_reasoning_is_content(family, text):
+    assert parse_all(parser_for(family), [text.encode()]) == (b"", text.encode(), [])
 
 
-def test_a_call_in_the_reasoning_counts_if_it_ends_the_answer_or_the_family_calls_from_there():
+def test_a_call_in_the_reasoning_counts_only_if_it_is_last_or_the_syntax_allows_it():
     hermes = b'<tool_call>{"name": "now", "arguments": {}}</tool_call>'
-    assert read(parser_for("Hermes"), [b"<think>a" + hermes]) == (b"a", b"", [["now", b"{}"]])
+    assert parse_all(parser_for("Hermes"), [b"<think>a" + hermes]) == (b"a", b"", [["now", b"{}"]])
     for thought in (hermes + b" no", hermes[:-1], hermes + b"\n<tool_call>"):
-        assert read(parser_for("Hermes"), [b"<think>" + thought]) == (thought, b"", [])
+        assert parse_all(parser_for("Hermes"), [b"<think>" + thought]) == (thought, b"", [])
     kimi = b"<|tool_calls_section_begin|><|tool_call_begin|>functions.now:0"
     kimi += b"<|tool_call_argument_begin|>{}"
-    assert read(parser_for("Kimi K2"), [b"<think>a" + kimi]) == (b"a", b"", [["now", b"{}"]])
+    assert parse_all(parser_for("Kimi K2"), [b"<think>a" + kimi]) == (b"a", b"", [["now", b"{}"]])
 
 
 @pytest.mark.parametrize(
@@ -111,6 +113,6 @@ def test_a_call_in_the_reasoning_counts_if_it_ends_the_answer_or_the_family_call
         ),
     ],
 )
-def test_channels(rest, content, calls):
+def test_gpt_oss_channels_become_reasoning_content_and_calls(rest, content, calls):
     text = f"<|channel|>analysis<|message|>Hm<|end|><|start|>assistant{rest}"
-    assert read(parser_for("gpt-oss", HARMONY), [text.encode()]) == (b"Hm", content, calls)
+    assert parse_all(parser_for("gpt-oss", HARMONY), [text.encode()]) == (b"Hm", content, calls)

@@ -14,8 +14,8 @@ from tests.tiny_models import END
 NOW = '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'
 HEAD = '<tool_call>\n{"name": "weather", "arguments":'
 PARIS = HEAD + ' {"city": "Paris", "days": 2}}\n</tool_call>'
-# The heat evens out a random model's preferences.
-EVEN = {
+# A high temperature flattens the random model's distribution, so that every branch is sampled.
+FLAT_SAMPLING = {
     "temperature": 5,
     "logit_bias": {END: 25} | dict.fromkeys(b" \t\r\n", -9),
     "max_reasoning_tokens": 3,
@@ -38,7 +38,7 @@ def calls_of(choice):
 @pytest.mark.parametrize("family", [*model_families.CALLS, None])
 def test_a_required_call_fits_its_schema_and_can_be_answered(client, tmp_path, family):
     client.reload(model_families.write(tmp_path, family)[0])
-    answer = ask(client, tool_choice="required", n=16, **EVEN)
+    answer = ask(client, tool_choice="required", n=16, **FLAT_SAMPLING)
     assert {name for each in answer.choices for name, _ in calls_of(each)} == {"weather", "now"}
     assert {each.message.content for each in answer.choices} == {None}
     ids = [call.id for each in answer.choices for call in each.message.tool_calls]
@@ -52,7 +52,7 @@ def test_a_required_call_fits_its_schema_and_can_be_answered(client, tmp_path, f
     assert lengths[1].usage.prompt_tokens - lengths[0].usage.prompt_tokens == len("<|im_end|>")
 
 
-def test_a_named_function_is_called_once_and_so_is_any_without_parallel_calls(client):
+def test_a_named_function_or_no_parallel_calls_gives_exactly_one_call(client):
     never_ends = {"n": 6, "logit_bias": {END: -100}}
     named = {"type": "function", "function": {"name": "weather"}}
     for choice in ask(client, tool_choice=named, **never_ends).choices:
@@ -63,7 +63,7 @@ def test_a_named_function_is_called_once_and_so_is_any_without_parallel_calls(cl
         assert len(calls_of(choice)) == 1
 
 
-def test_a_stream_has_stable_ids_and_fragments_that_join(spawn, faults):
+def test_streamed_calls_have_one_id_each_and_their_fragments_join(spawn, faults):
     faults()
     client, tokens = spawn(), []
     messages = script("Wait.\n", PARIS, "\n", NOW, END)
@@ -81,7 +81,7 @@ def test_a_stream_has_stable_ids_and_fragments_that_join(spawn, faults):
     assert choice.message.content == "Wait."
 
 
-def test_a_call_is_held_to_its_schema_once_it_has_begun(spawn, faults, tmp_path):
+def test_a_call_is_constrained_by_its_schema_once_it_has_begun(spawn, faults, tmp_path):
     faults()
     model, ids = model_families.write(tmp_path, "Hermes", words=[" {}", ' {"city'])
     client, one = spawn(model), {"parallel_tool_calls": False}
@@ -91,12 +91,12 @@ def test_a_call_is_held_to_its_schema_once_it_has_begun(spawn, faults, tmp_path)
     assert not straddled.message.tool_calls or calls_of(straddled)
 
 
-def test_text_stays_text(spawn, faults):
+def test_a_call_to_a_function_that_is_not_offered_is_content(spawn, faults):
     faults()
     client = spawn()
     for text, keywords in [
         (PARIS.replace("weather", "other"), {}),
-        (PARIS, {"tool_choice": "none"}),  # This model was never shown the marker.
+        (PARIS, {"tool_choice": "none"}),  # This model does not know the marker.
         (PARIS, {"tools": None}),
     ]:
         choice = ask(client, script(text, END), **keywords).choices[0]
@@ -104,16 +104,18 @@ def test_text_stays_text(spawn, faults):
 
 
 @pytest.mark.parametrize("family", ["Hermes", "Llama 3", "gpt-oss"])
-def test_with_a_format_too_the_answer_is_either(client, tmp_path, family):
-    wanted = {"type": "regex", "regex": r'\{"[a-z]{3}": 1\}'}
+def test_with_tools_and_a_format_the_answer_is_a_call_or_matches_the_format(
+    client, tmp_path, family
+):
+    response_format = {"type": "regex", "regex": r'\{"[a-z]{3}": 1\}'}
     client.reload(model_families.write(tmp_path, family)[0])
-    answer = ask(client, response_format=wanted, n=24, **EVEN)
+    answer = ask(client, response_format=response_format, n=24, **FLAT_SAMPLING)
     assert {each.finish_reason for each in answer.choices} == {"stop", "tool_calls"}
     for each in answer.choices:
         assert calls_of(each) if each.message.tool_calls else json.loads(each.message.content)
 
 
-def test_a_killed_worker_changes_no_call(spawn, tmp_path):
+def test_tool_calls_are_unchanged_by_a_worker_crash(spawn, tmp_path):
     client = spawn(model_families.write(tmp_path, "Qwen XML")[0])
     keywords = {"tools": TOOLS, "tool_choice": "required", "seed": 3, "ignore_eos": True}
     expected = ask(client, **keywords).choices[0].message.tool_calls
@@ -126,6 +128,7 @@ def test_a_killed_worker_changes_no_call(spawn, tmp_path):
 
 
 def tool(parameters, **fields):
+    """Return the `tools` keyword, with a function `f` that has these parameters."""
     return {
         "tools": [
             TOOLS[1],
@@ -205,6 +208,7 @@ def test_act_stops_calling_at_its_limit(spawn, faults):
 
 
 def tagged(**values):
+    """Return a call to `f` in Qwen's XML syntax."""
     written = "".join(f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in values.items())
     return f"<tool_call>\n<function=f>\n{written}</function>\n</tool_call>"
 
@@ -227,7 +231,9 @@ def test_arguments_come_in_any_order_and_generated_schemas_work(spawn, faults, t
     assert json.loads(answer.choices[0].message.tool_calls[0].function.arguments) == values
 
 
-def test_a_blank_or_a_mention_of_the_marker_is_no_call(spawn, faults, tmp_path):
+def test_leading_whitespace_or_a_mention_of_the_marker_does_not_start_a_call(
+    spawn, faults, tmp_path
+):
     faults()
     model, ids = model_families.write(tmp_path, "Hermes", words=[" yes"])
     client, yes = spawn(model), {"type": "choice", "choices": ["no", "yes"]}
@@ -261,9 +267,7 @@ CODE = {"type": "string", "enum": ["ab"]}
 
 
 @pytest.mark.parametrize("family", ["Hermes", "Qwen XML"])
-def test_a_schema_that_no_grammar_holds_is_loosened_unless_it_is_strict(
-    spawn, faults, tmp_path, family
-):
+def test_an_unenforceable_schema_is_loosened_unless_it_is_strict(spawn, faults, tmp_path, family):
     faults()
     client = spawn(model_families.write(tmp_path, family)[0])
 
@@ -317,7 +321,7 @@ def test_tool_choice_none_bans_the_markers_of_a_call(spawn, faults, tmp_path, fa
         assert ids[marker] not in [token.id for token in seen]
 
 
-def test_a_call_that_ends_the_answer_counts_though_the_reasoning_is_open(spawn, faults, tmp_path):
+def test_a_final_call_counts_even_if_the_reasoning_is_not_closed(spawn, faults, tmp_path):
     faults()
     model, ids = model_families.write(tmp_path, "Hermes", "<think>")
     client, marker = spawn(model), ids["<tool_call>"]
@@ -327,11 +331,13 @@ def test_a_call_that_ends_the_answer_counts_though_the_reasoning_is_open(spawn, 
             [choice] = ask(client, script("Dark.\n\n", *call, *rest, END), **keywords).choices
             assert calls_of(choice) == [("now", {})] * count
             assert (choice.message.reasoning_content, choice.message.content) == ("Dark.", None)
-    for thought in (f"{NOW}\nOr not.", NOW, "Use\n<tool_call> later."):
-        [choice] = ask(client, script(thought, "</think>No", END)).choices
-        assert (choice.message.reasoning_content, choice.message.content) == (thought, "No")
+    for reasoning in (f"{NOW}\nOr not.", NOW, "Use\n<tool_call> later."):
+        [choice] = ask(client, script(reasoning, "</think>No", END)).choices
+        assert (choice.message.reasoning_content, choice.message.content) == (reasoning, "No")
         assert choice.finish_reason == "stop"
     [mention] = ask(client, script("Use\n", marker, " later.", END)).choices
     assert mention.message.reasoning_content == "Use\n<tool_call> later."
-    unfit = ask(client, script(PARIS.replace("2", "0"), END, "</think>", NOW, END)).choices[0]
-    assert calls_of(unfit) == [("now", {})]
+    after_invalid_call = ask(
+        client, script(PARIS.replace("2", "0"), END, "</think>", NOW, END)
+    ).choices[0]
+    assert calls_of(after_invalid_call) == [("now", {})]

@@ -1,4 +1,4 @@
-"""Renders every chat template that llama.cpp's source holds."""
+"""Renders every chat template in llama.cpp's source."""
 
 import json
 import re
@@ -15,8 +15,8 @@ from stoker_engine.prompt.template import ChatTemplate
 from stoker_protocol.codec import validate
 from stoker_protocol.requests import ChatCompletionRequest
 from tests import llama_cpp_source, tiny_models
-from tests.engine.parsing.test_parsers import read
-from tests.engine.parsing.test_tools import EVEN, ask, calls_of, tool
+from tests.engine.parsing.test_parsers import parse_all
+from tests.engine.parsing.test_tools import FLAT_SAMPLING, ask, calls_of, tool
 from tests.model_families import SCHEMAS, TOOLS
 
 ARGUMENTS = {"city": 'A "b"', "days": 2}
@@ -28,7 +28,7 @@ def render(capabilities, *turns, **fields):
     return render_chat(body, 0, capabilities, lambda text, _: text)
 
 
-def test_a_plain_chat(capabilities):
+def test_each_message_of_a_plain_chat_is_rendered_once(capabilities):
     roles = ["system", "developer", "user", "assistant", "system", "user"]
     turns = [(role, f"TEXT{at}") for at, role in enumerate(roles)]
     rendered = render(capabilities, *turns)
@@ -36,7 +36,7 @@ def test_a_plain_chat(capabilities):
 
 
 def chat_of(kinds):
-    """Return turns, and the texts in them. A result answers the oldest call that has none."""
+    """Return messages and the texts in them. A tool result answers the oldest open call."""
     turns, texts, ids, unanswered = [], [], [], []
 
     def text():
@@ -68,7 +68,7 @@ KINDS += ["call", "calls", "cut call", "text and call"]
 
 
 @settings(max_examples=25)
-@given(kinds=st.lists(st.sampled_from(KINDS), min_size=1, max_size=8), offered=st.booleans())
+@given(kinds=st.lists(st.sampled_from(KINDS), min_size=1, max_size=8), has_tools=st.booleans())
 @example(["system"], True)
 @example(["user", "user"], False)
 @example(["system", "call", "tool"], True)
@@ -76,12 +76,10 @@ KINDS += ["call", "calls", "cut call", "text and call"]
 @example(["user", "cut call", "tool"], True)
 @example(["user", "text and call", "tool", "assistant", "user"], True)
 @example(["user", "calls", "tool", "user", "tool"], True)
-def test_every_text_reaches_the_prompt_in_whatever_order_the_turns_come(
-    capabilities, kinds, offered
-):
+def test_every_text_reaches_the_prompt_for_any_order_of_messages(capabilities, kinds, has_tools):
     turns, texts = chat_of(kinds)
-    rendered = render(capabilities, *turns, tools=TOOLS if offered else [])
-    assert [each for each in texts + ["The time"] * offered if each not in rendered] == []
+    rendered = render(capabilities, *turns, tools=TOOLS if has_tools else [])
+    assert [each for each in texts + ["The time"] * has_tools if each not in rendered] == []
 
 
 def test_every_part_of_a_schema_reaches_the_prompt(capabilities):
@@ -109,7 +107,7 @@ def test_every_part_of_a_schema_reaches_the_prompt(capabilities):
         assert "to: any" not in rendered
 
 
-def test_a_tool_round_trip_is_written_as_it_is_read(capabilities):
+def test_the_parser_reads_the_tool_calls_that_the_template_writes(capabilities):
     function = {"name": "weather", "arguments": json.dumps(ARGUMENTS)}
     calls = [{"id": f"call_{i}", "function": function} for i in range(2)]
     results = [("tool", f"RESULT{i}", {"tool_call_id": f"call_{i}"}) for i in range(2)]
@@ -123,18 +121,18 @@ def test_a_tool_round_trip_is_written_as_it_is_read(capabilities):
     assert "THEN" in render(capabilities, *turns, ("user", "THEN"), **tool({"properties": awkward}))
     syntax = capabilities.calls or HERMES
     answer = rendered.rpartition("QUESTION")[2].partition("RESULT")[0]
-    answer = answer[answer.index("{") :] if syntax.leading else answer
-    parser = OutputParser(ParserState.ANSWERING, None, ToolSet(syntax, SCHEMAS, several=True))
-    found = [(name, json.loads(text)) for name, text in read(parser, [answer.encode()])[2]]
+    answer = answer[answer.index("{") :] if syntax.only_at_start else answer
+    parser = OutputParser(ParserState.ANSWERING, None, ToolSet(syntax, SCHEMAS, parallel=True))
+    found = [(name, json.loads(text)) for name, text in parse_all(parser, [answer.encode()])[2]]
     assert found in ([("weather", ARGUMENTS)], [("weather", ARGUMENTS)] * 2)
 
 
-def test_each_family_is_found_and_its_grammar_makes_calls_that_fit(client, tmp_path):
+def test_each_call_syntax_is_detected_and_its_grammar_produces_valid_calls(client, tmp_path):
     sources = sorted(
         map(llama_cpp_source.template, llama_cpp_source.template_names()), key=len, reverse=True
     )
     found = {TemplateCapabilities(ChatTemplate(each, "", ""), ()).calls: each for each in sources}
     for syntax in CALL_SYNTAXES:
         client.reload(tiny_models.write(tmp_path / "model.gguf", template=found[syntax]))
-        for choice in ask(client, tool_choice="required", n=2, **EVEN).choices:
+        for choice in ask(client, tool_choice="required", n=2, **FLAT_SAMPLING).choices:
             assert calls_of(choice)
