@@ -1,5 +1,4 @@
 import math
-import shutil
 
 import pytest
 
@@ -46,7 +45,7 @@ def test_a_prefill_batched_with_long_streams_changes_no_answer(client):
 
 
 def test_the_next_turn_hits_the_prefix_cache_and_matches_an_uncached_answer(
-    client, each_model, tmp_path
+    client, each_model, spawn
 ):
     options = {"logit_bias": only("abcdefg"), **FIXED}
     first = client.chat.completions.create(messages=say("x" * 99), model=each_model, **options)
@@ -54,22 +53,20 @@ def test_the_next_turn_hits_the_prefix_cache_and_matches_an_uncached_answer(
     warm = list(chat(client, messages, model=each_model, **options))
     assert warm[-1].usage.prompt_tokens_details.cached_tokens >= first.usage.total_tokens - 1
 
-    copy = shutil.copy(each_model, tmp_path)  # A copy of the model starts with an empty cache.
-    cold = list(chat(client, messages, model=copy, **options))
+    cold = list(chat(spawn(each_model), messages, **options))
     assert cold[-1].usage.prompt_tokens_details.cached_tokens == 0
     assert fold(cold) == fold(warm)
 
 
-def test_an_edited_prompt_gets_the_same_logits_as_without_a_cache(client, each_model, tmp_path):
-    def logprobs(model, prompt):
-        answer = client.completions.create(model=model, prompt=prompt, logprobs=0, **FIXED)
+def test_an_edited_prompt_gets_the_same_logits_as_without_a_cache(client, each_model, spawn):
+    def logprobs(worker, prompt):
+        answer = worker.completions.create(model=each_model, prompt=prompt, logprobs=0, **FIXED)
         return answer.choices[0].logprobs.token_logprobs
 
     text = "".join(map(str, range(150)))
-    logprobs(each_model, text)
-    copy = shutil.copy(each_model, tmp_path)  # A copy of the model starts with an empty cache.
+    logprobs(client, text)
     edited = text[:100] + "!"
-    assert logprobs(each_model, edited) == pytest.approx(logprobs(copy, edited), abs=1e-4)
+    assert logprobs(client, edited) == pytest.approx(logprobs(spawn(None), edited), abs=1e-4)
 
 
 def test_seed_zero_is_repeatable_and_no_seed_is_random(client):
@@ -228,7 +225,7 @@ def test_a_bad_value_is_named_with_its_limit(client, field, value, limit):
 def test_a_bad_default_is_refused_by_reload(client, models, default):
     with pytest.raises(stoker.InvalidRequestError, match=next(iter(default))):
         client.reload(models["dense"], **default)
-    assert fold(chat(client, **FIXED)).usage[1] == 40
+    assert fold(chat(client, model=models["dense"], **FIXED)).usage[1] == 40
 
 
 @pytest.mark.parametrize("prompt", ["<|im_end|>a" * 9000 + "a" * 2000, "a" * 10**7], ids=len)
