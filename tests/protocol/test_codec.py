@@ -126,7 +126,7 @@ def test_every_error_is_public_and_crosses_the_wire():
 @pytest.mark.parametrize(
     ("typed", "struct"),
     [
-        (keywords.ChatKeywords, ChatCompletionRequest),
+        (keywords.ChatCreateKeywords, ChatCompletionRequest),
         (keywords.CompletionKeywords, CompletionRequest),
         (keywords.ReloadKeywords, ChatOptions),
     ],

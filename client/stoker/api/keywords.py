@@ -88,7 +88,7 @@ class ConversationKeywords(ActKeywords, total=False):
     tools: Iterable[Mapping[str, Any]] | None
 
 
-class ChatKeywords(ParseKeywords, ConversationKeywords, total=False):
+class ChatCreateKeywords(ParseKeywords, ConversationKeywords, total=False):
     """The keywords of `chat.completions.create`."""
 
 

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, Literal, TypeVar, Unpack, overload
 
 from stoker.api.keywords import (
-    ChatKeywords,
+    ChatCreateKeywords,
     CompletionKeywords,
     EmbeddingKeywords,
     ParseKeywords,
@@ -46,13 +46,13 @@ class ChatCompletions(_Resource):
 
     @overload
     def create(
-        self, *, stream: Literal[False] | None = None, **keywords: Unpack[ChatKeywords]
+        self, *, stream: Literal[False] | None = None, **keywords: Unpack[ChatCreateKeywords]
     ) -> ChatCompletion: ...
     @overload
     def create(
-        self, *, stream: Literal[True], **keywords: Unpack[ChatKeywords]
+        self, *, stream: Literal[True], **keywords: Unpack[ChatCreateKeywords]
     ) -> Stream[ChatCompletionChunk]: ...
-    def create(self, *, stream: bool | None = None, **keywords: Unpack[ChatKeywords]) -> Any:
+    def create(self, *, stream: bool | None = None, **keywords: Unpack[ChatCreateKeywords]) -> Any:
         """Answer a chat. With `stream=True`, this returns at once."""
         return self._create(ChatCompletionRequest, stream, keywords)
 
@@ -114,13 +114,15 @@ class AsyncChatCompletions(_AsyncResource):
 
     @overload
     async def create(
-        self, *, stream: Literal[False] | None = None, **keywords: Unpack[ChatKeywords]
+        self, *, stream: Literal[False] | None = None, **keywords: Unpack[ChatCreateKeywords]
     ) -> ChatCompletion: ...
     @overload
     async def create(
-        self, *, stream: Literal[True], **keywords: Unpack[ChatKeywords]
+        self, *, stream: Literal[True], **keywords: Unpack[ChatCreateKeywords]
     ) -> AsyncStream[ChatCompletionChunk]: ...
-    async def create(self, *, stream: bool | None = None, **keywords: Unpack[ChatKeywords]) -> Any:
+    async def create(
+        self, *, stream: bool | None = None, **keywords: Unpack[ChatCreateKeywords]
+    ) -> Any:
         return await self._create(ChatCompletionRequest, stream, keywords)
 
     async def parse(self, *, response_format: type[T], **keywords: Unpack[ParseKeywords]) -> T:
