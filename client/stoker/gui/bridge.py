@@ -107,13 +107,13 @@ class EventPump:
 Callbacks = Mapping[str, Callable[..., object]]
 
 
-class LoadKeywords(ReloadKeywords, total=False):
+class BridgeLoadKeywords(ReloadKeywords, total=False):
     """The keyword arguments of `Bridge.load`."""
 
     timeout: float | None
 
 
-class ChatKeywords(ConversationKeywords, total=False):
+class BridgeChatKeywords(ConversationKeywords, total=False):
     """The keyword arguments of `Bridge.chat`."""
 
     tool_results: Mapping[str, object] | None
@@ -156,7 +156,7 @@ class BaseBridge(Generic[J]):
 
     _pump: EventPump
 
-    def load(self, model: ModelName, **options: Unpack[LoadKeywords]) -> J:
+    def load(self, model: ModelName, **options: Unpack[BridgeLoadKeywords]) -> J:
         """Load a model, and finish with its `ModelInfo`. Later loads and chats wait for it."""
         work = partial(tasks.load, self._pump.client, model, {**options})
         return self._start(work, {}, ordered=True)
@@ -168,7 +168,7 @@ class BaseBridge(Generic[J]):
         *,
         batch_tokens: int | None = None,
         batch_seconds: float | None = None,
-        **keywords: Unpack[ChatKeywords],
+        **keywords: Unpack[BridgeChatKeywords],
     ) -> J:
         """Stream an answer, and finish with its `ChatCompletion`.
 
