@@ -4,6 +4,7 @@ A sequence is paused, freed or preempted only between steps, when the KV cache o
 exactly the tokens that the slot lists.
 """
 
+import logging
 import queue
 import threading
 import time
@@ -24,7 +25,7 @@ from stoker_engine.runtime.logs import log
 from stoker_engine.scheduling.sequence import Sequence, Slice
 from stoker_protocol.chunks import ChoiceDelta
 from stoker_protocol.completions import Chunk
-from stoker_protocol.errors import InternalError, StokerError
+from stoker_protocol.errors import InternalError, InvalidRequestError, StokerError
 from stoker_protocol.results import Counters, QueueStatus, Stage
 
 Command = Callable[[], object]
@@ -291,7 +292,9 @@ class DecodeLoop:
         """Free, end or pause the sequences of a step that is over, and write their chunks."""
         for job, result in sampled.items():
             if isinstance(result, StokerError):
-                log.error("%s", result)
+                # A bad request, such as a grammar that fails in mid-answer, is no worker failure.
+                level = logging.INFO if isinstance(result, InvalidRequestError) else logging.ERROR
+                log.log(level, "%s", result)
                 self._end(job, keep_cached=False)
                 output.errors[job.listener] = result
             elif result:

@@ -203,6 +203,17 @@ def test_a_grammar_that_proves_too_complex_fails_its_own_request(client):
         fold(chat(client, response_format=endless))
 
 
+def test_a_grammar_that_fails_in_mid_answer_is_not_logged_as_an_error(spawn, tmp_path):
+    client = spawn(config={"log_level": "INFO"}, log_file=tmp_path / "log")
+    long_forced_run = {"type": "regex", "regex": "[xy]a{30000}"}
+    with pytest.raises(stoker.InvalidRequestError, match="cannot go on"):
+        fold(chat(client, response_format=long_forced_run, n=64, max_tokens=3))
+    client.close()
+    log = (tmp_path / "log").read_text()
+    assert "cannot go on" in log
+    assert "ERROR" not in log
+
+
 class Colour(enum.Enum):
     RED = "red"
     BLUE = "blue"
