@@ -6,6 +6,7 @@ import re
 import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
 COMMIT = "c0" * 20
 
@@ -25,6 +26,8 @@ class FakeHub(ThreadingHTTPServer):
         """The number of body bytes after which each connection is closed."""
         self.damage = False
         """Whether to corrupt the files' content."""
+        self.errors = {"listing": [], "metadata": [], "download": []}
+        """The status and headers with which to answer the next requests of each kind."""
         self.stall = None
         """Where a response stalls until the client disconnects: listing, headers or body."""
         self.stalled, self.disconnected = threading.Event(), threading.Event()
@@ -43,11 +46,15 @@ class _HubHandler(BaseHTTPRequestHandler):
     """Answers one request for a repository's file list or for one of its files."""
 
     def do_GET(self):
-        path = self.path.partition("?")[0]
+        path = unquote(self.path.partition("?")[0])
         listing = re.fullmatch(r"/api/models/(.+)/revision/(.+)", path)
         if not (found := listing or re.fullmatch(r"/(.+)/resolve/\w+/(.+)", path)):
             return self._send(404, b"", {})
         repo, name = found.groups()
+        kind = "listing" if listing else "metadata" if self.command == "HEAD" else "download"
+        if errors := self.server.errors[kind]:
+            status, headers = errors.pop(0)
+            return self._send(status, b"", headers)
         if (files := self.server.repos.get(repo)) is None:
             return self._send(401, b"", {"X-Error-Code": "RepoNotFound"})
         if listing and name not in self.server.revisions:

@@ -1,4 +1,4 @@
-"""Model names: `owner/repo[@REVISION][:QUANT]`, paths, and which of them mean the same model."""
+"""Model names: `owner/repo[@REVISION][:QUANT]`, URLs, paths, and which mean the same model."""
 
 import os
 import re
@@ -6,12 +6,20 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from urllib.parse import parse_qs, quote, unquote
 
 _REPO = re.compile(
     r"(?:https://)?(?:(?:hf|huggingface)\.co/)?"
     r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>\w[\w./-]*))?(?::(?P<quant>\w[\w.-]*))?",
     re.ASCII,
 )
+_URL = re.compile(
+    r"(?:https?://)?(?:www\.)?(?:hf|huggingface)\.co/(?P<repo>\w[\w.-]*/\w[\w.-]*)"
+    r"(?:/(?:blob|resolve|tree)/(?P<revision>refs/pr/\d+|\w(?:[\w.-]|%2[Ff])*)(?:/(?P<file>[^?#]+))?)?"
+    r"/?(?:\?(?P<query>[^#]*))?(?:#.*)?",
+    re.ASCII,
+)
+_CHECKPOINT_FILE = re.compile(r"config\.json|model[\w-]*\.safetensors(?:\.index\.json)?")
 # Resolving a path costs a system call for each part, on the worker's event loop.
 _MAX_PATH_PARTS = 32
 
@@ -23,9 +31,20 @@ class RepoName:
     repo: str
     revision: str
     quant: str | None
+    file: str | None = None
+    """The path of a GGUF file in the repository, which a URL gives in place of `quant`."""
 
     @classmethod
     def parse(cls, name: str) -> "RepoName | None":
+        if found := _URL.fullmatch(name):
+            # The hub's file viewer puts the file's name in the query.
+            viewed = parse_qs(found["query"] or "").get("show_file_info", [""])[0]
+            file, revision = unquote(found["file"] or "") or viewed, found["revision"] or "main"
+            if is_gguf(file):
+                return cls(found["repo"], unquote(revision), None, file)
+            if file and not _CHECKPOINT_FILE.fullmatch(file):
+                return None
+            name = f"{found['repo']}@{unquote(revision)}"
         found = _REPO.fullmatch(name)
         if found is None or is_gguf(found["repo"]):
             return None
@@ -33,9 +52,13 @@ class RepoName:
 
     @property
     def canonical(self) -> str:
-        return str(RepoName(self.repo.lower(), self.revision, self.quant and self.quant.upper()))
+        quant = self.quant and self.quant.upper()
+        return str(RepoName(self.repo.lower(), self.revision, quant, self.file))
 
     def __str__(self) -> str:
+        if self.file:
+            revision = quote(self.revision, safe="")
+            return f"https://huggingface.co/{self.repo}/blob/{revision}/{quote(self.file)}"
         revision = "" if self.revision == "main" else f"@{self.revision}"
         return self.repo + revision + (f":{self.quant}" if self.quant else "")
 

@@ -51,6 +51,11 @@ def partial_path(target: Path) -> Path:
     return target.with_name(target.name + ".partial")
 
 
+def unquantised_path(target: Path) -> Path:
+    """Where an import writes the input of llama.cpp's quantiser."""
+    return target.with_suffix(".unquantised.partial")
+
+
 def sync_and_rename(partial: Path, target: Path) -> None:
     """Rename a complete file, after a sync so that a power cut cannot leave it incomplete."""
     with partial.open("rb+") as file:
@@ -59,8 +64,8 @@ def sync_and_rename(partial: Path, target: Path) -> None:
 
 
 def with_partials(target: Path) -> tuple[Path, ...]:
-    """A file's path, and the paths of its unfinished download and its unfinished import."""
-    return target, partial_path(target), target.with_suffix(".partial")
+    """A file's path, and the paths that an unfinished download or import of it can leave."""
+    return target, partial_path(target), target.with_suffix(".partial"), unquantised_path(target)
 
 
 def remove(target: Path) -> None:

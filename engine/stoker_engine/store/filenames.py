@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
 from stoker_engine.store.files import SPLIT_SUFFIX, split_names
-from stoker_protocol.errors import ModelNotFoundError
+from stoker_protocol.errors import ModelLoadError, ModelNotFoundError
 from stoker_protocol.model_names import RepoName, is_gguf
 
 _QUANT_LABEL = re.compile(
@@ -14,6 +14,8 @@ _QUANT_LABEL = re.compile(
 DEFAULT_IMPORT_QUANT = "Q8_0"
 _PREFERRED_QUANTS = ("Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0")
 _PREFERRED_PROJECTOR_TYPES = ("F16", "FP16", "BF16", "F32", "Q8_0")
+# llama.cpp matches these in lower case only, so `Qwen3.5-MTP-Q8_0.gguf` is a whole model.
+_DRAFT_HEAD_KEYWORDS = ("mtp-", "dflash-", "eagle3-", "dspark-")
 _GENERIC_WORDS = {"", "mmproj", "model", "ggml", "gguf", "text", "vision", "i1"}
 
 
@@ -21,25 +23,76 @@ def is_projector(filename: str) -> bool:
     return "mmproj" in filename.lower()
 
 
-def choose_gguf(name: RepoName, filenames: list[str]) -> tuple[str, list[str]] | None:
-    """The quantisation and files to fetch, or None if the repository has no GGUF model."""
-    models: dict[str, list[str]] = {}
-    # Shorter names come first, so that the main model wins over a draft model of the same type.
-    for file in sorted(filenames, key=lambda each: (len(SPLIT_SUFFIX.sub("", each)), each)):
-        if is_gguf(file) and not is_projector(file):
-            stem = SPLIT_SUFFIX.sub("", file)[: -len(".gguf")]
-            label = (_QUANT_LABEL.findall(stem) or [stem.rpartition("/")[2]])[-1]
-            models.setdefault(label.upper(), split_names(file))
-    if not models:
+def choose_gguf(name: RepoName, filenames: list[str]) -> tuple[str | None, list[str]] | None:
+    """The label and files of the model that a name selects, or None to import a checkpoint.
+
+    The label is the `:QUANT` that names this model. It is None if another file has the same one.
+    """
+    models = _model_files(filenames)
+    by_label: dict[str, str] = {}
+    for each in models:
+        by_label.setdefault(_label(each), each)
+
+    def find(tag: str) -> str | None:
+        # As in llama.cpp, a tag matches whole words: Q4_K_M finds UD-Q4_K_M, but F16 is not BF16.
+        word = re.compile(rf"(?:^|[-./]){re.escape(tag)}[.-]", re.IGNORECASE)
+        return by_label.get(tag.upper()) or next(filter(word.search, models), None)
+
+    if name.file:
+        file = _named_file(name.repo, name.file, filenames)
+    elif not models:
+        others = list(filter(is_gguf, filenames))
+        if others and not any(each.endswith(".safetensors") for each in filenames):
+            raise ModelNotFoundError(
+                f"{name.repo} has no model, only projectors, draft heads or importance matrices:"
+                f" {', '.join(others)}. If one of these is a model, give its URL."
+            )
         return None
-    if name.quant is None:
-        quant = next((each for each in _PREFERRED_QUANTS if each in models), min(models))
-    elif (quant := name.quant.upper()) not in models:
+    elif name.quant is None:
+        file = next(filter(None, map(find, _PREFERRED_QUANTS)), by_label[min(by_label)])
+    elif not (file := find(name.quant) or ""):
         raise ModelNotFoundError(
-            f"{name.repo} has no {name.quant} file. It has: {', '.join(sorted(models))}",
-            available=sorted(models),
+            f"{name.repo} has no {name.quant} file. It has: {', '.join(sorted(by_label))}",
+            available=sorted(by_label),
         )
-    return quant, models[quant]
+    files, label = split_names(file), _label(file)
+    return label if by_label.get(label) in files else None, files
+
+
+def _named_file(repo: str, file: str, filenames: list[str]) -> str:
+    if file not in filenames:
+        available = sorted(filter(is_gguf, filenames))
+        message = f"{repo} has no file {file}. Its GGUF files are: {', '.join(available) or 'none'}"
+        raise ModelNotFoundError(message, available=available)
+    if is_projector(file):
+        raise ModelLoadError(
+            f"{file} is a vision projector, not a model. Name the model, and its projector is"
+            " downloaded with it."
+        )
+    return file
+
+
+def _model_files(filenames: list[str]) -> list[str]:
+    """The GGUF files that are models, with the shortest names first.
+
+    That order makes a main model win over a draft model or a variant of the same quantisation.
+    """
+    files = [
+        each
+        for each in sorted(filenames, key=lambda each: (len(SPLIT_SUFFIX.sub("", each)), each))
+        if is_gguf(each)
+        and not is_projector(each)
+        and not any(keyword in PurePosixPath(each).name for keyword in _DRAFT_HEAD_KEYWORDS)
+    ]
+    models = [each for each in files if "imatrix" not in PurePosixPath(each).name]
+    # Some publishers put `imatrix` in the name of every model that was quantised with one.
+    return models or [each for each in files if re.match(r"(UD-)?[IT]?Q\d", _label(each))]
+
+
+def _label(file: str) -> str:
+    """A file's quantisation, or its stem if its name gives none."""
+    stem = SPLIT_SUFFIX.sub("", file)[: -len(".gguf")]
+    return str((_QUANT_LABEL.findall(stem) or [stem.rpartition("/")[2]])[-1]).upper()
 
 
 def imported_projector_path(model: Path) -> Path:
@@ -90,7 +143,7 @@ def _could_belong_to(projector: str, model_words: tuple[str, ...]) -> bool:
 
 
 def _distinct_models(filenames: list[str]) -> set[tuple[str, ...]]:
-    return {_model_words(name) for name in filenames if is_gguf(name) and not is_projector(name)}
+    return {_model_words(name) for name in _model_files(filenames)}
 
 
 def _projectors(filenames: list[str]) -> list[str]:

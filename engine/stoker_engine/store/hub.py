@@ -2,9 +2,11 @@
 
 import asyncio
 import re
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from email.utils import parsedate_to_datetime
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import TypeVar
@@ -12,10 +14,12 @@ from typing import TypeVar
 import anyio
 import huggingface_hub as hub
 from huggingface_hub import errors
-from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+from huggingface_hub.utils import build_hf_headers, parse_ratelimit_headers  # type: ignore[attr-defined]
 
 from stoker_engine.runtime.jobs import REPORT_INTERVAL, ProgressCallback
+from stoker_engine.runtime.logs import log
 from stoker_engine.store.disk import partial_path, require_space, sync_and_rename
+from stoker_engine.store.hub_cache import CachedRepository
 from stoker_engine.store.integrity import Hasher, Hashes, Integrity, hash_file
 from stoker_protocol.errors import DownloadError, ModelNotFoundError, StokerError
 from stoker_protocol.model_names import RepoName
@@ -23,7 +27,9 @@ from stoker_protocol.model_names import RepoName
 T = TypeVar("T")
 
 _TIMEOUT_SECONDS = 60
-_MAX_RETRIES = 3
+_BACKOFF_SECONDS = (1, 2, 4, 8, 16)
+_MAX_WAIT_SECONDS = 600
+_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 
 
 @dataclass(frozen=True)
@@ -94,14 +100,14 @@ class HubRepository:
         with self._translate_errors():
             for name, remote in missing.items():
                 expected = integrity if name == filenames[0] else None
-                on_file(
-                    folder / name, _Download(remote, folder / name, on_progress, expected).run()
-                )
+                backoff = _Backoff(self._name.repo, report)
+                download = _Download(remote, folder / name, on_progress, expected, backoff)
+                on_file(folder / name, download.run())
                 done += remote.size
 
     def download_small(self, filenames: list[str], folder: Path) -> None:
         """Fetch files without counting them in the progress. This can still be cancelled."""
-        self.download(filenames, folder, lambda *_: self._report("download", 0, 0))
+        self.download(filenames, folder, lambda stage, *_: self._report(stage, 0, 0))
 
     def _file_metadata(self, filename: str) -> _RemoteFile:
         if filename not in self._remote_files:
@@ -115,9 +121,14 @@ class HubRepository:
 
     def _call_hub(self, request: Callable[[], T]) -> T:
         """Run a blocking call of the hub's client. If cancelled, it finishes in the background."""
+        on_thread = partial(anyio.to_thread.run_sync, request, abandon_on_cancel=True)
+        backoff = _Backoff(self._name.repo, self._report)
         with self._translate_errors():
-            on_thread = partial(anyio.to_thread.run_sync, request, abandon_on_cancel=True)
-            return _run_interruptibly(on_thread, partial(self._report, "download", 0, 0))
+            while True:
+                try:
+                    return _run_interruptibly(on_thread, partial(self._report, "download", 0, 0))
+                except errors.HfHubHTTPError as cause:
+                    backoff.wait_or_raise(cause)
 
     @contextmanager
     def _translate_errors(self) -> Iterator[None]:
@@ -140,6 +151,60 @@ class HubRepository:
             raise DownloadError(f"Cannot download {repo}: {reason}") from None
 
 
+Repository = HubRepository | CachedRepository
+
+
+class _Backoff:
+    """Waits between the attempts of one request.
+
+    huggingface_hub's own `http_backoff` cannot be cancelled while it sleeps or reads.
+    """
+
+    def __init__(self, repo: str, report: ProgressCallback) -> None:
+        self._repo, self._report = repo, report
+        self._failures = 0
+
+    def reset(self) -> None:
+        self._failures = 0
+
+    def wait_or_raise(self, cause: Exception) -> None:
+        """Wait before the next attempt, or raise `cause` if there should be none."""
+        response = cause.response if isinstance(cause, errors.HfHubHTTPError) else None
+        is_final = response is not None and response.status_code not in _TRANSIENT_STATUSES
+        if is_final or self._failures == len(_BACKOFF_SECONDS):
+            raise cause
+        requested = None if response is None else _requested_wait(response.headers)
+        seconds = _BACKOFF_SECONDS[self._failures] if requested is None else requested
+        reason = repr(cause) if response is None else f"HTTP {response.status_code}"
+        if seconds > _MAX_WAIT_SECONDS:
+            raise DownloadError(
+                f"Cannot download {self._repo}: the hub answered with {reason}, and asks to try"
+                f" again in {seconds:.0f} s",
+                retry_after=seconds,
+            )
+        log.warning(
+            "A request for %s failed with %s. Retrying in %.0f s", self._repo, reason, seconds
+        )
+        self._failures += 1
+        deadline = time.monotonic() + seconds
+        while (remaining := deadline - time.monotonic()) > 0:
+            self._report("queue", 0, 1)  # Unlike a stalled download, this postpones a timeout.
+            time.sleep(min(remaining, REPORT_INTERVAL))
+
+
+def _requested_wait(headers: Mapping[str, str]) -> float | None:
+    """The seconds that a response asks for, in `Retry-After` or in the hub's `RateLimit`."""
+    retry_after = headers.get("Retry-After", "").strip()
+    if retry_after.isdecimal():
+        return float(retry_after)
+    with suppress(ValueError):
+        if (seconds := parsedate_to_datetime(retry_after).timestamp() - time.time()) > 0:
+            return seconds
+    if (limit := parse_ratelimit_headers(headers)) and limit.remaining == 0:
+        return float(limit.reset_in_seconds + 1)  # The header's value is rounded down.
+    return None
+
+
 class _Download:
     """One file's resumable download, which is renamed into place once complete and verified."""
 
@@ -149,7 +214,9 @@ class _Download:
         target: Path,
         report: Callable[[int], None],
         integrity: Integrity | None,
+        backoff: _Backoff,
     ) -> None:
+        self._backoff = backoff
         self._remote, self._target, self._integrity = remote, target, integrity
         self._partial = partial_path(target)
         self._hasher = Hasher(integrity)
@@ -179,21 +246,26 @@ class _Download:
         self._partial.parent.mkdir(parents=True, exist_ok=True)
         self._partial.touch()
         hash_file(self._partial, self._hasher, self._report)  # Resume an earlier attempt.
-        failures = 0
-        while (received_before := self._hasher.size) < self._remote.size:
+        furthest = self._hasher.size
+        while self._hasher.size < self._remote.size:
             self._report()
+            failure: Exception
             try:
                 _run_interruptibly(self._receive_once, self._report)
+                failure = DownloadError(
+                    f"The download of {self._target.name} stops at {self._hasher.size} bytes"
+                )
+            except errors.HfHubHTTPError as cause:  # This is also an OSError.
+                failure = cause
             except (StokerError, OSError):
                 raise
-            except Exception:  # The connection broke. The bytes received so far are kept.
-                if failures >= _MAX_RETRIES:
-                    raise
-            failures = 0 if self._hasher.size > received_before else failures + 1
-            if failures > _MAX_RETRIES:
-                raise DownloadError(
-                    f"The download of {self._target.name} stops at {received_before} bytes"
-                )
+            except Exception as cause:  # The connection broke. The bytes received so far are kept.
+                failure = cause
+            if self._hasher.size > furthest:
+                furthest = self._hasher.size
+                self._backoff.reset()
+            else:
+                self._backoff.wait_or_raise(failure)
 
     async def _receive_once(self) -> None:
         """Request the rest of the file. If the server ignores the range, start again."""

@@ -124,6 +124,10 @@ class HashCache:
         joined = b"".join(bytes.fromhex(hashes[path]["sha256"]) for path in paths)
         return hashlib.sha256(joined).hexdigest()
 
+    def sha256(self, path: Path, report: ProgressCallback) -> str:
+        known = self._cached_hashes(path) or self._hash_files({path: Hasher(None)}, report)[path]
+        return known["sha256"]
+
     def record_download(self, path: Path, hashes: Hashes) -> None:
         """Cache the hashes that were computed while a file was downloaded."""
         self._save(path, _stable_state(path), hashes)

@@ -189,7 +189,8 @@ class LocalCheckpoint:
             shutil.rmtree(outdated, ignore_errors=True)
             self._hash_cache.forget(imports)
         disk.remove(target)  # Free the space that an interrupted import has taken.
-        disk.require_space(self._folder, estimate_folder(self._source, self._quant).size, self._id)
+        needed = estimate_folder(self._source, self._quant).disk_space
+        disk.require_space(self._folder, needed, self._id)
         disk.write_record(self._folder / "source.json", _SourceRecord(str(self._source)))
         convert(self._source, target, self._quant, report)
 

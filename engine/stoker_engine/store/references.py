@@ -11,6 +11,9 @@ from stoker_protocol.errors import ModelLoadError
 from stoker_protocol.model_names import RepoName
 from stoker_protocol.results import StoredModel
 
+_BY_FILE = "file="
+"""Marks the reference of a file that no `:QUANT` selects."""
+
 
 class Reference(disk.Record):
     """The record that maps a model's name to a commit and its files.
@@ -28,6 +31,10 @@ class Reference(disk.Record):
     """The hash of an import's first safetensors file, which is deleted after the import."""
     download_size: int = 0
     """The total size of the files to fetch. Version 0.1.0 did not record it."""
+    cached_model: str | None = None
+    """The snapshot folder in the Hugging Face cache that holds `files`, if they are used there."""
+    cached_projector: str | None = None
+    """The snapshot folder that holds `projector`, if it is used there."""
 
     @property
     def filenames(self) -> list[str]:
@@ -44,20 +51,36 @@ class RepoFolder:
         self.folder = folder
 
     def read(self, name: RepoName) -> Reference | None:
-        return disk.read_record(self._reference_path(name), Reference)
+        if name.file is None:
+            return disk.read_record(self._reference_path(name), Reference)
+        # A URL names a file, under whichever name that file was fetched.
+        matches = [
+            each
+            for path, each in self._readable_references().items()
+            if name.file in each.files and name.revision in (_parse_stem(path)[0], each.commit)
+        ]
+        return max(matches, key=self._is_complete, default=None)
 
     def read_if_complete(self, name: RepoName) -> Reference | None:
         reference = self.read(name)
         return reference if reference and self._is_complete(reference) else None
 
     def paths(self, reference: Reference) -> list[Path]:
-        return [self.folder / reference.commit / file for file in reference.files]
+        return self._locate(reference, reference.files, reference.cached_model)
 
     def projector(self, reference: Reference) -> Path | None:
         if reference.projector is None:
             return None
-        path = self.folder / reference.commit / reference.projector
+        [path] = self._locate(reference, [reference.projector], reference.cached_projector)
         return None if reference.imported and not path.exists() else path
+
+    def missing_from_cache(self, name: RepoName) -> Path | None:
+        """A file of this model that was used in the Hugging Face cache, and has been removed."""
+        if (reference := self.read(name)) is None:
+            return None
+        paths = filter(None, [*self.paths(reference), self.projector(reference)])
+        missing = (each for each in paths if not each.exists())
+        return next((each for each in missing if not each.is_relative_to(self.folder)), None)
 
     def checkpoint_folder(self, reference: Reference) -> Path:
         """Where the importer keeps a checkpoint until it is converted."""
@@ -79,8 +102,12 @@ class RepoFolder:
         repo, names = "/".join(self.folder.parts[-2:]), set()
         for path, each in self._readable_references().items():
             if each.is_same_model(reference):
-                revision, _, quant = map(unquote, path.stem.partition("@"))
-                names |= {RepoName(repo, r, quant).canonical for r in (revision, each.commit)}
+                named_revision, quant = _parse_stem(path)
+                for revision in (named_revision, each.commit):
+                    if not quant.startswith(_BY_FILE):
+                        names.add(RepoName(repo, revision, quant).canonical)
+                    if not each.imported:
+                        names.add(RepoName(repo, revision, None, each.files[0]).canonical)
         return names
 
     def list_models(self) -> list[StoredModel]:
@@ -98,7 +125,7 @@ class RepoFolder:
         return list(models.values())
 
     def write(self, name: RepoName, reference: Reference) -> None:
-        replaced = self.read(name)
+        replaced = disk.read_record(self._reference_path(name), Reference)
         disk.write_record(self._reference_path(name), reference)
         if replaced and replaced != reference:  # A newer commit replaces an unfinished download.
             self._remove_files(replaced, list(self._all_references().values()))
@@ -110,6 +137,13 @@ class RepoFolder:
         self._remove_files(reference, [known[path] for path in known if path not in aliases])
         for path in aliases:
             path.unlink()
+
+    def _locate(self, reference: Reference, files: list[str], snapshot: str | None) -> list[Path]:
+        """The store's own copies take precedence, since they replace files that left the cache."""
+        own = [self.folder / reference.commit / file for file in files]
+        if snapshot is None or all(map(Path.exists, own)):
+            return own
+        return [Path(snapshot, file) for file in files]
 
     def _remove_files(self, reference: Reference, kept: list[Reference]) -> None:
         """Remove a reference's files, except those that the `kept` references need."""
@@ -152,6 +186,13 @@ class RepoFolder:
         return bool(reference.files) and all(path.exists() for path in paths if path)
 
     def _reference_path(self, name: RepoName) -> Path:
-        return (
-            self.folder / f"{quote(name.revision, safe='')}@{quote(name.quant or '').upper()}.json"
+        key = (
+            _BY_FILE + disk.short_hash(name.file) if name.file else quote(name.quant or "").upper()
         )
+        return self.folder / f"{quote(name.revision, safe='')}@{key}.json"
+
+
+def _parse_stem(reference_path: Path) -> tuple[str, str]:
+    """The revision and the quantisation in a reference's file name."""
+    revision, _, quant = reference_path.stem.partition("@")
+    return unquote(revision), unquote(quant)

@@ -54,12 +54,12 @@ class Store:
         return isinstance(self._resolve(name), RemoteModel) and not self._offline
 
     def stored_path(self, name: str) -> Path | None:
-        """The file that `delete` would remove, or None if the model is not completely stored."""
+        """The first file of the model that `delete` would remove, if it is completely stored."""
         with suppress(StokerError, OSError):
             found = Store(self._root.parent, offline=True)._resolve(name)
             model = None if isinstance(found, LocalFile) else found.describe(lambda *_: None)
-            if model and model.path and (path := Path(model.path)).is_relative_to(self._root):
-                return path.resolve()
+            if model and model.path:
+                return Path(model.path).resolve()
         return None
 
     def delete(self, name: str, report: ProgressCallback) -> None:
@@ -92,16 +92,18 @@ class Store:
         for source, quant in candidates:
             if os.path.isdir(source):
                 return self._checkpoint(source, quant)
-        if os.path.exists(path) or is_gguf(name):
+        repo = RepoName.parse(name)
+        is_url = "://" in name or (repo and repo.file)
+        if os.path.exists(path) or (is_gguf(name) and not is_url):
             return LocalFile(path, self._hash_cache)
-        if repo := RepoName.parse(name):
+        if repo:
             return RemoteModel(self._root / "hub", repo, self._hash_cache, offline=self._offline)
         for source, quant in candidates:
             if (removed := self._checkpoint(source, quant)).is_imported():
                 return removed
         raise ModelNotFoundError(
             f"There is no model {name!r}. Give a .gguf file, a checkpoint folder, a Hugging Face"
-            " `owner/repo[:QUANT]` or a catalogue id."
+            " `owner/repo[:QUANT]`, the URL of a .gguf file on Hugging Face, or a catalogue id."
         )
 
     def _checkpoint(self, source: Path, quant: str) -> LocalCheckpoint:

@@ -1,12 +1,14 @@
-"""Downloads through a proxy, and downloads that are cancelled."""
+"""Downloads that go through a proxy, are retried or are cancelled."""
 
 import select
 import socket
 import socketserver
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from email.utils import formatdate
 
 import psutil
 import pytest
@@ -78,6 +80,59 @@ def test_a_stalled_download_stops_is_listed_and_can_be_removed(
     assert (client.models.list(), list(home.rglob("*.partial"))) == ([], [])
     client.close()
     assert "Error" not in (tmp_path / "log").read_text()
+
+
+NOW = {"Retry-After": "0"}
+
+
+def test_a_download_continues_after_temporary_errors(fake_hub, spawn):
+    fake_hub.drop_after = 200_000
+    for errors in fake_hub.errors.values():
+        errors += [(429, NOW), (503, NOW), (502, NOW)]
+    fake_hub.errors["download"].append((503, {}))
+    assert spawn(None).models.pull("acme/tiny").stored
+    assert not any(fake_hub.errors.values())
+
+
+def test_lasting_and_permanent_errors_end_a_download(fake_hub, spawn):
+    client = spawn(None)
+    for status, attempts in ((503, 6), (403, 1)):
+        fake_hub.errors["download"] = [(status, NOW)] * 10
+        with pytest.raises(stoker.DownloadError, match=f"HTTP {status}"):
+            client.models.pull("acme/tiny")
+        assert len(fake_hub.errors["download"]) == 10 - attempts
+
+
+def test_a_very_long_wait_is_reported_instead(fake_hub, spawn):
+    client = spawn(None)
+    for headers in (
+        {"Retry-After": "3600"},
+        {"Retry-After": formatdate(time.time() + 3600, usegmt=True)},
+        {"RateLimit": '"resolvers";r=0;t=3600'},
+    ):
+        fake_hub.errors["download"] = [(429, headers)]
+        with pytest.raises(stoker.DownloadError, match="HTTP 429, and asks to try") as refusal:
+            client.models.pull("acme/tiny")
+        assert refusal.value.details["retry_after"] == pytest.approx(3600, abs=300)
+
+
+def test_the_wait_that_the_hub_asks_for_is_reported_and_can_be_cancelled(fake_hub, spawn, tmp_path):
+    client, waiting = spawn(None, log_file=tmp_path / "log"), threading.Event()
+    fake_hub.errors["download"] = [(429, {"Retry-After": "500"})]
+
+    def on_progress(progress):
+        if progress.stage == "queue":
+            waiting.set()
+
+    with ThreadPoolExecutor() as pool:
+        pull = pool.submit(client.models.pull, "acme/tiny", on_progress=on_progress)
+        assert waiting.wait(20)
+        client.interrupt_generate()
+        assert isinstance(pull.exception(), stoker.AbortedError)
+    assert fake_hub.downloads == []
+    assert client.models.pull("acme/tiny").stored  # The cancelled pull has released its lock.
+    client.close()
+    assert "HTTP 429. Retrying in 500 s" in (tmp_path / "log").read_text()
 
 
 def test_a_stalled_download_times_out(fake_hub, spawn):

@@ -7,6 +7,7 @@ from contextlib import closing
 from itertools import pairwise
 from pathlib import Path
 
+import gguf
 import huggingface_hub
 import numpy as np
 import pytest
@@ -245,3 +246,23 @@ def test_an_unsupported_or_damaged_checkpoint_is_refused_with_the_cause(client, 
     weights.write_bytes(weights.read_bytes()[:-100])
     with pytest.raises(stoker.ModelLoadError, match="truncated"):
         client.reload(tmp_path)
+
+
+def test_the_sampling_defaults_in_generation_config_are_kept(tmp_path, home):
+    write_checkpoint(tmp_path)
+    config = {"temperature": 1, "top_k": 20.0, "top_p": 0.5, "repetition_penalty": 1.25}
+    config |= {"min_p": None, "mirostat": "no", "do_sample": True}
+    (tmp_path / "generation_config.json").write_text(json.dumps(config))
+    for quant in ("Q8_0", "Q4_K_M"):
+        [path] = Store(home, offline=True).fetch(f"{tmp_path}:{quant}", lambda *_: None).paths
+        found = {
+            key.removeprefix("general.sampling."): (field.contents(), field.types[0].name)
+            for key, field in gguf.GGUFReader(path).fields.items()
+            if key.startswith("general.sampling.")
+        }
+        assert found == {
+            "temp": (1, "FLOAT32"),
+            "top_k": (20, "INT32"),
+            "top_p": (0.5, "FLOAT32"),
+            "penalty_repeat": (1.25, "FLOAT32"),
+        }

@@ -1,4 +1,4 @@
-"""A runtime hook that lets a bundled app's executable act as Stoker's worker or daemon.
+"""A runtime hook that lets a bundled app's executable act as Stoker's worker, quantiser or daemon.
 
 A bundle has no separate interpreter, so Stoker starts the app's executable with a flag. This hook
 runs before the app's script. If it sees the flag, it runs the requested module instead.
@@ -12,8 +12,9 @@ def _run_requested_module() -> None:
     import traceback
 
     flag = vars(sys)["stoker_module_flag"] = "--stoker-module"  # `module_command` reads this.
+    modules = ("stoker_engine", "stoker_engine.backend.quantizer", "stoker.supervision.daemon")
     match sys.argv[1:]:
-        case [given, "stoker_engine" | "stoker.supervision.daemon" as module, *_] if given == flag:
+        case [given, module, *_] if given == flag and module in modules:
             del sys.argv[1:3]
             try:
                 runpy.run_module(module, run_name="__main__", alter_sys=True)

@@ -58,11 +58,13 @@ class CheckpointTensor:
 class Checkpoint:
     """A folder in Hugging Face's checkpoint format."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, cached_weights: dict[str, Path] | None = None) -> None:
+        """`cached_weights` gives the paths of weight files that are in the Hugging Face cache."""
         self.folder = folder
+        self._cached_weights = cached_weights or {}
 
     def has(self, name: str) -> bool:
-        return (self.folder / name).is_file()
+        return self._path(name).is_file()
 
     def read(self, name: str, kind: type[T], default: T | None = None) -> T:
         """Parse a JSON file. A missing file is an error unless there is a `default`."""
@@ -85,8 +87,11 @@ class Checkpoint:
         for name in self.weight_files():
             if not self.has(name):
                 raise unsupported(f"a checkpoint that has no {name}")
-            found |= _list_tensors(self.folder / name)
+            found |= _list_tensors(self._path(name))
         return found
+
+    def _path(self, name: str) -> Path:
+        return self._cached_weights.get(name, self.folder / name)
 
 
 def _list_tensors(path: Path) -> dict[str, CheckpointTensor]:

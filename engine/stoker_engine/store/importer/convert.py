@@ -1,5 +1,6 @@
 """The importer's entry points: convert a checkpoint, or estimate the size of the result."""
 
+import math
 import shutil
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -10,12 +11,12 @@ import gguf
 from msgspec import Struct
 
 from stoker_engine.runtime.jobs import ProgressCallback
-from stoker_engine.store.hub import HubRepository
+from stoker_engine.store.hub import Repository
 from stoker_engine.store.importer.bert import Bert
 from stoker_engine.store.importer.checkpoint import INDEX, Checkpoint, unsupported
 from stoker_engine.store.importer.idefics3 import Idefics3
 from stoker_engine.store.importer.llama import Llama
-from stoker_engine.store.importer.writer import Architecture, GgufOutput, write_all
+from stoker_engine.store.importer.writer import Architecture, GgufOutput, KQuantOutput, write_all
 from stoker_protocol.errors import ModelLoadError, ModelNotFoundError
 
 ARCHITECTURES: dict[str, type[Architecture]] = {
@@ -25,7 +26,19 @@ ARCHITECTURES: dict[str, type[Architecture]] = {
     "Idefics3ForConditionalGeneration": Idefics3,
 }
 
-_QUANTS = ("Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "F16", "BF16", "F32")
+# A K-quant mixes several tensor types. These are its average bits per weight in Llama 3 8B.
+_K_QUANT_BITS = {
+    "Q6_K": 6.6,
+    "Q5_K_M": 5.7,
+    "Q5_K_S": 5.6,
+    "Q4_K_M": 4.9,
+    "Q4_K_S": 4.7,
+    "Q3_K_L": 4.3,
+    "Q3_K_M": 4.0,
+    "Q3_K_S": 3.7,
+    "Q2_K": 3.2,
+}
+_QUANTS = ("Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", *_K_QUANT_BITS, "F16", "BF16", "F32")
 _BYTES_PER_PARAMETER = {"float16": 2, "bfloat16": 2}
 _METADATA_FILES = (
     "config.json",
@@ -51,18 +64,23 @@ class _ArchitectureConfig(Struct):
 
 
 def convert_repository(
-    repository: HubRepository, target: Path, quant: str, report: ProgressCallback
+    repository: Repository,
+    cached_weights: dict[str, Path],
+    target: Path,
+    quant: str,
+    report: ProgressCallback,
 ) -> None:
     """Download and convert. What cannot be converted is refused before its weights are fetched."""
-    checkpoint = Checkpoint(target.parent / "checkpoint")
+    checkpoint = Checkpoint(target.parent / "checkpoint", cached_weights)
     metadata = [name for name in repository.filenames if _is_metadata(name)]
     repository.download_small(metadata, checkpoint.folder)
     _architecture_for(checkpoint, quant)
     weights = checkpoint.weight_files()
     if not set(weights) <= set(repository.filenames):
         raise unsupported("a checkpoint that has no safetensors weights")
-    repository.download(weights, checkpoint.folder, report)
-    convert(checkpoint.folder, target, quant, report)
+    missing = [name for name in weights if name not in cached_weights]
+    repository.download(missing, checkpoint.folder, report)
+    _convert(checkpoint, target, quant, report)
     shutil.rmtree(checkpoint.folder)
 
 
@@ -71,8 +89,21 @@ def convert(source: Path, target: Path, quant: str, report: ProgressCallback) ->
 
     The target appears only when it and its projector are complete.
     """
-    architecture = _architecture_for(Checkpoint(source), quant)
-    outputs = [GgufOutput(target, architecture, quant)]
+    _convert(Checkpoint(source), target, quant, report)
+
+
+def _convert(checkpoint: Checkpoint, target: Path, quant: str, report: ProgressCallback) -> None:
+    architecture = _architecture_for(checkpoint, quant)
+    outputs: list[GgufOutput | KQuantOutput]
+    if quant in _K_QUANT_BITS:
+        # The quantiser's input has the checkpoint's own type, so the weights are rounded only once.
+        largest = max(
+            checkpoint.tensors().values(), key=lambda each: math.prod(each.shape), default=None
+        )
+        unquantised = GgufOutput(target, architecture, largest.dtype if largest else "F32")
+        outputs = [KQuantOutput(unquantised, quant)]
+    else:
+        outputs = [GgufOutput(target, architecture, quant)]
     if projector := architecture.projector:
         # Below eight bits, a vision encoder is much less accurate and no faster.
         projector_quant = "Q8_0" if quant.startswith("Q") else quant
@@ -123,6 +154,8 @@ class ImportEstimate:
     size: int
     """The size of the result in bytes, or 0 if there are no weights or no such quantisation."""
     vision: bool
+    disk_space: int
+    """The most bytes that the conversion has on disk at once."""
 
     def require_importable(self, name: str) -> None:
         if not self.weights:
@@ -137,7 +170,7 @@ def estimate_folder(folder: Path, quant: str) -> ImportEstimate:
     return _estimate(checkpoint, {name: (folder / name).stat().st_size for name in weights}, quant)
 
 
-def estimate_repository(repository: HubRepository, quant: str) -> ImportEstimate:
+def estimate_repository(repository: Repository, quant: str) -> ImportEstimate:
     with TemporaryDirectory() as folder:
         checkpoint = Checkpoint(Path(folder))
         repository.download_small(repository.existing("config.json", INDEX), Path(folder))
@@ -150,8 +183,10 @@ def _estimate(checkpoint: Checkpoint, sizes: dict[str, int], quant: str) -> Impo
     parameters = sum(sizes.values()) // _BYTES_PER_PARAMETER.get(
         config.dtype or config.torch_dtype or "", 4
     )
-    kind = gguf.GGMLQuantizationType.__members__.get(quant)
-    block, block_bytes = (1, 0) if kind is None else gguf.GGML_QUANT_SIZES[kind]
-    return ImportEstimate(
-        list(sizes), parameters * block_bytes // block, bool(config.vision_config)
-    )
+    size = temporary = 0
+    if quant in _K_QUANT_BITS:
+        size, temporary = int(parameters * _K_QUANT_BITS[quant] / 8), sum(sizes.values())
+    elif quant in _QUANTS:
+        block, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[quant]]
+        size = parameters * block_bytes // block
+    return ImportEstimate(list(sizes), size, bool(config.vision_config), size + temporary)

@@ -9,6 +9,7 @@ from gguf import MODEL_ARCH, GGUFWriter, RopeScalingType, get_tensor_name_map
 from msgspec import Struct
 
 from stoker_engine.store.importer.checkpoint import Array, Checkpoint, CheckpointTensor, unsupported
+from stoker_engine.store.importer.sampling import write_sampling_defaults
 from stoker_engine.store.importer.tokenizer import BpeTokenizer
 from stoker_engine.store.importer.writer import GgufContents, OutputTensor
 from stoker_protocol.options import Positive
@@ -82,6 +83,7 @@ class Llama:
             writer.add_rope_scaling_type(RopeScalingType.LINEAR)
             writer.add_rope_scaling_factor(self._rope.factor)
         self._tokenizer.write(writer, config.vocab_size)
+        write_sampling_defaults(writer, self._checkpoint)
 
     def tensors(self) -> Iterator[OutputTensor]:
         names = get_tensor_name_map(MODEL_ARCH.LLAMA, self._config.num_hidden_layers)

@@ -1,7 +1,6 @@
 """Writes GGUF files one tensor at a time, and defines what an architecture must provide."""
 
 import math
-import os
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -13,7 +12,9 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from gguf import GGUFWriter
 
+from stoker_engine.backend.quantizer import quantize
 from stoker_engine.runtime.jobs import ProgressCallback
+from stoker_engine.store.disk import sync_and_rename, unquantised_path
 from stoker_engine.store.importer.checkpoint import Array, Checkpoint
 
 
@@ -73,11 +74,31 @@ class GgufOutput:
             for tensor, kind in self._tensors:
                 writer.write_tensor_data(gguf.quantize(tensor.read(), kind))
                 yield _size_of(tensor, kind)
-        with self.partial.open("rb+") as file:
-            os.fsync(file.fileno())
 
 
-def write_all(outputs: Sequence[GgufOutput], report: ProgressCallback) -> None:
+class KQuantOutput:
+    """A GGUF file that is first written unquantised, and then quantised by llama.cpp."""
+
+    def __init__(self, unquantised: GgufOutput, quant: str) -> None:
+        self.path, self.partial = unquantised.path, unquantised.partial
+        self._unquantised, self._quant = unquantised, quant
+        self.size = 2 * unquantised.size
+        """For progress, the unquantised bytes count once when written and once when read."""
+
+    def write_partial(self) -> Generator[int, None, None]:
+        source, size, done = unquantised_path(self.path), self._unquantised.size, 0
+        try:
+            yield from self._unquantised.write_partial()
+            self.partial.replace(source)
+            with closing(quantize(source, self.partial, self._quant)) as fractions:
+                for fraction in fractions:
+                    yield (step := int(fraction * size) - done)
+                    done += step
+        finally:
+            source.unlink(missing_ok=True)
+
+
+def write_all(outputs: Sequence[GgufOutput | KQuantOutput], report: ProgressCallback) -> None:
     """Write all files and then rename them in order, so that if the last exists, all do."""
     total = sum(output.size for output in outputs)
     report("import", done := 0, total)
@@ -87,7 +108,7 @@ def write_all(outputs: Sequence[GgufOutput], report: ProgressCallback) -> None:
                 for size in sizes:
                     report("import", done := done + size, total)
         for output in outputs:
-            output.partial.replace(output.path)
+            sync_and_rename(output.partial, output.path)
     finally:
         failed = not outputs[-1].path.exists()
         for output in outputs:
