@@ -144,7 +144,7 @@ def assert_tokenises_alike(model, folder):
 
 
 @pytest.mark.parametrize(
-    ("quant", "min_cosine"), [("F32", 0.99999), ("F16", 0.9999), ("Q8_0", 0.999)]
+    ("quant", "min_cosine"), [("F32", 0.99999), ("F16", 0.9999), ("Q8_0", 0.999), ("Q6_K", 0.99)]
 )
 @pytest.mark.parametrize("pooling", [None, "mean_tokens", "cls_token"])
 def test_an_imported_embedder_gives_its_checkpoints_vectors(

@@ -74,7 +74,9 @@ def test_the_processors_chat_template_overrides_the_tokenizers(folder):
     assert template() == "jinja"
 
 
-@pytest.mark.parametrize(("quant", "kept_as"), [("Q4_0", "Q8_0"), ("F16", "F16")])
+@pytest.mark.parametrize(
+    ("quant", "kept_as"), [("Q4_0", "Q8_0"), ("Q4_K_M", "Q8_0"), ("F16", "F16")]
+)
 def test_a_projector_has_at_least_eight_bits(folder, quant, kept_as):
     import_to_out(folder, quant)
     tensors = gguf.GGUFReader(folder / "out" / f"mmproj-imported-{quant}.gguf").tensors

@@ -48,7 +48,7 @@ def test_a_tag_matches_only_whole_words():
 def test_a_repository_with_only_a_draft_head_is_imported_or_refused():
     name, files = RepoName("a/b", "main", None), ["eagle3-m-Q8_0.gguf"]
     assert choose_gguf(name, [*files, "model.safetensors"]) is None
-    with pytest.raises(stoker.ModelNotFoundError, match="no model, only.*eagle3-m-Q8_0"):
+    with pytest.raises(stoker.ModelNotFoundError, match=r"no model, only.*eagle3-m-Q8_0"):
         choose_gguf(name, files)
 
 
