@@ -19,6 +19,8 @@ TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+# The models ask for no truncation, so that tests reach every token and every branch of a grammar.
+NO_TRUNCATION = {"top_k": 0}
 # mtmd puts these tokens around an image, and uses the id -1 for any that the model lacks.
 VISION_TOKENS = {"markers": ("<fake_token_around_image>", "<global-img>"), "words": ("\n\n",)}
 TILE, PATCH, MERGE = 32, 8, 2
@@ -75,11 +77,12 @@ def write(
     ffn=FFN,
     markers=(),
     words=(),
+    sampling=NO_TRUNCATION,
 ):
     """Write a chat model, and return its path.
 
     `split` is the number of tensors in each file. `markers` are extra control tokens, and `words`
-    are extra normal tokens.
+    are extra normal tokens. `sampling` has the values of the keys under `general.sampling`.
     """
     control = [*CONTROL, *(FILL_IN if fill_in else []), *markers]
     word_tokens = ["".join(byte_tokens()[byte] for byte in word.encode()) for word in words]
@@ -115,6 +118,8 @@ def write(
     out.add_add_bos_token(add_bos)
     if template:
         out.add_chat_template(template)
+    for key, value in sampling.items():
+        out.add_key_value(f"general.sampling.{key}", value, gguf.GGUFValueType.get_type(value))
 
     final_norm = "token_embd_norm" if arch == "lfm2" else "output_norm"
     shapes = {"token_embd.weight": (len(tokens), WIDTH), "output.weight": (len(tokens), WIDTH)}

@@ -44,7 +44,7 @@ def build(arguments: Mapping[str, Any]) -> serve.Application:
     except msgspec.ValidationError as cause:
         raise ConfigError(f"In the arguments: {cause}") from None
     config = read_config(given.config)
-    config.add_models(filter(None, [given.model]))
+    config.add_models(list(filter(None, [given.model])))
     if not config.models:
         raise ConfigError("Name a model, with `model` or in the `config`")
     config.threads = config.threads or given.cpus

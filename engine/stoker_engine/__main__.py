@@ -3,8 +3,6 @@
 import os
 import sys
 
-import msgspec
-
 from stoker_engine.process.supervisor_pipe import SupervisorPipe
 from stoker_engine.runtime.logs import start_logging
 from stoker_protocol.settings import SETTINGS_VARIABLE, WorkerSettings
@@ -13,7 +11,7 @@ from stoker_protocol.settings import SETTINGS_VARIABLE, WorkerSettings
 def main() -> None:
     if SETTINGS_VARIABLE not in os.environ:
         sys.exit("Start the worker with `stoker worker`.")
-    settings = msgspec.json.decode(os.environ.pop(SETTINGS_VARIABLE), type=WorkerSettings)
+    settings = WorkerSettings.pop_from(os.environ)
     if settings.check_only:
         from stoker_engine.process.check import check_settings
 

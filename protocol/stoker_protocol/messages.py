@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from stoker_protocol.embeddings import EmbeddingRequest
-from stoker_protocol.options import AppConfig, ChatOptions, LogLevel, Name
+from stoker_protocol.options import AppConfig, ChatOptions, LogLevel, Name, SamplerOptions
 from stoker_protocol.requests import ChatCompletionRequest, CompletionRequest
 from stoker_protocol.results import (
     CamelStruct,
@@ -43,6 +43,7 @@ class Resume(CamelStruct, omit_defaults=True):
     after: Count = 0
     choices: list[ResumedChoice] = []
     crashes: Count = 0
+    sampling: SamplerOptions | None = None
 
 
 class ReloadParams(CamelStruct, omit_defaults=True):

@@ -7,6 +7,8 @@ from typing import Annotated, Any, Literal, TypeVar, get_args
 import msgspec
 from msgspec import Meta, Struct
 
+MAX_TEMPLATE_LENGTH = 200_000
+
 Name = Annotated[str, Meta(min_length=1, max_length=4096)]
 Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
@@ -21,8 +23,8 @@ LOG_LEVELS: dict[LogLevel, int] = dict(
 """The number of each level in Python's `logging`."""
 
 
-class Sampling(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
-    """The sampling options of a request, or their defaults in `chatOpts`. None means unset."""
+class SamplerOptions(Struct, kw_only=True, omit_defaults=True):
+    """The sampling options for which every model has a default. None means unset."""
 
     temperature: Annotated[float, Meta(ge=0)] | None = None
     top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
@@ -31,6 +33,20 @@ class Sampling(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=T
     frequency_penalty: Penalty | None = None
     presence_penalty: Penalty | None = None
     repetition_penalty: Annotated[float, Meta(gt=0)] | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("temperature", "repetition_penalty"):
+            if getattr(self, name) == math.inf:
+                raise ValueError(f"`{name}` must be finite")
+
+    def overridden_by(self, other: "SamplerOptions") -> "SamplerOptions":
+        """Return only this class's fields, taking each from `other` if it is set there."""
+        return with_defaults(with_defaults(SamplerOptions(), other), self)
+
+
+class Sampling(SamplerOptions, kw_only=True, forbid_unknown_fields=True):
+    """The sampling options of a request, or their defaults in `chatOpts`. None means unset."""
+
     logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] | None = None
     seed: int | None = None
     stop: StopString | list[StopString] | None = None
@@ -38,9 +54,7 @@ class Sampling(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=T
     ignore_eos: bool | None = None
 
     def __post_init__(self) -> None:
-        for name in ("temperature", "repetition_penalty"):
-            if getattr(self, name) == math.inf:
-                raise ValueError(f"`{name}` must be finite")
+        super().__post_init__()
         if self.seed is not None and not -(2**63) <= self.seed < 2**64:
             raise ValueError("`seed` must fit in 64 bits")
 
@@ -62,6 +76,8 @@ class ChatOptions(Sampling, kw_only=True):
     flash_attention: bool | None = None
     kv_cache_type: KvCacheType | None = None
     image_max_tokens: Positive | None = None
+    chat_template: Annotated[str, Meta(min_length=1, max_length=MAX_TEMPLATE_LENGTH)] | None = None
+    """Jinja text to use in place of the model's own template. It needs no separate load."""
     pinned: bool | None = None
     ttl_seconds: Annotated[float, Meta(ge=0)] | None = None
 
@@ -136,10 +152,10 @@ class AppConfig(Struct, forbid_unknown_fields=True):
                     setattr(entry, key, rename(name))
 
 
-S = TypeVar("S", bound=Sampling)
+S = TypeVar("S", bound=SamplerOptions)
 
 
-def with_defaults(options: S, defaults: Sampling | None) -> S:
+def with_defaults(options: S, defaults: SamplerOptions | None) -> S:
     """Return a copy of `options` whose unset fields are taken from `defaults`."""
     if defaults is None:
         return options

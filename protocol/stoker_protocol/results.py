@@ -4,7 +4,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 from msgspec import Struct
 
-from stoker_protocol.options import ModelType
+from stoker_protocol.options import ModelType, SamplerOptions
 
 PROTOCOL_VERSION = 1
 
@@ -72,6 +72,8 @@ class ModelInfo(CamelStruct):
     """Its id in the store. This is None for a remote client."""
     aliases: list[str] = []
     """The canonical names equivalent to `model_id`. Only the reply to a `reload` has them."""
+    sampling: SamplerOptions | None = None
+    """The values for a request that sets none. A `reload`'s reply includes its own options."""
 
 
 class StreamInfo(CamelStruct):
@@ -83,6 +85,7 @@ class StreamInfo(CamelStruct):
     context_size: int
     prompt_tokens: int
     model_id: str
+    sampling: SamplerOptions | None = None
 
 
 class ChunkBatch(CamelStruct, Generic[C]):

@@ -2,11 +2,12 @@
 
 import ipaddress
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableMapping
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Annotated
 
-from msgspec import Meta, Struct, field, structs
+from msgspec import Meta, Struct, field, json, structs
 
 from stoker_protocol.errors import ConfigError
 from stoker_protocol.options import CatalogueEntry, LogLevel, Positive
@@ -19,6 +20,9 @@ ADDRESS_SCHEME = "file://"
 
 SETTINGS_VARIABLE = "STOKER_WORKER_SETTINGS"
 """Holds `WorkerSettings` as JSON. They include a key, so they stay off the command line."""
+# Chat templates make the settings longer than one variable may be: 32,767 characters on Windows,
+# and 128 KiB on Linux. The rest goes into further variables, which are numbered from 1.
+_VARIABLE_LENGTH = 16_000
 
 # The lines that a supervised worker writes to its standard output.
 ALIVE = b"alive\n"
@@ -116,6 +120,18 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
             return Path(self.home, "run", f"tcp-{zlib.crc32(location.encode()):08x}.exits")
         return Path(f"{location}.exits")
 
+    def to_variables(self) -> dict[str, str]:
+        """Return the environment variables that pass these settings to a worker process."""
+        text = json.encode(self).decode()
+        parts = (text[at : at + _VARIABLE_LENGTH] for at in range(0, len(text), _VARIABLE_LENGTH))
+        return dict(zip(_variable_names(), parts, strict=False))
+
+    @classmethod
+    def pop_from(cls, environment: MutableMapping[str, str]) -> "WorkerSettings":
+        """Read the settings, and remove their variables so that no child process inherits them."""
+        names = takewhile(environment.__contains__, _variable_names())
+        return json.decode("".join(map(environment.pop, names)), type=cls)
+
     def reloaded(self, new: "WorkerSettings") -> "WorkerSettings":
         """Return these settings, updated with those in `new` that can change without a restart."""
         if new.secret_key != self.secret_key:
@@ -128,6 +144,10 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
         """Return the config keys of the settings that differ in `new`."""
         changed = changed_settings(self, structs.replace(new, print_settings=self.print_settings))
         return [_CONFIG_NAMES.get(name, name) for name in changed]
+
+
+def _variable_names() -> Iterator[str]:
+    return (f"{SETTINGS_VARIABLE}{number or ''}" for number in count())
 
 
 def changed_settings(old: Struct, new: Struct, table: str = "") -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Each method's keyword arguments, for editors and type checkers. The protocol validates them."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, Required, TypedDict
 
@@ -39,6 +40,7 @@ class ReloadKeywords(SamplingKeywords, total=False):
     flash_attention: bool | None
     kv_cache_type: KvCacheType | None
     image_max_tokens: int | None
+    chat_template: str | os.PathLike[str] | None
     pinned: bool | None
     ttl_seconds: float | None
 

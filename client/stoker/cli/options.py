@@ -25,6 +25,10 @@ Models = Annotated[list[str], Argument(help=_MODEL_HELP, autocompletion=_complet
 Json = Annotated[bool, Option("--json", help="Print JSON, for scripts.")]
 Offline = Annotated[bool, Option("--offline", help="Use stored models, and download nothing.")]
 ContextSize = Annotated[int | None, Option(metavar="TOKENS", min=1, help="The context length.")]
+TemplateOverride = Annotated[
+    str | None,
+    Option(metavar="FILE", help="A Jinja chat template to use in place of the model's own."),
+]
 ModelOptions = Annotated[
     list[str] | None,
     Option(

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 import stoker
-from stoker.cli import clients, options
+from stoker.cli import clients, options, terminal
 from stoker.cli.answer import AnswerPrinter
 from stoker.cli.prompt import PromptInput, find_image, message_content
 from stoker.cli.schema import read_response_format
@@ -47,6 +47,7 @@ def run(
     seed: Annotated[int | None, Option(help="The random seed, for a repeatable answer.")] = None,
     no_think: Annotated[bool, Option("--no-think", help="Answer without reasoning.")] = False,
     context: options.ContextSize = None,
+    chat_template: options.TemplateOverride = None,
     assignments: options.ModelOptions = None,
     stats: Annotated[
         bool, Option("--stats", "--verbose", help="Show token counts and speeds.")
@@ -58,6 +59,7 @@ def run(
     model_options = options.parse_model_options(
         assignments,
         context_window_size=context,
+        chat_template=chat_template,
         image_max_tokens=image_max_tokens,
         temperature=temperature,
         max_tokens=max_tokens,
@@ -73,10 +75,12 @@ def run(
     prompt_input = PromptInput.read(" ".join(prompt or []), stdin)
     printer = AnswerPrinter(stats, as_json, defaults["max_tokens"])
     with clients.connect_or_spawn(offline=offline) as client:
-        clients.load_model(client, model, model_options)
+        info = clients.load_model(client, model, model_options)
         if prompt_input is None:
             from stoker.cli.chat import InteractiveChat  # prompt_toolkit is slow to import.
 
+            if sampling := terminal.format_sampling(info.sampling):
+                terminal.print_note(f"Sampling with {sampling}.")
             return InteractiveChat(client, printer, system, images, defaults).run()
         content = message_content(prompt_input.final_text(), images)
         conversation = client.conversation(system, **defaults)

@@ -15,7 +15,7 @@ from typer import Argument, Option
 
 from stoker.api.launch import find_addresses
 from stoker.cli import terminal
-from stoker.cli.options import Offline
+from stoker.cli.options import Offline, TemplateOverride
 from stoker.config import keys, paths
 from stoker.config.file import ApiKey, Config, read_config
 from stoker.config.normalize import canonical_host, canonical_origin, match_choice
@@ -91,13 +91,15 @@ def serve(
     log_level: Level = None,
     log_format: Format = None,
     plugin: Plugins = None,
+    chat_template: TemplateOverride = None,
     check: Annotated[bool, Option("--check", help="Check the config and exit.")] = False,
 ) -> None:
     """Run a worker, and restart it if it dies. With --http, also serve the OpenAI API."""
 
     def load_config() -> Config:
         config = read_config(config_file)
-        _apply_worker_flags(config, models, bind, key, allow, plugin, insecure, offline)
+        config.add_models(models or [], chat_template)
+        _apply_worker_flags(config, bind, key, allow, plugin, insecure, offline)
         _apply_http_flags(config, http, api_key, allow_host, cors_origin, tls_cert, tls_key)
         apply_logging_flags(config, log_level, log_format)
         return config
@@ -119,11 +121,13 @@ def worker(
     log_level: Level = None,
     log_format: Format = None,
     plugin: Plugins = None,
+    chat_template: TemplateOverride = None,
     print_settings: Annotated[bool, Option("--print-settings", hidden=True)] = False,
 ) -> None:
     """Run a worker without a supervisor, for systemd and the like."""
     config = read_config(config_file)
-    _apply_worker_flags(config, models, bind, key, allow, plugin, insecure, offline)
+    config.add_models(models or [], chat_template)
+    _apply_worker_flags(config, bind, key, allow, plugin, insecure, offline)
     apply_logging_flags(config, log_level, log_format)
     settings = config.for_worker(
         config.endpoint, paths.find_home(), supervised=False, reloading=print_settings
@@ -213,7 +217,6 @@ def keygen(
 
 def _apply_worker_flags(
     config: Config,
-    models: list[str] | None,
     bind: str | None,
     key: str | None,
     allow: list[str] | None,
@@ -221,7 +224,6 @@ def _apply_worker_flags(
     insecure: bool,
     offline: bool,
 ) -> None:
-    config.add_models(models or [])
     config.plugins += plugins or []
     config.key = key or config.key
     config.allow = allow or config.allow

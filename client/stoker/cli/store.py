@@ -57,6 +57,7 @@ def show(
         ("vision", "yes" if entry.vision else "no"),
         ("fits in memory", "yes" if entry.fits else "no"),
         ("loaded", _describe_loaded(entry.loaded) if entry.loaded else ""),
+        ("sampling", entry.loaded and terminal.format_sampling(entry.loaded.sampling)),
     ]
     terminal.print_line(terminal.format_table(row for row in rows if row[1]))
 

@@ -17,6 +17,7 @@ import msgspec
 
 from stoker.core.logs import fill_standard_streams
 from stoker_protocol.errors import StokerError, WorkerUnavailableError
+from stoker_protocol.options import SamplerOptions
 
 _NOTICE_DELAY_SECONDS = 4
 # These are JSON's escapes, so that an answer in JSON keeps its meaning.
@@ -140,6 +141,16 @@ def format_table(rows: Iterable[Sequence[object]]) -> str:
     cells = [[" ".join(escape_controls(str(cell)).splitlines()) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("   ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def format_sampling(sampling: SamplerOptions | None) -> str:
+    """List the temperature, and each other option that has an effect."""
+    values = msgspec.to_builtins(sampling) or {}
+    return ", ".join(
+        f"{name} {value:g}"
+        for name, value in values.items()
+        if name == "temperature" or value != (1 if name in ("top_p", "repetition_penalty") else 0)
+    )
 
 
 def format_bytes(count: float) -> str:

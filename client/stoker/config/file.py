@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Meta, Struct, field
 
 from stoker.config import keys, normalize
+from stoker.config.chat_template import read_chat_templates
 from stoker.config.normalize import (
     canonical_host,
     canonical_origin,
@@ -27,7 +28,15 @@ from stoker.config.paths import (
 )
 from stoker_protocol.codec import validate
 from stoker_protocol.errors import ConfigError, InvalidRequestError
-from stoker_protocol.options import AppConfig, CatalogueEntry, LogLevel, Name, Priority
+from stoker_protocol.options import (
+    AppConfig,
+    CatalogueEntry,
+    ChatOptions,
+    LogLevel,
+    Name,
+    Priority,
+    with_defaults,
+)
 from stoker_protocol.service import LogFormat
 from stoker_protocol.settings import CacheSettings, Limits, PoolSettings, Seconds, WorkerSettings
 
@@ -106,11 +115,20 @@ class Config(Struct, forbid_unknown_fields=True):
     def endpoint(self) -> str:
         return self.bind or default_endpoint(find_home())
 
-    def add_models(self, names: Iterable[str]) -> None:
+    def add_models(self, names: Sequence[str], chat_template: str | None = None) -> None:
+        """Add the models named on the command line, and give each of them `chat_template`."""
         for name in names:
             if all(entry.model_id != name for entry in self.models):
                 fields = {"model_id": name, "model": locate_model(name)}
                 self.models.append(validate(fields, CatalogueEntry))
+        if chat_template is None:
+            return
+        if not names:
+            raise ConfigError("--chat-template applies to the MODEL arguments, and there are none")
+        read_chat_templates([options := validate({"chat_template": chat_template}, ChatOptions)])
+        for entry in self.models:
+            if entry.model_id in names:
+                entry.overrides = with_defaults(options, entry.overrides)
 
     def for_own_worker(
         self, endpoint: str, home: Path, cache_in: Path | None = None
@@ -189,6 +207,7 @@ def _parse_config(values: dict[str, Any], origin: str, base: Path) -> Config:
         return path if keys.is_key(path) else str(absolute(path, base))
 
     AppConfig(config.models).rename_models(lambda name: locate_model(name, base))
+    read_chat_templates((entry.overrides for entry in config.models), base)
     config.plugins = [resolve(each) if each.endswith(".py") else each for each in config.plugins]
     config.bind = config.bind and locate_endpoint(config.bind, base)
     config.key = config.key and resolve(config.key)

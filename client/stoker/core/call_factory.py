@@ -6,6 +6,7 @@ from itertools import count
 from types import NoneType
 from typing import Any, TypeVar
 
+from stoker.config.chat_template import read_chat_templates
 from stoker.config.paths import locate_model
 from stoker.core.arguments import (
     ModelName,
@@ -158,6 +159,7 @@ class CallFactory:
         params = validate(to_plain({"modelId": names, "chatOpts": per_model}), m.ReloadParams)
         defaults = validate(to_plain(shared), ChatOptions)
         merged: list[Any] = [with_defaults(each, defaults) for _, each in params.models]
+        read_chat_templates(merged)
         params.chat_opts = merged if several else merged[0]
         on_progress, timeout = check_callback("on_progress", on_progress), check_seconds(timeout)
         return self._submit(ReloadCall(self.connection, params, self._state, timeout, on_progress))
@@ -200,6 +202,7 @@ class CallFactory:
     def set_app_config(self, config: Mapping[str, Any], timeout: float | None) -> Call[None]:
         checked = validate(to_plain(config), AppConfig)
         checked.rename_models(locate_model)
+        read_chat_templates(entry.overrides for entry in checked.model_list)
         save_in_state = partial(setattr, self._state, "catalogue", checked)
         return self.ask(partial(m.SetAppConfig, checked), NoneType, timeout, save_in_state)
 

@@ -278,7 +278,7 @@ class ResumeState:
         if (info := self._info) is None:
             return Resume(crashes=crashes) if crashes else None
         stream_fields = (info.seed, info.created, info.digest, info.context_size)
-        return Resume(*stream_fields, self.chunk_count, self._choices, crashes)
+        return Resume(*stream_fields, self.chunk_count, self._choices, crashes, info.sampling)
 
     def abort(self, stream_id: str, model: str | None) -> list[Chunk]:
         """Return the final chunks that the worker would have sent after an interrupt."""

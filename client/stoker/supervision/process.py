@@ -14,7 +14,7 @@ import msgspec
 from stoker.core.logs import fill_standard_streams
 from stoker_protocol.errors import WorkerUnavailableError
 from stoker_protocol.options import CatalogueEntry
-from stoker_protocol.settings import MODELS, READY, SETTINGS_VARIABLE, WorkerSettings
+from stoker_protocol.settings import MODELS, READY, WorkerSettings
 
 _LOG_TAIL_LINES = 20
 _STOP_TIMEOUT_SECONDS = 1.0
@@ -66,7 +66,7 @@ def worker_command(settings: WorkerSettings) -> Command:
     arguments, environment = module_command("stoker_engine")
     # With huge pages, glibc clears a new context's memory three times as fast.
     environment.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
-    return arguments, environment | {SETTINGS_VARIABLE: msgspec.json.encode(settings).decode()}
+    return arguments, environment | settings.to_variables()
 
 
 class WorkerProcess:

@@ -224,6 +224,16 @@ def read_metadata(model: native.llama_model_p, key: str) -> str:
     return buffer.value.decode(errors="replace")
 
 
+def read_metadata_group(model: native.llama_model_p, prefix: str) -> dict[str, str]:
+    """Read the values whose keys start with `prefix`, by the rest of each key."""
+    buffer, group = ctypes.create_string_buffer(256), {}
+    for index in range(native.llama_model_meta_count(model)):
+        native.llama_model_meta_key_by_index(model, index, buffer, len(buffer))
+        if (key := buffer.value.decode(errors="replace")).startswith(prefix):
+            group[key.removeprefix(prefix)] = read_metadata(model, key)
+    return group
+
+
 def longest_match_pattern(texts: Iterable[str]) -> regex.Pattern[str]:
     """A pattern whose only group matches the longest of the texts.
 

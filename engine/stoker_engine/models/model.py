@@ -5,8 +5,10 @@ from contextlib import ExitStack
 
 from stoker_engine.backend.context import BatchEntry, LlamaContext
 from stoker_engine.backend.fitting import default_context_size, fit_context
+from stoker_engine.backend.vocabulary import read_metadata_group
 from stoker_engine.backend.weights import Weights
 from stoker_engine.grammar.compiler import GrammarCompiler
+from stoker_engine.models.sampling_defaults import SAMPLING_PREFIX, read_sampling_defaults
 from stoker_engine.prompt.builder import PromptBuilder
 from stoker_engine.prompt.images import ImageEncoder
 from stoker_engine.runtime.host import FreeCores, usable_cores
@@ -131,11 +133,19 @@ class GenerativeModel(LoadedModel):
             weights.vocabulary, weights.chat_template, self.image_encoder
         )
         self.grammar_compiler = GrammarCompiler(weights.vocabulary)
+        metadata = read_metadata_group(weights.handle, SAMPLING_PREFIX)
+        self.sampling, sampling_warnings = read_sampling_defaults(metadata)
+        self._warnings += sampling_warnings
         self.scheduler = Scheduler(self.context)
         content = (files.digest, options.image_max_tokens)
         layout = (self.context.cache_type, options.flash_attention, weights.device)
         self.state_format = repr((*content, *layout, self.context.version))
         """A saved KV state can be restored only into a model that has the same value here."""
+
+    def describe(self, name: str, options: ChatOptions | None = None) -> ModelInfo:
+        info = super().describe(name, options)
+        info.sampling = self.sampling.overridden_by(options) if options else self.sampling
+        return info
 
     def adjust_threads(self, *, was_idle: bool) -> None:
         """Use no more threads than there are free cores, unless the operator set the number."""

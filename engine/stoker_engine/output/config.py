@@ -14,6 +14,7 @@ from stoker_engine.output.sampler import LogitBias
 from stoker_engine.parsing.output_parser import OutputParser, ParserState
 from stoker_engine.parsing.syntax import HERMES, THINK, ReasoningSyntax
 from stoker_engine.parsing.tool_parser import ToolSet
+from stoker_engine.prompt.builder import PromptBuilder
 from stoker_engine.prompt.capabilities import TemplateCapabilities
 from stoker_protocol.errors import InvalidRequestError
 from stoker_protocol.formats import Schema
@@ -47,12 +48,14 @@ class OutputConfig:
         return bool(self.format or self.calls or self.banned_texts or limited)
 
 
-def build_output_config(body: Body, model: GenerativeModel, prompt_ending: str) -> OutputConfig:
+def build_output_config(
+    body: Body, model: GenerativeModel, builder: PromptBuilder, prompt_ending: str
+) -> OutputConfig:
     vocabulary = model.vocabulary
     banned = [*vocabulary.suppressed, *(vocabulary.end_ids if body.ignore_eos else ())]
     bias = LogitBias(body.logit_bias or {}, banned)
     if isinstance(body, ChatCompletionRequest):
-        config = _chat_config(body, model, prompt_ending, bias)
+        config = _chat_config(body, model, builder.capabilities, prompt_ending, bias)
     else:
         parser_vocabulary = model.grammar_compiler.parser_vocabulary()
         config = OutputConfig(
@@ -72,9 +75,13 @@ def build_output_config(body: Body, model: GenerativeModel, prompt_ending: str) 
 
 
 def _chat_config(
-    body: ChatCompletionRequest, model: GenerativeModel, prompt_ending: str, bias: LogitBias
+    body: ChatCompletionRequest,
+    model: GenerativeModel,
+    capabilities: TemplateCapabilities,
+    prompt_ending: str,
+    bias: LogitBias,
 ) -> OutputConfig:
-    capabilities, has_format = model.prompt_builder.capabilities, body.response_format is not None
+    has_format = body.response_format is not None
     # `<think>` is parsed for any model, but only a known reasoning model may use it before output
     # that a grammar constrains.
     reasoning = capabilities.reasoning or (None if has_format or body.must_call else THINK)
@@ -82,7 +89,9 @@ def _chat_config(
     markers += (capabilities.calls or HERMES).markers if body.callable_functions else []
     parser_vocabulary = model.grammar_compiler.parser_vocabulary(*markers)
     tool_set, calls = (
-        _compile_tools(body, model, parser_vocabulary) if body.callable_functions else (None, None)
+        _compile_tools(body, model, capabilities, parser_vocabulary)
+        if body.callable_functions
+        else (None, None)
     )
     state = _initial_state(reasoning, prompt_ending)
     skip_whitespace = capabilities.reasoning is not None and state is not ParserState.ANSWERING
@@ -102,10 +111,13 @@ def _chat_config(
 
 
 def _compile_tools(
-    body: ChatCompletionRequest, model: GenerativeModel, parser_vocabulary: ParserVocabulary
+    body: ChatCompletionRequest,
+    model: GenerativeModel,
+    capabilities: TemplateCapabilities,
+    parser_vocabulary: ParserVocabulary,
 ) -> tuple[ToolSet, CompiledGrammar]:
     """Compile the strictest form of the tools' schemas that llguidance can enforce."""
-    capabilities, tools = model.prompt_builder.capabilities, enumerate(body.tools)
+    tools = enumerate(body.tools)
     syntax = capabilities.calls or HERMES
     params = {tool.function.name: f"tools[{at}].function.parameters" for at, tool in tools}
     parallel = body.parallel_tool_calls and isinstance(body.tool_choice, str)

@@ -39,6 +39,8 @@ class GenerationSpec:
     writer: ChunkWriter
     processors: Callable[[], list[LogitProcessor]]
     """Creates the logit processors for one choice."""
+    chat_template: str | None = None
+    """The template that overrides the model's own."""
 
 
 class Generation:
@@ -47,10 +49,9 @@ class Generation:
     def __init__(self, spec: GenerationSpec, model: GenerativeModel, context_size: int) -> None:
         body = spec.body
         model.vocabulary.check_ids(body.logit_bias or (), "logit_bias")
-        prompts = list(
-            model.prompt_builder.build(body, spec.created, context_size, spec.cache_scope)
-        )
-        config = build_output_config(body, model, prompts[0].ending)
+        builder = model.prompt_builder.with_template(spec.chat_template)
+        prompts = list(builder.build(body, spec.created, context_size, spec.cache_scope))
+        config = build_output_config(body, model, builder, prompts[0].ending)
         self.model = model
         self.tiles = prompts[0].tiles
         self.prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)

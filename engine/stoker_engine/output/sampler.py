@@ -14,6 +14,7 @@ Tokens = NDArray[np.intp]
 _BLOCK = 256
 _MAX_SPARSE_BIAS = 2048  # Above this, adding a dense row is faster than indexing.
 _GREEDY_BELOW = 1e-5
+_LOWEST_LOGIT = np.finfo(np.float32).min  # Only a banned token has less.
 _MAX_FACTOR = 1e30  # Larger factors overflow float32, and this one has the same effect.
 
 
@@ -103,7 +104,7 @@ class Sampler:
             return None
         maxima = logits[: blocks * _BLOCK].reshape(_BLOCK, blocks).max(axis=0)
         maxima.sort()
-        return np.flatnonzero(logits >= maxima[-top_k])
+        return np.flatnonzero(logits >= max(maxima[-top_k], _LOWEST_LOGIT))
 
     def _penalise(self, logits: Floats, generated: Tokens, counts: Tokens) -> None:
         frequency = self._sampling.frequency_penalty or 0

@@ -5,6 +5,7 @@ from pathlib import Path
 from stoker_engine.backend.native_log import start_backend
 from stoker_engine.backend.weights import read_shape
 from stoker_engine.plugins.registry import PluginRegistry
+from stoker_engine.prompt.template_check import check_template
 from stoker_engine.server.catalogue import Catalogue
 from stoker_engine.store.files import open_gguf
 from stoker_engine.store.integrity import Integrity
@@ -22,6 +23,8 @@ def check_settings(settings: WorkerSettings) -> str | None:
         for spec in Catalogue(settings.models, remote=False).specs():
             if spec.integrity:
                 Integrity.parse(spec.integrity)
+            if spec.options.chat_template:
+                check_template(spec.options.chat_template)
             if spec.engine_spec:
                 plugins.engine(spec.engine_spec.engine)
             if store.may_download(spec.source):

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 
 from stoker_engine.backend.vocabulary import Vocabulary
 from stoker_engine.prompt.capabilities import TemplateCapabilities
 from stoker_engine.prompt.chat import render_chat
 from stoker_engine.prompt.images import ImageChunks, ImageEncoder, ImageTile
 from stoker_engine.prompt.special_tokens import IMAGE_MARKER, SpecialTokenEscaper
-from stoker_engine.prompt.template import ChatTemplate
+from stoker_engine.prompt.template import CACHED_TEMPLATES, ChatTemplate
+from stoker_engine.prompt.template_check import check_template
 from stoker_protocol.errors import ContextWindowSizeExceededError, InvalidRequestError
 from stoker_protocol.requests import Body, ChatCompletionRequest, TextPart
 
@@ -38,6 +39,16 @@ class PromptBuilder:
         self._image_encoder = image_encoder
         self._vocabulary = vocabulary
         self._template_source = template
+        self._for_template = lru_cache(CACHED_TEMPLATES)(
+            partial(PromptBuilder, vocabulary, image_encoder=image_encoder)
+        )
+
+    def with_template(self, override: str | None) -> "PromptBuilder":
+        """Return the builder that uses this chat template, or with None the model's own."""
+        if override is None:
+            return self
+        check_template(override)
+        return self._for_template(override)
 
     @cached_property
     def _escaper(self) -> SpecialTokenEscaper:
@@ -46,7 +57,9 @@ class PromptBuilder:
     @cached_property
     def capabilities(self) -> TemplateCapabilities:
         if not self._template_source:
-            raise InvalidRequestError("This model has no chat template. Use a text completion.")
+            raise InvalidRequestError(
+                "This model has no chat template. Set `chat_template`, or use a text completion."
+            )
         bos, eos = map(self._vocabulary.token_text, (self._vocabulary.bos, self._vocabulary.eos))
         return TemplateCapabilities(
             ChatTemplate(self._template_source, bos, eos), self._vocabulary.specials

@@ -19,6 +19,7 @@ from stoker_engine.prompt.template import (
     TemplateRenderError,
     TemplateTool,
 )
+from stoker_engine.prompt.thinking import ThinkingControls
 from stoker_protocol.formats import Schema
 
 _SYSTEM: TemplateMessage = {"role": "system", "content": "PROBE_SYSTEM"}
@@ -69,6 +70,11 @@ class TemplateCapabilities:
         """Whether the template fails on an assistant message without `reasoning_content`."""
         answer = {"role": "assistant", "content": "Yes"}
         return not self._try_render([_QUESTION, answer, _QUESTION])
+
+    @cached_property
+    def thinking(self) -> ThinkingControls:
+        question = with_content_parts(_QUESTION) if self.requires_content_parts else _QUESTION
+        return ThinkingControls(self._try_render, [question])
 
     @cached_property
     def reasoning(self) -> ReasoningSyntax | None:

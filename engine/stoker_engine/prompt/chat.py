@@ -35,13 +35,16 @@ def render_chat(
     body: ChatCompletionRequest, created: int, capabilities: TemplateCapabilities, escape: Escape
 ) -> str:
     """Return the prompt text of a chat, with `IMAGE_MARKER` in place of each image."""
-    chat = merge_system_messages(
-        list(_template_messages(body.messages, capabilities, escape)), capabilities
-    )
+    chat = list(_template_messages(body.messages, capabilities, escape))
+    if command := body.reasoning_effort and capabilities.thinking.system_command(
+        body.reasoning_effort
+    ):
+        chat.insert(0, {"role": "system", "content": command})
+    chat = merge_system_messages(chat, capabilities)
     tools = (
         [] if body.tool_choice == "none" else _escape_strings(template_tools(body.tools), escape)
     )
-    variables = _escape_strings(_template_variables(body), escape)
+    variables = _escape_strings(_template_variables(body, capabilities), escape)
     if capabilities.calls is None:
         chat, tools = tools_as_text(chat, tools), []
     try:
@@ -131,15 +134,15 @@ def _template_call_id(call_id: str, capabilities: TemplateCapabilities) -> str:
     return call_id
 
 
-def _template_variables(body: ChatCompletionRequest) -> dict[str, Any]:
+def _template_variables(
+    body: ChatCompletionRequest, capabilities: TemplateCapabilities
+) -> dict[str, Any]:
     if reserved := sorted(_RESERVED_VARIABLES & body.chat_template_kwargs.keys()):
         message = f"`chat_template_kwargs` cannot set `{reserved[0]}`"
         raise InvalidRequestError(message, param="chat_template_kwargs")
     check_json({"chat_template_kwargs": body.chat_template_kwargs}, "chat_template_kwargs")
-    effort: dict[str, Any] = {"reasoning_effort": body.reasoning_effort}
-    if body.reasoning_effort == "none":
-        effort["enable_thinking"] = False
-    return (effort if body.reasoning_effort else {}) | body.chat_template_kwargs
+    effort, explicit = body.reasoning_effort, body.chat_template_kwargs
+    return (capabilities.thinking.variables(effort, explicit) if effort else {}) | explicit
 
 
 def _escape_strings(value: Any, escape: Escape) -> Any:

@@ -2,15 +2,15 @@
 
 import json
 import textwrap
-import threading
 from datetime import datetime
+from functools import lru_cache
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError, nodes
+from jinja2 import Template, TemplateError, TemplateSyntaxError, nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
-from jinja2.sandbox import SandboxedEnvironment
 
+from stoker_engine.prompt.sandbox import CHAT_LIMITS, LimitedSandbox, RenderLimits
 from stoker_protocol.errors import InvalidRequestError, RequestTooLargeError
 
 TemplateMessage = dict[str, Any]
@@ -19,35 +19,12 @@ Chat = list[TemplateMessage]
 TemplateTool = dict[str, Any]
 """A tool or its function, as the dict that templates receive."""
 
-MAX_LOOKUPS = 5_000_000
-"""Bounds one rendering. Many templates take time that is quadratic in the number of messages."""
+CACHED_TEMPLATES = 64
+"""How many templates stay compiled and probed."""
 
 
 class TemplateRenderError(Exception):
     """A template failed to render a chat. It may still accept the chat in another form."""
-
-
-class _Sandbox(SandboxedEnvironment):
-    """A Jinja sandbox that limits a template's work by counting attribute and item lookups."""
-
-    counter = threading.local()
-
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        self._count()
-        return super().getattr(obj, attribute)
-
-    def getitem(self, obj: Any, argument: Any) -> Any:
-        self._count()
-        return super().getitem(obj, argument)
-
-    def _count(self) -> None:
-        self.counter.lookups = lookups = getattr(self.counter, "lookups", 0) + 1
-        if lookups > MAX_LOOKUPS:
-            message = (
-                f"The model's chat template needs more than the limit of {MAX_LOOKUPS} steps for"
-                " this chat. Send fewer messages."
-            )
-            raise RequestTooLargeError(message, param="messages", limit=MAX_LOOKUPS)
 
 
 class _GenerationTag(Extension):
@@ -69,22 +46,30 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, default=list, **options)
 
 
-_ENVIRONMENT = _Sandbox(
+_ENVIRONMENT = LimitedSandbox(
     trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
 )
 _ENVIRONMENT.filters["tojson"] = _to_json
 _ENVIRONMENT.globals["raise_exception"] = _raise_exception
 
 
-class ChatTemplate:
-    """A compiled Jinja chat template."""
+@lru_cache(CACHED_TEMPLATES)
+def _compile(source: str) -> Template:
+    try:
+        return _ENVIRONMENT.compile_with_limits(source)
+    except TemplateSyntaxError as cause:
+        reason = f"line {cause.lineno}: {cause.message!s:.200}"
+    except (RecursionError, SyntaxError):  # Python's own compiler limits the nesting of blocks.
+        reason = "it is nested too deeply, or has a misplaced `break` or `continue`"
+    raise InvalidRequestError(f"The chat template is broken: {reason}", param="chat_template")
 
-    def __init__(self, source: str, bos: str, eos: str) -> None:
-        _Sandbox.counter.lookups = 0
-        try:
-            self._template = _ENVIRONMENT.from_string(source, {"bos_token": bos, "eos_token": eos})
-        except TemplateError as cause:
-            raise InvalidRequestError(f"The model's chat template is broken: {cause}") from None
+
+class ChatTemplate:
+    """A compiled Jinja chat template, with the limits on each rendering."""
+
+    def __init__(self, source: str, bos: str, eos: str, limits: RenderLimits = CHAT_LIMITS) -> None:
+        self._template, self._limits = _compile(source), limits
+        self._tokens = {"bos_token": bos, "eos_token": eos}
         self.source = source
 
     def render(self, messages: Chat, created: int, /, **variables: object) -> str:
@@ -92,10 +77,10 @@ class ChatTemplate:
         now = datetime.fromtimestamp(created)
         # FireFunction's template has its own names for the date and the tools, and needs both.
         fallbacks = {"datetime": now.isoformat(" "), "functions": ""}
-        _Sandbox.counter.lookups = 0
+        _ENVIRONMENT.begin_rendering(self._limits)
         try:
             return self._template.render(
-                fallbacks | variables,
+                self._tokens | fallbacks | variables,
                 messages=messages,
                 add_generation_prompt=True,
                 strftime_now=now.strftime,

@@ -62,6 +62,10 @@ class Catalogue:
         configured = self.resolve_for_operator(entry.model_id)
         if spec.engine_spec and (configured.engine_spec or spec.engine_spec.engine != "caption"):
             raise AccessDeniedError(f"Only the operator may choose the engine of {entry.model_id}")
+        # A template is a program that the worker runs.
+        if spec.options.chat_template not in (None, configured.options.chat_template):
+            message = f"Only the operator may set the `chat_template` of {entry.model_id}"
+            raise AccessDeniedError(message, param="chat_template")
         spec = self._apply_operator_entries(spec)
         return replace(spec, load_options=configured.options, type=configured.type)
 

@@ -16,6 +16,7 @@ from stoker_engine.models.model import LoadedModel
 from stoker_engine.plugins.registry import PluginRegistry
 from stoker_engine.pool.entry import ModelSpec
 from stoker_engine.pool.pool import ModelPool
+from stoker_engine.prompt.template_check import check_template
 from stoker_engine.runtime.jobs import ProgressCallback
 from stoker_engine.server.admission import AdmissionControl
 from stoker_engine.server.catalogue import Catalogue
@@ -119,6 +120,9 @@ class LoadContext:
     async def preload(self, spec: ModelSpec, catalogue: Catalogue) -> ModelInfo:
         """Load a model for later requests, and refuse now any options that those would refuse."""
         self.server.admission.check_sampling(spec.options)
+        if template := spec.options.chat_template:
+            threads = self.session.prepare_threads
+            await anyio.to_thread.run_sync(check_template, template, limiter=threads)
         if engine := spec.engine_spec:
             self.server.plugins.engine(engine.engine)
             if isinstance(name := engine.settings.get("image_to_text_model"), str):

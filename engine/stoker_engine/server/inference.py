@@ -55,7 +55,8 @@ class GenerationTask:
     ) -> None:
         server, session = context.server, context.session
         self._resume = resume = resume or Resume()
-        body = with_defaults(body, model.options)
+        # A resumed answer keeps its values, even if the operator's defaults have changed since.
+        body = with_defaults(with_defaults(body, resume.sampling), model.options)
         release = server.admission.reserve_choices(session, body, len(session.open_streams))
         seeds = (resume.seed, body.seed, secrets.randbelow(SEED_LIMIT))
         created = int(time.time()) if resume.created is None else resume.created
@@ -71,6 +72,7 @@ class GenerationTask:
             replay=resume.choices,
             writer=ChunkWriter(stream_id, body, model.name, created),
             processors=processors or plugins_processors,
+            chat_template=model.options.chat_template,
         )
         self.stream = stream = StreamBuffer(
             self._spec, model, server.decode_loop, after=resume.after, streamed=streamed
@@ -121,11 +123,13 @@ class GenerationTask:
                 raise InvalidRequestError(message, param="model")
             size = model.context_size_for(stream.model.options)
             size = min(size, self._resume.context_size or size)
+            spec = replace(spec, body=with_defaults(spec.body, model.sampling))
             prepared = await self._prepare(spec, model, size)
             if stream.ended:
                 return
             prompt_tokens = prepared.generation.prompt_tokens
             info = StreamInfo(spec.seed, spec.created, files.digest, size, prompt_tokens, name)
+            info.sampling = model.sampling.overridden_by(spec.body)
             suspect = context.crashes >= CRASHES_TO_RUN_ALONE
             stream.start(prepared, info, suspect=suspect)
             if suspect:

@@ -12,6 +12,7 @@ from stoker_engine.backend.vocabulary import Vocabulary
 from stoker_engine.grammar.compiler import GrammarCompiler, ParserVocabulary
 from stoker_engine.grammar.sources import format_source
 from stoker_engine.prompt import template
+from stoker_engine.prompt.sandbox import RenderLimits
 from stoker_protocol.formats import RegexFormat
 from tests import llama_cpp_source, tiny_models
 from tests.kit import HELLO, say
@@ -116,10 +117,9 @@ def test_tokenising_in_sections_gives_the_same_tokens_as_one_call(
         assert in_sections == tokens[:count]
 
 
-def test_a_template_has_a_limit_on_its_work(monkeypatch):
-    monkeypatch.setattr(template, "MAX_LOOKUPS", 1000)
+def test_a_template_has_a_limit_on_its_work():
     source = "{% for a in messages %}{% for b in messages %}{{ b.content }}{% endfor %}{% endfor %}"
-    quadratic = template.ChatTemplate(source, "", "")
+    quadratic = template.ChatTemplate(source, "", "", RenderLimits(steps=2000, length=10_000))
     with pytest.raises(stoker.RequestTooLargeError, match="fewer messages"):
         quadratic.render(say("a") * 40, 0)
     assert quadratic.render(say("a") * 30, 0) == "a" * 900

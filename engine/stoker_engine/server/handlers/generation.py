@@ -91,7 +91,8 @@ async def tokenize(context: RequestContext[m.TokenizeParams]) -> list[int]:
             if isinstance(body, CompletionRequest) and not body.prompt:
                 return []
             now, scope = int(time.time()), session.cache_scope
-            [prompt] = model.prompt_builder.build(body, now, _MAX_TOKENIZED_LENGTH, scope)
+            builder = model.prompt_builder.with_template(context.model.options.chat_template)
+            [prompt] = builder.build(body, now, _MAX_TOKENIZED_LENGTH, scope)
             return [max(token, -1) for token in prompt.tokens]
         if isinstance(model, EmbeddingModel) and isinstance(body, CompletionRequest):
             return model.tokenize(str(body.prompt))
