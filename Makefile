@@ -1,22 +1,22 @@
 PYTHON ?= python3
 UV ?= $(or $(shell command -v uv),.tools/bin/uv)
+export UV
 BIN := .venv/bin
-SYNC := $(UV) sync --locked --inexact
+# Only llama_installer installs llama-cpp-python, so no sync replaces the build that it chose.
+SYNC := $(UV) sync --locked --inexact --no-install-package llama-cpp-python
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
 .PHONY: install install-client demo test test-gpu test-packaging test-ray lint bench chaos
 
 # uv's cache is tried first, offline. Behind a package mirror that sends no ETag, an online sync
-# would compile llama.cpp again for every clone.
+# would download every package again for every clone.
 install: | $(UV)
-	@$(BIN)/python -c 'import llama_cpp' 2>/dev/null || echo >&2 \
-	  "llama-cpp-python compiles once per machine: about ten minutes on two cores." \
-	  "docs/install.md lists prebuilt wheels."
 	@$(SYNC) --offline 2>/dev/null || $(SYNC)
+	@$(BIN)/python -u -m llama_installer >&2
 	@$(BIN)/python -m compileall -q protocol client engine
 
 install-client: | $(UV)
-	$(SYNC) --no-dev --no-install-package llama-cpp-python
+	$(SYNC) --no-dev
 
 .tools/bin/uv:
 	@$(PYTHON) -m venv .tools
@@ -32,11 +32,11 @@ test-gpu: install
 	$(BIN)/pytest -m gpu
 
 test-packaging: install
-	@$(SYNC) --group packaging --no-install-package llama-cpp-python
-	UV=$(UV) $(BIN)/pytest -m packaging --numprocesses 2 --dist loadgroup tests/client/bundling/test_packaging.py
+	@$(SYNC) --group packaging
+	$(BIN)/pytest -m packaging --numprocesses 2 --dist loadgroup tests/client/bundling/test_packaging.py
 
 test-ray: install
-	@$(SYNC) --group ray --no-install-package llama-cpp-python
+	@$(SYNC) --group ray
 	$(BIN)/pytest -m ray tests/client/cluster/test_ray.py
 
 lint: install
@@ -46,7 +46,7 @@ lint: install
 	$(BIN)/lint-imports
 
 bench: install
-	@$(SYNC) --group bench --group ray --no-install-package llama-cpp-python
+	@$(SYNC) --group bench --group ray
 	for each in race throughput gateway sharing recovery side_work gui ingress scale; do $(BIN)/python -m bench.$$each || exit; done
 
 chaos: install

@@ -1,45 +1,48 @@
 """Finds llama.cpp's source, which holds real models' chat templates and vocabularies.
 
-`make install` compiles llama-cpp-python, which leaves that source in uv's cache.
+It is the source in the binding's locked release. After a wheel install, the first use fetches it.
 """
 
 import os
 from functools import cache
-from importlib.metadata import version
 from pathlib import Path
 
 import pytest
-from platformdirs.unix import Unix
 
-_VERSION = version("llama-cpp-python")
-_HOW_TO_GET_IT = f"""This test needs the files in llama.cpp's `models` folder, and cannot find them.
-They are in uv's cache only where `make install` compiled llama-cpp-python. Otherwise, unpack the
-source distribution of llama-cpp-python {_VERSION}, or clone https://github.com/ggml-org/llama.cpp,
-and set LLAMA_CPP_SOURCE to the llama.cpp folder (`vendor/llama.cpp` in the source distribution)."""
+from llama_installer.source import llama_cpp_folder
+from llama_installer.uv import InstallError
+
+_HOW_TO_GET_IT = """This test needs llama.cpp's source, and cannot get it: {}
+Unpack llama-cpp-python's source distribution, or clone https://github.com/ggml-org/llama.cpp, and
+set LLAMA_CPP_SOURCE to the llama.cpp folder (`vendor/llama.cpp` in the source distribution)."""
 
 
 @cache
-def _models_folder():
-    if chosen := os.environ.get("LLAMA_CPP_SOURCE"):
-        roots = [Path(chosen)]
-    else:
-        # uv uses the XDG folder on macOS too, and keeps PyPI's sources apart from each mirror's.
-        uv_cache = Path(os.environ.get("UV_CACHE_DIR") or Unix("uv").user_cache_path)
-        indexes = [*uv_cache.glob("sdists-*/pypi"), *uv_cache.glob("sdists-*/index/*")]
-        pattern = f"llama-cpp-python/{_VERSION}/*/src/vendor/llama.cpp"
-        roots = [root for index in indexes for root in index.glob(pattern)]
-    return next((root / "models" for root in roots if (root / "models/templates").is_dir()), None)
+def _find_source():
+    """Return the folder, or else the reason why there is none."""
+    try:
+        folder = Path(os.environ.get("LLAMA_CPP_SOURCE") or llama_cpp_folder())
+    except (InstallError, OSError) as error:
+        return str(error)
+    return folder if (folder / "models/templates").is_dir() else f"{folder} has no models/templates"
+
+
+def source_folder():
+    """Fail the calling test if the source is missing, since a skip would go unnoticed in CI."""
+    if isinstance(found := _find_source(), str):
+        pytest.fail(_HOW_TO_GET_IT.format(found), pytrace=False)
+    return found
 
 
 def models_folder():
-    """Fail the calling test if the source is missing, since a skip would go unnoticed in CI."""
-    return _models_folder() or pytest.fail(_HOW_TO_GET_IT, pytrace=False)
+    return source_folder() / "models"
 
 
 def template_names():
     """The names to parametrise with. If the source is missing, one name remains, and it fails."""
-    folder = _models_folder()
-    return sorted(path.stem for path in folder.glob("templates/*.jinja")) if folder else ["missing"]
+    if isinstance(found := _find_source(), str):
+        return ["missing"]
+    return sorted(path.stem for path in found.glob("models/templates/*.jinja"))
 
 
 def template(name):

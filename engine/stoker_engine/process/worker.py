@@ -9,12 +9,14 @@ from collections.abc import Callable
 from contextvars import copy_context
 from functools import partial
 from pathlib import Path
+from threading import Thread
 from typing import NoReturn
 
 import anyio
 import msgspec
 from anyio.abc import TaskGroup
 
+from stoker_engine.backend.devices import gpu_backends
 from stoker_engine.backend.native_log import start_backend
 from stoker_engine.decoding.disk_cache import DiskCache
 from stoker_engine.decoding.loop import DecodeLoop
@@ -23,6 +25,12 @@ from stoker_engine.process.watchdog import Watchdog
 from stoker_engine.runtime.logs import log
 from stoker_engine.server.server import Server
 from stoker_protocol.errors import StokerError
+from stoker_protocol.gpus import (
+    BINDING,
+    explain_missing_backend,
+    find_system_gpus,
+    reinstall_command,
+)
 from stoker_protocol.service import LogFormatter, SystemdNotifier
 from stoker_protocol.settings import ALIVE, CANNOT_START, IDLE, MODELS, READY, WorkerSettings
 
@@ -72,6 +80,7 @@ class Worker:
             self._exit(CANNOT_START)
         self._notifier.ready()
         self._tell_supervisor(READY)
+        Thread(target=_report_unsupported_gpu, name="gpu-check", daemon=True).start()
 
     def _on_signal(self, name: str, action: Callable[[], object]) -> None:
         if number := getattr(signal, name, None):
@@ -146,6 +155,21 @@ class Worker:
             self._disk.flush(_SECONDS_TO_FLUSH)
         sys.stderr.flush()
         os._exit(code)
+
+
+def _report_unsupported_gpu() -> None:
+    """Log a GPU that llama.cpp has no backend for. It has its own thread, as nvidia-smi is slow."""
+    gpus = find_system_gpus()
+    if not gpus or gpus[0].usable_backend(gpu_backends()):
+        return
+    gpu = gpus[0]
+    level = logging.INFO if gpu.is_slow else logging.WARNING
+    if getattr(sys, "frozen", False):  # A bundled app's user cannot replace its llama.cpp.
+        return log.log(level, "This app's build of llama.cpp cannot use the %s", gpu.name)
+    from importlib import metadata  # Slow to import, and not needed on most machines.
+
+    command = reinstall_command(metadata.version(BINDING), gpu)
+    log.log(level, "%s %s", explain_missing_backend(gpu), command)
 
 
 def _crash(server: Server, reason: str) -> NoReturn:

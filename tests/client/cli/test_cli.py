@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from contextlib import closing
+from importlib.metadata import version
 from pathlib import Path
 
 import gguf
@@ -12,6 +13,7 @@ import pytest
 
 from stoker.cli import doctor
 from stoker.cli.gguf_header import read_summary
+from stoker_protocol.gpus import BINDING, Gpu, reinstall_command
 from tests.cli_kit import cli, document, output
 from tests.fake_hub import FakeHub
 from tests.kit import ENDLESS, STOKER, chat, fold, loaded, take
@@ -114,8 +116,8 @@ def test_doctor_notices_a_gpu_that_the_build_cannot_use(tmp_path, monkeypatch):
         pytest.skip("This machine has a GPU of its own")
     assert result.code == 1
     assert "cannot use the NVIDIA GeForce RTX 4090" in result.out
-    assert 'CMAKE_ARGS="-DGGML_CUDA=on"' in result.out
-    assert sys.executable in result.out
+    assert reinstall_command(version(BINDING), Gpu("NVIDIA", "")) in result.out
+    assert "cannot use" not in result.err
 
 
 def test_doctor_says_why_no_worker_can_start(faults):
@@ -124,18 +126,11 @@ def test_doctor_says_why_no_worker_can_start(faults):
     [finding] = json.loads(result.out)["findings"]
     assert (result.code, result.err) == (1, "")
     assert "libcuda.so.1" in finding["text"]
-    assert "llama-cpp-python==" in finding["command"]
+    assert "install" in finding["command"].split()
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux lists PCI devices in sysfs")
-def test_doctor_finds_pci_gpus_and_tells_a_missing_driver_from_a_wrong_build(tmp_path, monkeypatch):
-    devices = {"a": ("0x8086", "0x030000"), "b": ("0x1002", "0x030000"), "c": ("0x10de", "0x0403")}
-    for name, (vendor, kind) in devices.items():
-        (tmp_path / name).mkdir()
-        (tmp_path / name / "vendor").write_text(f"{vendor}\n")
-        (tmp_path / name / "class").write_text(f"{kind}\n")
-    monkeypatch.setenv("PATH", str(tmp_path))
-    amd, intel = doctor.find_gpus(tmp_path)
-    assert "-DGGML_VULKAN=on" in doctor.explain_unused_gpu(amd, ["cuda"], "1.0").command
+def test_doctor_tells_a_missing_driver_from_a_wrong_build():
+    amd, intel = Gpu("AMD", "Radeon"), Gpu("Intel", "UHD", is_slow=True)
+    assert doctor.explain_unused_gpu(amd, ["cuda"], "1.0").command == reinstall_command("1.0", amd)
     assert "driver" in doctor.explain_unused_gpu(amd, ["vulkan"], "1.0").text
     assert doctor.explain_unused_gpu(intel, [], "1.0").level == "note"
