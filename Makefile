@@ -6,7 +6,7 @@ BIN := .venv/bin
 SYNC := $(UV) sync --locked --inexact --no-install-package llama-cpp-python
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: install install-client demo test test-gpu test-packaging test-ray lint bench chaos
+.PHONY: install install-client demo test test-gpu test-rpc-gpu test-packaging test-ray lint bench chaos
 
 # uv's cache is tried first, offline. Behind a package mirror that sends no ETag, an online sync
 # would download every package again for every clone.
@@ -30,6 +30,9 @@ test: install
 
 test-gpu: install
 	$(BIN)/pytest -m gpu
+
+test-rpc-gpu: install
+	$(BIN)/pytest -m rpc_gpu tests/engine/backend/test_rpc_gpu.py
 
 test-packaging: install
 	@$(SYNC) --group packaging

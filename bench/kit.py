@@ -13,6 +13,7 @@ from pydoc_data.topics import topics
 
 import stoker
 from stoker.config.paths import find_home
+from stoker_engine.backend.fitting import Placement
 from stoker_engine.backend.native_log import start_backend
 from stoker_engine.backend.vocabulary import Vocabulary
 from stoker_engine.backend.weights import Weights
@@ -41,7 +42,7 @@ def model_path() -> Path:
 @cache
 def vocabulary() -> Vocabulary:
     start_backend()
-    return Weights([model_path()], ChatOptions(gpu_layers=0), lambda _: True).vocabulary
+    return Weights([model_path()], ChatOptions(), Placement()).vocabulary
 
 
 def passage(rng: random.Random, tokens: int) -> str:

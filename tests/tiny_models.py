@@ -35,7 +35,9 @@ def byte_tokens() -> list[str]:
     return [chr(b if b in printable else next(spare)) for b in range(256)]
 
 
-def layer_shapes(arch: str, layer: int, ffn: int = FFN) -> dict[str, tuple[int, ...]]:
+def layer_shapes(
+    arch: str, layer: int, ffn: int = FFN, experts: int = 0
+) -> dict[str, tuple[int, ...]]:
     if arch == "mamba":
         inner, state, rank = 2 * WIDTH, 16, 4
         return {
@@ -51,7 +53,11 @@ def layer_shapes(arch: str, layer: int, ffn: int = FFN) -> dict[str, tuple[int, 
             "ssm_out.weight": (WIDTH, inner),
         }
     shapes = {"attn_norm": (WIDTH,), "ffn_norm": (WIDTH,)}
-    shapes |= {"ffn_gate": (ffn, WIDTH), "ffn_up": (ffn, WIDTH), "ffn_down": (WIDTH, ffn)}
+    feed_forward = {"ffn_gate": (ffn, WIDTH), "ffn_up": (ffn, WIDTH), "ffn_down": (WIDTH, ffn)}
+    if experts:
+        feed_forward = {f"{name}_exps": (experts, *shape) for name, shape in feed_forward.items()}
+        feed_forward["ffn_gate_inp"] = (experts, WIDTH)
+    shapes |= feed_forward
     if arch == "lfm2" and layer == 0:
         shapes |= {"shortconv.conv": (WIDTH, 3), "shortconv.in_proj": (3 * WIDTH, WIDTH)}
         shapes |= {"shortconv.out_proj": (WIDTH, WIDTH)}
@@ -75,6 +81,9 @@ def write(
     split=0,
     context=8192,
     ffn=FFN,
+    layers=LAYERS,
+    experts=0,
+    mtp_layers=0,
     markers=(),
     words=(),
     sampling=NO_TRUNCATION,
@@ -90,7 +99,12 @@ def write(
     out = gguf.GGUFWriter(path, arch, split_max_tensors=split)
     out.add_context_length(context)
     out.add_embedding_length(WIDTH)
-    out.add_block_count(LAYERS)
+    out.add_block_count(layers + mtp_layers)
+    if mtp_layers:
+        out.add_nextn_predict_layers(mtp_layers)
+    if experts:
+        out.add_expert_count(experts)
+        out.add_expert_used_count(2)
     out.add_layer_norm_rms_eps(1e-5)
     out.add_feed_forward_length(0 if arch == "mamba" else ffn)
     out.add_head_count(0 if arch == "mamba" else HEADS)
@@ -99,7 +113,7 @@ def write(
     elif arch == "qwen2vl":
         out.add_rope_dimension_sections([4, 6, 6, 0])
     elif arch == "lfm2":
-        out.add_head_count_kv([0] + [HEADS] * (LAYERS - 1))
+        out.add_head_count_kv([0] + [HEADS] * (layers - 1))
         out.add_shortconv_l_cache(3)
     elif arch == "mamba":
         out.add_ssm_conv_kernel(4)
@@ -124,10 +138,9 @@ def write(
     final_norm = "token_embd_norm" if arch == "lfm2" else "output_norm"
     shapes = {"token_embd.weight": (len(tokens), WIDTH), "output.weight": (len(tokens), WIDTH)}
     shapes[f"{final_norm}.weight"] = (WIDTH,)
-    for layer in range(LAYERS):
-        shapes |= {
-            f"blk.{layer}.{name}": shape for name, shape in layer_shapes(arch, layer, ffn).items()
-        }
+    for layer in range(layers):
+        parts = layer_shapes(arch, layer, ffn, experts)
+        shapes |= {f"blk.{layer}.{name}": shape for name, shape in parts.items()}
     return _write_random_tensors(out, path, shapes, seed)
 
 

@@ -43,7 +43,15 @@ if TYPE_CHECKING:
         WorkerCrashedError,
         WorkerUnavailableError,
     )
-    from stoker_protocol.results import GenerateProgress, ModelInfo, Progress, Status, StoredModel
+    from stoker_protocol.results import (
+        DeviceUse,
+        GenerateProgress,
+        LoadPlan,
+        ModelInfo,
+        Progress,
+        Status,
+        StoredModel,
+    )
 
 __all__ = [
     "AbortedError",
@@ -60,11 +68,13 @@ __all__ = [
     "ContextWindowSizeExceededError",
     "Conversation",
     "CreateEmbeddingResponse",
+    "DeviceUse",
     "DownloadError",
     "GenerateProgress",
     "InternalError",
     "InvalidAnswerError",
     "InvalidRequestError",
+    "LoadPlan",
     "ModelChangedError",
     "ModelInfo",
     "ModelLoadError",

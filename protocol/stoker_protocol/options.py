@@ -69,6 +69,8 @@ class ChatOptions(Sampling, kw_only=True):
     context_window_size: Positive | None = None
     gpu_layers: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None
     """-1 offloads every layer. If unset, as many layers as fit are offloaded."""
+    cpu_expert_layers: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None
+    """How many of the first layers keep their experts in RAM: -1 for all, unset for as needed."""
     devices: Annotated[list[Name], Meta(min_length=1, max_length=16)] | None = None
     tensor_split: (
         Annotated[list[Annotated[float, Meta(ge=0, le=1e9)]], Meta(max_length=16)] | None

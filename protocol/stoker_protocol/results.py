@@ -56,6 +56,41 @@ class HeartbeatInfo(CamelStruct, omit_defaults=True):
     """Whether the worker named by `lastWorkerId` was stopped from outside, and did not crash."""
 
 
+class DeviceUse(CamelStruct):
+    """The part of a model that one device holds."""
+
+    device: str
+    """A GPU's name, or "CPU" for host memory."""
+    layers: int
+    weight_bytes: int
+    context_bytes: int
+    """The KV cache and any recurrent state."""
+    compute_bytes: int
+
+    @property
+    def resident_bytes(self) -> int:
+        """The bytes that count against the pool's budget."""
+        return self.weight_bytes + self.context_bytes
+
+    @property
+    def total_bytes(self) -> int:
+        return self.resident_bytes + self.compute_bytes
+
+
+class LoadPlan(CamelStruct):
+    """Where the parts of a model go, and the context that results."""
+
+    context_size: int
+    max_batch: int
+    """The most tokens in one step."""
+    slots: int
+    """How many sequences and cached prefixes the context holds."""
+    cpu_expert_layers: int
+    """How many of the layers on GPUs keep their experts in host memory."""
+    devices: list[DeviceUse]
+    """The GPUs that are used, and then the CPU."""
+
+
 class ModelInfo(CamelStruct):
     """A loaded model."""
 
@@ -74,6 +109,7 @@ class ModelInfo(CamelStruct):
     """The canonical names equivalent to `model_id`. Only the reply to a `reload` has them."""
     sampling: SamplerOptions | None = None
     """The values for a request that sets none. A `reload`'s reply includes its own options."""
+    plan: LoadPlan | None = None
 
 
 class StreamInfo(CamelStruct):
@@ -163,6 +199,10 @@ class StoredModel(CamelStruct):
     fits: bool | None = None
     loaded: ModelInfo | None = None
     """The most recently loaded copy in the worker's memory, under any of the model's names."""
+    plan: LoadPlan | None = None
+    """How a stored model is or would be loaded. A list of models leaves this out."""
+    load_error: str | None = None
+    """Why a stored model has no plan."""
 
 
 class OpenRequest(CamelStruct):

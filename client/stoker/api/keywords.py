@@ -35,6 +35,7 @@ class ReloadKeywords(SamplingKeywords, total=False):
 
     context_window_size: int | None
     gpu_layers: int | None
+    cpu_expert_layers: int | None
     devices: Sequence[str] | None
     tensor_split: Sequence[float] | None
     flash_attention: bool | None

@@ -6,7 +6,7 @@ from contextlib import suppress
 import msgspec
 import typer
 
-from stoker import ModelInfo, StoredModel
+from stoker import LoadPlan, ModelInfo, StoredModel
 from stoker.cli import clients, options, terminal
 from stoker.cli.gguf_header import GgufSummary, read_summary
 from stoker.cli.progress import ProgressDisplay
@@ -56,6 +56,8 @@ def show(
         ("modified", _age(entry)),
         ("vision", "yes" if entry.vision else "no"),
         ("fits in memory", "yes" if entry.fits else "no"),
+        ("cannot load", entry.load_error),
+        *(_plan_rows(entry.plan) if entry.plan else []),
         ("loaded", _describe_loaded(entry.loaded) if entry.loaded else ""),
         ("sampling", entry.loaded and terminal.format_sampling(entry.loaded.sampling)),
     ]
@@ -115,6 +117,20 @@ def _summary_rows(summary: GgufSummary) -> list[tuple[str, object]]:
         ("trained context", summary.trained_context),
         ("license", summary.license),
     ]
+
+
+def _plan_rows(plan: LoadPlan) -> list[tuple[str, object]]:
+    rows: list[tuple[str, object]] = [("context", plan.context_size)]
+    for use in plan.devices:
+        parts = [
+            terminal.format_count(use.layers, "layer"),
+            f"{format_bytes(use.weight_bytes)} of weights",
+            f"{format_bytes(use.context_bytes)} of KV cache",
+            f"{format_bytes(use.compute_bytes)} for computing",
+        ]
+        rows.append((f"on {use.device}", ", ".join(parts)))
+    experts = plan.cpu_expert_layers
+    return [*rows, ("experts in RAM", experts and terminal.format_count(experts, "layer"))]
 
 
 def _describe_loaded(model: ModelInfo) -> str:

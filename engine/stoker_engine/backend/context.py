@@ -6,7 +6,6 @@ A slot is a llama.cpp sequence id, and a cell holds one token's keys and values.
 
 import ctypes
 import re
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -15,8 +14,10 @@ import numpy as np
 from llama_cpp import llama_cpp as native
 from numpy.typing import NDArray
 
+from stoker_engine.backend.fitting import ContextShape
 from stoker_engine.backend.interruption import AbortSignal
 from stoker_engine.backend.native_log import capture_log
+from stoker_engine.backend.thread_pool import ThreadPool
 from stoker_engine.backend.weights import Weights
 from stoker_protocol.errors import InternalError, ModelLoadError
 
@@ -45,43 +46,60 @@ class BatchEntry(NamedTuple):
     """The embeddings that replace the tokens, if those are image placeholders."""
 
 
-MAX_BATCH = 512
+_MIN_OUTPUTS = 32  # Draft tokens need rows of logits too, however few the slots are.
+_WINDOW_ONLY = 1  # LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 _ABORTED = 2
 _ATTENTION_TILE_TOKENS = 64
 _MAX_MIXED_BATCH_CELLS = 1024
 _NO_ABORT_CALLBACK: Any = (native.ggml_abort_callback(), None)
 
 
+def context_params(weights: Weights, shape: ContextShape, *, embeds: bool = False) -> Any:
+    """The parameters that determine a context's memory, for measuring it and for creating it."""
+    params = native.llama_context_default_params()
+    params.n_ctx, params.n_seq_max = shape.cells, shape.slots
+    params.n_batch = params.n_ubatch = shape.batch
+    params.kv_unified = True  # A shared prefix is then stored once.
+    if embeds:
+        params.embeddings = True
+        return params
+    params.n_outputs_max = max(shape.slots, _MIN_OUTPUTS)
+    # Sliding-window layers then keep only one window for each slot.
+    params.swa_full = not weights.sliding_window
+    cache_type, flash = _cache_type(weights), weights.options.flash_attention
+    params.type_k = params.type_v = getattr(native, f"GGML_TYPE_{cache_type.upper()}")
+    if flash is not None or cache_type == "f32":
+        mode = "ENABLED" if flash else "DISABLED"
+        params.flash_attn_type = getattr(native, f"LLAMA_FLASH_ATTN_TYPE_{mode}")
+    return params
+
+
+def _cache_type(weights: Weights) -> str:
+    """Float32 weights are chosen for results that do not vary with the batch's shape.
+
+    So they get a float32 KV cache, and no flash attention, which rounds to float16.
+    """
+    exact = weights.is_float32 and not weights.options.flash_attention
+    return weights.options.kv_cache_type or ("f32" if exact else "f16")
+
+
+def create_context(weights: Weights, params: Any) -> tuple[native.llama_context_p, str]:
+    """Return a new `llama_context`, and what llama.cpp logged about it."""
+    with capture_log() as captured:
+        handle = native.llama_init_from_model(weights.handle, params)
+    if not handle:
+        message = f"Cannot make a context of {params.n_ctx} tokens: {captured.reason}"
+        raise ModelLoadError(message, **captured.details)
+    return handle, captured.text
+
+
 class LlamaContext:
     """A `llama_context` whose slots share one unified KV cache."""
 
-    def __init__(self, weights: Weights, cells: int, slots: int, threads: int) -> None:
-        params = native.llama_context_default_params()
-        params.n_ctx = cells
-        params.n_batch = params.n_ubatch = MAX_BATCH
-        params.n_seq_max = params.n_outputs_max = slots
+    def __init__(self, weights: Weights, shape: ContextShape, threads: int) -> None:
+        params = context_params(weights, shape)
         params.n_threads = params.n_threads_batch = threads
-        # A unified KV cache stores a shared prefix once. With a full-size sliding-window cache,
-        # every kind of attention uses one cell for each token.
-        params.kv_unified = params.swa_full = True
-        options, flash = weights.options, weights.options.flash_attention
-        # Float32 weights are chosen for results that do not vary with the batch's shape. They get
-        # a float32 KV cache and no flash attention, which rounds to float16.
-        self.cache_type = options.kv_cache_type or (
-            "f32" if weights.is_float32 and not flash else "f16"
-        )
-        params.type_k = params.type_v = getattr(native, f"GGML_TYPE_{self.cache_type.upper()}")
-        if flash is not None or self.cache_type == "f32":
-            mode = "ENABLED" if flash else "DISABLED"
-            params.flash_attn_type = getattr(native, f"LLAMA_FLASH_ATTN_TYPE_{mode}")
-        self.on_cpu = not weights.gpu_layers
-        # An abort would leave a recurrent state partly updated, which cannot be undone.
-        self.interruptible = self._splits_batches = self.on_cpu and not weights.recurrent
-        self._abort: AbortSignal | None = None
-        with capture_log() as captured:
-            handle = native.llama_init_from_model(weights.handle, params)
-        if not handle:
-            raise ModelLoadError(f"Cannot make a context of {cells} tokens: {captured.reason}")
+        handle, log_text = create_context(weights, params)
         memory = native.llama_get_memory(handle)
         if not memory:
             native.llama_free(handle)
@@ -91,16 +109,23 @@ class LlamaContext:
         batch = native.llama_batch_ext_init(handle)
         assert batch is not None
         self._handle, self._memory, self._batch, self._weights = handle, memory, batch, weights
+        self._thread_pool = ThreadPool(handle, threads)
         self._logits_array_type = ctypes.c_float * weights.vocabulary.size
+        self._abort: AbortSignal | None = None
 
-        self.cell_bytes = buffer_sizes("KV", captured.text)
-        self.state_bytes = buffer_sizes("RS", captured.text)
-        self.slots, self.threads = slots, threads
+        self.slots, self.threads, self.cache_type = shape.slots, threads, _cache_type(weights)
         self.max_batch = native.llama_n_batch(handle)
         # A purely recurrent model keeps nothing per token, so it never runs out of cells.
-        self.cells = native.llama_n_ctx(handle) if self.cell_bytes else 2**62
+        self.cells = native.llama_n_ctx(handle) if "KV buffer size" in log_text else 2**62
+        window_cache = re.search(r"creating +SWA KV cache, size = (\d+)", log_text)
+        self._has_small_window_cache = bool(window_cache and int(window_cache[1]) < self.cells)
+        self.on_cpu = not weights.gpu_layers
+        # An abort would leave a recurrent state partly updated, which cannot be undone.
+        self.interruptible = self.on_cpu and not weights.recurrent
         self.can_truncate = not weights.recurrent and not weights.sliding_window
         self.can_roll_back = not weights.recurrent
+        # A second batch could reuse window cells that the first needs if the step is rolled back.
+        self._splits_batches = self.on_cpu and self.can_truncate
         self.version = f"{llama_cpp.__version__} {native.llama_version().decode()}"
 
     def decode(
@@ -149,20 +174,20 @@ class LlamaContext:
         """Decode image embeddings in their own batches: not all models can mix them with tokens."""
         rows, batch = patches.rows, self._batch
         positions = patches.offsets + np.array([position, position, position, 0], np.int32)
+        # A non-causal image is never split, and llama.cpp aborts the process on too large a batch.
+        if len(rows) > self.max_batch:
+            raise InternalError(f"An image's {len(rows)} tokens do not fit in one batch")
+        native.llama_batch_ext_clear(batch)
+        for row, row_position in zip(rows, positions, strict=True):
+            embedding = native.llama_embd(_pointer(row, ctypes.c_float), 1, len(row))
+            index = _checked_index(native.llama_batch_ext_add_embd(batch, slot, embedding))
+            native.llama_batch_ext_set_pos(batch, index, _pointer(row_position, ctypes.c_int32))
         native.llama_set_causal_attn(self._handle, patches.causal)
         try:
-            for start in range(0, len(rows), self.max_batch):
-                native.llama_batch_ext_clear(batch)
-                for i in range(start, min(start + self.max_batch, len(rows))):
-                    row = native.llama_embd(_pointer(rows[i], ctypes.c_float), 1, rows.shape[1])
-                    index = _checked_index(native.llama_batch_ext_add_embd(batch, slot, row))
-                    native.llama_batch_ext_set_pos(
-                        batch, index, _pointer(positions[i], ctypes.c_int32)
-                    )
-                # An image's rows can share one position, so they cannot be rolled back by position.
-                # The error makes the caller free the slot.
-                if not compute_batch(self._handle, batch, self._abort):
-                    raise InternalError("llama.cpp was aborted while it read an image")
+            # An image's rows can share one position, so they cannot be rolled back by position.
+            # The error makes the caller free the slot.
+            if not compute_batch(self._handle, batch, self._abort):
+                raise InternalError("llama.cpp was aborted while it read an image")
         finally:
             native.llama_set_causal_attn(self._handle, True)
 
@@ -185,28 +210,42 @@ class LlamaContext:
         oldest = native.llama_memory_seq_pos_min(self._memory, slot)
         return min(oldest + self._weights.sliding_window, length) if oldest > 0 else 0
 
-    def copy(self, source: int, target: int) -> None:
+    def copy(self, source: int, target: int, position: int | None) -> bool:
+        """Copy a slot into an empty one, up to `position` if that is given.
+
+        Returns false, with the target still empty, if this model cannot.
+        """
         native.llama_memory_seq_cp(self._memory, source, target, -1, -1)
+        copied = position is None or self.truncate(target, position)
+        if copied and self._has_small_window_cache:
+            # llama.cpp never reuses a shared cell, even once it has left every window. The window
+            # cache has room for just one window a slot, so the copy gets its own cells there.
+            copied = self.restore(target, self.save(target, _WINDOW_ONLY), _WINDOW_ONLY)
+        if not copied:
+            self.truncate(target, 0)
+        return copied
 
     def truncate(self, slot: int, position: int) -> bool:
         """Remove a slot's tokens from `position` on. Returns false if this model cannot."""
         return bool(native.llama_memory_seq_rm(self._memory, slot, position, -1))
 
-    def state_size(self, slot: int) -> int:
-        return int(native.llama_state_seq_get_size(self._handle, slot))
+    def state_size(self, slot: int, flags: int = 0) -> int:
+        return int(native.llama_state_seq_get_size_ext(self._handle, slot, flags))
 
-    def save(self, slot: int) -> NDArray[np.uint8]:
-        state = np.empty(self.state_size(slot), np.uint8)
-        size = native.llama_state_seq_get_data(self._handle, _pointer(state), len(state), slot)
-        return state[:size]
+    def save(self, slot: int, flags: int = 0) -> NDArray[np.uint8]:
+        state = np.empty(self.state_size(slot, flags), np.uint8)
+        data = (_pointer(state), len(state))
+        return state[: native.llama_state_seq_get_data_ext(self._handle, *data, slot, flags)]
 
-    def restore(self, slot: int, state: NDArray[np.uint8]) -> bool:
-        size = native.llama_state_seq_set_data(self._handle, _pointer(state), len(state), slot)
+    def restore(self, slot: int, state: NDArray[np.uint8], flags: int = 0) -> bool:
+        data = (_pointer(state), len(state))
+        size = native.llama_state_seq_set_data_ext(self._handle, *data, slot, flags)
         return bool(size == len(state))
 
     def close(self) -> None:
         native.llama_batch_ext_free(self._batch)
         native.llama_free(self._handle)
+        self._thread_pool.close()
 
 
 def _split_batch(entries: Sequence[BatchEntry]) -> list[Sequence[BatchEntry]]:
@@ -243,11 +282,3 @@ def _checked_index(index: int) -> int:
 
 def _pointer(data: NDArray[Any], kind: Any = ctypes.c_uint8) -> Any:
     return data.ctypes.data_as(ctypes.POINTER(kind))
-
-
-def buffer_sizes(kind: str, log_text: str) -> Counter[str]:
-    """Parse the bytes on each device of the "KV" (cache) or "RS" (recurrent state) buffers."""
-    sizes: Counter[str] = Counter()
-    for device, mebibytes in re.findall(rf"(\S+) {kind} buffer size = +([\d.]+) MiB", log_text):
-        sizes[device] += max(int(float(mebibytes) * 2**20), 1)
-    return sizes

@@ -1,4 +1,4 @@
-"""Finds the GPUs, chooses those for a model, and computes how many layers fit on them."""
+"""Finds the GPUs that llama.cpp can use, and chooses those for a model."""
 
 import ctypes
 import os
@@ -25,10 +25,6 @@ _VENDOR_PATTERNS = {
     "Apple": "MTL|Metal|Apple",
     "Intel": "SYCL|Intel",
 }
-_RESERVED_BYTES = 2**30  # Left free on each GPU, for compute buffers and the driver.
-# Unless the caller sets a context size, offloading layers takes priority over a longer context.
-_MIN_CONTEXT = 4096
-_CONTEXT_MARGIN = 1.25
 
 
 @dataclass(frozen=True)
@@ -38,9 +34,17 @@ class GpuDevice:
     name: str
     description: str
     free_bytes: int
+    total_bytes: int
     integrated: bool = False
+    buffer_name: str = ""
+    """The name under which llama.cpp logs its buffers."""
     address: int = 0
     """The `ggml_backend_dev_t` pointer."""
+
+    @property
+    def shares_host_memory(self) -> bool:
+        """Metal calls its devices discrete, though Apple silicon has one memory for both."""
+        return self.integrated or self.name.startswith("MTL")
 
     def __str__(self) -> str:
         return f"{self.name} ({self.description})"
@@ -65,7 +69,9 @@ def find_gpus() -> list[GpuDevice]:
         call_ggml("ggml_backend_dev_memory", None, device, ctypes.byref(free), ctypes.byref(total))
         name = call_ggml("ggml_backend_dev_name", ctypes.c_char_p, device).decode()
         description = call_ggml("ggml_backend_dev_description", ctypes.c_char_p, device).decode()
-        gpus.append(GpuDevice(name, description, free.value, kind == _INTEGRATED, address))
+        buffer_name = call_ggml("ggml_backend_buft_name", ctypes.c_char_p, _buffer_type(address))
+        sizes, integrated = (free.value, total.value), kind == _INTEGRATED
+        gpus.append(GpuDevice(name, description, *sizes, integrated, buffer_name.decode(), address))
     return gpus
 
 
@@ -79,9 +85,15 @@ def vendor(gpus: list[GpuDevice]) -> str:
 
 def largest_buffer(gpu: GpuDevice) -> int:
     """The size in bytes of the largest single buffer that can be allocated on a GPU."""
-    kind = call_ggml("ggml_backend_dev_buffer_type", ctypes.c_void_p, ctypes.c_void_p(gpu.address))
-    limit: int = call_ggml("ggml_backend_buft_get_max_size", ctypes.c_size_t, ctypes.c_void_p(kind))
+    limit: int = call_ggml(
+        "ggml_backend_buft_get_max_size", ctypes.c_size_t, _buffer_type(gpu.address)
+    )
     return min(limit, gpu.free_bytes)
+
+
+def _buffer_type(device: int) -> ctypes.c_void_p:
+    pointer = ctypes.c_void_p
+    return pointer(call_ggml("ggml_backend_dev_buffer_type", pointer, pointer(device)))
 
 
 def gpu_backends() -> list[str]:
@@ -93,17 +105,6 @@ def gpu_backends() -> list[str]:
 
 def describe(gpus: list[GpuDevice]) -> str:
     return ", ".join(map(str, gpus)) or "CPU"
-
-
-@dataclass(frozen=True)
-class ModelShape:
-    """The dimensions that determine how much memory a model needs."""
-
-    weight_bytes: int
-    layers: int
-    """The number of layers, including the output layer."""
-    cache_bytes_per_token: int
-    trained_context: int = 0
 
 
 def choose_gpus(found: list[GpuDevice], options: ChatOptions) -> list[GpuDevice]:
@@ -119,15 +120,3 @@ def choose_gpus(found: list[GpuDevice], options: ChatOptions) -> list[GpuDevice]
         message = f"`tensor_split` has {len(options.tensor_split)} shares for {len(chosen)} GPUs"
         raise InvalidRequestError(message, param="tensor_split")
     return chosen
-
-
-def layers_that_fit(shape: ModelShape, gpus: list[GpuDevice], options: ChatOptions) -> int:
-    """Count the layers to offload. Each needs memory for its weights and its KV cache."""
-    usable = [max(gpu.free_bytes - _RESERVED_BYTES, 0) for gpu in gpus]
-    capacity = float(sum(usable))
-    if split := options.tensor_split:  # The GPU that fills first sets the limit.
-        shares = zip(usable, split, strict=True)
-        capacity = min(size * sum(split) / share for size, share in shares if share)
-    context = (options.context_window_size or _MIN_CONTEXT) * _CONTEXT_MARGIN
-    per_layer = (shape.weight_bytes + context * shape.cache_bytes_per_token) / shape.layers
-    return min(int(capacity / per_layer), shape.layers)

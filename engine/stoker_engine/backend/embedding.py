@@ -7,37 +7,30 @@ import numpy as np
 from llama_cpp import llama_cpp as native
 from numpy.typing import NDArray
 
-from stoker_engine.backend.context import buffer_sizes, compute_batch
+from stoker_engine.backend.context import compute_batch, context_params, create_context
+from stoker_engine.backend.fitting import ContextShape
 from stoker_engine.backend.interruption import EvalCallback
-from stoker_engine.backend.native_log import capture_log
+from stoker_engine.backend.thread_pool import ThreadPool
 from stoker_engine.backend.weights import Weights
-from stoker_protocol.errors import ModelLoadError
-
-MAX_SEQUENCES = 64
 
 
 class EmbeddingContext:
     """A `llama_context` that turns each token sequence into one pooled vector."""
 
-    def __init__(self, weights: Weights, size: int, threads: int) -> None:
+    def __init__(self, weights: Weights, shape: ContextShape, threads: int) -> None:
         self._eval_callback = EvalCallback()
-        params = native.llama_context_default_params()
-        # Non-causal attention needs each whole sequence in one batch.
-        params.n_ctx = params.n_batch = params.n_ubatch = max(size, MAX_SEQUENCES)
-        params.n_seq_max, params.kv_unified, params.embeddings = MAX_SEQUENCES, True, True
+        params = context_params(weights, shape, embeds=True)
         params.n_threads = params.n_threads_batch = threads
         if not weights.gpu_layers:
             params.cb_eval = self._eval_callback.callback
-        with capture_log() as captured:
-            handle = native.llama_init_from_model(weights.handle, params)
-        if not handle:
-            raise ModelLoadError(f"Cannot make a context of {size} tokens: {captured.reason}")
+        handle, _ = create_context(weights, params)
+        self._thread_pool = ThreadPool(handle, threads)
         batch = native.llama_batch_ext_init(handle)
         assert batch is not None
         self._handle, self._batch, self._memory = handle, batch, native.llama_get_memory(handle)
         self._pooling = native.llama_pooling_type(handle)
         self.width = native.llama_model_n_embd_out(weights.handle)
-        self.cache_bytes = buffer_sizes("KV", captured.text).total()
+        self.slots = shape.slots
 
     def encode(
         self, sequences: list[list[int]], pause: Callable[[], object]
@@ -69,3 +62,4 @@ class EmbeddingContext:
     def close(self) -> None:
         native.llama_batch_ext_free(self._batch)
         native.llama_free(self._handle)
+        self._thread_pool.close()

@@ -1,89 +1,356 @@
-"""Sizes a context's KV cache to the memory that is free after the weights are loaded.
+"""Decides where a model's layers go and how large its context is, so that both fit in memory.
 
-A cell holds one token's keys and values. A slot holds one sequence.
+This is plain logic over the sizes that `measuring.py` gets from llama.cpp. When memory is short,
+these are given up in order: large batches, slots, the context down to a useful size, the experts
+of the first layers, and the first layers themselves. A cell holds one token's keys and values, and
+a slot holds one sequence.
 """
 
+from bisect import bisect
 from collections import Counter
-from contextlib import closing
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
 
-from stoker_engine.backend.context import LlamaContext
-from stoker_engine.backend.devices import find_gpus
-from stoker_engine.backend.weights import Weights
-from stoker_engine.runtime.host import available_memory
+from stoker_engine.backend.devices import GpuDevice
 from stoker_protocol.errors import ModelLoadError
+from stoker_protocol.options import ChatOptions
+from stoker_protocol.results import DeviceUse, LoadPlan
 
-DEFAULT_CONTEXT = 32_768
+HOST = "CPU"
+MIN_BATCH = 512
+
+_DEFAULT_CONTEXT, _USEFUL_CONTEXT, _EMBEDDING_CONTEXT = 32_768, 8192, 8192
 _BLOCK_CELLS = 256  # llama.cpp rounds a context up to a multiple of this many cells.
-_USABLE_FRACTION = 0.8  # The rest is for compute buffers and for other programs.
-_MAX_SLOTS, _MAX_RECURRENT_SLOTS, _MIN_SLOTS = 96, 32, 4
-_HOST, _BUDGET = "the host", "the pool's budget"
+_MAX_SLOTS, _MAX_RECURRENT_SLOTS, _USEFUL_SLOTS, _MIN_SLOTS = 96, 32, 8, 4
+_EMBEDDING_SLOTS = 64
+_LARGE_BATCHES = (2048, 1024)
+# When the weights do not all fit, a larger batch or more slots may each take this share of the
+# GPUs' memory from them.
+_AFFORDABLE_SHARE = 1 / 8
+# As in llama.cpp, this much of each GPU stays free for the driver and for temporary buffers.
+_MAX_GPU_MARGIN, _GPU_MARGIN_SHARE = 2**30, 1 / 8
+_USABLE_HOST_SHARE = 0.9  # The rest is for compute buffers and for other programs.
 
 
-def default_context_size(trained: int) -> int:
-    """The context size for a caller who sets none, given the size that the model was trained on."""
-    return min(trained or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
+class ContextShape(NamedTuple):
+    """The sizes that a llama.cpp context is created with."""
+
+    cells: int
+    slots: int
+    batch: int
 
 
-def preferred_cells(size: int) -> int:
-    """The KV cache size for a context size, if memory allows.
+class Placement(NamedTuple):
+    """Where a model's weights go. The default is the CPU alone."""
 
-    A small context gets up to four times its size, so that several long chats can run at once.
-    """
-    return padded_cells(max(size, min(4 * size, 16_384)))
+    gpu_layers: tuple[tuple[GpuDevice, int], ...] = ()
+    """Each GPU with its number of layers. These are the model's last layers, in order."""
+    cpu_expert_layers: int = 0
+    """How many of the model's first layers keep their experts in host memory."""
+    mtp_layers: int = 0
+    """How many multi-token prediction layers lie unused before the output layer."""
+
+    @property
+    def offloaded(self) -> int:
+        return sum(count for _, count in self.gpu_layers)
 
 
-def padded_cells(cells: int) -> int:
-    return -(-cells // _BLOCK_CELLS) * _BLOCK_CELLS
+class LayerWeights(NamedTuple):
+    """The bytes of one layer's weights."""
+
+    dense: int
+    experts: int = 0
 
 
-def fit_context(
-    weights: Weights, requested: int | None, threads: int, max_bytes: int
-) -> tuple[LlamaContext, int]:
-    """Create a context, and return it with the maximum number of tokens for one sequence.
+class ContextCost(NamedTuple):
+    """The bytes that a context needs."""
 
-    The default context size is lowered until it fits. A `requested` size fits or raises.
-    """
-    size = requested or default_context_size(weights.trained_context)
-    slots, max_cells = _measure_capacity(weights, threads, max_bytes)
-    cells = min(preferred_cells(size), max_cells)
-    while cells >= (requested or min(size, _BLOCK_CELLS)):
-        try:
-            return LlamaContext(weights, max(cells, _BLOCK_CELLS), slots, threads), min(size, cells)
-        except ModelLoadError:
-            if cells <= max(requested or 0, _BLOCK_CELLS):
-                raise
-            cells = max(cells // 2 // _BLOCK_CELLS * _BLOCK_CELLS, requested or _BLOCK_CELLS)
-    raise ModelLoadError(
-        f"A context of {size} tokens does not fit: the memory that it may use holds {max_cells}",
-        wanted=size,
-        limit=max_cells,
+    by_layer: list[int]
+    """Each layer's KV cache and recurrent state, which are on the same device as the layer."""
+    compute: Mapping[str, int]
+    """The compute buffer on each device."""
+
+
+@dataclass(frozen=True)
+class ModelSizes:
+    """What fitting needs to know about a model."""
+
+    layers: list[LayerWeights]
+    """The last is the output layer."""
+    input_bytes: int
+    """The token embeddings, which always stay in host memory."""
+    measure_context: Callable[[Placement, ContextShape], ContextCost]
+    trained_context: int
+    tied_output_bytes: int = 0
+    """The copy of the token embeddings that a GPU needs, if the output layer shares them."""
+    projector_bytes: int = 0
+    min_batch: int = MIN_BATCH
+    mtp_layers: int = 0
+    sliding_window: int = 0
+    recurrent: bool = False
+    embeds: bool = False
+
+    @property
+    def default_context(self) -> int:
+        """The context size for a caller who sets none, if memory allows."""
+        limit = _EMBEDDING_CONTEXT if self.embeds else _DEFAULT_CONTEXT
+        return min(self.trained_context or limit, limit)
+
+
+class FreeMemory(NamedTuple):
+    """The memory that a load may use."""
+
+    gpus: list[GpuDevice]
+    host_bytes: int
+    budget_bytes: int = 2**62
+    """The pool's limit on the weights and the context together."""
+
+
+class Fit(NamedTuple):
+    """The outcome of fitting: what llama.cpp is told, and what the client is told."""
+
+    placement: Placement
+    shape: ContextShape
+    plan: LoadPlan
+    default_context: int
+    """The context size that a caller who sets none would get with enough memory."""
+
+
+def fit_model(model: ModelSizes, memory: FreeMemory, options: ChatOptions) -> Fit:
+    """Choose a placement and a context. Whatever the options set is kept, or the call fails."""
+    return _Fitter(model, memory, options).fit()
+
+
+def memory_range(model: ModelSizes, options: ChatOptions) -> tuple[int, int]:
+    """The bytes of the weights and the context: with the smallest context, and with the usual."""
+    preferred, _, minimum = _context_shapes(model, options)
+    totals = (_device_use(model, Placement(), shape) for shape in (minimum, preferred))
+    low, high = (sum(each.resident_bytes for each in uses) for uses in totals)
+    return low, high
+
+
+def usable_bytes(gpu: GpuDevice, *, margin_share: float = 1.0) -> int:
+    margin = min(_MAX_GPU_MARGIN, gpu.total_bytes * _GPU_MARGIN_SHARE)
+    return max(int(gpu.free_bytes - margin * margin_share), 0)
+
+
+class _Fitter:
+    """The search for one model's fit."""
+
+    def __init__(self, model: ModelSizes, memory: FreeMemory, options: ChatOptions) -> None:
+        self._model, self._memory, self._options = model, memory, options
+        # A caller who sets the layers has chosen to fill the GPU, and gets most of the margin.
+        share = 1.0 if options.gpu_layers is None else 0.25
+        self._room = {gpu.name: usable_bytes(gpu, margin_share=share) for gpu in memory.gpus}
+        self._placements = list(self._offload_choices())
+
+    def fit(self) -> Fit:
+        preferred, useful, minimum = _context_shapes(self._model, self._options)
+        placement = self._split(*self._placements[0], preferred)
+        if placement.gpu_layers and not self._model.embeds:
+            preferred = preferred._replace(batch=max(preferred.batch, _LARGE_BATCHES[0]))
+        if self._fits(placement, preferred):
+            return self._result(placement, preferred)
+        if placement.gpu_layers:
+            placement, useful = self._place(useful, minimum.slots)
+        if not placement.gpu_layers:
+            useful = useful._replace(batch=minimum.batch)
+            preferred = preferred._replace(batch=minimum.batch)
+        shapes = [*_shrink(preferred, useful), *_shrink(useful, minimum)]
+        index = bisect(shapes, False, key=lambda shape: self._fits(placement, shape))
+        if index == len(shapes):
+            raise self._error(placement, minimum)
+        return self._result(placement, shapes[index])
+
+    def _offload_choices(self) -> Iterator[tuple[int, int]]:
+        """Yield (layers on GPUs, layers whose experts are on the CPU), from the fastest down."""
+        options, layers = self._options, self._model.layers
+        count = _count(options.gpu_layers, len(layers)) if self._memory.gpus else 0
+        moe = [index + 1 for index, layer in enumerate(layers) if layer.experts]
+        expert_counts = [0, *moe]
+        if options.cpu_expert_layers is not None:
+            expert_counts = [_count(options.cpu_expert_layers, expert_counts[-1])]
+        yield from ((count, experts) for experts in expert_counts)
+        if options.gpu_layers is None:
+            yield from ((fewer, expert_counts[-1]) for fewer in reversed(range(count)))
+
+    def _place(self, shape: ContextShape, min_slots: int) -> tuple[Placement, ContextShape]:
+        """Offload as much as fits beside this context, which may get fewer slots or more batch."""
+        fastest = self._split(*self._placements[0], shape)
+        if self._fits_gpus(fastest, shape):
+            return fastest, shape
+        if not self._model.embeds:
+            fewer_slots = shape._replace(slots=min_slots)
+            shape = shape if self._affordable(fastest, fewer_slots, shape) else fewer_slots
+            if not self._fits_gpus(self._split(*self._placements[0], shape), shape):
+                # Each batch copies the host's weights to the GPU, so large batches pay off.
+                larger = (shape._replace(batch=max(size, shape.batch)) for size in _LARGE_BATCHES)
+                shape = next((s for s in larger if self._affordable(fastest, shape, s)), shape)
+        # Measuring a placement reloads the model's header. So the last measured compute buffers
+        # are used to pick a candidate, and only that one is measured.
+        cost = self._model.measure_context(fastest, shape)
+        for choice in self._placements:
+            placement = self._split(*choice, shape)
+            if self._fits_gpus(placement, shape, cost):
+                cost = self._model.measure_context(placement, shape)
+                if self._fits_gpus(placement, shape, cost):
+                    break
+        return placement, shape
+
+    def _split(self, count: int, cpu_expert_layers: int, shape: ContextShape) -> Placement:
+        """Divide the last `count` layers among the GPUs, by `tensor_split` or by free memory."""
+        gpus, layers = self._memory.gpus, self._model.layers
+        if not count:
+            return Placement()
+        sizes = [1] * count
+        shares: list[float] = self._options.tensor_split or [self._room[gpu.name] for gpu in gpus]
+        if len(gpus) > 1 and not self._options.tensor_split:
+            context = self._model.measure_context(Placement(), shape).by_layer
+            sizes = [
+                layer.dense + layer.experts * (index >= cpu_expert_layers) + context[index]
+                for index, layer in enumerate(layers)
+            ][-count:]
+            sizes[-1] += self._model.tied_output_bytes
+            shares[0] = max(shares[0] - _projector_on_gpu(self._model), 0)
+        ends = [end / (sum(shares) or 1) * sum(sizes) for end in accumulate(shares)][:-1]
+        middles = (end - size / 2 for end, size in zip(accumulate(sizes), sizes, strict=True))
+        counts = Counter(bisect(ends, middle) for middle in middles)
+        gpu_layers = tuple((gpus[index], counts[index]) for index in sorted(counts))
+        return Placement(gpu_layers, cpu_expert_layers, self._model.mtp_layers)
+
+    def _affordable(self, placement: Placement, small: ContextShape, large: ContextShape) -> bool:
+        before, after = (
+            sum(use.total_bytes for use in _device_use(self._model, placement, shape)[:-1])
+            for shape in (small, large)
+        )
+        return after - before <= _AFFORDABLE_SHARE * sum(self._room.values())
+
+    def _fits_gpus(
+        self, placement: Placement, shape: ContextShape, cost: ContextCost | None = None
+    ) -> bool:
+        uses = _device_use(self._model, placement, shape, cost)[:-1]
+        return all(use.total_bytes <= self._room[use.device] for use in uses)
+
+    def _fits(self, placement: Placement, shape: ContextShape) -> bool:
+        return all(needed <= limit for _, needed, limit in self._limits(placement, shape))
+
+    def _limits(self, placement: Placement, shape: ContextShape) -> Iterator[tuple[str, int, int]]:
+        """Yield each memory's name, the bytes that are needed in it, and the bytes that it has."""
+        *on_gpus, on_host = uses = _device_use(self._model, placement, shape)
+        host_needed = on_host.resident_bytes
+        host_limit = int(self._memory.host_bytes * _USABLE_HOST_SHARE)
+        for use, (gpu, _) in zip(on_gpus, placement.gpu_layers, strict=True):
+            yield gpu.name, use.total_bytes, self._room[gpu.name]
+            if gpu.shares_host_memory:
+                # macOS grants the GPU its memory by compressing other programs' if it must.
+                host_needed += use.total_bytes
+                host_limit = max(host_limit, gpu.free_bytes)
+        yield "RAM", host_needed, host_limit
+        resident = sum(use.resident_bytes for use in uses)
+        yield "the pool's budget", resident, self._memory.budget_bytes
+
+    def _error(self, placement: Placement, shape: ContextShape) -> ModelLoadError:
+        limits = self._limits(placement, shape)
+        name, needed, limit = next(each for each in limits if each[1] > each[2])
+        size = self._options.context_window_size or shape.cells
+        hint = " Leave `gpu_layers` unset to offload what fits." if name in self._room else ""
+        return ModelLoadError(
+            f"The model with a context of {size} tokens does not fit in {name}: it needs"
+            f" {format_size(needed)}, and {format_size(limit)} can be used.{hint}",
+            wanted=size,
+            needed=needed,
+            limit=limit,
+        )
+
+    def _result(self, placement: Placement, shape: ContextShape) -> Fit:
+        model = self._model
+        size = min(self._options.context_window_size or model.default_context, shape.cells)
+        first_offloaded = len(model.layers) - placement.offloaded
+        split_layers = model.layers[first_offloaded : placement.cpu_expert_layers]
+        plan = LoadPlan(
+            context_size=size,
+            max_batch=shape.batch,
+            slots=shape.slots,
+            cpu_expert_layers=sum(bool(layer.experts) for layer in split_layers),
+            devices=_device_use(model, placement, shape),
+        )
+        return Fit(placement, shape, plan, model.default_context)
+
+
+def _device_use(
+    model: ModelSizes, placement: Placement, shape: ContextShape, cost: ContextCost | None = None
+) -> list[DeviceUse]:
+    """What each GPU of the placement holds, and last what the host holds."""
+    cost = cost or model.measure_context(placement, shape)
+    host_layers = len(model.layers) - placement.offloaded
+    host = DeviceUse(HOST, host_layers, model.input_bytes, 0, cost.compute.get(HOST, 0))
+    gpus = [
+        DeviceUse(gpu.name, count, 0, 0, cost.compute.get(gpu.name, 0))
+        for gpu, count in placement.gpu_layers
+    ]
+    owners = [use for use in (host, *gpus) for _ in range(use.layers)]
+    for index, (layer, owner) in enumerate(zip(model.layers, owners, strict=True)):
+        owner.weight_bytes += layer.dense
+        owner.context_bytes += cost.by_layer[index]
+        (host if index < placement.cpu_expert_layers else owner).weight_bytes += layer.experts
+    (gpus[0] if gpus else host).weight_bytes += model.projector_bytes
+    if gpus:
+        gpus[0].compute_bytes += _projector_on_gpu(model) - model.projector_bytes
+        gpus[-1].weight_bytes += model.tied_output_bytes
+    return [*gpus, host]
+
+
+def _projector_on_gpu(model: ModelSizes) -> int:
+    """The C API cannot measure a projector's compute buffer, so half its weights are reserved."""
+    return model.projector_bytes * 3 // 2
+
+
+def _context_shapes(
+    model: ModelSizes, options: ChatOptions
+) -> tuple[ContextShape, ContextShape, ContextShape]:
+    """The preferred context, the one that is worth giving up layers for, and the smallest."""
+    requested = options.context_window_size
+    size = requested or model.default_context
+    if model.embeds:  # Non-causal attention needs each whole sequence in one batch.
+        size = max(size, _EMBEDDING_SLOTS)
+        return (shape := ContextShape(size, _EMBEDDING_SLOTS, size)), shape, shape
+    # A small context gets up to four times its size, so that several long chats can run at once.
+    cells = _padded(max(size, min(4 * size, 16_384)))
+    slots = useful_slots = min_slots = _MAX_SLOTS
+    if model.recurrent or model.sliding_window:  # Each slot has its own state or window.
+        slots = _MAX_RECURRENT_SLOTS if model.recurrent else slots
+        useful_slots, min_slots = _USEFUL_SLOTS, _MIN_SLOTS
+        if model.sliding_window and _USEFUL_SLOTS * model.sliding_window < cells:
+            slots = max(min(cells // 2 // model.sliding_window, slots), _USEFUL_SLOTS)
+    useful_cells = _padded(requested or min(size, _USEFUL_CONTEXT))
+    return (
+        ContextShape(cells, slots, model.min_batch),
+        ContextShape(useful_cells, useful_slots, model.min_batch),
+        ContextShape(_padded(requested or 1), min_slots, model.min_batch),
     )
 
 
-def _measure_capacity(weights: Weights, threads: int, max_bytes: int) -> tuple[int, int]:
-    """Return how many slots and cells fit, by extrapolating from the smallest possible context.
+def _shrink(shape: ContextShape, floor: ContextShape) -> Iterator[ContextShape]:
+    """Yield ever smaller contexts, from `shape` down to `floor`."""
+    yield shape
+    if shape.batch > floor.batch:
+        yield (shape := shape._replace(batch=floor.batch))
+    while shape.slots > floor.slots:
+        yield (shape := shape._replace(slots=max(shape.slots // 2, floor.slots)))
+    while shape.cells > floor.cells:
+        cells = max(shape.cells - _padded(shape.cells // 16), floor.cells)
+        yield (shape := shape._replace(cells=cells))
 
-    Three limits apply: each GPU's memory, the host's memory, and the pool's budget.
-    """
-    free = {gpu.name: gpu.free_bytes * _USABLE_FRACTION for gpu in find_gpus()}
-    # The system counts memory-mapped weights as available, but every step needs them in memory.
-    free[_HOST] = (available_memory() - weights.mapped_bytes) * _USABLE_FRACTION
 
-    def by_memory(sizes: Counter[str]) -> Counter[str]:
-        totals: Counter[str] = Counter()
-        for device, size in sizes.items():
-            totals[device if device in free else _HOST] += size
-        return totals
+def _count(option: int | None, total: int) -> int:
+    return total if option in (None, -1) else min(option, total)
 
-    with closing(LlamaContext(weights, _BLOCK_CELLS, 1, threads)) as probe:
-        per_block, per_slot = by_memory(probe.cell_bytes), by_memory(probe.state_bytes)
-    max_slots = _MAX_RECURRENT_SLOTS if weights.recurrent else _MAX_SLOTS
-    free[_BUDGET] = max_bytes
-    for sizes in (per_block, per_slot):
-        sizes.update({_BUDGET: sizes.total()} if sizes else {})
-    # Each slot's recurrent state has a fixed size. Those states may take half of each memory.
-    slots = min([max_slots, *(int(free[memory] / 2 / size) for memory, size in per_slot.items())])
-    slots = max(slots, _MIN_SLOTS)
-    left = {memory: free[memory] - slots * per_slot[memory] for memory in per_block}
-    blocks = [left[memory] // size for memory, size in per_block.items()]
-    return slots, max(int(min(blocks, default=2**23)), 0) * _BLOCK_CELLS
+
+def _padded(cells: int) -> int:
+    return -(-cells // _BLOCK_CELLS) * _BLOCK_CELLS
+
+
+def format_size(count: int) -> str:
+    return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"

@@ -6,6 +6,7 @@ which device.
 
 import ctypes
 import logging
+import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -33,6 +34,12 @@ class CapturedLog:
     def reason(self) -> str:
         """The first error, which is the root cause. Later errors come from its callers."""
         return self.errors[0].split(": ", 1)[-1] if self.errors else "llama.cpp gave no reason"
+
+    @property
+    def details(self) -> dict[str, bool]:
+        """The details for the error that reports this failure."""
+        failed = any(re.search("(failed|unable) to allocate", each) for each in self.errors)
+        return {"out_of_memory": True} if failed else {}
 
 
 @contextmanager

@@ -46,7 +46,9 @@ class Projector:
         params.use_gpu, params.n_threads = bool(weights.gpu_layers), threads
         params.print_timings = params.warmup = False
         params.image_max_tokens = weights.options.image_max_tokens or params.image_max_tokens
-        if not weights.gpu_layers:
+        if weights.gpu_layers:
+            params.device = weights.placement.gpu_layers[0][0].address
+        else:
             params.cb_eval = self._eval_callback.callback
         with capture_log() as captured:
             handle = mtmd.mtmd_init_from_file(os.fsencode(path), weights.handle, params)

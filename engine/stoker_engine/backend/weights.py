@@ -1,32 +1,26 @@
 """Loads a model's weights onto the GPUs and the CPU, and reads its properties."""
 
-import ctypes
 import os
 import re
-import statistics
 from collections.abc import Callable, Sequence
-from ctypes import addressof, c_char_p, c_float, c_void_p
+from ctypes import Structure, addressof, c_char_p, c_float, c_void_p
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from llama_cpp import llama_cpp as native
 
-from stoker_engine.backend.devices import (
-    ModelShape,
-    call_ggml,
-    choose_gpus,
-    describe,
-    find_gpus,
-    gpu_backends,
-    layers_that_fit,
-)
-from stoker_engine.backend.native_log import CapturedLog, capture_log
+from stoker_engine.backend.devices import call_ggml, describe
+from stoker_engine.backend.fitting import Placement
+from stoker_engine.backend.gguf_header import read_tensor_sizes
+from stoker_engine.backend.native_log import capture_log
 from stoker_engine.backend.vocabulary import Vocabulary, accent_overrides, read_metadata
 from stoker_protocol.errors import ModelLoadError
 from stoker_protocol.options import ChatOptions
 
+EXPERT_TENSORS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"
+
 _FTYPE_GUESSED = 1024
-_BYTES_PER_VALUE = {"f32": 4, "f16": 2, "q8_0": 34 / 32, "q4_0": 18 / 32}
 _CLASSIFIER_TENSORS = ("cls.weight", "cls.output.weight")
 # Embedding models of these architectures have one of those tensors too, as a projection or as a
 # leftover from pretraining.
@@ -37,48 +31,51 @@ _TENSOR_IN_EMBEDDERS = {
 }
 
 
+class _BufferOverride(Structure):
+    """The C struct `llama_model_tensor_buft_override`."""
+
+    _fields_ = (("pattern", c_char_p), ("buffer_type", c_void_p))
+
+
 class Weights:
     """A loaded `llama_model`, with its vocabulary and properties."""
 
     def __init__(
-        self, paths: Sequence[Path], options: ChatOptions, on_progress: Callable[[float], bool]
+        self,
+        paths: Sequence[Path],
+        options: ChatOptions,
+        placement: Placement,
+        on_progress: Callable[[float], bool] = lambda _: True,
+        *,
+        no_alloc: bool = False,
     ) -> None:
-        """Load the model. `on_progress` gets a fraction from 0 to 1, and returns false to abort."""
-        gpus = choose_gpus(find_gpus(), options)
+        """Load the model, or with `no_alloc` only its description.
+
+        `on_progress` gets a fraction from 0 to 1, and returns false to abort.
+        """
         params = native.llama_model_default_params()
         params.progress_callback = native.llama_progress_callback(lambda done, _: on_progress(done))
-        params.n_gpu_layers = -1 if options.gpu_layers is None else options.gpu_layers
-        if gpus and options.gpu_layers is None:
-            params.n_gpu_layers = layers_that_fit(read_shape(paths, options), gpus, options)
-        devices = (c_void_p * (len(gpus) + 1))(*(gpu.address for gpu in gpus))
-        if options.devices or options.tensor_split:
-            params.devices = addressof(devices)
-        if options.tensor_split:
-            params.tensor_split = (c_float * native.llama_max_devices())(*options.tensor_split)
         params.kv_overrides = overrides = accent_overrides()
-        handle, captured = _load(paths, params)
-        self.handle, self.options = handle, options
-        self._params = (params, devices, overrides)  # llama.cpp keeps pointers into these.
-        if native.llama_model_has_encoder(handle) or native.llama_model_is_diffusion(handle):
-            self.close()
-            raise ModelLoadError(f"{paths[0]} is not a model that generates text left to right")
+        if no_alloc:
+            params.no_alloc, params.load_mode = True, native.LLAMA_LOAD_MODE_NONE
+        # llama.cpp keeps pointers into these.
+        self._params = (params, overrides, _set_placement(params, placement))
+        self.handle = handle = _load(paths, params)
         try:
+            if native.llama_model_has_encoder(handle) or native.llama_model_is_diffusion(handle):
+                raise ModelLoadError(f"{paths[0]} is not a model that generates text left to right")
             _refuse_classifier(handle, paths)
         except ModelLoadError:
             self.close()
             raise
 
-        offloaded = re.search(r"offloaded (\d+)/\d+ layers to GPU", captured.text)
-        self.gpu_layers = int(offloaded[1]) if offloaded and gpus else 0
+        self.options, self.placement = options, placement
+        self.gpu_layers = placement.offloaded
+        self.device = describe([gpu for gpu, _ in placement.gpu_layers])
         self.size = native.llama_model_size(handle)
         self.layers = native.llama_model_n_layer(handle) + 1
-        used = [
-            gpu for gpu in gpus if re.search(rf"\s{gpu.name}\S* model buffer size", captured.text)
-        ]
-        self.device = describe(used)
-        self.has_gpu = bool(gpus)
-
-        self.vocabulary = Vocabulary(handle)
+        """The number of layers, including the output layer."""
+        self.mtp_layers = native.llama_model_n_layer_nextn(handle)
         template = native.llama_model_chat_template(handle, None)
         self.chat_template = template.decode(errors="replace") if template else None
         self.trained_context = native.llama_model_n_ctx_train(handle)
@@ -88,50 +85,44 @@ class Weights:
         )
         self.is_float32 = native.llama_model_ftype(handle) & ~_FTYPE_GUESSED == 0
         self.embeds = _is_embedding_model(handle)
-        mapped = re.findall(r"CPU_Mapped model buffer size = +([\d.]+) MiB", captured.text)
-        self.mapped_bytes = int(sum(map(float, mapped)) * 2**20)
 
-    def why_no_gpu(self, gpu_layers: int | None) -> str | None:
-        """Explain why no layer is on a GPU. None if one is, or if the caller wants no GPU."""
-        wanted = bool(gpu_backends()) if gpu_layers is None else gpu_layers != 0
-        if not wanted or self.gpu_layers:
-            return None
-        if self.has_gpu:
-            cpu_only = self.options.gpu_layers == 0
-            return "this model is loaded without one" if cpu_only else "its memory is full"
-        return "none was found" if gpu_backends() else "llama.cpp was built without GPU support"
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.handle)
 
     def close(self) -> None:
         native.llama_model_free(self.handle)
 
 
-def _load(paths: Sequence[Path], params: Any) -> tuple[native.llama_model_p, CapturedLog]:
+def _set_placement(params: Any, placement: Placement) -> object:
+    """Write a placement into the model's parameters, and return the arrays that they point to."""
+    counts = [count for _, count in placement.gpu_layers]
+    if counts:  # llama.cpp counts the multi-token prediction layers, though it does not load them.
+        counts[-1] += placement.mtp_layers
+    devices = (c_void_p * (len(counts) + 1))(*(gpu.address for gpu, _ in placement.gpu_layers))
+    params.devices, params.n_gpu_layers = addressof(devices), sum(counts)
+    params.tensor_split = split = (c_float * native.llama_max_devices())(*counts)
+    overrides = (_BufferOverride * 2)()  # An empty entry terminates the array.
+    if placement.cpu_expert_layers:
+        layers = "|".join(map(str, range(placement.cpu_expert_layers)))
+        overrides[0].pattern = rf"^blk\.({layers}){EXPERT_TENSORS}".encode()
+        overrides[0].buffer_type = call_ggml("ggml_backend_cpu_buffer_type", c_void_p)
+        params.tensor_buft_overrides = addressof(overrides)
+    return devices, split, overrides
+
+
+def _load(paths: Sequence[Path], params: Any) -> native.llama_model_p:
     names: Any = (c_char_p * len(paths))(*map(os.fsencode, paths))
     with capture_log() as captured:
-        handle = native.llama_model_load_from_splits(names, len(paths), params)
+        handle: native.llama_model_p | None = native.llama_model_load_from_splits(
+            names, len(paths), params
+        )
     if handle:
-        return handle, captured
+        return handle
     reason = captured.reason.removeprefix("error loading model: ")
     if re.search("failed to read|file bounds|end of file|remaining", reason):
         reason = f"the file is truncated or damaged ({reason})"
-    elif "alloc" in reason and find_gpus():
-        reason += ". A lower `gpu_layers` may fit"
-    raise ModelLoadError(f"Cannot load {paths[0]}: {reason}")
-
-
-def read_shape(paths: Sequence[Path], options: ChatOptions) -> ModelShape:
-    """Read a model's dimensions without loading its weights."""
-    params = native.llama_model_default_params()
-    params.no_alloc, params.load_mode, params.n_gpu_layers = True, native.LLAMA_LOAD_MODE_NONE, 0
-    handle, captured = _load(paths, params)
-    layers, weight_bytes = native.llama_model_n_layer(handle), native.llama_model_size(handle)
-    trained, embeds = native.llama_model_n_ctx_train(handle), _is_embedding_model(handle)
-    native.llama_model_free(handle)
-    # llama.cpp logs the width of a token's keys and values: one number, or one for each layer.
-    listed = re.findall(r"n_embd_[kv]_gqa += (.*)", captured.text)
-    widths = [statistics.mean(map(int, re.findall(r"\d+", each))) for each in listed]
-    per_token = sum(widths) * layers * _BYTES_PER_VALUE[options.kv_cache_type or "f16"]
-    return ModelShape(weight_bytes, layers + 1, 0 if embeds else int(per_token), trained)
+    raise ModelLoadError(f"Cannot load {paths[0]}: {reason}", **captured.details)
 
 
 def _refuse_classifier(handle: native.llama_model_p, paths: Sequence[Path]) -> None:
@@ -146,7 +137,9 @@ def _refuse_classifier(handle: native.llama_model_p, paths: Sequence[Path]) -> N
     tensors = [each for each in _CLASSIFIER_TENSORS if each != ambiguous]
     if pooling == str(native.LLAMA_POOLING_TYPE_RANK):
         evidence = "the pooling type `rank`"
-    elif (has_labels or _is_embedding_model(handle)) and (found := find_tensors(paths, tensors)):
+    elif (has_labels or _is_embedding_model(handle)) and (
+        found := read_tensor_sizes(paths).keys() & tensors
+    ):
         evidence = f"the classifier tensor `{min(found)}`"
     elif has_labels and pooling in ("", "0"):  # An embedding model may have a dummy label.
         evidence = "classifier labels"
@@ -162,24 +155,3 @@ def _is_embedding_model(handle: native.llama_model_p) -> bool:
     architecture = read_metadata(handle, "general.architecture")
     has_pooling = read_metadata(handle, f"{architecture}.pooling_type") not in ("", "0")
     return has_pooling or read_metadata(handle, f"{architecture}.attention.causal") == "false"
-
-
-class _GgufInitParams(ctypes.Structure):
-    """The C struct `gguf_init_params`."""
-
-    _fields_ = (("no_alloc", ctypes.c_bool), ("ctx", ctypes.c_void_p))
-
-
-def find_tensors(paths: Sequence[Path], names: Sequence[str]) -> set[str]:
-    """Return the `names` that are tensors in any of the files. Only the headers are read."""
-    found = set()
-    for path in paths:
-        arguments = (os.fsencode(path), _GgufInitParams(True, None))
-        header = ctypes.c_void_p(call_ggml("gguf_init_from_file", ctypes.c_void_p, *arguments))
-        if not header:
-            raise ModelLoadError(f"Cannot read the header of {path}")
-        for name in names:
-            if call_ggml("gguf_find_tensor", ctypes.c_int64, header, name.encode()) >= 0:
-                found.add(name)
-        call_ggml("gguf_free", None, header)
-    return found

@@ -19,6 +19,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from stoker_engine.runtime.host import available_memory
 from stoker_engine.runtime.logs import log
 from stoker_protocol.files import write_private
 
@@ -88,8 +89,12 @@ class DiskCache:
             min(self._bucket_bytes + earned, _BURST_BYTES),
             now,
         )
-        room = _MAX_UNWRITTEN_BYTES - sum(list(self._unwritten.values()))
-        return size <= min(self._bucket_bytes, room, self._max_bytes)
+        # A state waits in host memory until it is written. One of any size may wait alone.
+        unwritten = sum(list(self._unwritten.values()))
+        room = _MAX_UNWRITTEN_BYTES - unwritten
+        if size > room and not unwritten:
+            room = available_memory() // 2
+        return min(size, _BURST_BYTES) <= self._bucket_bytes and size <= min(room, self._max_bytes)
 
     def write(self, key: bytes, tokens: list[int], shortest: int, state: State) -> None:
         array = np.array(tokens, np.int32)

@@ -104,7 +104,7 @@ class DecodeLoop:
         self._post = post
         self._commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
         self._offloader = disk and KVOffloader(disk, self._commands.put)
-        self._no_yield_until = 0.0
+        self._no_yield_until = self._no_delay_until = 0.0
         self._jobs: dict[GenerationListener, _Job] = {}
         self._job_of: dict[Sequence, _Job] = {}
         self._models: list[GenerativeModel] = []
@@ -220,6 +220,7 @@ class DecodeLoop:
             model,
             others_wait=self.compute_lock.contended or others_busy,
             may_yield=time.monotonic() >= self._no_yield_until,
+            may_delay_streams=time.monotonic() >= self._no_delay_until,
             on_progress=self.compute_lock.note_progress,
         )
         self.counters.steps += 1
@@ -238,6 +239,8 @@ class DecodeLoop:
             return None
         if logits is None:
             self._no_yield_until = time.monotonic() + _YIELD_COOLDOWN * step.model_seconds
+        elif step.delays_streams:  # The streams then get short steps for as long.
+            self._no_delay_until = time.monotonic() + step.model_seconds
         return logits
 
     def _sample(self, step: Step, logits: list[list[Floats]]) -> _Sampled:

@@ -17,6 +17,9 @@ _SECONDS_IF_ABORTABLE_AND_DEEP = 8.0
 _OVERRUN_ALONE = 4  # A prompt that is alone may exceed its time by this factor to fill one tile.
 _DEPTH_PER_TOKEN = 8  # Deep in a prompt, a step may hold one token for every this many before it.
 
+# Where a step has a fixed cost, its tokens may take this many times as long as that cost.
+_AMORTIZATION_ALONE, _AMORTIZATION_BESIDE_STREAMS = 4, 1
+
 
 class Step:
     """A scheduled batch. The decode thread plans and runs it, and any thread may abort it."""
@@ -27,6 +30,7 @@ class Step:
         *,
         others_wait: bool,
         may_yield: bool,
+        may_delay_streams: bool,
         on_progress: Callable[[], object],
     ) -> None:
         context = model.context
@@ -35,7 +39,10 @@ class Step:
         self.model_seconds = 0.0
         self._others_wait = others_wait
         self._may_yield = may_yield and context.interruptible
+        self._may_delay_streams = may_delay_streams
         self._has_long_budget = False
+        self.delays_streams = False
+        """Whether streams wait longer than usual for it, because shorter steps are inefficient."""
         self.slices = slices = model.scheduler.plan(self._budget, model.cost_model.max_streams)
         self._tokens = sum(each.size for each in slices)
         self._depth = sum(each.size * len(each.slot.tokens) for each in slices) // self._tokens
@@ -97,6 +104,9 @@ class Step:
         context, cost_model = self.model.context, self.model.cost_model
         if streams or self._others_wait:
             tokens = cost_model.tokens_in(_SECONDS_BESIDE_STREAMS, depth)
+            efficient = cost_model.tokens_to_amortize(depth, _AMORTIZATION_BESIDE_STREAMS)
+            if self._may_delay_streams and efficient > tokens:
+                self.delays_streams, tokens = True, efficient
         elif self._may_yield:
             # Large slices are more efficient, so a prompt that is alone gets them.
             self._has_long_budget = True
@@ -109,4 +119,5 @@ class Step:
             )
         else:
             tokens = cost_model.tokens_in(_SECONDS_ALONE, depth, overrun=_OVERRUN_ALONE)
+            tokens = max(tokens, cost_model.tokens_to_amortize(depth, _AMORTIZATION_ALONE))
         return min(tokens, context.max_batch - streams)

@@ -8,7 +8,8 @@ import numpy as np
 from msgspec import Raw
 from numpy.typing import NDArray
 
-from stoker_engine.backend.embedding import MAX_SEQUENCES, EmbeddingContext
+from stoker_engine.backend.embedding import EmbeddingContext
+from stoker_engine.backend.fitting import Fit
 from stoker_engine.backend.weights import Weights
 from stoker_engine.models.model import LoadedModel
 from stoker_engine.runtime.compute_lock import ComputeLock
@@ -28,7 +29,6 @@ from stoker_protocol.errors import (
     ModelLoadError,
 )
 
-_DEFAULT_CONTEXT = 8192
 # Attention is computed between all tokens of a batch. On a CPU, that cost soon outweighs the gain
 # from batching.
 _CPU_BATCH_TOKENS = 256
@@ -41,20 +41,17 @@ _FOREIGN_IDS_HINT = (
 class EmbeddingModel(LoadedModel):
     """A loaded model that turns texts into vectors."""
 
-    def __init__(self, files: ModelFiles, weights: Weights, threads: int | None) -> None:
-        super().__init__(files, weights, threads)
-        self.type = "embedding"
-        self._default_size = min(self._default_size, _DEFAULT_CONTEXT)
-        self.context_size = size = weights.options.context_window_size or self._default_size
+    def __init__(self, files: ModelFiles, weights: Weights, fit: Fit, threads: int | None) -> None:
+        super().__init__(files, weights, fit, threads)
+        self.type, size = "embedding", self.context_size
         # llama.cpp aborts the process on a position beyond the model's trained context.
         if size > weights.trained_context > 0:
             message = f"This model has only {weights.trained_context} positions, and not {size}"
             raise ModelLoadError(message, wanted=size, limit=weights.trained_context)
-        self._context = EmbeddingContext(weights, size, self._threads)
+        self._context = EmbeddingContext(weights, fit.shape, self._threads)
         self._resources.callback(self._context.close)
         self._batch_size = size if weights.gpu_layers else min(size, _CPU_BATCH_TOKENS)
         self._context_lock = ComputeLock()
-        self.memory_bytes += self._context.cache_bytes
 
     def embed(
         self,
@@ -129,7 +126,7 @@ class EmbeddingModel(LoadedModel):
         batch: list[list[int]] = []
         for tokens in sequences:
             too_long = sum(map(len, batch)) + len(tokens) > self._batch_size
-            if batch and (too_long or len(batch) == MAX_SEQUENCES):
+            if batch and (too_long or len(batch) == self._context.slots):
                 yield batch
                 batch = []
             batch.append(tokens)

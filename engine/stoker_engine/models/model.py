@@ -4,8 +4,9 @@ import time
 from contextlib import ExitStack
 
 from stoker_engine.backend.context import BatchEntry, LlamaContext
-from stoker_engine.backend.fitting import default_context_size, fit_context
 from stoker_engine.backend.vocabulary import read_metadata_group
+from stoker_engine.backend.devices import find_gpus, gpu_backends
+from stoker_engine.backend.fitting import Fit
 from stoker_engine.backend.weights import Weights
 from stoker_engine.grammar.compiler import GrammarCompiler
 from stoker_engine.models.sampling_defaults import SAMPLING_PREFIX, read_sampling_defaults
@@ -20,7 +21,14 @@ from stoker_protocol.results import ModelInfo
 
 # A model gets one thread for this many bytes of weights. More would only wait for each other.
 _BYTES_PER_THREAD = 4 * 2**20
-_EXACT_OPTIONS = ("devices", "tensor_split", "flash_attention", "kv_cache_type", "image_max_tokens")
+_EXACT_OPTIONS = (
+    "devices",
+    "tensor_split",
+    "cpu_expert_layers",
+    "flash_attention",
+    "kv_cache_type",
+    "image_max_tokens",
+)
 LOAD_OPTIONS = ("context_window_size", "gpu_layers", *_EXACT_OPTIONS)
 
 
@@ -28,15 +36,16 @@ class LoadedModel:
     """A loaded model of any type, with the properties that the pool needs."""
 
     type: ModelType
-    context_size: int
 
-    def __init__(self, files: ModelFiles, weights: Weights, threads: int | None) -> None:
+    def __init__(self, files: ModelFiles, weights: Weights, fit: Fit, threads: int | None) -> None:
         self.files, self.options, self.vocabulary = files, weights.options, weights.vocabulary
-        self.memory_bytes = weights.size + projector_bytes(files)
+        self.plan, self.context_size = fit.plan, fit.plan.context_size
+        self.memory_bytes = sum(use.resident_bytes for use in fit.plan.devices)
         self.only_embeds = weights.embeds
         self._weights = weights
         self._threads = threads or min(usable_cores(), weights.size // _BYTES_PER_THREAD + 1)
-        self._default_size = default_context_size(weights.trained_context)
+        self._default_size = fit.default_context
+        self._has_gpu = bool(find_gpus())
         self._warnings: list[str] = []
         self._resources = ExitStack()
 
@@ -52,7 +61,7 @@ class LoadedModel:
             was_default = self.options.context_window_size is None
             large_enough = was_default or self.context_size >= self._default_size
         layers = (None, self.options.gpu_layers, self._weights.gpu_layers)
-        same_placement = options.gpu_layers in layers or not self._weights.has_gpu
+        same_placement = options.gpu_layers in layers or not self._has_gpu
         same_options = all(
             getattr(options, name) in (None, getattr(self.options, name)) for name in _EXACT_OPTIONS
         )
@@ -68,7 +77,8 @@ class LoadedModel:
         degraded = {
             "image_max_tokens": self.type == "VLM" and loaded.image_max_tokens is not None,
             "kv_cache_type": (loaded.kv_cache_type or "").startswith("q"),
-            "gpu_layers": self._weights.has_gpu and loaded.gpu_layers == 0,
+            "gpu_layers": self._has_gpu and loaded.gpu_layers == 0,
+            "cpu_expert_layers": bool(loaded.cpu_expert_layers and self.plan.cpu_expert_layers),
         }
         return any(
             is_degraded and getattr(options, name) is None for name, is_degraded in degraded.items()
@@ -90,19 +100,32 @@ class LoadedModel:
             self._warnings_for(options, size) if options else [],
             self.type,
             self.memory_bytes,
+            plan=self.plan,
         )
 
     def _warnings_for(self, options: ChatOptions, size: int) -> list[str]:
         weights, warnings = self._weights, [*self._warnings]
-        if reason := weights.why_no_gpu(options.gpu_layers):
+        if reason := self._why_no_gpu(options.gpu_layers):
             warnings.append(f"A GPU was wanted, but {reason}. The model runs on the CPU.")
         if options.gpu_layers is None and 0 < weights.gpu_layers < weights.layers:
             warnings.append(f"Only {weights.gpu_layers} of {weights.layers} layers are on the GPU.")
+        if options.cpu_expert_layers is None and (count := self.plan.cpu_expert_layers):
+            warnings.append(f"The experts of {count} of {weights.layers - 1} layers are in RAM.")
         if options.context_window_size is None and size < self._default_size:
             warnings.append(f"The context is lowered to {size} tokens, to fit in memory.")
         if size > weights.trained_context > 0:
             warnings.append(f"The model was trained on {weights.trained_context} tokens only.")
         return warnings
+
+    def _why_no_gpu(self, gpu_layers: int | None) -> str | None:
+        """Explain why no layer is on a GPU. None if one is, or if the caller wants no GPU."""
+        wanted = self._has_gpu or bool(gpu_backends()) if gpu_layers is None else gpu_layers != 0
+        if not wanted or self._weights.gpu_layers:
+            return None
+        if self._has_gpu:
+            cpu_only = self.options.gpu_layers == 0
+            return "this model is loaded without one" if cpu_only else "its memory is full"
+        return "none was found" if gpu_backends() else "llama.cpp was built without GPU support"
 
 
 class GenerativeModel(LoadedModel):
@@ -111,23 +134,21 @@ class GenerativeModel(LoadedModel):
     Only the decode thread may use `context`, `scheduler` and `cost_model`.
     """
 
-    def __init__(
-        self, files: ModelFiles, weights: Weights, threads: int | None, max_bytes: int
-    ) -> None:
-        super().__init__(files, weights, threads)
+    def __init__(self, files: ModelFiles, weights: Weights, fit: Fit, threads: int | None) -> None:
+        super().__init__(files, weights, fit, threads)
         options = weights.options
         self._free_cores = None if threads else FreeCores()
         with self._resources as resources:
-            self.image_encoder = ImageEncoder(files.projector, weights, threads or usable_cores())
-            resources.callback(self.image_encoder.close)
-            self.context, self.context_size = fit_context(
-                weights, options.context_window_size, self._threads, max_bytes - self.memory_bytes
-            )
+            self.context = LlamaContext(weights, fit.shape, self._threads)
             resources.callback(self.context.close)
-            self.cost_model = StepCostModel(_warm_up(self.context))
+            self.image_encoder = ImageEncoder(
+                files.projector, weights, threads or usable_cores(), self.context.max_batch
+            )
+            resources.callback(self.image_encoder.close)
+            is_split = 0 < weights.gpu_layers < weights.layers or fit.plan.cpu_expert_layers > 0
+            self.cost_model = StepCostModel(_warm_up(self.context), expect_fixed_cost=is_split)
             self._resources = resources.pop_all()
         self.type = "VLM" if self.image_encoder.available else "LLM"
-        self.memory_bytes += (self.context.cell_bytes + self.context.state_bytes).total()
         self._warnings += filter(None, [self.image_encoder.load_error])
         self.prompt_builder = PromptBuilder(
             weights.vocabulary, weights.chat_template, self.image_encoder
@@ -151,10 +172,6 @@ class GenerativeModel(LoadedModel):
         """Use no more threads than there are free cores, unless the operator set the number."""
         if self._free_cores and self._threads > 1:
             self.context.use_threads(min(self._threads, self._free_cores.count(was_idle=was_idle)))
-
-
-def projector_bytes(files: ModelFiles) -> int:
-    return files.projector.stat().st_size if files.projector else 0
 
 
 def _warm_up(context: LlamaContext) -> float:

@@ -2,10 +2,8 @@
 
 from typing import NamedTuple
 
-from stoker_engine.backend.devices import find_gpus
-from stoker_engine.backend.fitting import default_context_size, padded_cells, preferred_cells
-from stoker_engine.backend.weights import read_shape
-from stoker_engine.models.model import projector_bytes
+from stoker_engine.backend.devices import choose_gpus, find_gpus
+from stoker_engine.backend.fitting import format_size, usable_bytes
 from stoker_engine.pool.entry import PoolEntry
 from stoker_engine.runtime.host import available_memory
 from stoker_engine.store.files import ModelFiles
@@ -14,7 +12,6 @@ from stoker_protocol.options import ChatOptions
 from stoker_protocol.settings import PoolSettings
 
 _USABLE_FRACTION = 0.9  # The rest is left for compute buffers.
-_ROUNDING_BYTES = 2**16  # llama.cpp logs a buffer's size in hundredths of a MiB.
 
 
 class MemoryEstimate(NamedTuple):
@@ -25,26 +22,18 @@ class MemoryEstimate(NamedTuple):
     preferred: int
     """With the KV cache that the model gets when memory is plentiful."""
 
-    @classmethod
-    def for_model(cls, files: ModelFiles, options: ChatOptions) -> "MemoryEstimate":
-        """Estimate from the model's header. This is slow, so call it off the event loop."""
-        shape, requested = read_shape(files.paths, options), options.context_window_size
-        weights = shape.weight_bytes + projector_bytes(files) + _ROUNDING_BYTES
-        cells = (
-            padded_cells(requested or 1),
-            preferred_cells(requested or default_context_size(shape.trained_context)),
-        )
-        return cls(*(weights + count * shape.cache_bytes_per_token for count in cells))
-
 
 class MemoryBudget:
     """The limits on the total size and the number of loaded models."""
 
     def __init__(self, settings: PoolSettings) -> None:
-        on_gpus, on_host = sum(gpu.free_bytes for gpu in find_gpus()), available_memory()
+        gpus = choose_gpus(find_gpus(), ChatOptions())
+        on_gpus, on_host = sum(map(usable_bytes, gpus)), available_memory()
+        unified = any(gpu.shares_host_memory for gpu in gpus)
+        total = max(on_gpus, on_host) if unified else on_gpus + on_host
         self._max_models = settings.max_models or 2**31
         self.bytes = settings.max_bytes or int(_USABLE_FRACTION * (on_gpus or on_host))
-        self.ceiling = settings.max_bytes or int(_USABLE_FRACTION * (on_gpus + on_host))
+        self.ceiling = settings.max_bytes or max(int(_USABLE_FRACTION * total), on_gpus)
         """The limit for a model that is too large for the GPUs, and spills into host memory."""
 
     def clearly_fits(self, files: ModelFiles) -> bool:
@@ -66,20 +55,20 @@ class MemoryBudget:
         """The bytes that are available once every model that is not pinned has been evicted."""
         pinned = [entry for entry in entries if entry.pinned]
         pinned_bytes = sum(entry.model.memory_bytes for entry in pinned)
-        limit = self.bytes if 0 < estimate.minimum <= self.bytes - pinned_bytes else self.ceiling
+        limit = self.bytes if 0 < estimate.preferred <= self.bytes - pinned_bytes else self.ceiling
         names = ", ".join(entry.name for entry in pinned)
         if len(pinned) >= self._max_models:
             message = f"{name} does not fit: {names} are pinned, and max_models is {len(pinned)}"
             raise ModelLoadError(message, limit=self._max_models)
         if estimate.minimum > limit - pinned_bytes:
             message = (
-                f"{name} does not fit: it needs {_format_size(estimate.minimum)}, and the budget is"
+                f"{name} does not fit: it needs {format_size(estimate.minimum)}, and the budget is"
             )
             held = (
-                f", of which the pinned {names} hold {_format_size(pinned_bytes)}" if pinned else ""
+                f", of which the pinned {names} hold {format_size(pinned_bytes)}" if pinned else ""
             )
             raise ModelLoadError(
-                f"{message} {_format_size(limit)}{held}",
+                f"{message} {format_size(limit)}{held}",
                 needed=estimate.minimum,
                 limit=limit,
                 pinned=pinned_bytes,
@@ -95,7 +84,3 @@ class MemoryBudget:
                 kept.remove(entry)
                 victims.append(entry)
         return victims
-
-
-def _format_size(count: int) -> str:
-    return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from stoker_engine.models.loading import ModelLoader
 from stoker_engine.models.model import LoadedModel
 from stoker_engine.runtime.jobs import ThreadQuota
 from stoker_engine.store.files import ModelFiles
@@ -47,6 +48,9 @@ class ModelSpec:
     @property
     def embeds(self) -> bool:
         return self.type == "embedding"
+
+    def loader(self, files: ModelFiles) -> ModelLoader:
+        return ModelLoader(files, self.load_options, embeds=self.embeds)
 
 
 @dataclass(eq=False)

@@ -5,6 +5,7 @@ An owner is a client that has used a model. A user is a request that is running 
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager, closing, nullcontext
 from dataclasses import replace
@@ -14,10 +15,9 @@ from pathlib import Path
 import anyio
 import msgspec
 
-from stoker_engine.backend.weights import Weights
+from stoker_engine.backend.fitting import HOST
 from stoker_engine.decoding.loop import DecodeLoop
-from stoker_engine.models.embedding import EmbeddingModel
-from stoker_engine.models.model import LOAD_OPTIONS, GenerativeModel, LoadedModel
+from stoker_engine.models.model import LOAD_OPTIONS, LoadedModel
 from stoker_engine.pool.budget import MemoryBudget, MemoryEstimate
 from stoker_engine.pool.entry import ModelSpec, PoolEntry
 from stoker_engine.pool.eviction import PendingEviction
@@ -39,7 +39,7 @@ from stoker_protocol.errors import (
     ModelNotFoundError,
 )
 from stoker_protocol.options import with_defaults
-from stoker_protocol.results import ModelInfo
+from stoker_protocol.results import LoadPlan, ModelInfo
 from stoker_protocol.settings import WorkerSettings
 
 _LOAD_STEPS = 100
@@ -92,6 +92,17 @@ class ModelPool:
         except ModelLoadError:
             return False
         return True
+
+    def planner(self, spec: ModelSpec) -> Callable[[ModelFiles], LoadPlan]:
+        """Return a slow function that plans a load as if no model were loaded but the pinned."""
+        budget = self.budget.ceiling - sum(e.model.memory_bytes for e in self._entries if e.pinned)
+        reclaimable: Counter[str] = Counter()
+        for entry in (each for each in self._entries if not each.pinned):
+            for use in entry.model.plan.devices:
+                # The host already counts memory-mapped weights as available.
+                is_host = use.device == HOST
+                reclaimable[use.device] += use.context_bytes if is_host else use.total_bytes
+        return lambda files: spec.loader(files).fit(budget, reclaimable).plan
 
     async def fetch(
         self, spec: ModelSpec, report: ProgressCallback, *, refresh: bool
@@ -268,8 +279,9 @@ class ModelPool:
                     if self._find(files, spec):
                         return
                     if not estimate and (self._entries or not self.budget.clearly_fits(files)):
-                        measure = partial(MemoryEstimate.for_model, files, spec.load_options)
-                        estimate = await run_on_new_thread(measure)
+                        estimate = MemoryEstimate(
+                            *await run_on_new_thread(spec.loader(files).memory_range)
+                        )
                     needed = estimate or MemoryEstimate(0, 0)
                     victims, max_bytes = self.budget.plan(spec.name, needed, self._entries)
                     if eviction.update(victims):
@@ -306,20 +318,12 @@ class ModelPool:
                 return False
             return True
 
-        threads = self._settings.threads
+        model = spec.loader(files).load(max_bytes, self._settings.threads, on_progress)
         with ExitStack() as on_failure:
-            weights = on_failure.enter_context(
-                closing(Weights(files.paths, spec.load_options, on_progress))
-            )
+            on_failure.callback(model.close)
             fetch_again = partial(self.store.fetch, spec.source, job.report, spec.integrity)
             if not files.are_unchanged() and fetch_again() != files:
                 raise ModelLoadError(f"{spec.name} changed while it was being loaded. Try again.")
-            embeds = weights.embeds or spec.embeds
-            model = (
-                EmbeddingModel(files, weights, threads)
-                if embeds
-                else GenerativeModel(files, weights, threads, max_bytes)
-            )
             on_failure.pop_all()
         return model
 

@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
+from stoker_engine.backend.fitting import Placement
 from stoker_engine.backend.native_log import start_backend
-from stoker_engine.backend.weights import read_shape
+from stoker_engine.backend.weights import Weights
 from stoker_engine.plugins.registry import PluginRegistry
 from stoker_engine.prompt.template_check import check_template
 from stoker_engine.server.catalogue import Catalogue
@@ -30,7 +31,9 @@ def check_settings(settings: WorkerSettings) -> str | None:
             if store.may_download(spec.source):
                 continue
             if path := store.describe(spec.source).path:
-                read_shape(open_gguf(Path(path)).paths, spec.options)
+                Weights(
+                    open_gguf(Path(path)).paths, spec.options, Placement(), no_alloc=True
+                ).close()
     except StokerError as error:
         return error.message
     return None

@@ -56,8 +56,8 @@ ImageChunks = list[list[int] | ImageTile]
 class ImageEncoder:
     """One model's vision encoder (projector), with an LRU cache of recent images."""
 
-    def __init__(self, path: Path | None, weights: Weights, threads: int) -> None:
-        self._projector = None
+    def __init__(self, path: Path | None, weights: Weights, threads: int, max_batch: int) -> None:
+        self._projector, self._max_batch = None, max_batch
         self._cache: dict[bytes, ImageChunks] = {}
         """The least recently used image comes first."""
         self._cache_lock, self._encode_lock = threading.Lock(), ComputeLock()
@@ -90,7 +90,19 @@ class ImageEncoder:
             chunks = [
                 p if isinstance(p, list) else ImageTile(p, key + b"%d" % i) for i, p in pieces
             ]
+            self._check_fits_batch(chunks, param)
         return self._add_to_cache(key, chunks)
+
+    def _check_fits_batch(self, chunks: ImageChunks, param: str) -> None:
+        """A non-causal tile's tokens all attend to each other, so they must share one batch."""
+        tiles = (each for each in chunks if isinstance(each, ImageTile) and not each.causal)
+        if (count := max((len(tile.tokens) for tile in tiles), default=0)) > self._max_batch:
+            raise InvalidRequestError(
+                f"The image at `{param}` has {count} tokens that must be read in one batch, which"
+                f" holds {self._max_batch}. Send a smaller image, or set `image_max_tokens`.",
+                param=param,
+                limit=self._max_batch,
+            )
 
     def encode(
         self,

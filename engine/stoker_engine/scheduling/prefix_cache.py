@@ -17,7 +17,7 @@ class KVCache(Protocol):
     can_truncate: bool
 
     def shortest_prefix(self, slot: int, length: int) -> int: ...
-    def copy(self, source: int, target: int) -> None: ...
+    def copy(self, source: int, target: int, position: int | None) -> bool: ...
     def truncate(self, slot: int, position: int) -> bool: ...
 
 
@@ -112,6 +112,8 @@ class PrefixCache:
             kept = self._copy(slot, len(slot.tokens), slot.scope)
             kept.is_checkpoint = True
             self._idle.append(kept)
+            if not kept.tokens:
+                self._evict(kept)
 
     def insert(self, tokens: list[int], scope: str, restore: Callable[[int], bool]) -> None:
         """Add a saved state if it fits. `restore` loads it into the slot with the given id."""
@@ -144,10 +146,8 @@ class PrefixCache:
         slot = Slot(self._free.pop(), scope)
         if source is None:
             return slot
-        self._kv.copy(source.id, slot.id)
         position = source.position - placeholders.count_positions(source.tokens[length:])
-        if length < len(source.tokens) and not self._kv.truncate(slot.id, position):
-            self._kv.truncate(slot.id, 0)
+        if not self._kv.copy(source.id, slot.id, position if length < len(source.tokens) else None):
             return slot
         if source in self._idle and 2 * length >= len(source.tokens):
             # The source counts as recently used only if at least half of it was copied.

@@ -78,6 +78,9 @@ class Scheduler:
 
     def add_drafts(self, slices: list[Slice]) -> list[Slice]:
         """Add draft tokens to a plan, if they fit without preempting a sequence."""
+        # A checkpoint could take window cells that a rejected draft's sequence would need again.
+        if any(map(self._ends_at_checkpoint, slices)):
+            return slices
         drafted = with_drafts(slices)
         if not any(each.draft for each in drafted):
             return slices
@@ -89,7 +92,7 @@ class Scheduler:
             sequence, slot = part.sequence, part.slot
             sequence.last_step = self._steps
             self.cache.extend(slot, part.tokens)
-            if not self._kv.can_truncate and not part.draft and part.end in sequence.boundaries:
+            if self._ends_at_checkpoint(part):
                 self.cache.checkpoint(slot)
             if len(part.tokens) > 1 or not part.samples:
                 self._needs_admission = True  # Another sequence may be waiting for this prefix.
@@ -99,6 +102,9 @@ class Scheduler:
         self.cache.extend(part.slot, part.draft[:count])
         if count < len(part.draft):
             self._kv.truncate(part.slot.id, part.slot.position)
+
+    def _ends_at_checkpoint(self, part: Slice) -> bool:
+        return not self._kv.can_truncate and part.end in part.sequence.boundaries
 
     def _promote(self) -> None:
         best = min((each.rank for each in self.running), default=0)

@@ -2,26 +2,16 @@
 
 import os
 import signal
-from pathlib import Path
 
 import pytest
 
 import stoker
-from stoker_engine.backend import weights
-from stoker_engine.backend.devices import (
-    GpuDevice,
-    ModelShape,
-    choose_gpus,
-    find_gpus,
-    layers_that_fit,
-)
+from stoker_engine.backend.devices import GpuDevice, choose_gpus, find_gpus
 from stoker_engine.backend.native_log import start_backend
 from stoker_protocol.options import ChatOptions
 from tests import tiny_models
 from tests.kit import chat, eventually, fold, take
 
-GIB = 2**30
-LLAMA_8B = ModelShape(weight_bytes=int(4.6 * GIB), layers=33, cache_bytes_per_token=128 * 1024)
 FIXED = {"seed": 1, "max_tokens": 30, "ignore_eos": True}
 
 
@@ -30,39 +20,8 @@ def logprobs(client):
     return list(answer.choices[0].logprobs.top_logprobs[0].values())
 
 
-@pytest.mark.parametrize(
-    ("free", "options", "layers"),
-    [
-        ([24], {}, 33),
-        ([4], {}, 18),
-        ([0.5], {}, 0),
-        ([4, 4], {}, 33),
-        ([8], {"context_window_size": 32768}, 24),
-        ([24, 2], {"tensor_split": [1, 1]}, 12),
-        ([24, 0], {"tensor_split": [1, 0]}, 33),
-    ],
-)
-def test_layers_are_fitted_to_free_memory(free, options, layers):
-    gpus = [GpuDevice(f"CUDA{i}", "", int(size * GIB)) for i, size in enumerate(free)]
-    assert layers_that_fit(LLAMA_8B, gpus, ChatOptions(**options)) == layers
-
-
-def test_a_models_shape_is_read_without_loading_it(models):
-    start_backend()
-    shapes = [
-        weights.read_shape([Path(models[k])], ChatOptions())
-        for k in ("dense", "hybrid", "recurrent")
-    ]
-    assert [(each.layers, each.cache_bytes_per_token) for each in shapes] == [
-        (3, 512),
-        (3, 256),
-        (3, 0),
-    ]
-    assert shapes[0].weight_bytes == pytest.approx(os.path.getsize(models["dense"]), rel=0.02)
-
-
 def test_devices_are_chosen_by_name(client, models):
-    found = [GpuDevice("CUDA0", "", 1), GpuDevice("Vulkan1", "", 1, integrated=True)]
+    found = [GpuDevice("CUDA0", "", 1, 1), GpuDevice("Vulkan1", "", 1, 1, integrated=True)]
     assert choose_gpus(found, ChatOptions()) == found[:1]
     assert choose_gpus(found, ChatOptions(devices=["Vulkan1"])) == found[1:]
     with pytest.raises(stoker.InvalidRequestError, match="no GPU 'Voodoo2'"):

@@ -14,10 +14,9 @@ import pytest
 from stoker_engine.backend.context import BatchEntry, Patches
 from stoker_engine.backend.interruption import AbortSignal
 from stoker_engine.backend.native_log import start_backend
-from stoker_engine.backend.weights import Weights
 from stoker_engine.decoding.disk_cache import DiskCache
 from stoker_engine.decoding.loop import DecodeLoop
-from stoker_engine.models.model import GenerativeModel
+from stoker_engine.models.loading import ModelLoader
 from stoker_engine.output.generation import Generation, GenerationSpec
 from stoker_engine.runtime.logs import log
 from stoker_engine.store.files import open_gguf
@@ -33,12 +32,10 @@ CONTEXT = 160  # The KV cache then has room for about five sequences, so many ar
 
 @pytest.fixture
 def load(cleanup):
-    def open_model(path):
+    def open_model(path, context=CONTEXT):
         start_backend()
-        weights = Weights([Path(path)], ChatOptions(context_window_size=CONTEXT), lambda _: True)
-        return cleanup.enter_context(
-            closing(GenerativeModel(open_gguf(Path(path)), weights, 1, 2**30))
-        )
+        loader = ModelLoader(open_gguf(Path(path)), ChatOptions(context_window_size=context))
+        return cleanup.enter_context(closing(loader.load(threads=1)))
 
     return open_model
 
@@ -242,6 +239,19 @@ def test_a_slow_reader_of_many_prompts_gets_right_answers(spawn, open_wire, mode
     assert texts == expected
     kill(client)
     assert [each.text for each in client.completions.create(**request).choices] == expected
+
+
+def test_forks_of_a_long_prompt_never_overfill_the_window_cache(load, models):
+    """Every slot is in use and past its window, and the prompt is longer than the window cache."""
+    context = load(models["sliding"], 4096).context
+    prompt = [*random.Random(0).randbytes(4000)]
+    for start in range(0, len(prompt), 500):
+        context.decode([BatchEntry(0, start, prompt[start : start + 500], 0)])
+    assert all(context.copy(0, slot, None) for slot in range(1, context.slots))
+    for position in range(4000, 4040):
+        entries = [BatchEntry(slot, position, [position % 256], 1) for slot in range(context.slots)]
+        first, *others = (rows[0] for rows in context.decode(entries))
+    assert np.allclose(others, first, atol=1e-4)
 
 
 def test_an_aborted_step_changes_no_slot_and_logs_no_failure(load, models, caplog):

@@ -11,9 +11,10 @@ import psutil
 import pytest
 
 import stoker
-from stoker_engine.backend import devices, fitting
+from stoker_engine.backend import devices
 from stoker_engine.backend.native_log import start_backend
-from stoker_engine.backend.weights import Weights
+from stoker_engine.models.loading import ModelLoader
+from stoker_engine.store.files import open_gguf
 from stoker_protocol.options import ChatOptions
 from tests import tiny_models
 from tests.engine.store.test_store import edit_in_place
@@ -83,14 +84,11 @@ def test_the_default_context_is_lowered_to_fit_and_a_chosen_one_is_refused(model
     start_backend()
     memory = psutil.virtual_memory()._replace(available=4 * 2**20)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
-    with closing(
-        Weights([Path(models["dense"])], ChatOptions(gpu_layers=0), lambda _: True)
-    ) as weights:
-        context, size = fitting.fit_context(weights, None, 1, 2**40)
-        context.close()
-        assert 2048 <= size < 4096  # A token takes 1 KiB.
-        with pytest.raises(stoker.ModelLoadError, match="8000 tokens does not fit"):
-            fitting.fit_context(weights, 8000, 1, 2**40)
+    files = open_gguf(Path(models["dense"]))
+    with closing(ModelLoader(files, ChatOptions(gpu_layers=0)).load()) as model:
+        assert 2048 <= model.context_size < 4096  # A token takes 1 KiB.
+    with pytest.raises(stoker.ModelLoadError, match="8000 tokens does not fit"):
+        ModelLoader(files, ChatOptions(gpu_layers=0, context_window_size=8000)).load()
 
 
 def test_the_device_is_reported_with_a_warning_if_a_gpu_was_wanted(client, models):

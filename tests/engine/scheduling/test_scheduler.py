@@ -19,9 +19,10 @@ class FakeKVCache:
     def shortest_prefix(self, slot, length):
         return 0 if self.can_truncate else length
 
-    def copy(self, source, target):
+    def copy(self, source, target, position):
         assert not self.held[target]
         self.held[target] = list(self.held[source])
+        return position is None or self.truncate(target, position)
 
     def truncate(self, slot, length):
         assert self.can_truncate or length == 0
@@ -200,6 +201,26 @@ def test_a_slice_is_sized_by_the_devices_speed(per_token, tokens):
         cost_model.record(size, 0, size * per_token)
     assert cost_model.tokens_in(0.121, 0) == tokens
     assert cost_model.tokens_in(0.121, 4000) <= max(tokens / 4, 8)
+
+
+@pytest.mark.parametrize(("fixed", "speedup"), [(0.3, 9), (1.0, 10), (0.0, 0.99)])
+def test_prefill_steps_grow_until_they_amortize_a_fixed_cost(fixed, speedup):
+    """A simulated split model: from 32 tokens on, a batch first copies weights to the GPU."""
+
+    def prefill_seconds(cost_model):
+        depth, total = 0, 0.0
+        while depth < 16000:
+            size = cost_model.tokens_in(0.25, depth, overrun=4)
+            size = min(max(size, cost_model.tokens_to_amortize(depth, 4)), 2048)
+            seconds = fixed + size * 0.0004 if size >= 32 else size * 0.015
+            cost_model.record(size, depth, seconds)
+            depth, total = depth + size, total + seconds
+        return total
+
+    best = 16000 / 2048 * fixed + 16000 * 0.0004
+    learned = prefill_seconds(StepCostModel(0.05, expect_fixed_cost=True))
+    assert learned < 1.25 * best
+    assert prefill_seconds(StepCostModel(0.05)) > speedup * learned
 
 
 class CountedTokens(list):

@@ -14,6 +14,7 @@ import pytest
 import tokenizers
 
 import stoker
+from stoker_engine.backend.fitting import Placement
 from stoker_engine.backend.native_log import start_backend
 from stoker_engine.backend.weights import Weights
 from stoker_engine.store.store import Store
@@ -184,7 +185,7 @@ def reference_logprobs(w, tokens, rope):
 def assert_tokenises_alike(files, tokenizer_path):
     start_backend()
     original = tokenizers.Tokenizer.from_file(str(tokenizer_path)).compile()
-    with closing(Weights(files.paths, ChatOptions(), lambda _: True)) as weights:
+    with closing(Weights(files.paths, ChatOptions(), Placement())) as weights:
         for text in texts(2000):
             expected = list(original.encode(text, add_special_tokens=False).ids)
             assert weights.vocabulary.encode(text, parse_special=True) == expected, text

@@ -1,7 +1,6 @@
 """Handlers that load and unload models, and that manage the model store."""
 
 from collections.abc import Awaitable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -108,18 +107,25 @@ async def delete_model(context: RequestContext[m.StoreParams]) -> None:
 async def _describe(context: RequestContext[Any], spec: ModelSpec) -> StoredModel:
     pool = context.server.pool
 
-    def inspect(report: ProgressCallback) -> tuple[StoredModel, MemoryEstimate, Path | None]:
+    plan_load = pool.planner(spec)
+
+    def inspect(report: ProgressCallback) -> tuple[StoredModel, Path | None]:
         model = pool.store.describe(spec.source, report)
-        memory = _estimate_memory(model.size)
         if model.stored and model.path:
-            with suppress(StokerError):  # A load will say what is wrong with the file.
-                memory = MemoryEstimate.for_model(open_gguf(Path(model.path)), spec.load_options)
-        return model, memory, _real_path(model)
+            try:
+                model.plan = plan_load(open_gguf(Path(model.path)))
+            except StokerError as error:
+                model.load_error = None if context.server.remote else error.message
+            model.fits = model.plan is not None
+        return model, _real_path(model)
 
     async with context.session.store_threads.slot():
-        model, memory, path = await run_cancellable(inspect, lambda *_: None)
-    model.fits = pool.can_fit(memory)
+        model, path = await run_cancellable(inspect, lambda *_: None)
+    if model.fits is not False:
+        model.fits = pool.can_fit(_estimate_memory(0 if model.plan else model.size))
     model.loaded = pool.describe_file(path) if path else None
+    if model.loaded:
+        model.fits, model.plan, model.load_error = True, model.loaded.plan, None
     if context.server.remote:
         model.id, model.path = spec.name, None
     return model

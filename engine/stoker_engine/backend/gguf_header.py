@@ -1,0 +1,56 @@
+"""Reads a GGUF file's header through ggml, which takes milliseconds and loads no weights."""
+
+import ctypes
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from stoker_engine.backend.devices import call_ggml
+from stoker_protocol.errors import ModelLoadError
+
+_GGUF_TYPE_STRING = 8
+
+
+class _GgufInitParams(ctypes.Structure):
+    """The C struct `gguf_init_params`."""
+
+    _fields_ = (("no_alloc", ctypes.c_bool), ("ctx", ctypes.c_void_p))
+
+
+def read_tensor_sizes(paths: Sequence[Path]) -> dict[str, int]:
+    """The bytes of each tensor in these files, by name."""
+    sizes = {}
+    for path in paths:
+        with _open_header(path) as header:
+            count = call_ggml("gguf_get_n_tensors", ctypes.c_int64, header)
+            for index in map(ctypes.c_int64, range(count)):
+                name = call_ggml("gguf_get_tensor_name", ctypes.c_char_p, header, index)
+                size = call_ggml("gguf_get_tensor_size", ctypes.c_size_t, header, index)
+                sizes[name.decode(errors="replace")] = size
+    return sizes
+
+
+def read_string(path: Path, *keys: str) -> str | None:
+    """The value of the first of these keys that the file has as a string."""
+    with _open_header(path) as header:
+        for key in keys:
+            index = ctypes.c_int64(call_ggml("gguf_find_key", ctypes.c_int64, header, key.encode()))
+            if index.value < 0:
+                continue
+            if call_ggml("gguf_get_kv_type", ctypes.c_int, header, index) == _GGUF_TYPE_STRING:
+                value: bytes = call_ggml("gguf_get_val_str", ctypes.c_char_p, header, index)
+                return value.decode(errors="replace")
+    return None
+
+
+@contextmanager
+def _open_header(path: Path) -> Iterator[ctypes.c_void_p]:
+    arguments = (os.fsencode(path), _GgufInitParams(True, None))
+    header = ctypes.c_void_p(call_ggml("gguf_init_from_file", ctypes.c_void_p, *arguments))
+    if not header:
+        raise ModelLoadError(f"Cannot read the header of {path}")
+    try:
+        yield header
+    finally:
+        call_ggml("gguf_free", None, header)

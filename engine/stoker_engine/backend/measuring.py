@@ -1,0 +1,131 @@
+"""Measures the memory that a model needs, from a `no_alloc` model and context.
+
+These are created like real ones but allocate nothing. llama.cpp's function that reports their
+sizes has only C++ linkage, so the sizes are read from its log and from the GGUF header.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+from llama_cpp import llama_cpp as native
+
+from stoker_engine.backend.context import context_params, create_context
+from stoker_engine.backend.fitting import (
+    HOST,
+    MIN_BATCH,
+    ContextCost,
+    ContextShape,
+    LayerWeights,
+    ModelSizes,
+    Placement,
+)
+from stoker_engine.backend.gguf_header import read_string, read_tensor_sizes
+from stoker_engine.backend.weights import EXPERT_TENSORS, Weights
+from stoker_protocol.errors import ModelLoadError
+from stoker_protocol.options import ChatOptions
+
+# These projectors' images attend both ways, so each must fit in one batch. The values are mtmd's
+# default limits on an image's tokens.
+_NON_CAUSAL_IMAGE_TOKENS = {
+    "gemma4v": 1120,
+    "gemma4uv": 1120,
+    "deepseek4v": 384,
+    "sensenova_u1": 4096,
+}
+_PROJECTOR_TYPE_KEYS = ("clip.projector_type", "clip.vision.projector_type")
+# Each cache logs the layers that it holds, and then its total size.
+_CACHE_LINE = re.compile(r"layer +(\d+): dev =|[:,] size = +([\d.]+) MiB")
+_BUFFER_LINE = re.compile(r"(\S+) +(?:compute|output) buffer size = +([\d.]+) MiB")
+
+
+@contextmanager
+def measure_model(
+    paths: Sequence[Path], projector: Path | None, options: ChatOptions, *, embeds: bool
+) -> Iterator[ModelSizes]:
+    """Open a model for measuring. `embeds` says that it is wanted for embeddings in any case."""
+    with closing(_Probe(paths, options, embeds=embeds)) as probe:
+        weights, tensors = probe.weights, read_tensor_sizes(paths)
+        layers, input_bytes = _layer_weights(tensors, weights.layers)
+        is_tied = "output.weight" not in tensors and not weights.embeds
+        projector = None if probe.embeds else projector
+        yield ModelSizes(
+            layers=layers,
+            input_bytes=input_bytes,
+            measure_context=probe.measure,
+            trained_context=weights.trained_context,
+            tied_output_bytes=tensors.get("token_embd.weight", 0) if is_tied else 0,
+            projector_bytes=projector.stat().st_size if projector else 0,
+            min_batch=max(_non_causal_tokens(projector, options) if projector else 0, MIN_BATCH),
+            mtp_layers=weights.mtp_layers,
+            sliding_window=weights.sliding_window,
+            recurrent=weights.recurrent,
+            embeds=probe.embeds,
+        )
+
+
+class _Probe:
+    """A `no_alloc` model, which is opened again whenever another placement is measured."""
+
+    def __init__(self, paths: Sequence[Path], options: ChatOptions, *, embeds: bool) -> None:
+        self._paths, self._options = paths, options
+        self._costs: dict[tuple[Placement, ContextShape], ContextCost] = {}
+        self.weights = Weights(paths, options, Placement(), no_alloc=True)
+        self.embeds = embeds or self.weights.embeds
+
+    def measure(self, placement: Placement, shape: ContextShape) -> ContextCost:
+        if (placement, shape) not in self._costs:
+            if placement != self.weights.placement:
+                old = self.weights
+                self.weights = Weights(self._paths, self._options, placement, no_alloc=True)
+                old.close()
+            params = context_params(self.weights, shape, embeds=self.embeds)
+            handle, log_text = create_context(self.weights, params)
+            native.llama_free(handle)
+            self._costs[placement, shape] = _parse_cost(log_text, self.weights)
+        return self._costs[placement, shape]
+
+    def close(self) -> None:
+        self.weights.close()
+
+
+def _layer_weights(tensors: dict[str, int], count: int) -> tuple[list[LayerWeights], int]:
+    """Return the sizes of the `count` layers, of which the last is the output, and of the input."""
+    dense, experts, input_bytes = [0] * count, [0] * count, 0
+    for name, size in tensors.items():
+        if block := re.match(r"blk\.(\d+)\.", name):
+            # Later blocks are for multi-token prediction, and are not loaded.
+            if (index := int(block[1])) < count - 1:
+                (experts if re.search(EXPERT_TENSORS, name) else dense)[index] += size
+        elif name.startswith(("output", "cls")):
+            dense[-1] += size
+        else:
+            input_bytes += size
+    return [*map(LayerWeights, dense, experts)], input_bytes
+
+
+def _parse_cost(log_text: str, weights: Weights) -> ContextCost:
+    by_layer, listed = [0] * weights.layers, list[int]()
+    for layer, mebibytes in _CACHE_LINE.findall(log_text):
+        if layer:
+            listed.append(min(int(layer), weights.layers - 1))
+            continue
+        listed = listed or [*range(weights.layers - 1)]
+        for index in listed:
+            by_layer[index] += int(float(mebibytes) * 2**20 / len(listed))
+        listed = []
+    names = {gpu.buffer_name: gpu.name for gpu, _ in weights.placement.gpu_layers}
+    compute: Counter[str] = Counter()
+    for buffer_name, mebibytes in _BUFFER_LINE.findall(log_text):
+        compute[names.get(buffer_name, HOST)] += int(float(mebibytes) * 2**20)
+    return ContextCost(by_layer, compute)
+
+
+def _non_causal_tokens(projector: Path, options: ChatOptions) -> int:
+    with suppress(ModelLoadError):  # The load will report a damaged projector as a warning.
+        kind = read_string(projector, *_PROJECTOR_TYPE_KEYS) or ""
+        if limit := _NON_CAUSAL_IMAGE_TOKENS.get(kind):
+            return options.image_max_tokens or limit
+    return 0
