@@ -189,7 +189,7 @@ def write_embedder(path, *, pooling="mean", context=512, seed=0, labels=(), head
     return _write_random_tensors(out, path, shapes, seed, amplified="token_embd.weight")
 
 
-def write_projector(path, kind="idefics3", *, tiles=1, width=WIDTH, seed=0):
+def write_projector(path, kind="idefics3", *, tiles=1, tile=TILE, width=WIDTH, seed=0):
     """Write a vision projector. The Idefics3 kind needs a model with `VISION_TOKENS`.
 
     An image is scaled to `tiles` tiles along its longer side, and an overview tile is added.
@@ -197,8 +197,8 @@ def write_projector(path, kind="idefics3", *, tiles=1, width=WIDTH, seed=0):
     out = gguf.GGUFWriter(path, "clip")
     out.add_clip_has_vision_encoder(True)
     out.add_clip_projector_type(kind)
-    out.add_vision_image_size(TILE)
-    out.add_vision_preproc_image_size(tiles * TILE)
+    out.add_vision_image_size(tile)
+    out.add_vision_preproc_image_size(tiles * tile)
     out.add_vision_patch_size(PATCH)
     out.add_vision_projector_scale_factor(MERGE)
     out.add_vision_embedding_length(WIDTH)
@@ -212,7 +212,7 @@ def write_projector(path, kind="idefics3", *, tiles=1, width=WIDTH, seed=0):
     out.add_vision_image_std([0.5] * 3)
 
     shapes = with_biases({"v.patch_embd": (WIDTH, 3, PATCH, PATCH), "v.post_ln": (WIDTH,)})
-    shapes["v.position_embd.weight"] = ((TILE // PATCH) ** 2, WIDTH)
+    shapes["v.position_embd.weight"] = ((tile // PATCH) ** 2, WIDTH)
     parts = _encoder_layer("attn_out", "ln1", "ln2")
     shapes |= {f"v.blk.0.{name}": shape for name, shape in parts.items()}
     if kind == "gemma3":

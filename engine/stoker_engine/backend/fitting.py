@@ -144,11 +144,11 @@ class _Fitter:
         # A caller who sets the layers has chosen to fill the GPU, and gets most of the margin.
         share = 1.0 if options.gpu_layers is None else 0.25
         self._room = {gpu.name: usable_bytes(gpu, margin_share=share) for gpu in memory.gpus}
-        self._placements = list(self._offload_choices())
+        self._offload_choices = list(self._list_offload_choices())
 
     def fit(self) -> Fit:
         preferred, useful, minimum = _context_shapes(self._model, self._options)
-        placement = self._split(*self._placements[0], preferred)
+        placement = self._split(*self._offload_choices[0], preferred)
         if placement.gpu_layers and not self._model.embeds:
             preferred = preferred._replace(batch=max(preferred.batch, _LARGE_BATCHES[0]))
         if self._fits(placement, preferred):
@@ -164,7 +164,7 @@ class _Fitter:
             raise self._error(placement, minimum)
         return self._result(placement, shapes[index])
 
-    def _offload_choices(self) -> Iterator[tuple[int, int]]:
+    def _list_offload_choices(self) -> Iterator[tuple[int, int]]:
         """Yield (layers on GPUs, layers whose experts are on the CPU), from the fastest down."""
         options, layers = self._options, self._model.layers
         count = _count(options.gpu_layers, len(layers)) if self._memory.gpus else 0
@@ -178,26 +178,24 @@ class _Fitter:
 
     def _place(self, shape: ContextShape, min_slots: int) -> tuple[Placement, ContextShape]:
         """Offload as much as fits beside this context, which may get fewer slots or more batch."""
-        fastest = self._split(*self._placements[0], shape)
-        if self._fits_gpus(fastest, shape):
-            return fastest, shape
-        if not self._model.embeds:
+
+        def fits(choice: tuple[int, int]) -> bool:
+            uses = _device_use(self._model, self._split(*choice, shape), shape)[:-1]
+            return all(use.total_bytes <= self._room[use.device] for use in uses)
+
+        choices = self._offload_choices
+        fastest = self._split(*choices[0], shape)
+        if not fits(choices[0]):
             fewer_slots = shape._replace(slots=min_slots)
             shape = shape if self._affordable(fastest, fewer_slots, shape) else fewer_slots
-            if not self._fits_gpus(self._split(*self._placements[0], shape), shape):
-                # Each batch copies the host's weights to the GPU, so large batches pay off.
-                larger = (shape._replace(batch=max(size, shape.batch)) for size in _LARGE_BATCHES)
-                shape = next((s for s in larger if self._affordable(fastest, shape, s)), shape)
-        # Measuring a placement reloads the model's header. So the last measured compute buffers
-        # are used to pick a candidate, and only that one is measured.
-        cost = self._model.measure_context(fastest, shape)
-        for choice in self._placements:
-            placement = self._split(*choice, shape)
-            if self._fits_gpus(placement, shape, cost):
-                cost = self._model.measure_context(placement, shape)
-                if self._fits_gpus(placement, shape, cost):
-                    break
-        return placement, shape
+        if fits(choices[0]):
+            return self._split(*choices[0], shape), shape
+        if not self._model.embeds:
+            # Each batch copies the host's weights to the GPU, so large batches pay off.
+            larger = (shape._replace(batch=max(size, shape.batch)) for size in _LARGE_BATCHES)
+            shape = next((s for s in larger if self._affordable(fastest, shape, s)), shape)
+        index = bisect(choices, False, hi=len(choices) - 1, key=fits)
+        return self._split(*choices[index], shape), shape
 
     def _split(self, count: int, cpu_expert_layers: int, shape: ContextShape) -> Placement:
         """Divide the last `count` layers among the GPUs, by `tensor_split` or by free memory."""
@@ -226,12 +224,6 @@ class _Fitter:
             for shape in (small, large)
         )
         return after - before <= _AFFORDABLE_SHARE * sum(self._room.values())
-
-    def _fits_gpus(
-        self, placement: Placement, shape: ContextShape, cost: ContextCost | None = None
-    ) -> bool:
-        uses = _device_use(self._model, placement, shape, cost)[:-1]
-        return all(use.total_bytes <= self._room[use.device] for use in uses)
 
     def _fits(self, placement: Placement, shape: ContextShape) -> bool:
         return all(needed <= limit for _, needed, limit in self._limits(placement, shape))
@@ -279,11 +271,9 @@ class _Fitter:
         return Fit(placement, shape, plan, model.default_context)
 
 
-def _device_use(
-    model: ModelSizes, placement: Placement, shape: ContextShape, cost: ContextCost | None = None
-) -> list[DeviceUse]:
+def _device_use(model: ModelSizes, placement: Placement, shape: ContextShape) -> list[DeviceUse]:
     """What each GPU of the placement holds, and last what the host holds."""
-    cost = cost or model.measure_context(placement, shape)
+    cost = model.measure_context(placement, shape)
     host_layers = len(model.layers) - placement.offloaded
     host = DeviceUse(HOST, host_layers, model.input_bytes, 0, cost.compute.get(HOST, 0))
     gpus = [

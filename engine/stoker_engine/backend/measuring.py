@@ -30,6 +30,7 @@ from stoker_protocol.options import ChatOptions
 # These projectors' images attend both ways, so each must fit in one batch. The values are mtmd's
 # default limits on an image's tokens.
 _NON_CAUSAL_IMAGE_TOKENS = {
+    "gemma3": 256,
     "gemma4v": 1120,
     "gemma4uv": 1120,
     "deepseek4v": 384,

@@ -1,10 +1,13 @@
 import os
+import queue
 import shutil
 import signal
 import stat
 
+import numpy as np
 import pytest
 
+from stoker_engine.decoding.disk_cache import DiskCache
 from tests.kit import chat, eventually, fold, only, say, take
 
 FIXED = {"seed": 1, "max_tokens": 20, "ignore_eos": True, "logit_bias": only("abcdefg")}
@@ -110,3 +113,17 @@ def test_a_crash_resumes_from_the_disk_which_spawn_then_clears(spawn, home, each
     assert fold(chunks) == fold(chat(client, long_chat(), **options))
     client.close()
     assert not list(home.rglob("*.state"))
+
+
+def test_a_state_over_a_gibibyte_is_saved_and_read_back(tmp_path):
+    state, disk, results = np.zeros(2**30 + 5, np.uint8), DiskCache(tmp_path, 2**32), queue.Queue()
+    state[-1] = 7
+    assert disk.accepts(len(state))
+    disk.write(b"k" * 32, [1] * 100, 0, state)
+    disk.flush(100)
+    restarted = DiskCache(tmp_path, 2**32)
+    length, entry = restarted.find(b"k" * 32, [1] * 120)
+    restarted.read(entry, results.put)
+    restored = results.get(timeout=100)
+    entry.path.unlink()
+    assert (length, len(restored), restored[-1]) == (100, len(state), 7)

@@ -216,3 +216,15 @@ def test_image_positions_and_attention_match_llama_cpp(spawn, faults, tmp_path, 
         )
         best = [each.logprob for each in answer.choices[0].logprobs.content[0].top_logprobs]
         assert best == pytest.approx(sorted(expected)[:-10:-1], abs=3e-3)
+
+
+def test_a_large_non_causal_image_is_read_in_one_batch_or_refused(spawn, tmp_path):
+    tiny_models.write_projector(tmp_path / "mmproj-it.gguf", "gemma3", tile=368)  # 529 tokens.
+    model = tiny_models.write(tmp_path / "it.gguf", "gemma3", **tiny_models.VISION_TOKENS)
+    client, messages = spawn(model), with_images(picture())
+    if client.status().models[0].plan.max_batch < 529:  # A GPU gets larger batches.
+        with pytest.raises(stoker.InvalidRequestError, match=r"529 tokens.*`image_max_tokens`"):
+            logprobs_and_usage(client, messages)
+    client.reload(model, image_max_tokens=529)
+    _, usage = logprobs_and_usage(client, messages)
+    assert (usage.prompt_tokens > 529, usage.completion_tokens) == (True, 6)

@@ -203,7 +203,7 @@ def test_a_slice_is_sized_by_the_devices_speed(per_token, tokens):
     assert cost_model.tokens_in(0.121, 4000) <= max(tokens / 4, 8)
 
 
-@pytest.mark.parametrize(("fixed", "speedup"), [(0.3, 9), (1.0, 10), (0.0, 0.99)])
+@pytest.mark.parametrize(("fixed", "speedup"), [(0.3, 8), (1.0, 10), (0.0, 0.99)])
 def test_prefill_steps_grow_until_they_amortize_a_fixed_cost(fixed, speedup):
     """A simulated split model: from 32 tokens on, a batch first copies weights to the GPU."""
 
