@@ -69,7 +69,7 @@ def find_gpus() -> list[GpuDevice]:
         call_ggml("ggml_backend_dev_memory", None, device, ctypes.byref(free), ctypes.byref(total))
         name = call_ggml("ggml_backend_dev_name", ctypes.c_char_p, device).decode()
         description = call_ggml("ggml_backend_dev_description", ctypes.c_char_p, device).decode()
-        buffer_name = call_ggml("ggml_backend_buft_name", ctypes.c_char_p, _buffer_type(address))
+        buffer_name = call_ggml("ggml_backend_buft_name", ctypes.c_char_p, buffer_type(address))
         sizes, integrated = (free.value, total.value), kind == _INTEGRATED
         gpus.append(GpuDevice(name, description, *sizes, integrated, buffer_name.decode(), address))
     return gpus
@@ -86,12 +86,12 @@ def vendor(gpus: list[GpuDevice]) -> str:
 def largest_buffer(gpu: GpuDevice) -> int:
     """The size in bytes of the largest single buffer that can be allocated on a GPU."""
     limit: int = call_ggml(
-        "ggml_backend_buft_get_max_size", ctypes.c_size_t, _buffer_type(gpu.address)
+        "ggml_backend_buft_get_max_size", ctypes.c_size_t, buffer_type(gpu.address)
     )
     return min(limit, gpu.free_bytes)
 
 
-def _buffer_type(device: int) -> ctypes.c_void_p:
+def buffer_type(device: int) -> ctypes.c_void_p:
     pointer = ctypes.c_void_p
     return pointer(call_ggml("ggml_backend_dev_buffer_type", pointer, pointer(device)))
 
