@@ -303,8 +303,13 @@ def _context_shapes(
     """The preferred context, the one that is worth giving up layers for, and the smallest."""
     requested = options.context_window_size
     size = requested or model.default_context
+    if model.embeds and size > model.trained_context > 0:
+        # llama.cpp aborts the process on a position beyond the model's trained context.
+        message = f"This model has only {model.trained_context} positions, and not {size}"
+        raise ModelLoadError(message, wanted=size, limit=model.trained_context)
     if model.embeds:  # Non-causal attention needs each whole sequence in one batch.
-        size = max(size, _EMBEDDING_SLOTS)
+        # llama.cpp aborts the process if such a batch does not divide evenly among the slots.
+        size = _padded(size, _EMBEDDING_SLOTS)
         return (shape := ContextShape(size, _EMBEDDING_SLOTS, size)), shape, shape
     # A small context gets up to four times its size, so that several long chats can run at once.
     cells = _padded(max(size, min(4 * size, 16_384)))
@@ -338,8 +343,8 @@ def _count(option: int | None, total: int) -> int:
     return total if option in (None, -1) else min(option, total)
 
 
-def _padded(cells: int) -> int:
-    return -(-cells // _BLOCK_CELLS) * _BLOCK_CELLS
+def _padded(cells: int, multiple: int = _BLOCK_CELLS) -> int:
+    return -(-cells // multiple) * multiple
 
 
 def format_size(count: int) -> str:

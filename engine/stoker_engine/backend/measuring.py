@@ -36,6 +36,8 @@ _NON_CAUSAL_IMAGE_TOKENS = {
     "deepseek4v": 384,
     "sensenova_u1": 4096,
 }
+# Even a `no_alloc` context keeps a record for each cell, so larger ones are extrapolated.
+_MAX_MEASURED_CELLS = 2**20
 _PROJECTOR_TYPE_KEYS = ("clip.projector_type", "clip.vision.projector_type")
 # Each cache logs the layers that it holds, and then its total size.
 _CACHE_LINE = re.compile(r"layer +(\d+): dev =|[:,] size = +([\d.]+) MiB")
@@ -77,6 +79,10 @@ class _Probe:
         self.embeds = embeds or self.weights.embeds
 
     def measure(self, placement: Placement, shape: ContextShape) -> ContextCost:
+        if shape.cells > _MAX_MEASURED_CELLS:
+            cost = self.measure(placement, shape._replace(cells=_MAX_MEASURED_CELLS))
+            by_layer = [size * shape.cells // _MAX_MEASURED_CELLS for size in cost.by_layer]
+            return cost._replace(by_layer=by_layer)
         if (placement, shape) not in self._costs:
             if placement != self.weights.placement:
                 old = self.weights

@@ -44,10 +44,6 @@ class EmbeddingModel(LoadedModel):
     def __init__(self, files: ModelFiles, weights: Weights, fit: Fit, threads: int | None) -> None:
         super().__init__(files, weights, fit, threads)
         self.type, size = "embedding", self.context_size
-        # llama.cpp aborts the process on a position beyond the model's trained context.
-        if size > weights.trained_context > 0:
-            message = f"This model has only {weights.trained_context} positions, and not {size}"
-            raise ModelLoadError(message, wanted=size, limit=weights.trained_context)
         self._context = EmbeddingContext(weights, fit.shape, self._threads)
         self._resources.callback(self._context.close)
         self._batch_size = size if weights.gpu_layers else min(size, _CPU_BATCH_TOKENS)

@@ -20,6 +20,7 @@ def interrupt(event, arguments):
         os.kill(os.getpid(), signal.SIGINT)
 
 module, sys.argv[1] = sys.argv[1], "--version"
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits SIG_IGN.
 sys.addaudithook(interrupt)
 runpy.run_module("stoker", run_name="__main__")
 """

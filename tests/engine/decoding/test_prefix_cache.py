@@ -1,6 +1,5 @@
 import os
 import queue
-import shutil
 import signal
 import stat
 
@@ -41,10 +40,10 @@ def ask_new_worker(command, connect, models, home):
     return run
 
 
-def test_editing_the_last_message_reuses_all_before_it(client, each_model, tmp_path):
+def test_editing_the_last_message_reuses_all_before_it(client, spawn, each_model):
     ask(client, long_chat("One thing"), model=each_model)
     warm, cached = ask(client, long_chat("Another"), model=each_model)
-    cold = ask(client, long_chat("Another"), model=shutil.copy(each_model, tmp_path))
+    cold = ask(spawn(each_model), long_chat("Another"))
     assert (warm, 0) == cold
     assert cached >= warm.usage[0] - len("\n<user\nAnother>\n<assistant\n")
 

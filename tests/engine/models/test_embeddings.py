@@ -184,3 +184,10 @@ def test_the_gateway_serves_embeddings(serve, embedder, models):
     assert np.array([each.embedding for each in answer.data]) == pytest.approx(vectors(embedder))
     assert served.wait_until_ready().fetch("/v1/embeddings", {"input": "a"}).status == 200
     assert served.fetch("/v1/embeddings", {"input": "a " * 600}).status == 400
+
+
+def test_any_context_size_can_be_chosen(spawn, models):
+    client = spawn(None)
+    for size in (1, 100, 511):
+        assert client.reload(models["embedder"], context_window_size=size).context_size == size
+    assert len(client.embeddings.create(input="a" * 509).data) == 1

@@ -91,6 +91,11 @@ def test_the_default_context_is_lowered_to_fit_and_a_chosen_one_is_refused(model
         ModelLoader(files, ChatOptions(gpu_layers=0, context_window_size=8000)).load()
 
 
+def test_an_impossible_context_is_refused_with_its_size(client, models):
+    with pytest.raises(stoker.ModelLoadError, match=r"does not fit.*needs 2048.00 GiB"):
+        client.reload(models["dense"], context_window_size=2**31 - 1)
+
+
 def test_the_device_is_reported_with_a_warning_if_a_gpu_was_wanted(client, models):
     start_backend()
     info = client.reload(models["dense"], gpu_layers=-1)

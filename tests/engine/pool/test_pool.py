@@ -93,6 +93,7 @@ async def start_pool(models, tmp_path, home):
     for driver in drivers:
         for name in driver.loaded:
             assert await driver.pool.force_unload(name, name) == 0
+        await driver.pool.evict_file(driver.path("a"))  # This waits until every model is freed.
 
 
 async def test_concurrent_requests_share_one_load(start_pool):
