@@ -26,7 +26,6 @@ from stoker_protocol.errors import (
     ContextWindowSizeExceededError,
     InternalError,
     InvalidRequestError,
-    ModelLoadError,
 )
 
 # Attention is computed between all tokens of a batch. On a CPU, that cost soon outweighs the gain
