@@ -4,9 +4,9 @@ import time
 from contextlib import ExitStack
 
 from stoker_engine.backend.context import BatchEntry, LlamaContext
-from stoker_engine.backend.vocabulary import read_metadata_group
 from stoker_engine.backend.devices import find_gpus, gpu_backends
 from stoker_engine.backend.fitting import Fit
+from stoker_engine.backend.vocabulary import read_metadata_group
 from stoker_engine.backend.weights import Weights
 from stoker_engine.grammar.compiler import GrammarCompiler
 from stoker_engine.models.sampling_defaults import SAMPLING_PREFIX, read_sampling_defaults
