@@ -23,7 +23,8 @@ MIN_BATCH = 512
 
 _DEFAULT_CONTEXT, _USEFUL_CONTEXT, _EMBEDDING_CONTEXT = 32_768, 8192, 8192
 _BLOCK_CELLS = 256  # llama.cpp rounds a context up to a multiple of this many cells.
-_MAX_SLOTS, _MAX_RECURRENT_SLOTS, _USEFUL_SLOTS, _MIN_SLOTS = 96, 32, 8, 4
+_MAX_SLOTS, _MAX_RECURRENT_SLOTS = 96, 32
+_MIN_PREFERRED_SLOTS, _USEFUL_SLOTS, _MIN_SLOTS = 16, 8, 4
 _EMBEDDING_SLOTS = 64
 _LARGE_BATCHES = (2048, 1024)
 # When the weights do not all fit, a larger batch or more slots may each take this share of the
@@ -317,8 +318,10 @@ def _context_shapes(
     if model.recurrent or model.sliding_window:  # Each slot has its own state or window.
         slots = _MAX_RECURRENT_SLOTS if model.recurrent else slots
         useful_slots, min_slots = _USEFUL_SLOTS, _MIN_SLOTS
-        if model.sliding_window and _USEFUL_SLOTS * model.sliding_window < cells:
-            slots = max(min(cells // 2 // model.sliding_window, slots), _USEFUL_SLOTS)
+        # The windows get half as many cells as the other layers. If even a few would need as many,
+        # llama.cpp lets them share that full-size cache, and more slots cost nothing.
+        if 0 < _MIN_PREFERRED_SLOTS * model.sliding_window < cells:
+            slots = max(min(cells // 2 // model.sliding_window, slots), _MIN_PREFERRED_SLOTS)
     useful_cells = _padded(requested or min(size, _USEFUL_CONTEXT))
     return (
         ContextShape(cells, slots, model.min_batch),

@@ -44,14 +44,12 @@ class MemoryBudget:
         self, name: str, estimate: MemoryEstimate, entries: list[PoolEntry]
     ) -> tuple[list[PoolEntry], int]:
         """Return the models to evict for a new one, and the bytes that it may then use."""
-        available = self._available_bytes(name, estimate, entries)
+        available = self.available_bytes(name, estimate, entries)
         victims = self._victims(min(estimate.preferred, available), entries)
         kept = (entry for entry in entries if not entry.pinned and entry not in victims)
         return victims, available - sum(entry.model.memory_bytes for entry in kept)
 
-    def _available_bytes(
-        self, name: str, estimate: MemoryEstimate, entries: list[PoolEntry]
-    ) -> int:
+    def available_bytes(self, name: str, estimate: MemoryEstimate, entries: list[PoolEntry]) -> int:
         """The bytes that are available once every model that is not pinned has been evicted."""
         pinned = [entry for entry in entries if entry.pinned]
         pinned_bytes = sum(entry.model.memory_bytes for entry in pinned)

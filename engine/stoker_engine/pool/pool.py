@@ -29,7 +29,7 @@ from stoker_engine.runtime.jobs import (
     run_on_new_thread,
 )
 from stoker_engine.runtime.logs import log
-from stoker_engine.store.files import ModelFiles
+from stoker_engine.store.files import ModelFiles, open_gguf
 from stoker_engine.store.store import Store
 from stoker_protocol.errors import (
     AbortedError,
@@ -93,16 +93,17 @@ class ModelPool:
             return False
         return True
 
-    def planner(self, spec: ModelSpec) -> Callable[[ModelFiles], LoadPlan]:
-        """Return a slow function that plans a load as if no model were loaded but the pinned."""
-        budget = self.budget.ceiling - sum(e.model.memory_bytes for e in self._entries if e.pinned)
+    async def plan_load(self, spec: ModelSpec, path: Path) -> LoadPlan:
+        """Plan the load of a stored model, as if only the pinned models were loaded."""
+        budget = self.budget.available_bytes(spec.name, MemoryEstimate(0, 0), self._entries)
         reclaimable: Counter[str] = Counter()
         for entry in (each for each in self._entries if not each.pinned):
             for use in entry.model.plan.devices:
                 # The host already counts memory-mapped weights as available.
                 is_host = use.device == HOST
                 reclaimable[use.device] += use.context_bytes if is_host else use.total_bytes
-        return lambda files: spec.loader(files).fit(budget, reclaimable).plan
+        fit = await run_on_new_thread(lambda: spec.loader(open_gguf(path)).fit(budget, reclaimable))
+        return fit.plan
 
     async def fetch(
         self, spec: ModelSpec, report: ProgressCallback, *, refresh: bool

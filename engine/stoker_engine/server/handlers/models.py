@@ -11,7 +11,6 @@ from stoker_engine.pool.budget import MemoryEstimate
 from stoker_engine.pool.entry import ModelSpec
 from stoker_engine.runtime.jobs import ProgressCallback, run_cancellable
 from stoker_engine.server.context import RequestContext
-from stoker_engine.store.files import open_gguf
 from stoker_protocol import messages as m
 from stoker_protocol.errors import AccessDeniedError, StokerError
 from stoker_protocol.model_names import canonical_name
@@ -107,25 +106,23 @@ async def delete_model(context: RequestContext[m.StoreParams]) -> None:
 async def _describe(context: RequestContext[Any], spec: ModelSpec) -> StoredModel:
     pool = context.server.pool
 
-    plan_load = pool.planner(spec)
-
     def inspect(report: ProgressCallback) -> tuple[StoredModel, Path | None]:
         model = pool.store.describe(spec.source, report)
-        if model.stored and model.path:
-            try:
-                model.plan = plan_load(open_gguf(Path(model.path)))
-            except StokerError as error:
-                model.load_error = None if context.server.remote else error.message
-            model.fits = model.plan is not None
         return model, _real_path(model)
 
     async with context.session.store_threads.slot():
         model, path = await run_cancellable(inspect, lambda *_: None)
-    if model.fits is not False:
-        model.fits = pool.can_fit(_estimate_memory(0 if model.plan else model.size))
-    model.loaded = pool.describe_file(path) if path else None
-    if model.loaded:
-        model.fits, model.plan, model.load_error = True, model.loaded.plan, None
+        model.loaded = pool.describe_file(path) if path else None
+        if model.loaded:
+            model.fits, model.plan = True, model.loaded.plan
+        elif model.stored and model.path:
+            try:
+                model.plan = await pool.plan_load(spec, Path(model.path))
+            except StokerError as error:
+                model.load_error = None if context.server.remote else error.message
+            model.fits = model.plan is not None
+        else:
+            model.fits = pool.can_fit(_estimate_memory(model.size))
     if context.server.remote:
         model.id, model.path = spec.name, None
     return model
