@@ -38,6 +38,9 @@ def _read_template(path: Path) -> str:
             raise ConfigError(f"{path} has no `chat_template` key whose value is one template")
     else:
         text = parse_file(path, "Jinja", str)
+        # An editor's blank lines after the last statement would end up in every prompt.
+        if text.rstrip().endswith(("%}", "#}")):
+            text = text.rstrip()
     if not _has_jinja_tag(text):
         raise ConfigError(f"{path} is not a chat template: it has no Jinja tag")
     if len(text) > MAX_TEMPLATE_LENGTH:

@@ -159,6 +159,15 @@ def test_the_cli_reads_a_template_file(endpoint, models, tmp_path, monkeypatch, 
     assert answer["usage"]["prompt_tokens"] == len(PLAIN_PROMPT)
 
 
+def test_blank_lines_at_a_files_end_count_after_text_but_not_after_a_statement(
+    client, models, tmp_path
+):
+    for ending, expected in {"{% if true %}{% endif %} \n\n  \n": b"", "\n\n": b"\n"}.items():
+        (path := tmp_path / "plain.jinja").write_text(PLAIN + ending, "utf-8")
+        client.reload(models["dense"], chat_template=path)
+        assert prompt(client) == [*PLAIN_PROMPT, *expected]
+
+
 @pytest.mark.parametrize(
     ("name", "content", "reason"),
     [
