@@ -45,5 +45,15 @@ def template_names():
     return sorted(path.stem for path in found.glob("models/templates/*.jinja"))
 
 
+def chat_template_names():
+    not_for_chat = ("-tts", "-ASR", "translategemma")
+    return [name for name in template_names() if not any(word in name for word in not_for_chat)]
+
+
 def template(name):
     return (models_folder() / "templates" / f"{name}.jinja").read_text("utf-8")
+
+
+# Those of the tokens at which llama.cpp ends generation that follow a tool call in some template.
+END_TOKENS = ["</s>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|call|>", "<|calls|>"]
+END_TOKENS += ["<|observation|>", "<|tool_response>", "<｜end▁of▁sentence｜>"]  # noqa: RUF001

@@ -1,6 +1,8 @@
 """Small chat templates in the main model families' tool call syntaxes, and tools to call."""
 
-from tests import tiny_models
+from stoker_engine.prompt.capabilities import TemplateCapabilities
+from stoker_engine.prompt.template import ChatTemplate
+from tests import llama_cpp_source, tiny_models
 
 WEATHER = {
     "type": "object",
@@ -28,6 +30,9 @@ CALLS = {
     "{% endfor %}</function>\n</tool_call>",
     "Llama 3": f'{{"name": "{_NAME}", "parameters": {_JSON}}}',
     "Mistral": f"[TOOL_CALLS]{_NAME}[ARGS]{_JSON}",
+    "Kimi K2": "{% if loop.first %}<|tool_calls_section_begin|>{% endif %}<|tool_call_begin|>"
+    f"functions.{_NAME}:{{{{ loop.index0 }}}}<|tool_call_argument_begin|>{_JSON}<|tool_call_end|>"
+    "{% if loop.last %}<|tool_calls_section_end|>{% endif %}",
     "gpt-oss": f" to=functions.{_NAME}<|channel|>commentary json<|message|>{_JSON}",
 }
 MARKERS = {
@@ -37,12 +42,17 @@ MARKERS = {
 }
 
 
-def template(family, ending=""):
+def capabilities_of(source):
+    template = ChatTemplate(source, "<s>", "</s>")
+    return TemplateCapabilities(template, (), llama_cpp_source.END_TOKENS)
+
+
+def template(family, ending="", calls=CALLS):
     """Return a chat template in this family's syntax, whose prompt ends with `ending`."""
     return (
         "{% if tools %}{{ tools | tojson }}{% endif %}"
         "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
-        f"{{% for c in m.tool_calls or [] %}}{CALLS[family]}{{% endfor %}}<|im_end|>\n"
+        f"{{% for c in m.tool_calls or [] %}}{calls[family]}{{% endfor %}}<|im_end|>\n"
         f"{{% endfor %}}<|im_start|>assistant\n{ending}"
         + ("{# <|channel|>analysis<|message|> #}" if family == "gpt-oss" else "")
     )

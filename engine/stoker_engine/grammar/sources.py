@@ -31,6 +31,9 @@ MAX_KEYS = 4000
 MAX_RULES = 500
 """The time to report an error grows even faster with the chain of rules that leads to it."""
 
+INDENT = r"[ \n]{1,64}"
+"""The whitespace between the parts of indented JSON."""
+
 ErrorCheck = Callable[[bytes], str]
 """Returns a grammar's compile error, or an empty string."""
 
@@ -140,9 +143,11 @@ def json_grammar(schema: Schema, **options: object) -> Schema:
     return {"json_schema": schema | {"x-guidance": fixed | _NO_UNICODE_ESCAPES | options}}
 
 
-def arguments_grammar(schema: Schema, *, escapes_unicode: bool) -> Schema:
+def arguments_grammar(schema: Schema, *, escapes_unicode: bool, indented: bool = False) -> Schema:
     """Return the grammar of a call's JSON arguments, with the escapes that templates write."""
     options: Schema = {"item_separator": ", ?", "key_separator": ": ?"}
+    if indented:
+        options = {"item_separator": ",", "key_separator": ":", "whitespace_pattern": INDENT}
     if not _has_listed_and_additional_keys(schema):
         options["json_allowed_escapes"] = 'nrbtfu\\"'
         options |= {"json_allow_general_unicode_escapes": True} if escapes_unicode else {}

@@ -2,13 +2,22 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
+import msgspec
+
 from stoker_engine.grammar.schema_rewrites import rewrite_for_llguidance, standalone_schema
-from stoker_engine.grammar.sources import MAX_BYTES, GrammarSource, arguments_grammar, check_size
+from stoker_engine.grammar.sources import (
+    INDENT,
+    MAX_BYTES,
+    GrammarSource,
+    arguments_grammar,
+    check_size,
+)
 from stoker_engine.parsing.json_schema import constraints, normalise_schema
-from stoker_engine.parsing.syntax import ArgumentTags, any_of, literal, pattern
+from stoker_engine.parsing.syntax import ArgumentTags, LiteralStyle, any_of, literal, pattern
 from stoker_engine.parsing.tagged_values import TaggedValue, string_patterns
 from stoker_engine.parsing.tool_parser import ARGUMENT_KEY, ToolSet
 from stoker_protocol.errors import InvalidRequestError
@@ -18,7 +27,11 @@ MAX_TRACKED_KEYS = 64
 """A parametric rule in llguidance has this many bits. Each records that one argument was given."""
 
 _BASIC_KEYWORDS = {"type", "properties", "required"}
-_PYTHON_TEXT = r"(?:[^'\\\x00-\x1F]|\\[\\'nrt]|\\x[0-9a-f]{2}|\\u[0-9a-f]{4})*"
+_PYTHON_TEXT = r"""(?:[^'\\\x00-\x1F]|\\[\\'"nrt]|\\x[0-9a-f]{2}|\\u[0-9a-f]{4})*"""
+_JSON_KEY = r'"[^"\\\x00-\x1F]{0,256}"'
+# A key that needs no quotes among literals.
+_KEY_CHARACTER = r"""[^\x00-\x20"'<>:=,(){}\[\]]"""
+_BARE_KEY = f"{_KEY_CHARACTER}+(?: {_KEY_CHARACTER}+)*"
 
 
 def arguments_schema(function: Function, param: str) -> Schema:
@@ -63,7 +76,7 @@ def calls_source(
     first_calls, later_calls = [], []
     for at, (name, schema) in enumerate(tool_set.schemas.items()):
         arguments = writer.arguments(name, schema, params[name])
-        writer.add(f"rest{at}: {arguments} {_lexeme(tool_set.tail)}")
+        writer.add(f"rest{at}: {arguments} {_lexeme(tool_set.tail, name=name)}")
         first_calls.append(f"{_lexeme(f' {syntax.opening} {tool_set.head}', name=name)} rest{at}")
         later_calls.append(f"{_lexeme(f' {syntax.separator} {tool_set.head}', name=name)} rest{at}")
     start = f"({' | '.join(first_calls)})"
@@ -89,8 +102,10 @@ class _LarkWriter:
         self._root: Schema = {}
         """The schema of the function whose rules are being generated."""
         self._json_names: dict[str, str] = {}
-        self._python_names: dict[str, str] = {}
-        self._pending_python_rules: list[tuple[str, Any]] = []
+        self._value_names: dict[tuple[str, str], str] = {}
+        self._pending_rules: list[tuple[str, Callable[[], Iterator[str]]]] = []
+        self._style = tool_set.syntax.literals or LiteralStyle()
+        """The style of literals. Between tags, they are Python's."""
 
     def add(self, rule: str) -> None:
         self.rules.append(rule)
@@ -108,16 +123,28 @@ class _LarkWriter:
 
     def arguments(self, name: str, schema: Schema, param: str) -> str:
         """Return the Lark expression for one function's arguments."""
-        self._root, self._json_names, self._python_names = schema, {}, {}
-        tags, obstacle = self._tool_set.syntax.tags, why_not_separable(schema)
-        properties = _properties(schema)
-        if tags and obstacle:
+        self._root, self._json_names, self._value_names = schema, {}, {}
+        syntax, obstacle = self._tool_set.syntax, why_not_separable(schema)
+        if syntax.has_json_arguments:
+            return self._json_arguments(schema, obstacle)
+        if obstacle:
             message = (
                 f"`{param}` cannot be enforced: this model's call syntax cannot hold {obstacle}"
             )
             raise InvalidRequestError(message, param=param)
-        if tags:
-            return self._tagged_arguments(name, schema, tags)
+        if tags := syntax.tags:
+            expression = self._tagged_members(schema, tags, partial(self._tagged_argument, name))
+        else:
+            style = self._style
+            expression = self._literal_object(schema, style.brackets, style.assignment, bare=True)
+        # Not recursive, since a schema can be cyclic or very deep.
+        while self._pending_rules:
+            rule, forms = self._pending_rules.pop()
+            self.add(f"{rule}: {' | '.join(forms())}")
+        return expression
+
+    def _json_arguments(self, schema: Schema, obstacle: str | None) -> str:
+        properties = _properties(schema)
         allows_unlisted = schema.get("additionalProperties") is not False
         if obstacle or allows_unlisted or len(properties) > MAX_TRACKED_KEYS:
             return self._json_rule(schema)
@@ -125,30 +152,93 @@ class _LarkWriter:
             key: f"/{literal(json.dumps(key, ensure_ascii=False))}: ?/ {self._json_rule(each)}"
             for key, each in properties
         }
+        if self._tool_set.syntax.indented:
+            members = self._in_any_order(expressions, schema, f"/,(?:{INDENT})?/")
+            return f"/\\{{(?:{INDENT})?/ {members} /(?:{INDENT})?\\}}/"
         return f'"{{" {self._in_any_order(expressions, schema, "/, ?/")} "}}"'
 
-    def _tagged_arguments(self, name: str, schema: Schema, tags: ArgumentTags) -> str:
-        def value(key: str | None, given: Any) -> str:
-            return self._tagged_value(self._tool_set.tagged_value(name, key), given, tags)
+    def _tagged_members(
+        self,
+        schema: Schema,
+        tags: ArgumentTags,
+        member: Callable[[ArgumentTags, str | None, Any, Callable[[str], str]], str],
+    ) -> str:
+        """Return the expression for an object's members, each of which is between tags.
+
+        `member` is given a key (None for an unlisted one), its schema, and a function that returns
+        the opening tag for a type label.
+        """
+
+        def opening_tag(key: str | None, label: str) -> str:
+            if key is not None:
+                return _lexeme(f" {tags.key}", key=key, type=label)
+            before, after = (_lexeme(each, type=label) for each in f" {tags.key}".split("$key", 1))
+            any_key = f"/{ARGUMENT_KEY}/ & /{tags.key_start}.*/{_not_listed(schema)}"
+            return self._terminal(f"{before} ({any_key}) {after}")
 
         expressions = {
-            key: f"{_lexeme(f' {tags.key}', key=key)} {value(key, each)}"
+            key: member(tags, key, each, partial(opening_tag, key))
             for key, each in _properties(schema)
         }
         unlisted = None
-        additional = schema.get("additionalProperties", "properties" not in schema)
-        if additional is not False:
-            before, after = map(_lexeme, f" {tags.key}".split("$key"))
-            not_listed = (
-                f" & ~/{any_of([*schema['properties']])}/" if schema.get("properties") else ""
-            )
-            unlisted_key = self._terminal(f"{before} (/{ARGUMENT_KEY}/{not_listed}) {after}")
-            unlisted = f"{unlisted_key} {value(None, additional)}"
-        # Not recursive, since a schema can be cyclic or very deep.
-        while self._pending_python_rules:
-            rule, part = self._pending_python_rules.pop()
-            self.add(f"{rule}: {' | '.join(self._python_forms(part))}")
+        if (additional := _unlisted_schema(schema)) is not False:
+            unlisted = member(tags, None, additional, partial(opening_tag, None))
         return self._in_any_order(expressions, schema, "", unlisted)
+
+    def _tagged_argument(
+        self,
+        name: str,
+        tags: ArgumentTags,
+        key: str | None,
+        schema: Any,
+        opening_tag: Callable[[str], str],
+    ) -> str:
+        value = self._tool_set.tagged_value(name, key)
+        if tags.item_key:
+            return self._nested_member(tags, key, schema, opening_tag)
+        if not tags.type_labels:
+            return f"{opening_tag('')} {self._tagged_value(value, schema, tags, key)}"
+        alternatives = []
+        for label in dict.fromkeys(label for _, label in tags.type_labels):
+            labelled = value.with_label(label, tags)
+            if labelled.options or not (value.options or ("string", label) in tags.type_labels):
+                allowed = {"anyOf": labelled.options} if labelled.options else schema
+                written = self._tagged_value(labelled, allowed, tags, key)
+                alternatives.append(f"{opening_tag(label)} {written}")
+        return f"({' | '.join(alternatives)})"
+
+    def _nested_member(
+        self, tags: ArgumentTags, key: str | None, schema: Any, opening_tag: Callable[[str], str]
+    ) -> str:
+        end = _end_pattern(tags, key)
+        rule = self._value_rule(schema, end, partial(self._nested_forms, schema, tags, end))
+        return f"{opening_tag('')} {rule}"
+
+    def _nested_forms(self, schema: Any, tags: ArgumentTags, end: str) -> Iterator[str]:
+        """Yield the forms of a value and its closing tag, where containers are nested tags."""
+        value = TaggedValue.of(schema, self._root, frozenset())
+        closing, as_json = f"/(?:{literal(tags.pad)})?{end}/", []
+        any_tag = pattern(tags.key.partition("$key")[0]) + "|" + _end_pattern(tags, None)
+        for option in value.options:
+            if option["type"] == "string":
+                text = f"{_string_terminal(option)} & ~/(?s:.*)(?:{any_tag})(?s:.*)/"
+                yield self._terminal(f"({text}) {closing}")
+            elif option["type"] == "null" and not value.strings:
+                yield f'"null"? {closing}'
+            elif option["type"] == "array" and (bounds := _array_bounds(option)):
+                item = self._nested_member(
+                    tags,
+                    tags.item_key,
+                    option.get("items", True),
+                    lambda _: _lexeme(f" {tags.key}", key=str(tags.item_key)),
+                )
+                yield f"{_repeated(f'({item})', '', *bounds)} {closing}"
+            elif _is_separable_object(option):
+                yield f"{self._tagged_members(option, tags, self._nested_member)} {closing}"
+            else:
+                as_json.append(option)
+        if as_json or not value.options:
+            yield f"{self._json_rule({'anyOf': as_json} if as_json else schema)} {closing}"
 
     def _in_any_order(
         self, expressions: dict[str, str], schema: Schema, comma: str, unlisted: str | None = None
@@ -188,23 +278,36 @@ class _LarkWriter:
             standalone = {
                 k: value for k, value in standalone.items() if k not in ("description", "title")
             }
+            if self._tool_set.syntax.sorted_keys:  # llguidance keeps the order of `properties`.
+                standalone = msgspec.json.decode(msgspec.json.encode(standalone, order="sorted"))
             if (text := repr(standalone)) not in self.schemas:
                 self._add_size(text)
-                grammar = arguments_grammar(standalone, escapes_unicode=self._escapes_unicode)
+                grammar = arguments_grammar(
+                    standalone,
+                    escapes_unicode=self._escapes_unicode,
+                    indented=self._tool_set.syntax.indented,
+                )
                 self.schemas[text] = {"name": f"json{len(self.schemas)}"} | grammar
             self._json_names[key] = f"@{self.schemas[text]['name']}"
         return self._json_names[key]
 
-    def _tagged_value(self, value: TaggedValue, schema: Any, tags: ArgumentTags) -> str:
+    def _tagged_value(
+        self, value: TaggedValue, schema: Any, tags: ArgumentTags, key: str | None
+    ) -> str:
         """Return the expression for one tagged value and its closing tag."""
-        pad, end = literal(tags.pad), literal(tags.end)
-        texts = [_string_terminal(each) for each in value.strings]
+        pad, end = literal(tags.pad), _end_pattern(tags, key)
+        texts, alternatives = [_string_terminal(each) for each in value.strings], []
+        if texts and tags.wrapper:
+            start, stop = map(literal, tags.wrapper)
+            text = f"({' | '.join(texts)})"
+            wrapped = f"/{start}/ ({text} & ~/(?s:.*){stop}{end}(?s:.*)/) /{stop}(?:{pad})?{end}/"
+            alternatives.append(self._terminal(wrapped))
+            texts = [f"{text} & ~/{start}(?s:.*)/"]
         if texts and value.brackets:
             opening = any_of([*value.brackets.decode()])
             texts = [f"({' | '.join(texts)}) & ~/{opening}(?s:.*)/"]
         if value.constants:
             texts.append(f"/{any_of([*map(bytes.decode, value.constants)])}/")
-        alternatives = []
         if texts:
             text = f"({' | '.join(texts)}) & ~/(?s:.*){end}(?s:.*)/"
             # The padding is optional, unless the value's last character would be mistaken for it.
@@ -215,59 +318,109 @@ class _LarkWriter:
             rest = {"anyOf": others} if value.strings else schema
             forms = [self._json_rule(rest)]
             if value.python_types & {"array", "object"} & {each["type"] for each in others}:
-                forms.append(self._python_rule(rest))
+                forms.append(self._literal_rule(rest))
             alternatives.append(f"({' | '.join(forms)}) /(?:{pad})?{end}/")
         return f"({' | '.join(alternatives)})"
 
-    def _python_rule(self, schema: Any) -> str:
-        """Return the name of the rule for a value as Python's `repr` writes it."""
-        if (key := repr(constraints(schema))) not in self._python_names:
-            self._python_names[key] = f"python{len(self.rules)}_{len(self._python_names)}"
-            self._pending_python_rules.append((self._python_names[key], schema))
-        return self._python_names[key]
+    def _value_rule(self, schema: Any, variant: str, forms: Callable[[], Iterator[str]]) -> str:
+        """Return the name of a rule for a value, whose alternatives are generated later."""
+        if (key := (repr(constraints(schema)), variant)) not in self._value_names:
+            self._value_names[key] = f"value{len(self.rules)}_{len(self._value_names)}"
+            self._pending_rules.append((self._value_names[key], forms))
+        return self._value_names[key]
 
-    def _python_forms(self, schema: Any) -> Iterator[str]:
-        """Yield a value's Python forms. Types that have none here, such as numbers, use JSON."""
+    def _literal_rule(self, schema: Any) -> str:
+        return self._value_rule(schema, "", partial(self._literal_forms, schema))
+
+    def _literal_forms(self, schema: Any) -> Iterator[str]:
+        """Yield a value's literal forms. Types that have none here, such as numbers, use JSON."""
         value = TaggedValue.of(schema, self._root, frozenset({"boolean", "null"}))
         if value.constants:
             yield f"/{any_of([*map(bytes.decode, value.constants)])}/"
         as_json = []
         for option in value.options:
-            if form := self._python_container(option):
-                yield form
-                continue
-            as_json.append(option)
-            if option["type"] == "string":
-                plain = f"{_string_terminal(option)} & /[^'\\\\\\x00-\\x1F]*/"
-                text = plain if len(option) > 1 else f"/{_PYTHON_TEXT}/"
-                yield self._terminal(f'"\'" ({text}) "\'"')
+            if option["type"] == "array" and (bounds := _array_bounds(option)):
+                item = self._literal_rule(option.get("items", True))
+                yield f'"[" {_repeated(item, "/, ?/", *bounds)} "]"'
+            elif _is_separable_object(option):
+                yield self._literal_object(option, "{}", ":", bare=self._style.bare_keys)
+            elif option["type"] == "string" and (quote := literal(self._style.raw_quote)):
+                text = f"{_string_terminal(option)} & ~/(?s:.*){quote}(?s:.*)/"
+                yield self._terminal(f"/{quote}/ ({text}) /{quote}/")
+            elif option["type"] not in ("boolean", "null"):
+                as_json.append(option)
+                if option["type"] == "string":
+                    plain = f"{_string_terminal(option)} & /[^'\\\\\\x00-\\x1F]*/"
+                    text = plain if len(option) > 1 else f"/{_PYTHON_TEXT}/"
+                    yield self._terminal(f'"\'" ({text}) "\'"')
         if as_json or not value.options:
             yield self._json_rule({"anyOf": as_json} if as_json else schema)
 
-    def _python_container(self, option: Schema) -> str | None:
-        """Return the expression for a Python list or dict, or None if the schema needs JSON."""
-        if option["type"] == "array" and option.keys() <= {"type", "items", "minItems", "maxItems"}:
-            min_items, max_items = option.get("minItems", 0), option.get("maxItems")
-            items = option.get("items", True)
-            valid_bounds = _are_counts(min_items, max_items or 0) and max_items != 0
-            if not (valid_bounds and _is_schema(items)):
-                return None
-            item, more = self._python_rule(items), "" if max_items is None else max_items - 1
-            listed = item + f" (/, ?/ {item}){{{max(min_items - 1, 0)},{more}}}" * (max_items != 1)
-            return f'"[" ({listed}){"" if min_items else "?"} "]"'
-        is_object = isinstance(option.get("properties", {}), dict) and option["type"] == "object"
-        well_formed = is_object and isinstance(option.get("required", []), list)
-        if not well_formed or why_not_separable(option):
-            return None
-        if properties := _properties(option):
-            expressions = {
-                k: f"/{literal(repr(k))}: ?/ {self._python_rule(each)}" for k, each in properties
-            }
-            return f'"{{" {self._in_any_order(expressions, option, "/, ?/")} "}}"'
-        if not _is_schema(values := option.get("additionalProperties", True)):
-            return None
-        pair = f"/'{_PYTHON_TEXT}': ?/ {self._python_rule(values)}"
-        return f'"{{" ({pair} (/, ?/ {pair})*)? "}}"'
+    def _literal_object(self, schema: Schema, brackets: str, assignment: str, *, bare: bool) -> str:
+        """Return the expression for a call's literal arguments, or for an object among them."""
+        # Between tags, an object with double quotes is left to the JSON rule beside this one.
+        allows_json_keys = not self._tool_set.syntax.tags
+
+        def spellings(key: str) -> list[str]:
+            if bare and re.fullmatch(_BARE_KEY, key):
+                return [key]
+            return [repr(key), *[json.dumps(key, ensure_ascii=False)] * allows_json_keys]
+
+        properties, unlisted = _properties(schema), None
+        expressions = {
+            key: f"/{any_of(spellings(key))}{assignment} ?/ {self._literal_rule(each)}"
+            for key, each in properties
+        }
+        if (additional := _unlisted_schema(schema)) is not False:
+            # A listed key must not pass as an unlisted one, so these keys have no escapes.
+            quoted = "'[^'\\\\\\x00-\\x1F]*'" if properties else f"'{_PYTHON_TEXT}'"
+            keys = f"/{_BARE_KEY if bare else quoted}/"
+            keys += f" | /{_JSON_KEY}/" * allows_json_keys
+            listed = [q + key + q for key in schema.get("properties", {}) for q in ("", "'", '"')]
+            keys = f"({keys}) & ~/{any_of(listed)}/" if listed else keys
+            key = self._terminal(f"({keys}) /{assignment} ?/")
+            unlisted = f"{key} {self._literal_rule(additional)}"
+        members = self._in_any_order(expressions, schema, "/, ?/", unlisted)
+        return f"/{literal(brackets[0])} ?/ {members} / ?{literal(brackets[1])}/"
+
+
+def _array_bounds(option: Schema) -> tuple[int, int | None] | None:
+    """Return the limits of an array's length, or None if only the JSON rule can enforce it."""
+    min_items, max_items = option.get("minItems", 0), option.get("maxItems")
+    is_simple = option.keys() <= {"type", "items", "minItems", "maxItems"}
+    valid_bounds = _are_counts(min_items, max_items or 0) and max_items != 0
+    if is_simple and valid_bounds and _is_schema(option.get("items", True)):
+        return min_items, max_items
+    return None
+
+
+def _repeated(item: str, comma: str, min_items: int, max_items: int | None) -> str:
+    more = "" if max_items is None else max_items - 1
+    listed = item + f" ({comma} {item}){{{max(min_items - 1, 0)},{more}}}" * (max_items != 1)
+    return f"({listed}){'' if min_items else '?'}"
+
+
+def _is_separable_object(option: Schema) -> bool:
+    return (
+        option["type"] == "object"
+        and isinstance(option.get("properties", {}), dict)
+        and isinstance(option.get("required", []), list)
+        and isinstance(option.get("additionalProperties", True), dict | bool)
+        and not why_not_separable(option)
+    )
+
+
+def _unlisted_schema(schema: Schema) -> Any:
+    """Return the schema of the members that `properties` does not list, or False for none."""
+    return schema.get("additionalProperties", "properties" not in schema)
+
+
+def _not_listed(schema: Schema) -> str:
+    return f" & ~/{any_of([*schema['properties']])}/" if schema.get("properties") else ""
+
+
+def _end_pattern(tags: ArgumentTags, key: str | None) -> str:
+    return tags.end_pattern(ARGUMENT_KEY if key is None else literal(key))
 
 
 def _properties(schema: Schema) -> list[tuple[str, Any]]:
@@ -287,5 +440,7 @@ def _string_terminal(string: Schema) -> str:
 
 
 def _lexeme(notation: str, **values: str) -> str:
-    expression = pattern(re.sub(" +", " ", notation), **{k: literal(v) for k, v in values.items()})
+    expression = pattern(
+        re.sub(r"(?<!\\) +", " ", notation), **{k: literal(v) for k, v in values.items()}
+    )
     return f" /{expression}/" if expression else ""

@@ -130,7 +130,7 @@ def _compile_tools(
             tool_set, params, escapes_unicode=capabilities.escapes_unicode
         )
 
-    for schemas in _schema_candidates(body, params, tagged=syntax.tags is not None):
+    for schemas in _schema_candidates(body, params, tagged=not syntax.has_json_arguments):
         with suppress(InvalidRequestError):
             tool_set, source = build(schemas)
             if grammar := model.grammar_compiler.try_compile(source, parser_vocabulary):

@@ -140,7 +140,11 @@ class GuidedDecoder:
         config, held, reasoning = self._config, self._parser.held, self._parser.reasoning
         starts_a_line = not _is_text(self._parser) or b"\n" in held
         is_call_token = starts_a_line and token in config.vocabulary.special_ids
-        if not (self._parser.tool_set and held and (config.must_call or is_call_token)):
+        if not (self._parser.tool_set and held):
+            return None
+        # Some syntaxes start with a special token that ordinary answers contain too.
+        is_call_token &= any(t.encode() in held for t in self._parser.tool_set.syntax.triggers)
+        if not (config.must_call or is_call_token):
             return None
         if (
             self._parser.state is ParserState.REASONING

@@ -163,7 +163,8 @@ def _build_delimiters(
     }
     states: dict[ParserState, dict[str, str | None]] = {ParserState.ANSWERING: {"call": call}}
     if reasoning:
-        open_marker, answer = literal(reasoning.open), literal(reasoning.answer_prefix)
+        open_marker = literal(reasoning.open)
+        answer = reasoning.answer_prefix and f" ?{literal(reasoning.answer_prefix)}"
         if reasoning.ignored_markers:  # The parts are channels, which come in any order.
             ignored_markers = "|".join(map(literal, reasoning.ignored_markers))
             in_text |= {"open": open_marker, "answer": answer, "ignored": ignored_markers}

@@ -9,7 +9,7 @@ import operator
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property
 from itertools import count
@@ -18,7 +18,7 @@ from typing import Any
 import msgspec
 
 from stoker_engine.parsing.json_schema import constraints, resolve_schema
-from stoker_engine.parsing.syntax import any_of
+from stoker_engine.parsing.syntax import ArgumentTags, any_of
 from stoker_protocol.formats import Schema
 
 _BOUNDS: dict[str, Callable[[float, float], bool]] = {
@@ -41,7 +41,9 @@ _KEYWORDS_BY_TYPE = {
 _KNOWN_KEYWORDS = {"type", "enum", "const"}.union(*_KEYWORDS_BY_TYPE.values())
 _TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
 _BRACKETS = {"array": b"[", "object": b"{"}
-_PYTHON_CONSTANTS = {b"True": b"true", b"False": b"false", b"None": b"null"}
+PYTHON_CONSTANTS = {b"True": b"true", b"False": b"false", b"None": b"null"}
+JSON_ESCAPES = {bytes([each]): json.dumps(chr(each))[1:-1].encode() for each in b'"\\'}
+JSON_ESCAPES |= {bytes([each]): json.dumps(chr(each))[1:-1].encode() for each in range(32)}
 _ESCAPE = rb"""\\(?:[\\'"bfnrt]|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4})"""
 _PYTHON_TOKEN = re.compile(
     rb"""'(?:[^'\\\0\r\n]|%b)*+'|"(?:[^"\\\0\r\n]|%b)*+"|True|False|None""" % (_ESCAPE, _ESCAPE)
@@ -114,6 +116,12 @@ class TaggedValue:
         strings = [each for each in options if each["type"] == "string"]
         return cls([] if None in map(string_patterns, strings) else options, python_types)
 
+    def with_label(self, label: str, tags: ArgumentTags) -> "TaggedValue":
+        """Return the forms that are left once the opening tag has stated the value's type."""
+        kinds = {kind for kind, each in tags.type_labels if each == label}
+        kinds |= {"integer"} if "number" in kinds else {"number"} if "integer" in kinds else set()
+        return replace(self, options=[each for each in self.options if each["type"] in kinds])
+
     @cached_property
     def strings(self) -> list[Schema]:
         return [each for each in self.options if each["type"] == "string"]
@@ -139,7 +147,7 @@ class TaggedValue:
     def constants(self) -> dict[bytes, bytes]:
         """The allowed spellings of true, false and null, each mapped to its JSON."""
         constants = {}
-        for python, constant in _PYTHON_CONSTANTS.items():
+        for python, constant in PYTHON_CONSTANTS.items():
             if self._allows(value := json.loads(constant)):
                 constants[constant] = constant
                 if not self.strings or _type_of(value) in self.python_types:
@@ -166,11 +174,49 @@ class TaggedValue:
         )
 
 
+@dataclass
+class TagTree:
+    """A value in a syntax that writes arrays and objects as nested tags."""
+
+    text: bytes = b""
+    children: list[tuple[str, "TagTree"]] = field(default_factory=list)
+
+    def as_json(self, schema: Any, root: Schema, item_key: str) -> bytes:
+        """Convert the value to JSON. The tags have no types, so the schema decides them."""
+        value = TaggedValue.of(schema, root, frozenset())
+        options = {each["type"]: each for each in reversed(value.options)}
+        if not value.options:
+            return self.text
+        if not self.children and (self.text or value.strings):
+            return value.text_as_json(self.text)
+        if not self.children and "null" in options:
+            return b"null"
+        if "array" in options and all(key == item_key for key, _ in self.children):
+            items = options["array"].get("items", True)
+            values = [child.as_json(items, root, item_key) for _, child in self.children]
+            return b"[%b]" % b", ".join(values)
+        objects = [each for each in value.options if each["type"] == "object"]
+        members = [
+            msgspec.json.encode(key)
+            + b": "
+            + child.as_json(_member_schema(objects, key), root, item_key)
+            for key, child in self.children
+        ]
+        return b"{%b}" % b", ".join(members)
+
+
+def _member_schema(objects: list[Schema], key: str) -> Any:
+    """Return the schema of one member of an object that matches any of these schemas."""
+    listed = [each["properties"][key] for each in objects if key in each.get("properties", {})]
+    schemas = listed or [each.get("additionalProperties", True) for each in objects] or [True]
+    return schemas[0] if len(schemas) == 1 else {"anyOf": [s for s in schemas if s is not False]}
+
+
 def python_as_json(literal: bytes) -> bytes:
     """Convert a Python list or dict to JSON. Only strings, True, False and None differ."""
 
     def as_json(found: re.Match[bytes]) -> bytes:
-        if constant := _PYTHON_CONSTANTS.get(found[0]):
+        if constant := PYTHON_CONSTANTS.get(found[0]):
             return constant
         text = ast.literal_eval(found[0].decode(errors="replace"))
         return msgspec.json.encode(

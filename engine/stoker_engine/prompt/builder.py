@@ -61,8 +61,9 @@ class PromptBuilder:
                 "This model has no chat template. Set `chat_template`, or use a text completion."
             )
         bos, eos = map(self._vocabulary.token_text, (self._vocabulary.bos, self._vocabulary.eos))
+        end_tokens = [*map(self._vocabulary.token_text, self._vocabulary.end_ids)]
         return TemplateCapabilities(
-            ChatTemplate(self._template_source, bos, eos), self._vocabulary.specials
+            ChatTemplate(self._template_source, bos, eos), self._vocabulary.specials, end_tokens
         )
 
     def build(self, body: Body, created: int, context_size: int, scope: str) -> Iterator[Prompt]:

@@ -1,17 +1,21 @@
 """Detects what a chat template supports, by rendering small probe chats with it."""
 
 import re
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from functools import cached_property
+from typing import Any
 
-from stoker_engine.parsing.syntax import (
-    CALL_SYNTAXES,
-    REASONING_SYNTAXES,
-    CallSyntax,
-    ReasoningSyntax,
-    literal,
-    pattern,
+from stoker_engine.parsing.derivation import (
+    ANSWER,
+    CALL_IDS,
+    KEY,
+    NAME,
+    VALUE,
+    TemplateSamples,
+    derive_call_syntax,
 )
+from stoker_engine.parsing.syntax import REASONING_SYNTAXES, CallSyntax, ReasoningSyntax
+from stoker_engine.prompt.call_rendering import CallRendering, candidate_renderings
 from stoker_engine.prompt.template import (
     Chat,
     ChatTemplate,
@@ -26,21 +30,22 @@ _SYSTEM: TemplateMessage = {"role": "system", "content": "PROBE_SYSTEM"}
 _QUESTION: TemplateMessage = {"role": "user", "content": "PROBE_QUESTION"}
 _PARAMETERS = {
     "type": "object",
-    "properties": {"probe_key": {"type": "string", "description": "A key"}},
-    "required": ["probe_key"],
+    "properties": {KEY: {"type": "string", "description": "A key"}},
+    "required": [KEY],
 }
-_FUNCTION = {"name": "probe_name", "description": "PROBE_PURPOSE", "parameters": _PARAMETERS}
+_FUNCTION = {"name": NAME, "description": "PROBE_PURPOSE", "parameters": _PARAMETERS}
 PROBE_TOOL: TemplateTool = {"type": "function", "function": _FUNCTION}
-_SHORT_ID = "123456789"
 
 
 class TemplateCapabilities:
     """The features and quirks of one chat template. Each is probed on first use."""
 
-    def __init__(self, template: ChatTemplate, specials: Container[str]) -> None:
+    def __init__(
+        self, template: ChatTemplate, specials: Container[str], end_tokens: Sequence[str] = ()
+    ) -> None:
         self.template = template
         self.supports_developer_role = bool(re.search("['\"]developer['\"]", template.source))
-        self._specials = specials
+        self._specials, self._end_tokens = specials, end_tokens
 
     @cached_property
     def requires_content_parts(self) -> bool:
@@ -79,7 +84,8 @@ class TemplateCapabilities:
     @cached_property
     def reasoning(self) -> ReasoningSyntax | None:
         """The syntax of the model's reasoning blocks, or None if it has no known one."""
-        source = self.template.source
+        # Some templates assemble a marker from parts, so that only a rendering shows it.
+        source = self.template.source + self._try_render([_QUESTION])
         for each in REASONING_SYNTAXES:
             only_closes = each.close in source and not each.ignored_markers
             if each.open in source or each.open in self._specials or only_closes:
@@ -87,40 +93,71 @@ class TemplateCapabilities:
         return None
 
     @cached_property
+    def call_rendering(self) -> CallRendering:
+        """The first form in which the template renders a call's arguments."""
+        message = _calls_message([{KEY: VALUE}])
+        for each in candidate_renderings(self.template.source):
+            chat = [_QUESTION, each.apply(message), _tool_result(CALL_IDS[0])]
+            rendered = self._try_render(chat, tools=[PROBE_TOOL])
+            # A template that expects JSON text may print a dict in Python's notation.
+            if VALUE in rendered and str({KEY: VALUE}) not in rendered:
+                return each
+        return CallRendering()
+
+    @cached_property
     def calls(self) -> CallSyntax | None:
-        """The tool call syntax, or None if the template omits tools or its syntax is unknown."""
-        rendered = self._render_tool_calls([_SHORT_ID])
-        if "PROBE_PURPOSE" not in rendered:
-            return None
-        return next(
-            (each for each in CALL_SYNTAXES if re.search(_probe_call_pattern(each), rendered)), None
+        """The tool call syntax, or None if the template writes no calls that can be parsed."""
+
+        def turn(*messages: TemplateMessage) -> str:
+            rendered = self._render_with_tools([_QUESTION, *messages])
+            return rendered.partition(_QUESTION["content"])[2]
+
+        # Some templates treat a final assistant message as unfinished, and others do not let the
+        # user speak directly after a call.
+        follow_up = [{"role": "user", "content": "PROBE_FOLLOW_UP"}]
+        follow_up = follow_up if VALUE in turn(_calls_message([{KEY: VALUE}]), *follow_up) else []
+        answer = {"role": "assistant", "content": ANSWER, "reasoning_content": ""}
+        return derive_call_syntax(
+            TemplateSamples(
+                lambda arguments: turn(_calls_message(arguments), *follow_up),
+                generation_prompt=turn(),
+                answer=turn(answer, *follow_up),
+                reasoning=self.reasoning,
+                end_tokens=self._end_tokens,
+            )
         )
 
     @cached_property
+    def renders_tools(self) -> bool:
+        """Whether the template describes the tools. DeepSeek V3's renders only the calls."""
+        return "PROBE_PURPOSE" in self._render_with_tools([_QUESTION])
+
+    @cached_property
     def supports_parallel_calls(self) -> bool:
-        return self._render_tool_calls([_SHORT_ID, _SHORT_ID[::-1]]).count("PROBE_VALUE") == 2
+        return self._render_tool_calls(CALL_IDS).count(VALUE) == 2
 
     @cached_property
     def requires_short_call_ids(self) -> bool:
         """Whether the template rejects a tool call id that is longer than nine characters."""
-        return not self._render_tool_calls([f"call_{_SHORT_ID}"])
+        return not self._render_tool_calls([f"call_{CALL_IDS[0]}"])
 
     @cached_property
     def python_types(self) -> frozenset[str]:
-        """The JSON types that the template writes as Python literals in a call, such as `True`."""
+        """The JSON types that the template writes as Python literals between tags, as in `True`."""
         samples = {"boolean": True, "null": None, "array": ["a"], "object": {"a": 1}}
-        tags = self.calls.tags if self.calls else None
+        if not (tags := self.calls.tags if self.calls else None):
+            return frozenset()
+        end = tags.pad + tags.end.replace("$key", KEY)
         return frozenset(
             kind
             for kind, value in samples.items()
-            if tags
-            and f"{value}{tags.pad}{tags.end}" in self._render_tool_calls([_SHORT_ID], value)
+            if f"{value}{end}" in self._render_tool_calls(CALL_IDS[:1], value)
         )
 
     @cached_property
     def escapes_unicode(self) -> bool:
         """Whether the template writes non-ASCII characters in a call as JSON escapes."""
-        return "\\u00e9" in self._render_tool_calls([_SHORT_ID], ["é"])
+        return "\\u00e9" in self._render_tool_calls(CALL_IDS[:1], ["é"])
 
     @cached_property
     def renders_full_schemas(self) -> bool:
@@ -146,16 +183,14 @@ class TemplateCapabilities:
             [_QUESTION], tools=[PROBE_TOOL | {"function": function}]
         )
 
-    def _render_tool_calls(self, ids: list[str], value: object = "PROBE_VALUE") -> str:
+    def _render_tool_calls(self, ids: Sequence[str], value: object = VALUE) -> str:
         """Render a chat that has one tool call and one result for each id."""
-        function = {"name": "probe_name", "arguments": {"probe_key": value}}
-        calls = [{"id": each, "type": "function", "function": function} for each in ids]
-        result = {"role": "tool", "name": "probe_name", "content": "PROBE_RESULT"}
-        chat = [
-            _QUESTION,
-            {"role": "assistant", "content": "", "reasoning_content": "", "tool_calls": calls},
-            *(result | {"tool_call_id": each} for each in ids),
-        ]
+        calls = _calls_message([{KEY: value}] * len(ids), ids)
+        return self._render_with_tools([_QUESTION, calls, *map(_tool_result, ids)])
+
+    def _render_with_tools(self, chat: Chat) -> str:
+        chat = [*map(self.call_rendering.apply, chat)]
+        chat = [*map(with_content_parts, chat)] if self.requires_content_parts else chat
         return self._try_render(chat, tools=[PROBE_TOOL])
 
     def _try_render(self, chat: Chat, **variables: object) -> str:
@@ -171,10 +206,15 @@ def with_content_parts(message: TemplateMessage) -> TemplateMessage:
     return message | {"content": [{"type": "text", "text": message["content"]}]}
 
 
-def _probe_call_pattern(syntax: CallSyntax) -> str:
-    """Return a regular expression that matches the probe's tool call in this syntax."""
-    arguments = '{ "probe_key" : "PROBE_VALUE" }'
-    if tags := syntax.tags:
-        arguments = f" {tags.key}PROBE_VALUE{tags.pad}{tags.end}"
-    notation = f"{syntax.opening} {syntax.call} {syntax.closing}".replace("$arguments", arguments)
-    return pattern(notation.strip(), name=literal("probe_name"), key=literal("probe_key"))
+def _tool_result(call_id: str) -> TemplateMessage:
+    return {"role": "tool", "name": NAME, "content": "PROBE_RESULT", "tool_call_id": call_id}
+
+
+def _calls_message(
+    arguments: list[dict[str, Any]], ids: Sequence[str] = CALL_IDS
+) -> TemplateMessage:
+    calls = [
+        {"id": call_id, "type": "function", "function": {"name": NAME, "arguments": each}}
+        for call_id, each in zip(ids, arguments, strict=False)
+    ]
+    return {"role": "assistant", "content": "", "reasoning_content": "", "tool_calls": calls}

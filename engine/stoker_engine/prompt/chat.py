@@ -8,7 +8,12 @@ from typing import Any
 
 from stoker_engine.parsing.json_schema import check_json
 from stoker_engine.prompt.capabilities import TemplateCapabilities
-from stoker_engine.prompt.repairs import merge_system_messages, repair_chat, tools_as_text
+from stoker_engine.prompt.repairs import (
+    describe_tools,
+    merge_system_messages,
+    repair_chat,
+    tools_as_text,
+)
 from stoker_engine.prompt.special_tokens import IMAGE_MARKER
 from stoker_engine.prompt.template import TemplateMessage, TemplateRenderError
 from stoker_engine.prompt.tool_schemas import template_tools, tool_variants
@@ -47,6 +52,8 @@ def render_chat(
     variables = _escape_strings(_template_variables(body, capabilities), escape)
     if capabilities.calls is None:
         chat, tools = tools_as_text(chat, tools), []
+    elif not capabilities.renders_tools:
+        chat, tools = describe_tools(chat, tools, capabilities.calls.example), []
     try:
         chat = repair_chat(capabilities, chat, created, variables, has_tools=bool(tools))
         if not tools:

@@ -13,6 +13,7 @@ from functools import partial
 from itertools import chain, groupby, takewhile
 from typing import Any
 
+from stoker_engine.parsing.derivation import CALL_IDS, KEY, NAME, VALUE
 from stoker_engine.prompt.capabilities import PROBE_TOOL, TemplateCapabilities, with_content_parts
 from stoker_engine.prompt.template import Chat, TemplateMessage, TemplateRenderError, TemplateTool
 from stoker_protocol.errors import InvalidRequestError
@@ -27,10 +28,17 @@ _TOOL_INSTRUCTIONS = """You can call these functions:
 {functions}
 
 To call one, reply in this form, and wait for the result:
-<tool_call>
-{{"name": "the function's name", "arguments": {{"a parameter": "its value"}}}}
-</tool_call>
+{example}
 If you need no function, just answer."""
+_HERMES_EXAMPLE = f"""<tool_call>
+{{"name": "{NAME}", "arguments": {{"{KEY}": "{VALUE}"}}}}
+</tool_call>"""
+_EXAMPLE_WORDS = {
+    NAME: "the function's name",
+    KEY: "a parameter",
+    VALUE: "its value",
+    CALL_IDS[0]: "call_0",
+}
 
 _dumps = partial(json.dumps, ensure_ascii=False)
 
@@ -186,13 +194,20 @@ def tools_as_text(chat: Chat, tools: list[TemplateTool]) -> Chat:
             runs.append([message])
         after_result = is_result
     plain = [run[0] | {"content": "\n".join(message["content"] for message in run)} for run in runs]
+    return describe_tools(plain, tools, _HERMES_EXAMPLE)
+
+
+def describe_tools(chat: Chat, tools: list[TemplateTool], example: str) -> Chat:
+    """List the tools in the system prompt, with an example of a call."""
     if not tools:
-        return plain
+        return chat
+    for sentinel, words in _EXAMPLE_WORDS.items():
+        example = example.replace(sentinel, words)
     functions = "\n".join(_dumps(tool["function"]) for tool in tools)
-    text = _TOOL_INSTRUCTIONS.format(functions=functions)
-    if plain[0]["role"] == "system":
-        text = f"{plain.pop(0)['content']}\n\n{text}"
-    return _prepend_text(plain, text, role="system")
+    text = _TOOL_INSTRUCTIONS.format(functions=functions, example=example)
+    if chat[0]["role"] == "system":
+        text, chat = f"{chat[0]['content']}\n\n{text}", chat[1:]
+    return _prepend_text(chat, text, role="system")
 
 
 def _calls_as_text(chat: Chat) -> Chat:
@@ -204,9 +219,11 @@ _REPAIRS = (_calls_as_text, _system_to_user, _split_text_from_calls, _alternate_
 # The repairs to try for any failure, starting with the one that changes a chat least.
 _GENERAL_REPAIRS = (_alternate_roles, _system_to_user, _calls_as_text)
 _SYSTEM_MESSAGE, _TEXT_BESIDE_CALL = "a system message", "the text beside a tool call"
+_CALL = "a tool call"
 _SPECIFIC_REPAIRS: dict[str, list[Repair]] = {
     _SYSTEM_MESSAGE: [_system_to_user],
     _TEXT_BESIDE_CALL: [_split_text_from_calls],
+    _CALL: [_split_text_from_calls],
 }
 
 
@@ -266,6 +283,8 @@ def _with_required_fields(chat: Chat, capabilities: TemplateCapabilities) -> Cha
     if has_answer and capabilities.requires_reasoning_content:
         blank = {"reasoning_content": ""}
         chat = [blank | message if message["role"] == "assistant" else message for message in chat]
+    if syntax := capabilities.calls:
+        chat = [capabilities.call_rendering.apply(m, syntax.template_arguments) for m in chat]
     return [*map(with_content_parts, chat)] if capabilities.requires_content_parts else chat
 
 
@@ -288,7 +307,7 @@ def _outline(chat: Chat) -> tuple[Chat, dict[str, str]]:
             message[key] = "Reasoning"  # Templates leave out past reasoning on purpose.
         if calls:
             message["tool_calls"] = [
-                call | {"function": call["function"] | {"arguments": {"a": label("a tool call")}}}
+                call | {"function": call["function"] | {"arguments": {"a": label(_CALL)}}}
                 for call in calls
             ]
         outline.append(message)

@@ -1,6 +1,7 @@
 """Renders a model's chat template, in the Jinja dialect that transformers defines."""
 
 import json
+import re
 import textwrap
 from datetime import datetime
 from functools import lru_cache
@@ -71,12 +72,15 @@ class ChatTemplate:
         self._template, self._limits = _compile(source), limits
         self._tokens = {"bos_token": bos, "eos_token": eos}
         self.source = source
+        self._ignores_tools = not re.search(r"\btools\b", source)
 
     def render(self, messages: Chat, created: int, /, **variables: object) -> str:
         """Render a chat. The date comes from `created`, so that a replay gets the same prompt."""
         now = datetime.fromtimestamp(created)
         # FireFunction's template has its own names for the date and the tools, and needs both.
-        fallbacks = {"datetime": now.isoformat(" "), "functions": ""}
+        reads_functions = variables.get("tools") and self._ignores_tools
+        functions = _to_json(variables["tools"], indent=2) if reads_functions else ""
+        fallbacks = {"datetime": now.isoformat(" "), "functions": functions}
         _ENVIRONMENT.begin_rendering(self._limits)
         try:
             return self._template.render(

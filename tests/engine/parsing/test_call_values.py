@@ -1,6 +1,7 @@
 """The grammar allows, and the parser reads back, each value as a real template writes it."""
 
 import json
+import re
 
 import pytest
 from llguidance import LLMatcher, LLTokenizer
@@ -50,31 +51,52 @@ VALUES = [
 ]
 
 
-def grammar_of(syntax, schema, python_types=frozenset(), escapes_unicode=False):
-    """Return the ToolSet of one function `f`, and a check that a text starts with a call to it."""
+def canonical(value):
+    """Return a text in which key order does not count, and 1, 1.0 and True differ."""
+    return json.dumps(value, sort_keys=True)
+
+
+def grammar_of(syntax, schema, python_types=frozenset(), escapes_unicode=False, parallel=False):
+    """Return the ToolSet of one function `f`, and a function that applies its grammar."""
     schemas = {"f": arguments_schema(Function("f", parameters=schema), "f")}
-    tool_set = ToolSet(syntax, schemas, parallel=False, python_types=python_types)
+    tool_set = ToolSet(syntax, schemas, parallel=parallel, python_types=python_types)
     source = calls_source(tool_set, {"f": "f"}, escapes_unicode=escapes_unicode)
     start = LLMatcher(LLTokenizer("byte"), source.text.decode(), log_level=0)
     assert not start.get_error()
 
-    def begins_with_a_call(text):
+    def allowed_start(text):
+        """Return the start of the text that the grammar accepts, which is empty if none is."""
         matcher = start.deep_copy()
-        matcher.try_consume_tokens(list(text))
-        return matcher.is_accepting()
+        length = matcher.try_consume_tokens(list(text))
+        while length and not matcher.is_accepting():
+            matcher.rollback(1)
+            length -= 1
+        return text[:length]
 
-    return tool_set, begins_with_a_call
+    return tool_set, allowed_start
 
 
-def written_by(capabilities, arguments):
-    call = {"id": "1", "function": {"name": "f", "arguments": json.dumps(arguments)}}
-    turns = [("user", "QUESTION"), ("assistant", None, {"tool_calls": [call]})]
-    rendered = render(capabilities, *turns, ("tool", "RESULT", {"tool_call_id": "1"}), **tool({}))
-    answer = rendered.rpartition("QUESTION")[2].partition("RESULT")[0]
-    return (
-        answer[answer.index("{") :]
-        if capabilities.calls and capabilities.calls.only_at_start
-        else answer
+def written_by(capabilities, *arguments):
+    """Return the prompt from the question to the first result of one call to `f` for each dict."""
+    calls = [
+        {"id": f"call_{at}", "function": {"name": "f", "arguments": json.dumps(each)}}
+        for at, each in enumerate(arguments)
+    ]
+    results = [("tool", "RESULT.", {"tool_call_id": each["id"]}) for each in calls]
+    turns = [("user", "QUESTION"), ("assistant", None, {"tool_calls": calls}), *results]
+    rendered = render(capabilities, *turns, **tool({}))
+    answer = rendered.rpartition("QUESTION")[2].partition("RESULT.")[0]
+    # The template of DeepSeek R1's Llama distillation does not close a list of only one call.
+    answer = answer.replace("call▁end｜><｜tool▁outputs", "call▁end｜><｜tool▁calls▁end｜>")  # noqa: RUF001
+    if capabilities.calls and capabilities.calls.only_at_start:
+        return answer[re.search(r"\[?\{|\[?\bf\b", answer).start() :]
+    return answer
+
+
+def is_omitted(syntax, schema, value):
+    """Whether the value has a null, which the template with nested tags leaves out."""
+    return bool(syntax.tags and syntax.tags.item_key) and (
+        value is None or (schema == {} and "None" in repr(value))
     )
 
 
@@ -83,13 +105,17 @@ def test_a_value_as_the_template_writes_it_is_allowed_and_parsed(capabilities):
     schema = {"properties": {f"k{at}": each for at, (each, _) in enumerate(VALUES)}} | DEFINED
     style = (capabilities.python_types, capabilities.escapes_unicode)
     tool_set, allows = grammar_of(syntax, schema, *style)
-    for arguments in ({f"k{at}": v} for at, (_, values) in enumerate(VALUES) for v in values):
+    for arguments in (
+        {f"k{at}": value}
+        for at, (each, values) in enumerate(VALUES)
+        for value in values
+        if not is_omitted(syntax, each, value)
+    ):
         text = written_by(capabilities, arguments).encode()
         parser = OutputParser(ParserState.ANSWERING, None, tool_set)
         [[_, found]] = parse_all(parser, [text])[2]
-        assert repr(json.loads(found)) == repr(arguments), text
-        # Command R's templates indent a call by more whitespace than the grammar allows.
-        assert allows(parser.feed(text).source) or syntax.family == "Command R7B", text
+        assert canonical(json.loads(found)) == canonical(arguments), text
+        assert allows(parser.feed(text).source), text
 
 
 def test_a_final_call_in_unclosed_reasoning_is_parsed_in_every_family(capabilities):
@@ -100,9 +126,11 @@ def test_a_final_call_in_unclosed_reasoning_is_parsed_in_every_family(capabiliti
     source = OutputParser(ParserState.ANSWERING, None, tool_set).feed(
         written_by(capabilities, {"on": False}).encode()
     )
-    call = next(source.source[:end] for end in range(999) if allows(source.source[:end]))
+    call, reasoning = allows(source.source), capabilities.reasoning or THINK
+    if reasoning.close.encode() in call:  # Inkling ends calls and reasoning with the same marker.
+        reasoning = THINK
     parser, end = (
-        OutputParser(ParserState.REASONING, capabilities.reasoning or THINK, tool_set),
+        OutputParser(ParserState.REASONING, reasoning, tool_set),
         ParsedDelta(),
     )
     out = parser.feed(b"Dark.\n\n" + call.lstrip())

@@ -5,14 +5,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from stoker_engine.parsing.derivation import KEY, NAME, VALUE
 from stoker_engine.parsing.output_parser import OutputParser, ParserState
 from stoker_engine.parsing.scanner import ParsedDelta
-from stoker_engine.parsing.syntax import CALL_SYNTAXES, REASONING_SYNTAXES, THINK
+from stoker_engine.parsing.syntax import REASONING_SYNTAXES, THINK
 from stoker_engine.parsing.tool_parser import ToolSet
 from tests.engine.output.test_detokenizer import split_at
-from tests.model_families import SCHEMAS
+from tests.model_families import CALLS, SCHEMAS, capabilities_of, template
 
-FAMILIES = {each.family: each for each in CALL_SYNTAXES}
+FAMILIES = {family: capabilities_of(template(family)).calls for family in CALLS}
 HARMONY = REASONING_SYNTAXES[0]
 
 
@@ -39,23 +40,18 @@ def parse_all(parser, pieces):
 @st.composite
 def answers(draw):
     """Mix markers, calls and fragments of them, which random bytes would never produce."""
-    syntax = draw(st.sampled_from(CALL_SYNTAXES))
+    family = draw(st.sampled_from([*FAMILIES]))
     reasoning = draw(st.sampled_from([THINK, HARMONY]))
-    tags = syntax.tags
-    arguments = f"{tags.key}é\n{tags.end}" if tags else '{"city": "}\\"é"}'
-    call = syntax.opening + syntax.call.replace("$arguments", arguments)
-    while "(" in call:
-        before, _, rest = call.rpartition("(")
-        call = before + rest.partition(";")[0] + rest.partition(")")[2]
-    for name, value in {"$name": "weather", "$key": "note", "$id": "1"}.items():
-        call = call.replace(name, value)
+    call = FAMILIES[family].example
+    for sentinel, value in {NAME: "weather", KEY: "note", VALUE: '}\\"é'}.items():
+        call = call.replace(sentinel, value)
     whole = st.sampled_from([call, call, *reasoning.markers, "\n", " ", "null", "é"])
     fragments = st.builds(
         lambda text, a, b: text[a:b], whole, st.integers(0, 9), st.integers(0, 60)
     )
     text = "".join(draw(st.lists(whole | fragments, max_size=8)))
     state = draw(st.sampled_from([ParserState.OPENING, ParserState.REASONING]))
-    return parser_for(syntax.family, reasoning, state), text.encode()
+    return parser_for(family, reasoning, state), text.encode()
 
 
 @given(answers(), st.lists(st.integers(0)))

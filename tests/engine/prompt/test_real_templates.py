@@ -2,22 +2,17 @@
 
 import json
 import re
+from dataclasses import replace
 
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from stoker_engine.parsing.output_parser import OutputParser, ParserState
-from stoker_engine.parsing.syntax import CALL_SYNTAXES, HERMES
-from stoker_engine.parsing.tool_parser import ToolSet
-from stoker_engine.prompt.capabilities import TemplateCapabilities
 from stoker_engine.prompt.chat import render_chat
-from stoker_engine.prompt.template import ChatTemplate
 from stoker_protocol.codec import validate
 from stoker_protocol.requests import ChatCompletionRequest
 from tests import llama_cpp_source, tiny_models
-from tests.engine.parsing.test_parsers import parse_all
 from tests.engine.parsing.test_tools import FLAT_SAMPLING, ask, calls_of, tool
-from tests.model_families import SCHEMAS, TOOLS
+from tests.model_families import TOOLS, capabilities_of
 
 ARGUMENTS = {"city": 'A "b"', "days": 2}
 
@@ -107,7 +102,7 @@ def test_every_part_of_a_schema_reaches_the_prompt(capabilities):
         assert "to: any" not in rendered
 
 
-def test_the_parser_reads_the_tool_calls_that_the_template_writes(capabilities):
+def test_tools_calls_and_results_reach_the_prompt(capabilities):
     function = {"name": "weather", "arguments": json.dumps(ARGUMENTS)}
     calls = [{"id": f"call_{i}", "function": function} for i in range(2)]
     results = [("tool", f"RESULT{i}", {"tool_call_id": f"call_{i}"}) for i in range(2)]
@@ -119,20 +114,16 @@ def test_the_parser_reads_the_tool_calls_that_the_template_writes(capabilities):
         "b": {"enum": [1, 2], "type": "integer", "default": 1},
     }
     assert "THEN" in render(capabilities, *turns, ("user", "THEN"), **tool({"properties": awkward}))
-    syntax = capabilities.calls or HERMES
-    answer = rendered.rpartition("QUESTION")[2].partition("RESULT")[0]
-    answer = answer[answer.index("{") :] if syntax.only_at_start else answer
-    parser = OutputParser(ParserState.ANSWERING, None, ToolSet(syntax, SCHEMAS, parallel=True))
-    found = [(name, json.loads(text)) for name, text in parse_all(parser, [answer.encode()])[2]]
-    assert found in ([("weather", ARGUMENTS)], [("weather", ARGUMENTS)] * 2)
 
 
-def test_each_call_syntax_is_detected_and_its_grammar_produces_valid_calls(client, tmp_path):
-    sources = sorted(
-        map(llama_cpp_source.template, llama_cpp_source.template_names()), key=len, reverse=True
-    )
-    found = {TemplateCapabilities(ChatTemplate(each, "", ""), ()).calls: each for each in sources}
-    for syntax in CALL_SYNTAXES:
-        client.reload(tiny_models.write(tmp_path / "model.gguf", template=found[syntax]))
+def test_the_grammar_of_each_call_syntax_produces_valid_calls(client, tmp_path):
+    sources = map(llama_cpp_source.template, llama_cpp_source.chat_template_names())
+    by_syntax = {
+        replace(syntax, example=""): source
+        for source in sorted(sources, key=len, reverse=True)
+        if (syntax := capabilities_of(source).calls)
+    }
+    for source in by_syntax.values():
+        client.reload(tiny_models.write(tmp_path / "model.gguf", template=source))
         for choice in ask(client, tool_choice="required", n=2, **FLAT_SAMPLING).choices:
             assert calls_of(choice)
