@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from stoker_engine.backend.vocabulary import Vocabulary
 from stoker_engine.grammar.compiler import CompiledGrammar, ParserVocabulary, compiles
@@ -94,6 +94,9 @@ def _chat_config(
         else (None, None)
     )
     state = _initial_state(reasoning, prompt_ending)
+    if reasoning and reasoning.answer_prefix and prompt_ending.endswith(reasoning.answer_prefix):
+        # The template has started the content, so the model must not be made to start it again.
+        reasoning, state = replace(reasoning, answer_prefix=""), ParserState.ANSWERING
     skip_whitespace = capabilities.reasoning is not None and state is not ParserState.ANSWERING
     return OutputConfig(
         model.vocabulary,
