@@ -125,5 +125,6 @@ def test_the_grammar_of_each_call_syntax_produces_valid_calls(client, tmp_path):
     }
     for source in by_syntax.values():
         client.reload(tiny_models.write(tmp_path / "model.gguf", template=source))
-        for choice in ask(client, tool_choice="required", n=2, **FLAT_SAMPLING).choices:
+        one_call = {"tool_choice": "required", "parallel_tool_calls": False}
+        for choice in ask(client, n=2, **one_call, **FLAT_SAMPLING).choices:
             assert calls_of(choice)
