@@ -90,6 +90,8 @@ def _derive(samples: TemplateSamples) -> CallSyntax:
         return text.replace(CALL_IDS[1], CALL_IDS[0])
 
     one, two = render({KEY: VALUE}), render({KEY: VALUE}, {KEY: VALUE})
+    if "$arguments" in one or "$key" in one:  # These are substituted without regard to escapes.
+        raise _NotDerivableError
     tags = literals = None
     if found := _JSON_ARGUMENTS.search(one):
         arguments = _JSON_ARGUMENTS.pattern

@@ -49,7 +49,7 @@ class ToolSet:
         head = pattern(self.head, name=f"(?P<name>{any_of(list(schemas))})")
         starts = [syntax.literals.brackets if syntax.literals else "{"]
         if syntax.tags:
-            starts = [each.lstrip(" \\") for each in (syntax.tags.key, self.tail)]
+            starts = [each.lstrip().removeprefix("\\") for each in (syntax.tags.key, self.tail)]
         first_bytes = "".join(rf"\x{each.encode()[0]:02x}" for each in starts)
         head += pattern("" if syntax.literals else " ") + f"(?P<again>[{first_bytes}])"
         self.first_call = pattern(f" {syntax.opening} " if syntax.opening else " ") + head

@@ -35,6 +35,8 @@ _PARAMETERS = {
 }
 _FUNCTION = {"name": NAME, "description": "PROBE_PURPOSE", "parameters": _PARAMETERS}
 PROBE_TOOL: TemplateTool = {"type": "function", "function": _FUNCTION}
+_MAX_SAMPLE_CHARS = 16_384
+"""Bounds the work of comparing samples. A real template's turn is far shorter."""
 
 
 class TemplateCapabilities:
@@ -110,7 +112,7 @@ class TemplateCapabilities:
 
         def turn(*messages: TemplateMessage) -> str:
             rendered = self._render_with_tools([_QUESTION, *messages])
-            return rendered.partition(_QUESTION["content"])[2]
+            return rendered.partition(_QUESTION["content"])[2][:_MAX_SAMPLE_CHARS]
 
         # Some templates treat a final assistant message as unfinished, and others do not let the
         # user speak directly after a call.
