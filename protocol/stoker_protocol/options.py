@@ -63,6 +63,13 @@ class Sampling(SamplerOptions, kw_only=True, forbid_unknown_fields=True):
         return [self.stop] if isinstance(self.stop, str) else self.stop or []
 
 
+class LoraAdapter(Struct, frozen=True, forbid_unknown_fields=True):
+    """A LoRA adapter: a GGUF file's path or Hugging Face name, and the weight of its delta."""
+
+    name: Name
+    scale: Annotated[float, Meta(ge=-1000, le=1000)] = 1.0
+
+
 class ChatOptions(Sampling, kw_only=True):
     """A model's load options and default sampling options."""
 
@@ -80,6 +87,7 @@ class ChatOptions(Sampling, kw_only=True):
     image_max_tokens: Positive | None = None
     chat_template: Annotated[str, Meta(min_length=1, max_length=MAX_TEMPLATE_LENGTH)] | None = None
     """Jinja text to use in place of the model's own template. It needs no separate load."""
+    lora_adapters: Name | Annotated[list[Name | LoraAdapter], Meta(max_length=16)] | None = None
     pinned: bool | None = None
     ttl_seconds: Annotated[float, Meta(ge=0)] | None = None
 
@@ -89,6 +97,16 @@ class ChatOptions(Sampling, kw_only=True):
             raise ValueError("`tensor_split` needs a share above 0")
         if self.flash_attention is False and (self.kv_cache_type or "").startswith("q"):
             raise ValueError("A quantised `kv_cache_type` needs `flash_attention`")
+
+    @property
+    def adapters(self) -> tuple[LoraAdapter, ...]:
+        """`lora_adapters` in its long form."""
+        given = [self.lora_adapters] if isinstance(self.lora_adapters, str) else self.lora_adapters
+        return tuple(LoraAdapter(each) if isinstance(each, str) else each for each in given or ())
+
+    def rename_adapters(self, rename: Callable[[str], str]) -> None:
+        if adapters := self.adapters:
+            self.lora_adapters = [LoraAdapter(rename(each.name), each.scale) for each in adapters]
 
 
 class CatalogueEntry(Struct, omit_defaults=True, forbid_unknown_fields=True):
@@ -146,9 +164,11 @@ class AppConfig(Struct, forbid_unknown_fields=True):
             seen.add(entry.model_id)
 
     def rename_models(self, rename: Callable[[str], str]) -> None:
-        """Apply `rename` to each model name, except those that refer to another entry's id."""
+        """Apply `rename` to each model's and adapter's name, but not to another entry's id."""
         ids = {entry.model_id for entry in self.model_list}
         for entry in self.model_list:
+            if entry.overrides:
+                entry.overrides.rename_adapters(rename)
             for key in ("model", "chat_model", "image_to_text_model"):
                 if (name := getattr(entry, key)) and (name == entry.model_id or name not in ids):
                     setattr(entry, key, rename(name))

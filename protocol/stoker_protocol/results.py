@@ -4,7 +4,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 from msgspec import Struct
 
-from stoker_protocol.options import ModelType, SamplerOptions
+from stoker_protocol.options import LoraAdapter, ModelType, SamplerOptions
 
 PROTOCOL_VERSION = 1
 
@@ -110,6 +110,8 @@ class ModelInfo(CamelStruct):
     sampling: SamplerOptions | None = None
     """The values for a request that sets none. A `reload`'s reply includes its own options."""
     plan: LoadPlan | None = None
+    lora_adapters: list[LoraAdapter] = []
+    """The adapters that it applies. A remote client is not told them."""
 
 
 class StreamInfo(CamelStruct):

@@ -42,6 +42,7 @@ class ReloadKeywords(SamplingKeywords, total=False):
     kv_cache_type: KvCacheType | None
     image_max_tokens: int | None
     chat_template: str | os.PathLike[str] | None
+    lora_adapters: ModelName | Sequence[ModelName | Mapping[str, Any]] | None
     pinned: bool | None
     ttl_seconds: float | None
 

@@ -90,6 +90,7 @@ def create_context(weights: Weights, params: Any) -> tuple[native.llama_context_
     if not handle:
         message = f"Cannot make a context of {params.n_ctx} tokens: {captured.reason}"
         raise ModelLoadError(message, **captured.details)
+    weights.adapters.apply(handle)
     return handle, captured.text
 
 

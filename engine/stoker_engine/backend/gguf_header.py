@@ -9,7 +9,7 @@ from pathlib import Path
 from stoker_engine.backend.devices import call_ggml
 from stoker_protocol.errors import ModelLoadError
 
-_GGUF_TYPE_STRING = 8
+GGUF_TYPE_FLOAT32, _GGUF_TYPE_STRING = 6, 8
 
 
 class _GgufInitParams(ctypes.Structure):
@@ -42,6 +42,15 @@ def read_string(path: Path, *keys: str) -> str | None:
                 value: bytes = call_ggml("gguf_get_val_str", ctypes.c_char_p, header, index)
                 return value.decode(errors="replace")
     return None
+
+
+def read_type(path: Path, key: str) -> int | None:
+    """The `gguf_type` of a key's value, or None if the file lacks the key."""
+    with _open_header(path) as header:
+        index = ctypes.c_int64(call_ggml("gguf_find_key", ctypes.c_int64, header, key.encode()))
+        return (
+            None if index.value < 0 else call_ggml("gguf_get_kv_type", ctypes.c_int, header, index)
+        )
 
 
 @contextmanager

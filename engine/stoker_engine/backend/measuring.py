@@ -23,6 +23,7 @@ from stoker_engine.backend.fitting import (
     Placement,
 )
 from stoker_engine.backend.gguf_header import read_string, read_tensor_sizes
+from stoker_engine.backend.lora import inspect_adapter
 from stoker_engine.backend.weights import EXPERT_TENSORS, Weights
 from stoker_protocol.errors import ModelLoadError
 from stoker_protocol.options import ChatOptions
@@ -46,11 +47,18 @@ _BUFFER_LINE = re.compile(r"(\S+) +(?:compute|output) buffer size = +([\d.]+) Mi
 
 @contextmanager
 def measure_model(
-    paths: Sequence[Path], projector: Path | None, options: ChatOptions, *, embeds: bool
+    paths: Sequence[Path],
+    projector: Path | None,
+    options: ChatOptions,
+    *,
+    embeds: bool,
+    adapters: Sequence[Path] = (),
 ) -> Iterator[ModelSizes]:
     """Open a model for measuring. `embeds` says that it is wanted for embeddings in any case."""
     with closing(_Probe(paths, options, embeds=embeds)) as probe:
-        weights, tensors = probe.weights, read_tensor_sizes(paths)
+        weights, tensors = probe.weights, Counter(read_tensor_sizes(paths))
+        for path in adapters:  # An adapter's tensor is named after, and placed with, the model's.
+            tensors.update(inspect_adapter(weights.handle, path))
         layers, input_bytes = _layer_weights(tensors, weights.layers)
         is_tied = "output.weight" not in tensors and not weights.embeds
         projector = None if probe.embeds else projector

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from ctypes import Structure, addressof, c_char_p, c_float, c_void_p
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +13,8 @@ from llama_cpp import llama_cpp as native
 
 from stoker_engine.backend.devices import call_ggml, describe
 from stoker_engine.backend.fitting import Placement
-from stoker_engine.backend.gguf_header import read_tensor_sizes
+from stoker_engine.backend.gguf_header import read_string, read_tensor_sizes
+from stoker_engine.backend.lora import LoadedAdapters
 from stoker_engine.backend.native_log import capture_log
 from stoker_engine.backend.vocabulary import Vocabulary, accent_overrides, read_metadata
 from stoker_protocol.errors import ModelLoadError
@@ -70,6 +72,7 @@ class Weights:
             raise
 
         self.options, self.placement = options, placement
+        self.adapters = LoadedAdapters()
         self.gpu_layers = placement.offloaded
         self.device = describe([gpu for gpu, _ in placement.gpu_layers])
         self.size = native.llama_model_size(handle)
@@ -122,6 +125,9 @@ def _load(paths: Sequence[Path], params: Any) -> native.llama_model_p:
     reason = captured.reason.removeprefix("error loading model: ")
     if re.search("failed to read|file bounds|end of file|remaining", reason):
         reason = f"the file is truncated or damaged ({reason})"
+    with suppress(ModelLoadError):
+        if read_string(paths[0], "general.type") == "adapter":
+            reason = "it is an adapter. Load its base model, and name this file in `lora_adapters`."
     raise ModelLoadError(f"Cannot load {paths[0]}: {reason}", **captured.details)
 
 

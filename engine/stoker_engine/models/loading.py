@@ -1,11 +1,11 @@
 """Fits a model to the free memory, and loads it. This runs on a job thread."""
 
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import replace
 
 from stoker_engine.backend.devices import choose_gpus, find_gpus
-from stoker_engine.backend.fitting import HOST, Fit, FreeMemory, fit_model, memory_range
+from stoker_engine.backend.fitting import HOST, Fit, FreeMemory, ModelSizes, fit_model, memory_range
 from stoker_engine.backend.measuring import measure_model
 from stoker_engine.backend.weights import Weights
 from stoker_engine.models.embedding import EmbeddingModel
@@ -29,22 +29,18 @@ class ModelLoader:
         self._files, self._options, self._embeds = files, options, embeds
 
     def memory_range(self) -> tuple[int, int]:
-        files = self._files
-        with measure_model(
-            files.paths, files.projector, self._options, embeds=self._embeds
-        ) as model:
+        with self._measure() as model:
             return memory_range(model, self._options)
 
     def fit(self, budget_bytes: int, reclaimable: Mapping[str, int], gpu_share: float = 1.0) -> Fit:
         """`reclaimable` has the bytes on each device that evictions would free before the load."""
-        files, options = self._files, self._options
         gpus = [
             replace(gpu, free_bytes=int(gpu.free_bytes * gpu_share) + reclaimable.get(gpu.name, 0))
-            for gpu in choose_gpus(find_gpus(), options)
+            for gpu in choose_gpus(find_gpus(), self._options)
         ]
         memory = FreeMemory(gpus, available_memory() + reclaimable.get(HOST, 0), budget_bytes)
-        with measure_model(files.paths, files.projector, options, embeds=self._embeds) as model:
-            return fit_model(model, memory, options)
+        with self._measure() as model:
+            return fit_model(model, memory, self._options)
 
     def load(
         self,
@@ -64,12 +60,20 @@ class ModelLoader:
             fit = self.fit(budget_bytes, {}, share)
         return self._open(fit, threads, on_progress)
 
+    def _measure(self) -> AbstractContextManager[ModelSizes]:
+        files, adapters = self._files, [each.path for each in self._files.adapters]
+        return measure_model(
+            files.paths, files.projector, self._options, embeds=self._embeds, adapters=adapters
+        )
+
     def _open(
         self, fit: Fit, threads: int | None, on_progress: Callable[[float], bool]
     ) -> LoadedModel:
         with ExitStack() as on_failure:
             weights = Weights(self._files.paths, self._options, fit.placement, on_progress)
             on_failure.enter_context(closing(weights))
+            for path, scale in self._files.adapters:
+                weights.adapters.load(weights.handle, path, scale)
             kind = EmbeddingModel if weights.embeds or self._embeds else GenerativeModel
             model = kind(self._files, weights, fit, threads)
             on_failure.pop_all()

@@ -46,7 +46,7 @@ class LoadedModel:
         self._threads = threads or min(usable_cores(), weights.size // _BYTES_PER_THREAD + 1)
         self._default_size = fit.default_context
         self._has_gpu = bool(find_gpus())
-        self._warnings: list[str] = []
+        self._warnings = [*weights.adapters.warnings]
         self._resources = ExitStack()
 
     def close(self) -> None:

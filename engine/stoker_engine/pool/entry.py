@@ -11,7 +11,7 @@ from stoker_engine.models.model import LoadedModel
 from stoker_engine.runtime.jobs import ThreadQuota
 from stoker_engine.store.files import ModelFiles
 from stoker_protocol.model_names import canonical_name
-from stoker_protocol.options import ChatOptions, ModelType
+from stoker_protocol.options import ChatOptions, LoraAdapter, ModelType
 from stoker_protocol.results import ModelInfo
 
 _MAX_SOURCES = 256
@@ -48,6 +48,10 @@ class ModelSpec:
     @property
     def embeds(self) -> bool:
         return self.type == "embedding"
+
+    @property
+    def adapters(self) -> tuple[LoraAdapter, ...]:
+        return self.load_options.adapters
 
     def loader(self, files: ModelFiles) -> ModelLoader:
         return ModelLoader(files, self.load_options, embeds=self.embeds)
@@ -96,10 +100,15 @@ class PoolEntry:
     def describe(self) -> ModelInfo:
         info = self.model.describe(self.name)
         info.stored_id = None if self.spec.remote else self.files.id
+        info.lora_adapters = [] if self.spec.remote else [*self.files.requested_adapters]
         return info
 
     def has_name(self, source: str) -> bool:
         return source in self.sources or canonical_name(source) in self.files.aliases
+
+    def has_adapters(self, adapters: tuple[LoraAdapter, ...] | None) -> bool:
+        """Whether the model was requested with these adapters. None matches any."""
+        return adapters in (None, self.files.requested_adapters, self.spec.adapters)
 
     def add_source(self, source: str, files: ModelFiles) -> None:
         if len(self.sources) < _MAX_SOURCES:

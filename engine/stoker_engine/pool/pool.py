@@ -38,7 +38,7 @@ from stoker_protocol.errors import (
     ModelLoadError,
     ModelNotFoundError,
 )
-from stoker_protocol.options import with_defaults
+from stoker_protocol.options import LoraAdapter, with_defaults
 from stoker_protocol.results import LoadPlan, ModelInfo
 from stoker_protocol.settings import WorkerSettings
 
@@ -65,10 +65,12 @@ class ModelPool:
     def describe(self) -> list[ModelInfo]:
         return [entry.describe() for entry in self._entries]
 
-    def describe_file(self, path: Path) -> ModelInfo | None:
+    def describe_file(
+        self, path: Path, adapters: tuple[LoraAdapter, ...] | None = None
+    ) -> ModelInfo | None:
         """Describe the newest loaded copy of the model in this file. `path` must be resolved."""
         copies = (each for each in reversed(self._entries) if each.files.paths[0] == path)
-        return next((each.describe() for each in copies), None)
+        return next((each.describe() for each in copies if each.has_adapters(adapters)), None)
 
     def aliases_of(self, source: str) -> frozenset[str]:
         """The canonical names of the loaded model with this name. Any thread may call this."""
@@ -79,7 +81,11 @@ class ModelPool:
         """Rename the loaded models after a catalogue change that removed the ids in `retired`."""
         for entry in self._entries:
             matching = [each for each in offered if self._find(entry.files, each) is entry]
-            matching = [each for each in matching if each.source in entry.sources]
+            matching = [
+                each
+                for each in matching
+                if each.source in entry.sources and entry.has_adapters(each.adapters)
+            ]
             if matching and entry.name not in (each.name for each in matching):
                 entry.spec = matching[0]
             elif not matching and entry.name in retired and not entry.spec.remote:
@@ -102,8 +108,12 @@ class ModelPool:
                 # The host already counts memory-mapped weights as available.
                 is_host = use.device == HOST
                 reclaimable[use.device] += use.context_bytes if is_host else use.total_bytes
-        fit = await run_on_new_thread(lambda: spec.loader(open_gguf(path)).fit(budget, reclaimable))
-        return fit.plan
+
+        def plan() -> LoadPlan:
+            files = replace(open_gguf(path), adapters=self.store.stored_adapters(spec.adapters))
+            return spec.loader(files).fit(budget, reclaimable).plan
+
+        return await run_on_new_thread(plan)
 
     async def fetch(
         self, spec: ModelSpec, report: ProgressCallback, *, refresh: bool
@@ -113,7 +123,11 @@ class ModelPool:
         The files of a loaded model are reused without a lookup. `refresh` forces the lookup, and so
         detects a file that has been replaced.
         """
-        known = [entry for entry in self._entries if spec.source in entry.sources]
+        known = [
+            entry
+            for entry in self._entries
+            if spec.source in entry.sources and entry.files.requested_adapters == spec.adapters
+        ]
         if known and not refresh and not spec.integrity:
             files = known[-1].files
             # Loading a second copy would read the current files, so that needs a new lookup.
@@ -121,10 +135,9 @@ class ModelPool:
                 return files
 
         async def work(job: SharedJob[ModelFiles]) -> ModelFiles:
-            fetch = partial(self.store.fetch, spec.source, job.report, spec.integrity)
-            return await run_on_new_thread(fetch)
+            return await run_on_new_thread(partial(self._look_up, spec, job.report))
 
-        key = (spec.source, spec.integrity)
+        key = (spec.source, spec.integrity, spec.adapters)
         quota = None if self._fetches.find(key) else spec.threads
         async with quota.slot() if quota else nullcontext():
             return await self._fetches.share(key, work, report)
@@ -168,13 +181,17 @@ class ModelPool:
             entry.used_at = time.monotonic()
             self._evict_unneeded()
 
-    def unload(self, owner: object, source: str | None) -> None:
+    def unload(
+        self, owner: object, source: str | None, adapters: tuple[LoraAdapter, ...] | None = None
+    ) -> None:
         """Release an owner's hold on one model, or on all of its models if `source` is None.
 
-        The model is evicted once no request uses it and no other client holds it.
+        The model is evicted once no request uses it and no other client holds it. If `adapters`
+        is given, copies with other adapters are left alone.
         """
         for entry in self._entries:
-            if owner in entry.owners if source is None else entry.has_name(source):
+            named = owner in entry.owners if source is None else entry.has_name(source)
+            if named and entry.has_adapters(adapters):
                 entry.unload_requested = True
                 entry.owners.pop(owner, None)
         self._evict_unneeded()
@@ -186,19 +203,23 @@ class ModelPool:
         self._notify_change()
 
     async def evict_file(self, path: Path) -> None:
-        """Evict every copy of the model in this file. Fails if a copy is in use or pinned."""
-        copies = [each for each in self._entries if each.model.files.paths[0] == path]
+        """Evict every copy that has this model or adapter. Fails if one is in use or pinned."""
+        copies = [each for each in self._entries if path in each.model.files.all_paths]
         if needed := next((each for each in copies if each.users or each.pinned), None):
             raise InvalidRequestError(f"{needed.name} is {'in use' if needed.users else 'pinned'}")
         await self._evict_and_wait(copies)
 
-    async def force_unload(self, name: str, source: str) -> int:
+    async def force_unload(
+        self, name: str, source: str, adapters: tuple[LoraAdapter, ...] | None = None
+    ) -> int:
         """Evict a model despite its owners, as soon as no request uses it.
 
         Returns the number of requests that are still using it.
         """
         named = {
-            entry.files for entry in self._entries if entry.name == name or entry.has_name(source)
+            entry.files
+            for entry in self._entries
+            if entry.name == name or (entry.has_name(source) and entry.has_adapters(adapters))
         }
         copies = [entry for entry in self._entries if entry.files in named]
         if not copies:
@@ -222,6 +243,9 @@ class ModelPool:
             lifetime = max(entry.time_to_live(self._settings.pool.ttl_seconds), minimum)
             if time.monotonic() - entry.used_at > lifetime:
                 self._evict(entry)
+
+    def _look_up(self, spec: ModelSpec, report: ProgressCallback) -> ModelFiles:
+        return self.store.fetch(spec.source, report, spec.integrity, spec.adapters)
 
     def _find(self, files: ModelFiles, spec: ModelSpec) -> PoolEntry | None:
         for entry in reversed(self._entries):
@@ -252,7 +276,8 @@ class ModelPool:
     ) -> None:
         """Map a name to this entry. It may have named other files, such as a link's old target."""
         for other in self._entries:
-            if other.files != files and source in other.sources:
+            same_request = source in other.sources and other.has_adapters(files.requested_adapters)
+            if same_request and other.files != files:
                 other.sources.remove(source)
                 if take_owners and not other.sources:
                     entry.owners = other.owners | entry.owners
@@ -322,8 +347,7 @@ class ModelPool:
         model = spec.loader(files).load(max_bytes, self._settings.threads, on_progress)
         with ExitStack() as on_failure:
             on_failure.callback(model.close)
-            fetch_again = partial(self.store.fetch, spec.source, job.report, spec.integrity)
-            if not files.are_unchanged() and fetch_again() != files:
+            if not files.are_unchanged() and self._look_up(spec, job.report) != files:
                 raise ModelLoadError(f"{spec.name} changed while it was being loaded. Try again.")
             on_failure.pop_all()
         return model
@@ -370,7 +394,11 @@ class ModelPool:
         for later in self._entries[self._entries.index(entry) + 1 :]:
             new = later.model
             serves = new.satisfies(old.options) and new.type == old.type
-            if new.files.paths == old.files.paths and (new.files != old.files or serves):
+            same_paths = (new.files.paths, new.files.adapters) == (
+                old.files.paths,
+                old.files.adapters,
+            )
+            if same_paths and (new.files != old.files or serves):
                 return later
         return None
 

@@ -1,8 +1,10 @@
 """The worker's part of `stoker serve --check`: it checks the plugins and the models' headers."""
 
+from contextlib import closing
 from pathlib import Path
 
 from stoker_engine.backend.fitting import Placement
+from stoker_engine.backend.lora import inspect_adapter
 from stoker_engine.backend.native_log import start_backend
 from stoker_engine.backend.weights import Weights
 from stoker_engine.plugins.registry import PluginRegistry
@@ -28,12 +30,14 @@ def check_settings(settings: WorkerSettings) -> str | None:
                 check_template(spec.options.chat_template)
             if spec.engine_spec:
                 plugins.engine(spec.engine_spec.engine)
+            adapters = store.stored_adapters(spec.adapters)
             if store.may_download(spec.source):
                 continue
             if path := store.describe(spec.source).path:
-                Weights(
-                    open_gguf(Path(path)).paths, spec.options, Placement(), no_alloc=True
-                ).close()
+                paths = open_gguf(Path(path)).paths
+                with closing(Weights(paths, spec.options, Placement(), no_alloc=True)) as weights:
+                    for adapter in adapters:
+                        inspect_adapter(weights.handle, adapter.path)
     except StokerError as error:
         return error.message
     return None

@@ -7,7 +7,7 @@ from stoker_engine.server.session import Session
 from stoker_protocol.client_state import DefaultModel
 from stoker_protocol.errors import AccessDeniedError, InvalidRequestError, ModelNotFoundError
 from stoker_protocol.model_names import canonical_name
-from stoker_protocol.options import CatalogueEntry, ChatOptions, with_defaults
+from stoker_protocol.options import CatalogueEntry, ChatOptions, LoraAdapter, with_defaults
 from stoker_protocol.results import ModelInfo
 
 _MAX_ALIAS_DEPTH = 32
@@ -20,14 +20,14 @@ class Catalogue:
         self.entries = {entry.model_id: entry for entry in entries}
         self.remote = remote
         self._embedding_ids: set[str] = set()
-        self._by_canonical_name: dict[str, CatalogueEntry] = {}
+        self._by_canonical_name: dict[tuple[str, tuple[LoraAdapter, ...]], CatalogueEntry] = {}
 
     def record_loaded(self, spec: ModelSpec, info: ModelInfo) -> None:
         """Remember what only a load reveals: the model's type and its other names."""
         if info.model_type == "embedding":
             self._embedding_ids.add(spec.name)
         if not spec.engine_spec:
-            names = dict.fromkeys(info.aliases, self.entries[spec.name])
+            names = {(each, spec.adapters): self.entries[spec.name] for each in info.aliases}
             self._by_canonical_name = names | self._by_canonical_name
 
     def replace_with(self, other: "Catalogue") -> None:
@@ -55,7 +55,7 @@ class Catalogue:
         spec = _apply_entries(spec, session.catalogue, by_operator=False)
         if not self.remote:
             return self._apply_operator_entries(spec)
-        if (entry := self._find_entry(spec.source)) is None:
+        if (entry := self._find_entry(spec)) is None:
             offered = ", ".join(self.entries) or "none"
             message = f"Remote clients may use only the operator's models, which are: {offered}"
             raise AccessDeniedError(message, available=list(self.entries))
@@ -67,6 +67,9 @@ class Catalogue:
             message = f"Only the operator may set the `chat_template` of {entry.model_id}"
             raise AccessDeniedError(message, param="chat_template")
         spec = self._apply_operator_entries(spec)
+        if spec.adapters != configured.adapters:
+            message = f"Only the operator may choose the adapters of {entry.model_id}"
+            raise AccessDeniedError(message, param="lora_adapters")
         return replace(spec, load_options=configured.options, type=configured.type)
 
     def resolve_for_operator(self, name: str) -> ModelSpec:
@@ -90,7 +93,7 @@ class Catalogue:
         )
 
     def _apply_operator_entries(self, spec: ModelSpec) -> ModelSpec:
-        entry = self._find_entry(spec.source)
+        entry = self._find_entry(spec)
         spec = replace(spec, source=entry.model_id if entry else spec.source, remote=self.remote)
         return _apply_entries(spec, self.entries, by_operator=True)
 
@@ -99,12 +102,27 @@ class Catalogue:
         reloaded_as = name if self.is_id(session, name) else session.model_aliases.resolve(name)
         return session.reload_options.get(reloaded_as) or ChatOptions()
 
-    def _find_entry(self, name: str) -> CatalogueEntry | None:
-        """Find the operator's entry by its id, or else by any name of its model."""
-        plain = (each for each in self.entries.values() if each.model == name and not each.engine)
-        if (entry := self.entries.get(name) or next(plain, None)) or not self._by_canonical_name:
-            return entry
-        return self._by_canonical_name.get(canonical_name(name, follow_paths=not self.remote))
+    def _find_entry(self, spec: ModelSpec) -> CatalogueEntry | None:
+        """Find the operator's entry by its id, or else by any name of its model.
+
+        An entry with adapters is another model, so its base model's name alone does not find it.
+        """
+        name = spec.source
+        return (
+            self.entries.get(name)
+            or self._find_by_model(name, spec.adapters)
+            or (self._find_by_model(name, ()) if spec.adapters else None)
+        )
+
+    def _find_by_model(self, name: str, adapters: tuple[LoraAdapter, ...]) -> CatalogueEntry | None:
+        for entry in self.entries.values():
+            is_plain = entry.model == name and not entry.engine
+            if is_plain and adapters == (entry.overrides.adapters if entry.overrides else ()):
+                return entry
+        if not self._by_canonical_name:
+            return None
+        canonical = canonical_name(name, follow_paths=not self.remote)
+        return self._by_canonical_name.get((canonical, adapters))
 
 
 def _apply_entries(

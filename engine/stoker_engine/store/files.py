@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from stoker_protocol.errors import ModelLoadError, ModelNotFoundError
+from stoker_protocol.options import LoraAdapter
 from stoker_protocol.results import StoredModel
 
 SPLIT_SUFFIX = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
@@ -15,6 +17,13 @@ _HEAD_BYTES, _SAMPLE_BYTES, _SAMPLE_COUNT = 2**20, 2**15, 64
 
 FileState = tuple[int, ...]
 """Size, mtime, ctime and inode."""
+
+
+class AdapterFile(NamedTuple):
+    """A LoRA adapter's resolved path, and its scale."""
+
+    path: Path
+    scale: float
 
 
 @dataclass(frozen=True)
@@ -33,14 +42,18 @@ class ModelFiles:
     """The name under which the store lists or describes the model."""
     aliases: frozenset[str] = field(default=frozenset(), compare=False)
     """The canonical names that resolve to the model."""
+    adapters: tuple[AdapterFile, ...] = ()
+    requested_adapters: tuple[LoraAdapter, ...] = field(default=(), compare=False)
+    """The adapters under the names by which they were looked up."""
 
     @property
     def all_paths(self) -> tuple[Path, ...]:
-        return (*self.paths, self.projector) if self.projector else self.paths
+        projector = [self.projector] if self.projector else []
+        return (*self.paths, *projector, *(each.path for each in self.adapters))
 
     def has_digest(self, digest: str) -> bool:
         """Whether a generation that began under this digest may resume on these files."""
-        return digest in (self.digest, self.sampled_digest)
+        return digest == self.digest or (digest == self.sampled_digest and not self.adapters)
 
     def are_unchanged(self) -> bool:
         try:

@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     from stoker_engine.store.hub import Repository
     from stoker_engine.store.importer.convert import ImportEstimate
 
+CONVERT_ADAPTER_ADVICE = "Convert a PEFT adapter with llama.cpp's convert_lora_to_gguf.py."
+
 
 class RemoteModel:
     """A model that is named by its Hugging Face repository, whether or not it is stored yet."""
@@ -43,8 +45,12 @@ class RemoteModel:
         self._offline = offline
         self._import_quant = (name.quant or DEFAULT_IMPORT_QUANT).upper()
 
-    def fetch(self, report: ProgressCallback, integrity: Integrity | None) -> ModelFiles:
-        reference = self._repo_folder.read_if_complete(self._name) or self._pull(report, integrity)
+    def fetch(
+        self, report: ProgressCallback, integrity: Integrity | None, *, may_import: bool = True
+    ) -> ModelFiles:
+        """An adapter is fetched without `may_import`, since the importer converts only models."""
+        stored = self._repo_folder.read_if_complete(self._name)
+        reference = stored or self._pull(report, integrity, may_import)
         if integrity and reference.imported:
             _check_checkpoint_integrity(reference, integrity)
             integrity = None
@@ -123,11 +129,15 @@ class RemoteModel:
                     return cached
         return None
 
-    def _pull(self, report: ProgressCallback, integrity: Integrity | None) -> Reference:
+    def _pull(
+        self, report: ProgressCallback, integrity: Integrity | None, may_import: bool
+    ) -> Reference:
         if not self._offline:
             report("download", 0, 0)
         repository = self._connect(report)
         listed_name, reference = self._select_files(repository, self._name)
+        if reference.imported and not may_import:
+            raise ModelLoadError(f"{self._name.repo} has no GGUF file. {CONVERT_ADAPTER_ADVICE}")
         names = self._equivalent_names(repository, listed_name, reference)
         with disk.locked(self._repo_folder.folder, report):
             # Another process may have fetched the model while this one waited for the lock.

@@ -1,20 +1,23 @@
 """The model store: what has been downloaded or imported, laid out as docs/store.md describes."""
 
+import hashlib
 import os
-from collections.abc import Iterator
+import struct
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from stoker_engine.runtime.jobs import ProgressCallback
 from stoker_engine.store.filenames import DEFAULT_IMPORT_QUANT
-from stoker_engine.store.files import ModelFiles
+from stoker_engine.store.files import AdapterFile, ModelFiles
 from stoker_engine.store.integrity import HashCache, Integrity
 from stoker_engine.store.local import LocalCheckpoint, LocalFile
 from stoker_engine.store.references import RepoFolder
-from stoker_engine.store.remote import RemoteModel
-from stoker_protocol.errors import DownloadError, ModelNotFoundError, StokerError
+from stoker_engine.store.remote import CONVERT_ADAPTER_ADVICE, RemoteModel
+from stoker_protocol.errors import DownloadError, ModelLoadError, ModelNotFoundError, StokerError
 from stoker_protocol.model_names import RepoName, is_gguf
+from stoker_protocol.options import LoraAdapter
 from stoker_protocol.results import StoredModel
 
 
@@ -30,16 +33,40 @@ class Store:
         self._hash_cache = HashCache(self._root / "hashes")
 
     def fetch(
-        self, name: str, report: ProgressCallback, integrity: str | None = None
+        self,
+        name: str,
+        report: ProgressCallback,
+        integrity: str | None = None,
+        adapters: Sequence[LoraAdapter] = (),
     ) -> ModelFiles:
         """Return a model's files, after downloading or importing them if necessary."""
         expected = None if integrity is None else Integrity.parse(integrity)
+        # The adapters come first, so that a mistake in a name is found before a long download.
+        fetched = [(each, self._fetch_adapter(each.name, report)) for each in adapters]
         with self._translate_errors(f"store {name}"):
             model = self._resolve(name)
             files = model.fetch(report, expected)
             if isinstance(model, LocalFile) and (listed := self._stored_model_at(files.paths[0])):
                 model, files = self._resolve(listed.id), replace(files, id=listed.id)
-            return replace(files, aliases=frozenset([*model.aliases(), *map(str, files.paths)]))
+            files = replace(files, aliases=frozenset([*model.aliases(), *map(str, files.paths)]))
+        for adapter, adapter_files in fetched:
+            files = _with_adapter(files, adapter, adapter_files)
+        return files
+
+    def stored_adapters(self, adapters: Sequence[LoraAdapter]) -> tuple[AdapterFile, ...]:
+        """Those of the adapters that need no download. Nothing is fetched or hashed."""
+        found = []
+        for each in adapters:
+            with self._translate_adapter_errors(each.name):
+                model = self._resolve_adapter(each.name)
+                is_local = isinstance(model, LocalFile)
+                path = (
+                    model.describe(lambda *_: None).path
+                    if is_local
+                    else self.stored_path(each.name)
+                )
+                found += [AdapterFile(Path(path), each.scale)] if path else []
+        return tuple(found)
 
     def describe(self, name: str, report: ProgressCallback = lambda *_: None) -> StoredModel:
         """Describe a model without fetching weights. The hub is asked only if it is not stored."""
@@ -72,6 +99,33 @@ class Store:
             for folder in self._root.glob("hub/*/*/"):
                 models += RepoFolder(folder).list_models()
         return sorted(models, key=lambda model: model.id.lower())
+
+    def _fetch_adapter(self, name: str, report: ProgressCallback) -> ModelFiles:
+        with self._translate_adapter_errors(name):
+            model = self._resolve_adapter(name)
+            if isinstance(model, RemoteModel):
+                files = model.fetch(report, None, may_import=False)
+            else:
+                files = model.fetch(report, None)
+            if len(files.paths) > 1:
+                raise ModelLoadError("An adapter must be a single file")
+            # A projector that happens to lie beside the adapter is not part of it.
+            sha256 = self._hash_cache.sha256(files.paths[0], report)
+            return replace(files, projector=None, states=files.states[:1], digest=sha256)
+
+    def _resolve_adapter(self, name: str) -> LocalFile | RemoteModel:
+        if isinstance(model := self._resolve(name), LocalCheckpoint):
+            raise ModelLoadError(f"It is a folder. {CONVERT_ADAPTER_ADVICE}")
+        return model
+
+    @contextmanager
+    def _translate_adapter_errors(self, name: str) -> Iterator[None]:
+        try:
+            with self._translate_errors(f"store {name}"):
+                yield
+        except (DownloadError, ModelLoadError, ModelNotFoundError) as error:
+            message = f"Cannot use the LoRA adapter {name}: {error.message}"
+            raise type(error)(message, **error.details) from None
 
     def _stored_model_at(self, path: Path) -> StoredModel | None:
         """The stored model that has this file, for a caller who named it by its path."""
@@ -117,3 +171,15 @@ class Store:
             raise
         except OSError as cause:
             raise DownloadError(f"Cannot {action} in {self._root}: {cause}") from None
+
+
+def _with_adapter(files: ModelFiles, adapter: LoraAdapter, adapter_files: ModelFiles) -> ModelFiles:
+    """An adapter changes what a model computes, so its content and scale change the digest."""
+    content = bytes.fromhex(files.digest + adapter_files.digest) + struct.pack("<f", adapter.scale)
+    return replace(
+        files,
+        digest=hashlib.sha256(content).hexdigest(),
+        states=files.states + adapter_files.states,
+        adapters=(*files.adapters, AdapterFile(adapter_files.paths[0], adapter.scale)),
+        requested_adapters=(*files.requested_adapters, adapter),
+    )

@@ -56,14 +56,19 @@ def reload(context: RequestContext[m.ReloadParams]) -> Awaitable[ModelInfo | lis
 def unload(context: RequestContext[m.ModelParams | None]) -> None:
     server, session = context.server, context.session
     name = context.params.model_id if context.params else None
-    source = server.catalogue.resolve(session, name, None).source if name else None
+    spec = server.catalogue.resolve(session, name, None) if name else None
+    source = spec.source if spec else None
     session.stop_loading(source)
-    server.pool.unload(session, source)
+    # Several catalogue ids can share a base model, and differ only in their adapters.
+    adapters = spec.adapters if spec and server.catalogue.is_id(session, spec.name) else None
+    server.pool.unload(session, source, adapters)
 
 
 async def evict_model(context: RequestContext[m.StoreParams]) -> int:
     name, server = context.params.model_id, context.server
-    return await server.pool.force_unload(name, server.catalogue.resolve_for_operator(name).source)
+    spec = server.catalogue.resolve_for_operator(name)
+    adapters = spec.adapters if name in server.catalogue.entries else None
+    return await server.pool.force_unload(name, spec.source, adapters)
 
 
 def set_catalogue(context: RequestContext[AppConfig]) -> None:
@@ -112,7 +117,7 @@ async def _describe(context: RequestContext[Any], spec: ModelSpec) -> StoredMode
 
     async with context.session.store_threads.slot():
         model, path = await run_cancellable(inspect, lambda *_: None)
-        model.loaded = pool.describe_file(path) if path else None
+        model.loaded = pool.describe_file(path, spec.adapters) if path else None
         if model.loaded:
             model.fits, model.plan = True, model.loaded.plan
         elif model.stored and model.path:
