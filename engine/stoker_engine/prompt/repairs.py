@@ -10,7 +10,7 @@ import re
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import chain, groupby, takewhile
+from itertools import chain, groupby, takewhile, zip_longest
 from typing import Any
 
 from stoker_engine.parsing.derivation import CALL_IDS, KEY, NAME, VALUE
@@ -30,6 +30,11 @@ _TOOL_INSTRUCTIONS = """You can call these functions:
 To call one, reply in this form, and wait for the result:
 {example}
 If you need no function, just answer."""
+# A model that was not trained on tool results takes a bare one as a cue to repeat its call.
+_AFTER_RESULTS = (
+    "The call is done. Answer me in plain words from this result, or take the next step if one"
+    " remains."
+)
 _HERMES_EXAMPLE = f"""<tool_call>
 {{"name": "{NAME}", "arguments": {{"{KEY}": "{VALUE}"}}}}
 </tool_call>"""
@@ -180,10 +185,12 @@ def tools_as_text(chat: Chat, tools: list[TemplateTool]) -> Chat:
     """
     runs: list[Chat] = []
     after_result = False
-    for message in chat:
+    for message, following in zip_longest(chat, chat[1:]):
         is_result = message["role"] == "tool"
         if is_result:
             message = _tool_result_to_user(message)
+            if following is None or following["role"] == "assistant":
+                message["content"] += f"\n{_AFTER_RESULTS}"
         elif calls := message.get("tool_calls"):
             written = [f"<tool_call>\n{_dumps(each['function'])}\n</tool_call>" for each in calls]
             message = {key: value for key, value in message.items() if key != "tool_calls"}

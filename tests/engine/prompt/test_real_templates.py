@@ -116,6 +116,17 @@ def test_tools_calls_and_results_reach_the_prompt(capabilities):
     assert "THEN" in render(capabilities, *turns, ("user", "THEN"), **tool({"properties": awkward}))
 
 
+def test_the_generic_prompt_asks_for_an_answer_once_after_results_unless_the_user_speaks():
+    capabilities = capabilities_of(llama_cpp_source.template("microsoft-Phi-3.5-mini-instruct"))
+
+    def prompt(*kinds):
+        return render(capabilities, *chat_of(["user", "calls", "tool", "tool", *kinds])[0])
+
+    assert prompt().count("</tool_response>\nThe call is done.") == 1
+    assert prompt("assistant", "user").startswith(prompt())
+    assert "The call is done." not in prompt("user")
+
+
 def test_the_grammar_of_each_call_syntax_produces_valid_calls(client, tmp_path):
     sources = map(llama_cpp_source.template, llama_cpp_source.chat_template_names())
     by_syntax = {
