@@ -21,10 +21,11 @@ T = TypeVar("T")
 
 OnProgress = Callable[[Progress], object]
 
-# A worker that is killed from outside normally does not count as a crash. But macOS ends a process
-# that runs out of memory with the same SIGKILL that an operator sends, so kills do count once a
-# call has seen this many without making progress.
-_MAX_UNCOUNTED_KILLS = 15
+# A worker that is killed from outside normally does not count as a crash. But macOS, and daemons
+# such as earlyoom, end a process that runs out of memory with the same SIGKILL that an operator
+# sends. So kills do count once a call has seen this many without making progress. Using up the
+# memory takes time, so a kill that comes sooner after the call was sent is not one of them.
+_MAX_UNCOUNTED_KILLS, _MIN_SECONDS_TO_EXHAUST_MEMORY = 15, 1.0
 
 _start_deferred = ContextVar("stoker_start_deferred", default=False)
 """The initial value of `Call.deferred`, which `InterruptWatch.start` sets for a new call."""
@@ -223,12 +224,17 @@ class ComputeCall(Call[T]):
     crashes = 0
     """How many workers have crashed while running this call, since it last made progress."""
     _kills = 0
+    _seconds_on_worker = 0.0
     _is_running = False
     _may_be_crash_cause = False
     """Whether the call was running when the connection was lost, other than by a drain."""
 
     def clear_crashes(self) -> None:
         self.crashes = self._kills = 0
+
+    def tick(self, seconds: float) -> None:
+        super().tick(seconds)
+        self._seconds_on_worker += seconds if self.pending_uuid else 0.0
 
     def resume_from(self, earlier: Self) -> None:
         self.crashes = earlier.crashes + earlier._may_be_crash_cause
@@ -246,9 +252,10 @@ class ComputeCall(Call[T]):
 
     def on_reconnect(self, *, new_worker: bool, stopped: bool) -> None:
         if self._may_be_crash_cause and new_worker:
-            self._kills += stopped
-            self.crashes += not stopped or self._kills > _MAX_UNCOUNTED_KILLS
-        self._may_be_crash_cause = False
+            suspicious = stopped and self._seconds_on_worker >= _MIN_SECONDS_TO_EXHAUST_MEMORY
+            self._kills += suspicious
+            self.crashes += not stopped or (suspicious and self._kills > _MAX_UNCOUNTED_KILLS)
+        self._may_be_crash_cause, self._seconds_on_worker = False, 0.0
         if self.crashes >= CRASHES_TO_FAIL:
             message = f"The worker died {self.crashes} times on this request, the last time alone"
             self.end(WorkerCrashedError(message, crashes=self.crashes))

@@ -8,7 +8,7 @@ import pytest
 import zmq
 
 import stoker
-from stoker.core.call import LocalCall
+from stoker.core.call import ComputeCall, LocalCall
 from stoker.core.call_factory import CallFactory
 from stoker.core.connection import Connection
 from stoker_protocol import messages as m
@@ -248,6 +248,17 @@ def test_a_lost_stream_is_resumed_from_the_tokens_received(calls, worker, cause)
     worker.reply_with_text(pull, "c", last=True)
     assert call.wait().choices[0].text == "abc"
     assert worker.expect(m.CloseStream).content.stream_id == init.uuid
+
+
+@pytest.mark.parametrize(("seconds_alive", "crashes"), [(0.5, 0), (5, 2)])
+def test_only_many_slow_kills_are_taken_for_a_lack_of_memory(connection, seconds_alive, crashes):
+    call = ComputeCall(connection, None)
+    call.pending_uuid = call.uuid
+    for _ in range(17):
+        call.tick(seconds_alive)
+        call.on_disconnect(drained=False)
+        call.on_reconnect(new_worker=True, stopped=True)
+    assert call.crashes == crashes
 
 
 def test_a_custom_request_is_never_resent(calls, worker):
