@@ -13,6 +13,7 @@ _QUANT_LABEL = re.compile(
 )
 DEFAULT_IMPORT_QUANT = "Q8_0"
 _PREFERRED_QUANTS = ("Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0")
+_FALLBACK_BITS = "4567893210"
 _PREFERRED_PROJECTOR_TYPES = ("F16", "FP16", "BF16", "F32", "Q8_0")
 # llama.cpp matches these in lower case only, so `Qwen3.5-MTP-Q8_0.gguf` is a whole model.
 _DRAFT_HEAD_KEYWORDS = ("mtp-", "dflash-", "eagle3-", "dspark-")
@@ -49,7 +50,8 @@ def choose_gguf(name: RepoName, filenames: list[str]) -> tuple[str | None, list[
             )
         return None
     elif name.quant is None:
-        file = next(filter(None, map(find, _PREFERRED_QUANTS)), by_label[min(by_label)])
+        fallback = by_label[min(by_label, key=_fallback_rank)]
+        file = next(filter(None, map(find, _PREFERRED_QUANTS)), fallback)
     elif not (file := find(name.quant) or ""):
         raise ModelNotFoundError(
             f"{name.repo} has no {name.quant} file. It has: {', '.join(sorted(by_label))}",
@@ -57,6 +59,12 @@ def choose_gguf(name: RepoName, filenames: list[str]) -> tuple[str | None, list[
         )
     files, label = split_names(file), _label(file)
     return label if by_label.get(label) in files else None, files
+
+
+def _fallback_rank(label: str) -> tuple[int, str]:
+    """Rank four bits a weight first, then five to eight, then fewer, and unquantised files last."""
+    found = re.match(r"(?:UD-)?(?:[IT]?Q|MXFP)(\d)", label)
+    return _FALLBACK_BITS.index(found[1]) if found else len(_FALLBACK_BITS), label
 
 
 def _named_file(repo: str, file: str, filenames: list[str]) -> str:
