@@ -87,6 +87,7 @@ def write(
     markers=(),
     words=(),
     sampling=NO_TRUNCATION,
+    pooling=None,
 ):
     """Write a chat model, and return its path.
 
@@ -100,6 +101,8 @@ def write(
     out.add_context_length(context)
     out.add_embedding_length(WIDTH)
     out.add_block_count(layers + mtp_layers)
+    if pooling:
+        out.add_pooling_type(gguf.PoolingType[pooling.upper()])
     if mtp_layers:
         out.add_nextn_predict_layers(mtp_layers)
     if experts:

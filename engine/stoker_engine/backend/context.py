@@ -61,10 +61,11 @@ def context_params(weights: Weights, shape: ContextShape, *, embeds: bool = Fals
     params.n_batch = params.n_ubatch = shape.batch
     params.kv_unified = True  # A shared prefix is then stored once.
     if embeds:
-        params.embeddings = True
+        params.embeddings, params.n_batch = True, shape.cells  # llama.cpp splits a long input.
         return params
     params.n_outputs_max = max(shape.slots, _MIN_OUTPUTS)
-    # Sliding-window layers then keep only one window for each slot.
+    # Without `swa_full`, sliding-window layers keep only one window for each slot. llama.cpp
+    # reports no window for DeepSeek V4, so that model's window cache has the full size.
     params.swa_full = not weights.sliding_window
     cache_type, flash = _cache_type(weights), weights.options.flash_attention
     params.type_k = params.type_v = getattr(native, f"GGML_TYPE_{cache_type.upper()}")
@@ -125,7 +126,7 @@ class LlamaContext:
         self.interruptible = self.on_cpu and not weights.recurrent
         self.can_truncate = not weights.recurrent and not weights.sliding_window
         self.can_roll_back = not weights.recurrent
-        # A second batch could reuse window cells that the first needs if the step is rolled back.
+        # With a sliding window, a second batch could overwrite cells that a rollback would need.
         self._splits_batches = self.on_cpu and self.can_truncate
         self.version = f"{llama_cpp.__version__} {native.llama_version().decode()}"
 
@@ -209,7 +210,9 @@ class LlamaContext:
         # llama.cpp reuses the cells that have left the sliding window. It still allows a truncation
         # that needs those cells, and then computes wrong logits.
         oldest = native.llama_memory_seq_pos_min(self._memory, slot)
-        return min(oldest + self._weights.sliding_window, length) if oldest > 0 else 0
+        if oldest < 0:  # With chunked attention, a slot at the end of a chunk can lose every cell.
+            return length
+        return min(oldest + self._weights.sliding_window, length) if oldest else 0
 
     def copy(self, source: int, target: int, position: int | None) -> bool:
         """Copy a slot into an empty one, up to `position` if that is given.

@@ -40,14 +40,34 @@ class GpuDevice:
     """The name under which llama.cpp logs its buffers."""
     address: int = 0
     """The `ggml_backend_dev_t` pointer."""
+    bus_id: str = ""
+    """The PCI address, if it is known. A build with two backends lists a card once for each."""
+
+    @property
+    def is_metal(self) -> bool:
+        return self.name.startswith("MTL")
 
     @property
     def shares_host_memory(self) -> bool:
         """Metal calls its devices discrete, though Apple silicon has one memory for both."""
-        return self.integrated or self.name.startswith("MTL")
+        return self.integrated or self.is_metal
 
     def __str__(self) -> str:
         return f"{self.name} ({self.description})"
+
+
+class _DeviceProperties(ctypes.Structure):
+    """The C struct `ggml_backend_dev_props`, with spare room for its list of capabilities."""
+
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("description", ctypes.c_char_p),
+        ("memory_free", ctypes.c_size_t),
+        ("memory_total", ctypes.c_size_t),
+        ("type", ctypes.c_int),
+        ("device_id", ctypes.c_char_p),
+        ("caps", ctypes.c_bool * 256),
+    )
 
 
 def call_ggml(name: str, return_type: Any, *arguments: Any) -> Any:
@@ -58,20 +78,27 @@ def call_ggml(name: str, return_type: Any, *arguments: Any) -> Any:
 
 
 def find_gpus() -> list[GpuDevice]:
-    gpus = []
+    gpus, properties = [], _DeviceProperties()
     for index in range(call_ggml("ggml_backend_dev_count", ctypes.c_size_t)):
         address = call_ggml("ggml_backend_dev_get", ctypes.c_void_p, ctypes.c_size_t(index))
         device = ctypes.c_void_p(address)
         kind = call_ggml("ggml_backend_dev_type", ctypes.c_int, device)
         if kind not in (_DISCRETE, _INTEGRATED):
             continue
-        free, total = ctypes.c_size_t(), ctypes.c_size_t()
-        call_ggml("ggml_backend_dev_memory", None, device, ctypes.byref(free), ctypes.byref(total))
-        name = call_ggml("ggml_backend_dev_name", ctypes.c_char_p, device).decode()
-        description = call_ggml("ggml_backend_dev_description", ctypes.c_char_p, device).decode()
+        call_ggml("ggml_backend_dev_get_props", None, device, ctypes.byref(properties))
         buffer_name = call_ggml("ggml_backend_buft_name", ctypes.c_char_p, buffer_type(address))
-        sizes, integrated = (free.value, total.value), kind == _INTEGRATED
-        gpus.append(GpuDevice(name, description, *sizes, integrated, buffer_name.decode(), address))
+        gpus.append(
+            GpuDevice(
+                name=properties.name.decode(),
+                description=properties.description.decode(),
+                free_bytes=properties.memory_free,
+                total_bytes=properties.memory_total,
+                integrated=kind == _INTEGRATED,
+                buffer_name=buffer_name.decode(),
+                address=address,
+                bus_id=(properties.device_id or b"").decode(),
+            )
+        )
     return gpus
 
 
@@ -114,7 +141,10 @@ def choose_gpus(found: list[GpuDevice], options: ChatOptions) -> list[GpuDevice]
         message = f"There is no GPU {unknown[0]!r}. The GPUs are: {', '.join(by_name) or 'none'}"
         raise InvalidRequestError(message, param="devices", available=list(by_name))
     # As in llama.cpp, an integrated GPU is used only if it is named or there is no discrete GPU.
-    default = [gpu for gpu in found if not gpu.integrated] or found
+    by_card: dict[str, GpuDevice] = {}
+    for gpu in [gpu for gpu in found if not gpu.integrated] or found:
+        by_card.setdefault(gpu.bus_id or gpu.name, gpu)
+    default = [*by_card.values()]
     chosen = [by_name[name] for name in dict.fromkeys(options.devices or ())] or default
     if options.tensor_split and len(options.tensor_split) != len(chosen):
         message = f"`tensor_split` has {len(options.tensor_split)} shares for {len(chosen)} GPUs"

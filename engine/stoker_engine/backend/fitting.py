@@ -7,10 +7,9 @@ a slot holds one sequence.
 """
 
 from bisect import bisect
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, compress, pairwise
 from typing import NamedTuple
 
 from stoker_engine.backend.devices import GpuDevice
@@ -27,12 +26,15 @@ _MAX_SLOTS, _MAX_RECURRENT_SLOTS = 96, 32
 _MIN_PREFERRED_SLOTS, _USEFUL_SLOTS, _MIN_SLOTS = 16, 8, 4
 _EMBEDDING_SLOTS = 64
 _LARGE_BATCHES = (2048, 1024)
-# When the weights do not all fit, a larger batch or more slots may each take this share of the
-# GPUs' memory from them.
-_AFFORDABLE_SHARE = 1 / 8
+# When the weights do not all fit, a larger batch and more slots are still chosen if each needs at
+# most this share of the GPUs' memory.
+_SMALL_INCREASE_SHARE = 1 / 8
 # As in llama.cpp, this much of each GPU stays free for the driver and for temporary buffers.
 _MAX_GPU_MARGIN, _GPU_MARGIN_SHARE = 2**30, 1 / 8
-_USABLE_HOST_SHARE = 0.9  # The rest is for compute buffers and for other programs.
+# This much RAM stays free for compute buffers and for other programs.
+_MAX_HOST_MARGIN, _HOST_MARGIN_SHARE = 2**31, 0.1
+# Layers that do not fit are still divided in proportion, because the context may yet shrink.
+_MAX_FILL_PER_MILLE = 100_000
 
 
 class ContextShape(NamedTuple):
@@ -86,12 +88,16 @@ class ModelSizes:
     trained_context: int
     tied_output_bytes: int = 0
     """The copy of the token embeddings that a GPU needs, if the output layer shares them."""
+    lazy_bytes: int = 0
+    """Per-layer token embeddings so large that llama.cpp reads their rows from disk on demand."""
     projector_bytes: int = 0
     min_batch: int = MIN_BATCH
     mtp_layers: int = 0
     sliding_window: int = 0
     recurrent: bool = False
     embeds: bool = False
+    pools_last_token: bool = False
+    """True of an embedding model whose attention is causal and whose vector is its last token's."""
 
     @property
     def default_context(self) -> int:
@@ -137,6 +143,10 @@ def usable_bytes(gpu: GpuDevice, *, margin_share: float = 1.0) -> int:
     return max(int(gpu.free_bytes - margin * margin_share), 0)
 
 
+def usable_host_bytes(available: int) -> int:
+    return int(available - min(_MAX_HOST_MARGIN, available * _HOST_MARGIN_SHARE))
+
+
 class _Fitter:
     """The search for one model's fit."""
 
@@ -178,7 +188,7 @@ class _Fitter:
             yield from ((fewer, expert_counts[-1]) for fewer in reversed(range(count)))
 
     def _place(self, shape: ContextShape, min_slots: int) -> tuple[Placement, ContextShape]:
-        """Offload as much as fits beside this context, which may get fewer slots or more batch."""
+        """Offload as much as fits beside this context, whose slots and batch may be changed."""
 
         def fits(choice: tuple[int, int]) -> bool:
             uses = _device_use(self._model, self._split(*choice, shape), shape)[:-1]
@@ -188,43 +198,63 @@ class _Fitter:
         fastest = self._split(*choices[0], shape)
         if not fits(choices[0]):
             fewer_slots = shape._replace(slots=min_slots)
-            shape = shape if self._affordable(fastest, fewer_slots, shape) else fewer_slots
+            shape = shape if self._is_small_increase(fastest, fewer_slots, shape) else fewer_slots
         if fits(choices[0]):
             return self._split(*choices[0], shape), shape
         if not self._model.embeds:
             # Each batch copies the host's weights to the GPU, so large batches pay off.
             larger = (shape._replace(batch=max(size, shape.batch)) for size in _LARGE_BATCHES)
-            shape = next((s for s in larger if self._affordable(fastest, shape, s)), shape)
+            shape = next((s for s in larger if self._is_small_increase(fastest, shape, s)), shape)
         index = bisect(choices, False, hi=len(choices) - 1, key=fits)
         return self._split(*choices[index], shape), shape
 
     def _split(self, count: int, cpu_expert_layers: int, shape: ContextShape) -> Placement:
         """Divide the last `count` layers among the GPUs, by `tensor_split` or by free memory."""
-        gpus, layers = self._memory.gpus, self._model.layers
         if not count:
             return Placement()
-        sizes = [1] * count
-        shares: list[float] = self._options.tensor_split or [self._room[gpu.name] for gpu in gpus]
-        if len(gpus) > 1 and not self._options.tensor_split:
-            context = self._model.measure_context(Placement(), shape).by_layer
-            sizes = [
-                layer.dense + layer.experts * (index >= cpu_expert_layers) + context[index]
-                for index, layer in enumerate(layers)
-            ][-count:]
-            sizes[-1] += self._model.tied_output_bytes
-            shares[0] = max(shares[0] - _projector_on_gpu(self._model), 0)
-        ends = [end / (sum(shares) or 1) * sum(sizes) for end in accumulate(shares)][:-1]
-        middles = (end - size / 2 for end, size in zip(accumulate(sizes), sizes, strict=True))
-        counts = Counter(bisect(ends, middle) for middle in middles)
-        gpu_layers = tuple((gpus[index], counts[index]) for index in sorted(counts))
-        return Placement(gpu_layers, cpu_expert_layers, self._model.mtp_layers)
+        gpus, shares = self._memory.gpus, self._options.tensor_split
 
-    def _affordable(self, placement: Placement, small: ContextShape, large: ContextShape) -> bool:
+        def place(counts: list[int]) -> Placement:
+            gpu_layers = tuple(each for each in zip(gpus, counts, strict=True) if each[1])
+            return Placement(gpu_layers, cpu_expert_layers, self._model.mtp_layers)
+
+        if shares:
+            return place(_divide_by_shares(count, shares))
+        gpus = [gpu for gpu in gpus if self._room[gpu.name]] or gpus[:1]
+        while len(gpus) > 1:
+            even = place(_divide_by_shares(count, [1] * len(gpus)))
+            counts = self._divide_by_room(gpus, even, shape)
+            if all(counts):
+                return place(counts)
+            # The projector and the largest compute buffers move if the first or last GPU is unused.
+            gpus = [*compress(gpus, counts)]
+        return place([count])
+
+    def _divide_by_room(
+        self, gpus: list[GpuDevice], sample: Placement, shape: ContextShape
+    ) -> list[int]:
+        """Divide the layers of `sample` by the room that is left beside its compute buffers."""
+        model = self._model
+        cost = model.measure_context(sample, shape)
+        sizes = [
+            layer.dense + layer.experts * (index >= sample.cpu_expert_layers) + cost.by_layer[index]
+            for index, layer in enumerate(model.layers)
+        ][-sample.offloaded :]
+        sizes[-1] += model.tied_output_bytes
+        largest = max(cost.compute.get(gpu.name, 0) for gpu in gpus)
+        rooms = [self._room[gpu.name] - cost.compute.get(gpu.name, largest) for gpu in gpus]
+        rooms[0] -= _projector_on_gpu(model)
+        return _divide_by_capacity(sizes, rooms)
+
+    def _is_small_increase(
+        self, placement: Placement, small: ContextShape, large: ContextShape
+    ) -> bool:
+        """Whether the larger context takes little more of the GPUs' memory."""
         before, after = (
             sum(use.total_bytes for use in _device_use(self._model, placement, shape)[:-1])
             for shape in (small, large)
         )
-        return after - before <= _AFFORDABLE_SHARE * sum(self._room.values())
+        return after - before <= _SMALL_INCREASE_SHARE * sum(self._room.values())
 
     def _fits(self, placement: Placement, shape: ContextShape) -> bool:
         return all(needed <= limit for _, needed, limit in self._limits(placement, shape))
@@ -233,7 +263,7 @@ class _Fitter:
         """Yield each memory's name, the bytes that are needed in it, and the bytes that it has."""
         *on_gpus, on_host = uses = _device_use(self._model, placement, shape)
         host_needed = on_host.resident_bytes
-        host_limit = int(self._memory.host_bytes * _USABLE_HOST_SHARE)
+        host_limit = usable_host_bytes(self._memory.host_bytes)
         for use, (gpu, _) in zip(on_gpus, placement.gpu_layers, strict=True):
             yield gpu.name, use.total_bytes, self._room[gpu.name]
             if gpu.shares_host_memory:
@@ -272,6 +302,27 @@ class _Fitter:
         return Fit(placement, shape, plan, model.default_context)
 
 
+def _divide_by_shares(count: int, shares: Sequence[float]) -> list[int]:
+    ends = [round(count * end / (sum(shares) or 1)) for end in accumulate(shares[:-1])]
+    return [end - start for start, end in pairwise([0, *ends, count])]
+
+
+def _divide_by_capacity(sizes: list[int], capacities: list[int]) -> list[int]:
+    """Give each GPU a run of layers, so that the fullest is filled as little as possible."""
+    totals = [0, *accumulate(sizes)]
+
+    def ends(per_mille: int) -> list[int]:
+        """Where each run ends, if each GPU is filled to this share of its capacity."""
+        result = [0]
+        for capacity in capacities:
+            limit = totals[result[-1]] + max(capacity, 0) * per_mille // 1000
+            result.append(bisect(totals, limit) - 1)
+        return result
+
+    fill = bisect(range(_MAX_FILL_PER_MILLE), False, key=lambda each: ends(each)[-1] == len(sizes))
+    return [end - start for start, end in pairwise([*ends(fill)[:-1], len(sizes)])]
+
+
 def _device_use(model: ModelSizes, placement: Placement, shape: ContextShape) -> list[DeviceUse]:
     """What each GPU of the placement holds, and last what the host holds."""
     cost = model.measure_context(placement, shape)
@@ -290,6 +341,10 @@ def _device_use(model: ModelSizes, placement: Placement, shape: ContextShape) ->
     if gpus:
         gpus[0].compute_bytes += _projector_on_gpu(model) - model.projector_bytes
         gpus[-1].weight_bytes += model.tied_output_bytes
+        if placement.gpu_layers[-1][0].is_metal:  # It maps the same pages, and makes no copy.
+            host.weight_bytes -= model.tied_output_bytes
+    if any(gpu.integrated for gpu, _ in placement.gpu_layers):  # These turn memory mapping off.
+        host.weight_bytes += model.lazy_bytes
     return [*gpus, host]
 
 
@@ -308,18 +363,21 @@ def _context_shapes(
         # llama.cpp aborts the process on a position beyond the model's trained context.
         message = f"This model has only {model.trained_context} positions, and not {size}"
         raise ModelLoadError(message, wanted=size, limit=model.trained_context)
-    if model.embeds:  # Non-causal attention needs each whole sequence in one batch.
+    if model.embeds:
         # llama.cpp aborts the process if such a batch does not divide evenly among the slots.
         size = _padded(size, _EMBEDDING_SLOTS)
-        return (shape := ContextShape(size, _EMBEDDING_SLOTS, size)), shape, shape
+        # Non-causal attention and mean pooling need a whole input in one batch. Other models get
+        # small batches, since llama.cpp computes logits for every token: 5 GB for 8,192 of Qwen3's.
+        batch = min(size, MIN_BATCH) if model.pools_last_token else size
+        return (shape := ContextShape(size, _EMBEDDING_SLOTS, batch)), shape, shape
     # A small context gets up to four times its size, so that several long chats can run at once.
     cells = _padded(max(size, min(4 * size, 16_384)))
     slots = useful_slots = min_slots = _MAX_SLOTS
     if model.recurrent or model.sliding_window:  # Each slot has its own state or window.
         slots = _MAX_RECURRENT_SLOTS if model.recurrent else slots
         useful_slots, min_slots = _USEFUL_SLOTS, _MIN_SLOTS
-        # The windows get half as many cells as the other layers. If even a few would need as many,
-        # llama.cpp lets them share that full-size cache, and more slots cost nothing.
+        # Choose the slots so that the window cache has about half the context's cells. llama.cpp
+        # caps that cache at the context's size, so once it is reached, more slots cost nothing.
         if 0 < _MIN_PREFERRED_SLOTS * model.sliding_window < cells:
             slots = max(min(cells // 2 // model.sliding_window, slots), _MIN_PREFERRED_SLOTS)
     useful_cells = _padded(requested or min(size, _USEFUL_CONTEXT))

@@ -39,6 +39,8 @@ _NON_CAUSAL_IMAGE_TOKENS = {
 }
 # Even a `no_alloc` context keeps a record for each cell, so larger ones are extrapolated.
 _MAX_MEASURED_CELLS = 2**20
+# Above this size, llama.cpp leaves this tensor on disk and reads only the rows that it needs.
+_LAZY_TENSOR, _MIN_LAZY_BYTES = "per_layer_token_embd.weight", 4 * 2**30
 _PROJECTOR_TYPE_KEYS = ("clip.projector_type", "clip.vision.projector_type")
 # Each cache logs the layers that it holds, and then its total size.
 _CACHE_LINE = re.compile(r"layer +(\d+): dev =|[:,] size = +([\d.]+) MiB")
@@ -57,10 +59,14 @@ def measure_model(
     """Open a model for measuring. `embeds` says that it is wanted for embeddings in any case."""
     with closing(_Probe(paths, options, embeds=embeds)) as probe:
         weights, tensors = probe.weights, Counter(read_tensor_sizes(paths))
+        # Adapters cannot be loaded without allocating them, so the probe's graph lacks them. They
+        # keep about one more feed-forward activation in each compute buffer, as float32.
+        probe.extra_bytes_per_token = 4 * weights.feed_forward_width if adapters else 0
         for path in adapters:  # An adapter's tensor is named after, and placed with, the model's.
             tensors.update(inspect_adapter(weights.handle, path))
+        lazy_bytes = tensors.pop(_LAZY_TENSOR) if tensors[_LAZY_TENSOR] > _MIN_LAZY_BYTES else 0
         layers, input_bytes = _layer_weights(tensors, weights.layers)
-        is_tied = "output.weight" not in tensors and not weights.embeds
+        is_tied = "output.weight" not in tensors and weights.causal
         projector = None if probe.embeds else projector
         yield ModelSizes(
             layers=layers,
@@ -68,12 +74,14 @@ def measure_model(
             measure_context=probe.measure,
             trained_context=weights.trained_context,
             tied_output_bytes=tensors.get("token_embd.weight", 0) if is_tied else 0,
+            lazy_bytes=lazy_bytes,
             projector_bytes=projector.stat().st_size if projector else 0,
             min_batch=max(_non_causal_tokens(projector, options) if projector else 0, MIN_BATCH),
             mtp_layers=weights.mtp_layers,
             sliding_window=weights.sliding_window,
             recurrent=weights.recurrent,
             embeds=probe.embeds,
+            pools_last_token=weights.pools_last_token,
         )
 
 
@@ -85,6 +93,8 @@ class _Probe:
         self._costs: dict[tuple[Placement, ContextShape], ContextCost] = {}
         self.weights = Weights(paths, options, Placement(), no_alloc=True)
         self.embeds = embeds or self.weights.embeds
+        self.extra_bytes_per_token = 0
+        """Added to each compute buffer, for each token of a batch."""
 
     def measure(self, placement: Placement, shape: ContextShape) -> ContextCost:
         if shape.cells > _MAX_MEASURED_CELLS:
@@ -99,7 +109,10 @@ class _Probe:
             params = context_params(self.weights, shape, embeds=self.embeds)
             handle, log_text = create_context(self.weights, params)
             native.llama_free(handle)
-            self._costs[placement, shape] = _parse_cost(log_text, self.weights)
+            cost = _parse_cost(log_text, self.weights)
+            extra = self.extra_bytes_per_token * shape.batch
+            compute = {device: size + extra for device, size in cost.compute.items()}
+            self._costs[placement, shape] = cost._replace(compute=compute)
         return self._costs[placement, shape]
 
     def close(self) -> None:

@@ -88,10 +88,20 @@ class Weights:
         )
         self.is_float32 = native.llama_model_ftype(handle) & ~_FTYPE_GUESSED == 0
         self.embeds = _is_embedding_model(handle)
+        self.causal = _read_hyperparameter(handle, "attention.causal") != "false"
+        pooling = _read_hyperparameter(handle, "pooling_type")
+        self.pools_last_token = self.causal and pooling == str(native.LLAMA_POOLING_TYPE_LAST)
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(self.handle)
+
+    @property
+    def feed_forward_width(self) -> int:
+        """If the layers differ, or have only experts, this is the usual four times the model's."""
+        width = _read_hyperparameter(self.handle, "feed_forward_length")
+        is_known = width.isdecimal() and int(width) > 0
+        return int(width) if is_known else 4 * native.llama_model_n_embd(self.handle)
 
     def close(self) -> None:
         native.llama_model_free(self.handle)
@@ -137,7 +147,7 @@ def _refuse_classifier(handle: native.llama_model_p, paths: Sequence[Path]) -> N
     Converters mark these in different ways, and most leave the pooling type unset.
     """
     architecture = read_metadata(handle, "general.architecture")
-    pooling = read_metadata(handle, f"{architecture}.pooling_type")
+    pooling = _read_hyperparameter(handle, "pooling_type")
     has_labels = bool(native.llama_model_cls_label(handle, 0))
     ambiguous = None if has_labels else _TENSOR_IN_EMBEDDERS.get(architecture)
     tensors = [each for each in _CLASSIFIER_TENSORS if each != ambiguous]
@@ -158,6 +168,9 @@ def _refuse_classifier(handle: native.llama_model_p, paths: Sequence[Path]) -> N
 
 
 def _is_embedding_model(handle: native.llama_model_p) -> bool:
-    architecture = read_metadata(handle, "general.architecture")
-    has_pooling = read_metadata(handle, f"{architecture}.pooling_type") not in ("", "0")
-    return has_pooling or read_metadata(handle, f"{architecture}.attention.causal") == "false"
+    has_pooling = _read_hyperparameter(handle, "pooling_type") not in ("", "0")
+    return has_pooling or _read_hyperparameter(handle, "attention.causal") == "false"
+
+
+def _read_hyperparameter(handle: native.llama_model_p, key: str) -> str:
+    return read_metadata(handle, f"{read_metadata(handle, 'general.architecture')}.{key}")

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from stoker_engine.backend.devices import choose_gpus, find_gpus
-from stoker_engine.backend.fitting import format_size, usable_bytes
+from stoker_engine.backend.fitting import format_size, usable_bytes, usable_host_bytes
 from stoker_engine.pool.entry import PoolEntry
 from stoker_engine.runtime.host import available_memory
 from stoker_engine.store.files import ModelFiles
@@ -30,11 +30,12 @@ class MemoryBudget:
         gpus = choose_gpus(find_gpus(), ChatOptions())
         on_gpus, on_host = sum(map(usable_bytes, gpus)), available_memory()
         unified = any(gpu.shares_host_memory for gpu in gpus)
-        total = max(on_gpus, on_host) if unified else on_gpus + on_host
+        in_ram = usable_host_bytes(on_host) if gpus else 0
+        total = max(on_gpus, in_ram) if unified else on_gpus + in_ram
         self._max_models = settings.max_models or 2**31
         self.bytes = settings.max_bytes or int(_USABLE_FRACTION * (on_gpus or on_host))
-        self.ceiling = settings.max_bytes or max(int(_USABLE_FRACTION * total), on_gpus)
-        """The limit for a model that is too large for the GPUs, and spills into host memory."""
+        self.ceiling = settings.max_bytes or max(total, self.bytes)
+        """The limit for a model that is too large for the GPUs, and is partly kept in RAM."""
 
     def clearly_fits(self, files: ModelFiles) -> bool:
         """Whether a model is so far below the budget that its slow estimate can be skipped."""

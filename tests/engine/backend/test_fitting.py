@@ -98,12 +98,43 @@ def test_a_projector_takes_room_from_the_layers():
 
 
 def test_several_gpus_share_by_free_memory_or_as_told():
-    assert layers(plan(DENSE_32B, cards(24, 8))) == [50, 15, 0]
+    assert layers(plan(DENSE_32B, cards(24, 8))) == [51, 14, 0]
     assert layers(plan(DENSE_8B, cards(24, 24), tensor_split=[2, 1])) == [22, 11, 0]
     assert [use.device for use in plan(DENSE_8B, cards(24, 8), tensor_split=[0, 1]).devices] == [
         "CUDA1",
         "CPU",
     ]
+
+
+@pytest.mark.parametrize("sizes", [(24, 0.3), (24, 0.6), (0.6, 24), (24, 1), (1, 24, 0)])
+def test_a_nearly_full_gpu_does_not_push_layers_off_the_others(sizes):
+    assert layers(plan(model(64, 270, projector_bytes=GIB // 2), cards(*sizes)))[-1] == 0
+
+
+@given(st.sampled_from([DENSE_8B, DENSE_32B]), st.floats(4, 24), st.floats(0, 8), st.booleans())
+def test_another_gpu_never_costs_more_than_the_larger_batch_that_it_allows(
+    sizes, first, second, is_second_first
+):
+    both = cards(second, first) if is_second_first else cards(first, second)
+    alone, together = plan(sizes, cards(first)), plan(sizes, both)
+    assert layers(together)[-1] <= layers(alone)[-1] or together.max_batch > alone.max_batch
+
+
+def test_a_120b_model_runs_on_a_small_card_with_64_gb_of_ram():
+    assert layers(plan(EXPERTS_120B, cards(8), host=57)) == [37, 0]
+
+
+def test_metal_needs_no_copy_of_tied_embeddings():
+    tied = model(32, 125, tied_output_bytes=300 * MIB)
+    on_cuda, on_metal = (plan(tied, cards(24, name=name)).devices for name in ("CUDA", "MTL"))
+    assert [on_cuda[-1].weight_bytes, on_metal[-1].weight_bytes] == [300 * MIB, 0]
+
+
+def test_embeddings_that_stay_on_disk_need_ram_only_with_an_integrated_gpu():
+    lazy = model(32, 125, lazy_bytes=40 * GIB)
+    assert layers(plan(lazy, cards(24), host=16)) == [33, 0]
+    with pytest.raises(ModelLoadError, match="does not fit in RAM"):
+        plan(lazy, [GpuDevice("Vulkan0", "", 12 * GIB, 12 * GIB, integrated=True)], host=16)
 
 
 @given(

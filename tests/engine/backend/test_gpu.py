@@ -30,6 +30,13 @@ def test_devices_are_chosen_by_name(client, models):
         client.reload(models["dense"], tensor_split=[1] * 16)
 
 
+def test_a_card_that_two_backends_list_is_used_once():
+    names = {"CUDA0": "0000:01:00.0", "Vulkan0": "0000:01:00.0", "Vulkan1": "0000:02:00.0"}
+    found = [GpuDevice(name, "", 1, 1, bus_id=bus_id) for name, bus_id in names.items()]
+    assert [gpu.name for gpu in choose_gpus(found, ChatOptions())] == ["CUDA0", "Vulkan1"]
+    assert choose_gpus(found, ChatOptions(devices=["Vulkan0"])) == found[1:2]
+
+
 def test_cache_types_and_flash_attention_take_effect(spawn, models):
     client, errors = spawn(), []
     exact = logprobs(client)

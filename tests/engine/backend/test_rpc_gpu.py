@@ -8,6 +8,8 @@ import pytest
 
 import stoker
 from tests import rpc_gpu, tiny_models
+from tests.engine.models.test_lora import logprobs as top_logprobs
+from tests.engine.models.test_lora import merge, write_adapter
 from tests.kit import STOKER, chat, eventually, fold, say, take
 
 pytestmark = pytest.mark.rpc_gpu
@@ -166,6 +168,36 @@ def test_a_projector_is_counted_and_runs_on_the_gpu(add_gpu, spawn, models):
     planned = sum(use.weight_bytes for use in info.plan.devices)
     assert planned == pytest.approx(sum(file.stat().st_size for file in files), rel=0.02)
     assert_used_as_planned(gpu, info.plan.devices[0])
+
+
+def test_an_adapter_is_counted_and_applied_on_both_sides_of_a_split(
+    add_gpu, spawn, large, tmp_path
+):
+    gpu, client, base = add_gpu(128), spawn(None), large["dense"]
+    targets = [f"blk.{index}.ffn_down.weight" for index in range(LAYERS)]
+    deltas = write_adapter(adapter := tmp_path / "a.gguf", base, targets=targets, rank=32)
+    info = client.reload(base, lora_adapters=[{"name": str(adapter), "scale": 0.1}])
+    assert 2 < info.gpu_layers < LAYERS
+    assert_used_as_planned(gpu, info.plan.devices[0])
+    adapted = top_logprobs(client)
+    client.reload(merge(tmp_path / "merged.gguf", base, (deltas, 0.1)), gpu_layers=0)
+    assert adapted == pytest.approx(top_logprobs(client), abs=1e-3)
+
+
+@pytest.mark.parametrize("gpu_layers", [None, 2])
+def test_an_embedder_gives_the_same_vectors_as_on_the_cpu(add_gpu, spawn, models, gpu_layers):
+    gpu, client = add_gpu(256), spawn(None)
+
+    def vectors():
+        answer = client.embeddings.create(input=["one", "and another one"])
+        return [number for each in answer.data for number in each.embedding]
+
+    info = client.reload(models["embedder"], gpu_layers=gpu_layers)
+    assert info.gpu_layers == (gpu_layers or 3)
+    on_gpu = vectors()
+    assert_used_as_planned(gpu, info.plan.devices[0])
+    assert client.reload(models["embedder"], gpu_layers=0).device == "CPU"
+    assert on_gpu == pytest.approx(vectors(), abs=1e-3)
 
 
 def test_a_failed_allocation_is_retried_with_fewer_layers(add_gpu, spawn, large, tmp_path):
