@@ -8,8 +8,9 @@ from typing import Any
 
 from stoker_engine.models.loading import ModelLoader
 from stoker_engine.models.model import LoadedModel
-from stoker_engine.runtime.jobs import ThreadQuota
+from stoker_engine.runtime.jobs import ProgressCallback, ThreadQuota
 from stoker_engine.store.files import ModelFiles
+from stoker_engine.store.store import Store
 from stoker_protocol.model_names import canonical_name
 from stoker_protocol.options import ChatOptions, LoraAdapter, ModelType
 from stoker_protocol.results import ModelInfo
@@ -52,6 +53,9 @@ class ModelSpec:
     @property
     def adapters(self) -> tuple[LoraAdapter, ...]:
         return self.load_options.adapters
+
+    def fetch(self, store: Store, report: ProgressCallback) -> ModelFiles:
+        return store.fetch(self.source, report, self.integrity, self.adapters)
 
     def loader(self, files: ModelFiles) -> ModelLoader:
         return ModelLoader(files, self.load_options, embeds=self.embeds)
