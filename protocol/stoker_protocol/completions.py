@@ -67,9 +67,11 @@ class PromptTokensDetails(ResponseStruct):
 
 
 class CompletionTokensDetails(ResponseStruct):
-    """How many generated tokens were reasoning."""
+    """How many generated tokens were reasoning, and how much of a prediction was in the answer."""
 
     reasoning_tokens: int = 0
+    accepted_prediction_tokens: int = 0
+    rejected_prediction_tokens: int = 0
 
 
 class Timings(ResponseStruct):

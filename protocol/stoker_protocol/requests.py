@@ -8,6 +8,8 @@ from stoker_protocol.completions import ToolCall
 from stoker_protocol.formats import Function, NamedToolChoice, ResponseFormat, Tool, ToolChoice
 from stoker_protocol.options import Name, Positive, Priority, Sampling
 
+_MAX_PREDICTION_LENGTH = 2**21
+
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 TopLogprobs = Annotated[int, Meta(ge=0, le=20)]
 Texts = str | Annotated[list[str | int | list[int]], Meta(min_length=1)]
@@ -78,6 +80,22 @@ class StreamOptions(Struct):
     include_usage: bool | None = None
 
 
+class Prediction(Struct):
+    """OpenAI's predicted output: text that the answer is expected to repeat in large part."""
+
+    content: str | list[TextPart]
+    type: Literal["content"] = "content"
+
+    def __post_init__(self) -> None:
+        if len(self.text) > _MAX_PREDICTION_LENGTH:
+            raise ValueError(f"A prediction may have at most {_MAX_PREDICTION_LENGTH:,} characters")
+
+    @property
+    def text(self) -> str:
+        parts = self.content
+        return parts if isinstance(parts, str) else "".join(each.text for each in parts)
+
+
 class GenerationRequest(Sampling, kw_only=True):
     """The fields that chats and text completions share."""
 
@@ -89,6 +107,7 @@ class GenerationRequest(Sampling, kw_only=True):
     stream_options: StreamOptions | None = None
     priority: Priority | None = None
     response_format: ResponseFormat | None = None
+    prediction: Prediction | None = None
 
     @property
     def include_usage(self) -> bool:
@@ -198,7 +217,6 @@ _IGNORED_FIELDS = frozenset(
         "annotations",
         "metadata",
         "parsed",
-        "prediction",
         "prompt_cache_key",
         "prompt_cache_retention",
         "safety_identifier",

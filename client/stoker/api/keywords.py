@@ -56,6 +56,7 @@ class GenerationKeywords(SamplingKeywords, total=False):
     top_logprobs: int | None
     stream_options: Mapping[str, bool] | None
     priority: Priority | None
+    prediction: Mapping[str, Any] | None
     user: str | None
     extra_body: Mapping[str, Any] | None
     on_token: Callable[[Token], object] | None

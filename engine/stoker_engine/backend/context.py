@@ -116,7 +116,7 @@ class LlamaContext:
         self._abort: AbortSignal | None = None
 
         self.slots, self.threads, self.cache_type = shape.slots, threads, _cache_type(weights)
-        self.max_batch = native.llama_n_batch(handle)
+        self.max_batch, self.max_outputs = native.llama_n_batch(handle), params.n_outputs_max
         # A purely recurrent model keeps nothing per token, so it never runs out of cells.
         self.cells = native.llama_n_ctx(handle) if "KV buffer size" in log_text else 2**62
         window_cache = re.search(r"creating +SWA KV cache, size = (\d+)", log_text)

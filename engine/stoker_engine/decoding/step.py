@@ -62,7 +62,7 @@ class Step:
         """How long it may run without calling `on_progress` before it is overdue."""
 
     def propose_drafts(self) -> None:
-        self.slices = self.model.scheduler.add_drafts(self.slices)
+        self.slices = self.model.scheduler.add_drafts(self.slices, self.model.draft_costs)
 
     def decode(self, patches_of: Callable[[Slice], Patches]) -> list[list[Logits]] | None:
         """Run the batch, and return the rows of logits of each slice. None if it was aborted."""
@@ -79,9 +79,16 @@ class Step:
         ]
         logits = self.model.context.decode(entries, self._signal)
         self.model_seconds = time.perf_counter() - began
-        if logits is not None and not any(each.draft for each in self.slices):
-            self.model.cost_model.record(self._tokens, self._depth, self.model_seconds)
+        if logits is not None:
+            self._record_time()
         return logits
+
+    def _record_time(self) -> None:
+        drafted = sum(len(each.draft) for each in self.slices)
+        streams = self._tokens if self._tokens == len(self.slices) else 0
+        self.model.draft_costs.record(streams, drafted, self.model_seconds)
+        if not drafted:
+            self.model.cost_model.record(self._tokens, self._depth, self.model_seconds)
 
     def yield_to(self, rank: int) -> None:
         """Abort a long step for work of at least its priority, or background work for higher."""

@@ -14,6 +14,7 @@ from stoker_engine.prompt.builder import PromptBuilder
 from stoker_engine.prompt.images import ImageEncoder
 from stoker_engine.runtime.host import FreeCores, usable_cores
 from stoker_engine.scheduling.cost_model import StepCostModel
+from stoker_engine.scheduling.drafting import DraftCostModel
 from stoker_engine.scheduling.scheduler import Scheduler
 from stoker_engine.store.files import ModelFiles
 from stoker_protocol.options import ChatOptions, ModelType
@@ -131,7 +132,7 @@ class LoadedModel:
 class GenerativeModel(LoadedModel):
     """A model that generates text.
 
-    Only the decode thread may use `context`, `scheduler` and `cost_model`.
+    Only the decode thread may use `context`, `scheduler` and the cost models.
     """
 
     def __init__(self, files: ModelFiles, weights: Weights, fit: Fit, threads: int | None) -> None:
@@ -157,7 +158,7 @@ class GenerativeModel(LoadedModel):
         metadata = read_metadata_group(weights.handle, SAMPLING_PREFIX)
         self.sampling, sampling_warnings = read_sampling_defaults(metadata)
         self._warnings += sampling_warnings
-        self.scheduler = Scheduler(self.context)
+        self.scheduler, self.draft_costs = Scheduler(self.context), DraftCostModel()
         content = (files.digest, options.image_max_tokens)
         layout = (self.context.cache_type, options.flash_attention, weights.device)
         self.state_format = repr((*content, *layout, self.context.version))

@@ -5,7 +5,7 @@ It is built on a preparation thread, and then belongs to the decode thread.
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from stoker_engine.backend.context import Patches
 from stoker_engine.models.model import GenerativeModel
@@ -14,7 +14,7 @@ from stoker_engine.output.config import OutputConfig, build_output_config
 from stoker_engine.output.logprobs import PromptEcho, check_echo_size
 from stoker_engine.output.sampler import Floats
 from stoker_engine.prompt.builder import Prompt
-from stoker_engine.scheduling.ngram_proposer import NgramProposer
+from stoker_engine.scheduling.proposer import OutputHistory, PredictedText, SuffixProposer
 from stoker_engine.scheduling.sequence import RANKS, Sequence, Slice
 from stoker_protocol.chunks import ChoiceDelta, ChunkWriter
 from stoker_protocol.completions import Chunk, Timings, Usage
@@ -41,6 +41,8 @@ class GenerationSpec:
     """Creates the logit processors for one choice."""
     chat_template: str | None = None
     """The template that overrides the model's own."""
+    history: OutputHistory = field(default_factory=OutputHistory)
+    """This client's earlier answers from this model, which drafts are taken from."""
 
 
 class Generation:
@@ -60,6 +62,9 @@ class Generation:
         self._first_token_at: float | None = None
         self._prefill_began_at: float | None = None
         self._sampled = 0
+        self._prediction = None
+        if body.prediction and (text := body.prediction.text):
+            self._prediction = PredictedText(model.vocabulary.encode_continuation(text))
         self.choices: dict[Sequence, Choice] = {}
         self._by_prompt: list[tuple[Prompt, list[Sequence]]] = []
         for prompt in prompts:
@@ -103,11 +108,11 @@ class Generation:
             () if self.model.context.can_truncate else checkpoints,
             spec.cache_scope,
             max_length=len(prompt.tokens) + choice.max_tokens,
-            proposer=NgramProposer()
-            if spec.speculate and self.model.context.can_roll_back
-            else None,
             tiles={span: tile.causal for span, tile in prompt.tiles.items()},
         )
+        if spec.speculate and self.model.context.can_roll_back:
+            predicted = self._prediction.text if self._prediction else ""
+            sequence.proposer = SuffixProposer(len(prompt.tokens), spec.history.text, predicted)
         self.choices[sequence] = choice
         return sequence
 
@@ -194,6 +199,7 @@ class Generation:
     def write(self, deltas: list[ChoiceDelta]) -> list[Chunk]:
         """Turn deltas into chunks. The generation's last chunk carries the usage."""
         if self.done:
+            self._spec.history.add(self._answer(self.sequences[0]))
             return self._spec.writer.write_last(deltas, self.usage())
         return [self._spec.writer.write(delta) for delta in deltas]
 
@@ -214,4 +220,13 @@ class Generation:
                 timings.decode_tokens_per_s = (self._sampled - 1) / decoding
         completion = sum(choice.generated for choice in self.choices.values())
         reasoning = sum(choice.reasoning_tokens for choice in self.choices.values())
-        return Usage.of(self.prompt_tokens, completion, reasoning, cached, timings)
+        usage = Usage.of(self.prompt_tokens, completion, reasoning, cached, timings)
+        if prediction := self._prediction:
+            accepted = sum(prediction.count_accepted(self._answer(each)) for each in self.sequences)
+            details = usage.completion_tokens_details
+            details.accepted_prediction_tokens = accepted
+            details.rejected_prediction_tokens = len(prediction.text) * len(self.choices) - accepted
+        return usage
+
+    def _answer(self, sequence: Sequence) -> list[int]:
+        return sequence.tokens[len(sequence.tokens) - self.choices[sequence].generated :]

@@ -11,8 +11,6 @@ TokenBudget = Callable[[int, int], int]
 """How many prompt tokens a step may hold, given their depth and how many streams are in it."""
 
 _MAX_SKIPPING_STEPS = 3
-_MAX_STREAMS_TO_DRAFT = 4  # A fuller batch has no spare compute for draft tokens.
-_MAX_TOKENS_WITH_DRAFTS = 16
 
 
 class BatchBuilder:
@@ -41,21 +39,6 @@ class BatchBuilder:
         skipped = not serve_skipped and len(slices) < len(running)
         self._skipping_steps = self._skipping_steps + 1 if skipped else 0
         return slices
-
-
-def with_drafts(slices: list[Slice]) -> list[Slice]:
-    """Add draft tokens to a step that holds only a few streams."""
-    if len(slices) > _MAX_STREAMS_TO_DRAFT or any(each.sequence.pending > 1 for each in slices):
-        return slices
-    limit = _MAX_TOKENS_WITH_DRAFTS // len(slices) - 1
-    return [each._replace(draft=_draft(each.sequence, limit)) for each in slices]
-
-
-def _draft(sequence: Sequence, limit: int) -> list[int]:
-    limit = min(limit, sequence.max_length - len(sequence.tokens) - 1)
-    if sequence.proposer and limit > 0:
-        return sequence.proposer.propose(sequence.tokens, limit)
-    return []
 
 
 def _slice_prompts(prompts: list[Sequence], budget: int, rows: int) -> list[Slice]:

@@ -14,6 +14,7 @@ class KVCache(Protocol):
 
     slots: int
     cells: int
+    max_outputs: int
     can_truncate: bool
 
     def shortest_prefix(self, slot: int, length: int) -> int: ...

@@ -2,7 +2,8 @@
 
 from collections import Counter
 
-from stoker_engine.scheduling.batch_builder import BatchBuilder, TokenBudget, with_drafts
+from stoker_engine.scheduling.batch_builder import BatchBuilder, TokenBudget
+from stoker_engine.scheduling.drafting import DraftCostModel, with_drafts
 from stoker_engine.scheduling.prefix_cache import (
     KVCache,
     PrefixCache,
@@ -76,13 +77,11 @@ class Scheduler:
                 return sorted(slices, key=lambda each: each.slot.id)
             self._preempt(self._preemption_victim())
 
-    def add_drafts(self, slices: list[Slice]) -> list[Slice]:
+    def add_drafts(self, slices: list[Slice], costs: DraftCostModel) -> list[Slice]:
         """Add draft tokens to a plan, if they fit without preempting a sequence."""
+        drafted = with_drafts(slices, costs, self._kv.max_outputs)
         # A checkpoint could take window cells that a rejected draft's sequence would need again.
-        if any(map(self._ends_at_checkpoint, slices)):
-            return slices
-        drafted = with_drafts(slices)
-        if not any(each.draft for each in drafted):
+        if drafted is slices or any(map(self._ends_at_checkpoint, slices)):
             return slices
         return drafted if self.cache.make_room(sum(each.size for each in drafted)) else slices
 

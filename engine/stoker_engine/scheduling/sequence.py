@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple, Protocol, get_args
 
-from stoker_engine.scheduling.ngram_proposer import NgramProposer
 from stoker_engine.scheduling.prefix_cache import Slot
+from stoker_engine.scheduling.proposer import SuffixProposer
 from stoker_protocol.options import Priority
 
 RANKS: dict[Priority, int] = {priority: rank for rank, priority in enumerate(get_args(Priority))}
@@ -35,7 +35,7 @@ class Sequence:
     scope: str = ""
     """It shares cached prefixes only with sequences of the same scope."""
     max_length: int = 2**62
-    proposer: NgramProposer | None = None
+    proposer: SuffixProposer | None = None
     tiles: Mapping[range, bool] = field(default_factory=dict)
     """Where its images' tokens are, and whether each tile can be split across steps."""
     scorer: PromptScorer | None = None

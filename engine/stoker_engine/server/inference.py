@@ -124,6 +124,7 @@ class GenerationTask:
             size = model.context_size_for(stream.model.options)
             size = min(size, self._resume.context_size or size)
             spec = replace(spec, body=with_defaults(spec.body, model.sampling))
+            spec = replace(spec, history=context.session.output_history(model))
             prepared = await self._prepare(spec, model, size)
             if stream.ended:
                 return

@@ -4,12 +4,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 import anyio
 
 from stoker_engine.pool.pool import ModelPool
 from stoker_engine.runtime.jobs import ThreadQuota
 from stoker_engine.runtime.logs import log
+from stoker_engine.scheduling.proposer import OutputHistory
 from stoker_engine.server.admission import SharedLimit
 from stoker_engine.server.request import PendingRequest, RequestDeduplicator
 from stoker_engine.server.router import ClientKey, Peer
@@ -69,6 +71,9 @@ class Session:
     """The options that the client last reloaded each model with."""
     conversation: WorkerConversation = field(default_factory=WorkerConversation)
     last_answers: LastAnswers = field(init=False)
+    _output_histories: WeakKeyDictionary[object, OutputHistory] = field(
+        default_factory=WeakKeyDictionary
+    )
     engine_states: dict[str, dict[Any, Any]] = field(default_factory=dict)
 
     # Each client has its own thread limits, so that its flood of requests delays no other client.
@@ -85,6 +90,10 @@ class Session:
         """Whether the client is connected and still has a reply or chunks to receive."""
         pending = self.queued or not all(stream.delivered for stream in self.streams.values())
         return bool(pending and self.peer and self.peer.alive)
+
+    def output_history(self, model: object) -> OutputHistory:
+        """This client's latest answers from a loaded model. No other client's drafts use them."""
+        return self._output_histories.setdefault(model, OutputHistory())
 
     def fail_unanswered(self, error: StokerError) -> None:
         for request in list(self.unanswered):

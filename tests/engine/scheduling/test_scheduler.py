@@ -3,7 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stoker_engine.scheduling.cost_model import StepCostModel
-from stoker_engine.scheduling.ngram_proposer import NgramProposer
+from stoker_engine.scheduling.drafting import DraftCostModel
+from stoker_engine.scheduling.proposer import SuffixProposer
 from stoker_engine.scheduling.scheduler import Scheduler
 from stoker_engine.scheduling.sequence import BACKGROUND, Sequence
 
@@ -13,7 +14,7 @@ class FakeKVCache:
 
     def __init__(self, slots=12, cells=10_000, can_truncate=True):
         self.slots, self.cells, self.can_truncate = slots, cells, can_truncate
-        self.computed = 0
+        self.computed, self.max_outputs = 0, 32
         self.held = [[] for _ in range(slots)]
 
     def shortest_prefix(self, slot, length):
@@ -31,7 +32,7 @@ class FakeKVCache:
 
     def step(self, scheduler, max_streams=16):
         """Run a step, and return a sequence for each token that it got."""
-        slices = scheduler.add_drafts(scheduler.plan(lambda *_: 16, max_streams))
+        slices = scheduler.add_drafts(scheduler.plan(lambda *_: 16, max_streams), DraftCostModel())
         assert slices
         for part in slices:
             cells = self.held[part.slot.id]
@@ -80,7 +81,7 @@ def test_every_sequence_that_fits_alone_finishes_within_the_kv_cache(
             )
             sequence.max_length, sequence.proposer = (
                 len(prompt) + length,
-                NgramProposer() if can_truncate else None,
+                SuffixProposer(len(prompt)) if can_truncate else None,
             )
             left[sequence] = length
             scheduler.add(sequence)
@@ -180,17 +181,6 @@ def test_the_least_recently_used_prefix_is_evicted():
         return sequence.cached_tokens
 
     assert [reused(token) for token in (1, 2, 1, 3, 1, 2)] == [0, 0, 99, 0, 99, 0]
-
-
-def test_drafts_grow_while_they_are_right_and_stop_when_they_are_not():
-    passage, proposer = list(range(100)), NgramProposer()
-    drafts = [proposer.propose(passage + passage[:copied], 15) for copied in range(30)]
-    assert [len(each) for each in drafts[::4]] == [0, 0, 7, 7, 15, 15, 15, 15]
-    assert drafts[-1] == passage[29:44]
-    tokens = passage + passage[:29]
-    for i in range(60):  # Three tokens of the passage, and then an unrelated one.
-        tokens.append(i + 30 if i % 4 < 3 else 500 + i)
-        assert proposer.propose(tokens, 15) == [] or i < 8
 
 
 @pytest.mark.parametrize(("per_token", "tokens"), [(0.05, 8), (0.004, 30), (0.0002, 576)])
