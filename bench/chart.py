@@ -6,7 +6,11 @@ from statistics import median
 
 CHART = Path(__file__).parents[1] / "docs" / "race.png"
 _COLUMNS = 2
-_LABELS = {"-np 8": "llama-server -np 8", "tuned": "llama-server, tuned"}
+_LABELS = {
+    "-np 32": "llama-server -np 32",
+    "-np 8": "llama-server -np 8",
+    "tuned": "llama-server, tuned",
+}
 
 
 def draw(figures: dict[str, dict[str, list[float]]]) -> None:

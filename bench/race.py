@@ -12,7 +12,7 @@ from random import Random
 
 from bench import kit, scenarios, servers
 from bench.chart import draw
-from bench.servers import BINDING, DEFAULT, NP8, STOKER, TUNED, Server
+from bench.servers import BINDING, DEFAULT, NP8, NP32, STOKER, TUNED, Server
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,12 @@ class Comparison:
         return kit.ratios([min(each) for each in rounds], figures[STOKER])
 
 
+_BEST = (DEFAULT, NP8, TUNED)
 COMPARISONS = [
-    Comparison("One client, tokens/s", scenarios.one_client, 0.95, (DEFAULT, NP8, TUNED)),
-    Comparison("Eight clients, tokens/s", scenarios.many_clients, 1.1, (NP8,)),
+    Comparison("One client, tokens/s", scenarios.one_client, 1, _BEST),
+    Comparison("Eight clients, tokens/s", scenarios.many_clients, 1.15, (NP8, TUNED)),
+    Comparison("32 clients, tokens/s", scenarios.thirty_two_clients, 1.15, (NP32,)),
+    Comparison("Four chats of 1,000 tokens, tokens/s", scenarios.deep_chats, 1.15, (DEFAULT, NP8)),
     Comparison("Eight on one new 1,000-token prompt, s", scenarios.shared_prompt, 3),
     Comparison(
         f"Worst pause beside a {kit.LONG_PROMPT:,}-token prompt, s", scenarios.worst_pause, 20
@@ -42,22 +45,32 @@ COMPARISONS = [
     Comparison("First token behind that prompt, s", scenarios.question_behind, 12),
     Comparison("First token after its client hangs up, s", scenarios.after_hang_up, 20),
     Comparison("A form of 12 booleans, s", scenarios.form, 3),
-    Comparison("Copying a passage, tokens/s", scenarios.copying, 1.5),
-    Comparison("A long prompt alone, tokens/s", scenarios.prefill, 0.9),
+    Comparison("Copying a passage, tokens/s", scenarios.copying, 1.5, _BEST),
+    Comparison("A repeated answer, tokens/s", scenarios.repeated_output, 2, _BEST),
+    Comparison("A long prompt alone, tokens/s", scenarios.prefill, 1, _BEST),
     # This must come after the prefill scenario. After a restart, only a server that had to prefill
     # the prompt again has warm compute buffers, which would give it an advantage there.
     Comparison("Restart to the next turn's first token, s", scenarios.restart, 3),
+    Comparison("Start to the first token, s", scenarios.cold_start, 1),
 ]
 # llama-cpp-python's server serves one request at a time, and has no `json_schema` format.
 _UNSUPPORTED_BY_BINDING = (scenarios.worst_pause, scenarios.form)
 _SECONDS_TO_SETTLE = 2.5  # Each scenario starts on a server that has been idle.
 
 
+def _takes_part(name: str, case: Comparison, *, selected: bool) -> bool:
+    """A full run measures every server that can run the scenario. `-np 32` has short slots."""
+    if name == STOKER or name in case.baselines:
+        return True
+    unable = name == NP32 or (name == BINDING and case.run in _UNSUPPORTED_BY_BINDING)
+    return not selected and not unable
+
+
 def main(chosen: list[str]) -> None:
     kit.print_heading("Against other servers")
     cases = [case for case in COMPARISONS if not chosen or case.run.__name__ in chosen]
     needed = [STOKER, *sorted({name for case in cases for name in case.baselines})]
-    names = needed if chosen else [STOKER, DEFAULT, NP8, TUNED, BINDING]
+    names = needed if chosen else [STOKER, DEFAULT, NP8, TUNED, NP32, BINDING]
     figures = {case: {name: [] for name in names} for case in cases}
     with ExitStack() as stack:
         running = [stack.enter_context(closing(servers.start(name))) for name in names]
@@ -65,7 +78,7 @@ def main(chosen: list[str]) -> None:
             first = round_index % len(running)  # The servers take turns to go first.
             for case in cases:
                 for server in running[first:] + running[:first]:
-                    if server.name == BINDING and case.run in _UNSUPPORTED_BY_BINDING:
+                    if not _takes_part(server.name, case, selected=bool(chosen)):
                         continue
                     server.ask(messages=kit.question(Random(0)), max_tokens=2)
                     time.sleep(_SECONDS_TO_SETTLE if server.name == STOKER else 0)

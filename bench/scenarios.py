@@ -21,6 +21,17 @@ def many_clients(server: Server, rng: Random, clients: int = 8, tokens: int = 96
     return kit.total_rate(ask_concurrently(server, bodies, tokens))
 
 
+def thirty_two_clients(server: Server, rng: Random) -> float:
+    return many_clients(server, rng, clients=32, tokens=48)
+
+
+def deep_chats(server: Server, rng: Random) -> float:
+    """Return the combined rate of four chats, each with 1,000 tokens of its own in the KV cache."""
+    bodies = [{"messages": long_chat(rng, 1000), "seed": rng.getrandbits(30)} for _ in range(4)]
+    ask_concurrently(server, bodies, 1)
+    return kit.total_rate(ask_concurrently(server, bodies, 96))
+
+
 def shared_prompt(server: Server, rng: Random) -> float:
     """Return the seconds to answer eight requests that share one uncached system prompt."""
     system = {"role": "system", "content": kit.passage(rng, 1000)}
@@ -66,6 +77,13 @@ def copying(server: Server, rng: Random) -> float:
     return server.ask(prompt=prompt, max_tokens=200, temperature=0).rate
 
 
+def repeated_output(server: Server, rng: Random) -> float:
+    """Return the rate of an answer that repeats this client's last one, as an agent's calls do."""
+    question = kit.question(rng)
+    server.ask(messages=question, max_tokens=96, temperature=0)
+    return server.ask(messages=question, max_tokens=96, temperature=0).rate
+
+
 def form(server: Server, rng: Random) -> float:
     """Return the seconds to generate a JSON object whose schema forces most of its tokens."""
     words = [word for word in kit.passage(rng, 400).lower().split() if word.isalpha()]
@@ -80,6 +98,14 @@ def form(server: Server, rng: Random) -> float:
 
 def prefill(server: Server, rng: Random) -> float:
     return kit.LONG_PROMPT / server.ask(messages=long_chat(rng), max_tokens=4).time_to_first_token
+
+
+def cold_start(server: Server, rng: Random) -> float:
+    """Return the seconds from starting the server to a first token, with its files in memory."""
+    server.stop()
+    began = time.perf_counter()
+    server.start()
+    return server.ask(messages=kit.question(rng), max_tokens=2).tokens[0] - began
 
 
 def restart(server: Server, rng: Random) -> float:

@@ -20,13 +20,8 @@ from stoker_engine.runtime.host import usable_cores
 
 # llama-server's defaults, sent to every server so that all do the same work.
 SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
-STOKER, DEFAULT, NP8, TUNED, BINDING = (
-    "Stoker",
-    "llama-server",
-    "-np 8",
-    "tuned",
-    "llama-cpp-python",
-)
+STOKER, DEFAULT, BINDING = "Stoker", "llama-server", "llama-cpp-python"
+NP8, NP32, TUNED = "-np 8", "-np 32", "tuned"
 
 
 class Server:
@@ -117,6 +112,7 @@ def start(name: str, *flags: object) -> Server:
             DEFAULT: [],
             # Each slot gets an eighth of the context, which must hold a long prompt and its answer.
             NP8: ["-np", 8, "-c", 8 * (kit.LONG_PROMPT + 548)],
+            NP32: ["-np", 32, "-c", 8192],
             TUNED: ["-np", 8, "-kvu", "-b", 64, "-ub", 64, "--spec-type", "ngram-simple"],
         }[name]
     return Server(name, [*command, *flags])
