@@ -1,5 +1,6 @@
 """Samples tokens. The random draw depends only on the seed, the choice and the position."""
 
+import math
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -83,19 +84,23 @@ class Sampler:
         if self._counts:
             self._penalise(logits, *self._counts.tokens_and_counts)
         self._bias.add_to(logits)
-        best = int(logits.argmax())
-        if not np.isfinite(logits[best]):
-            raise InternalError("The model's output is not a number. Its file may be damaged.")
-        if self._temperature < _GREEDY_BELOW:
-            return best
-        max_logit, tokens = logits[best], self._top_k_candidates(logits)
+        is_greedy = self._temperature < _GREEDY_BELOW
+        tokens = None if is_greedy else self._top_k_candidates(logits)
         weights = logits if tokens is None else logits[tokens]
+        best = int(weights.argmax())
+        if not math.isfinite(max_logit := weights[best]):
+            raise InternalError("The model's output is not a number. Its file may be damaged.")
+        if is_greedy:
+            return best
         weights -= max_logit
         if self._temperature != 1:
             weights /= min(self._temperature, _MAX_FACTOR)
         np.exp(weights, out=weights)
         if cutoff := self._cutoff(weights):
-            weights *= weights >= cutoff
+            kept = weights >= cutoff
+            if np.count_nonzero(kept) == 1:  # A confident model often leaves nothing to draw.
+                return best if tokens is None else int(tokens[best])
+            weights *= kept
         return self._draw(weights, tokens, attempt)
 
     def _top_k_candidates(self, logits: Floats) -> Tokens | None:
@@ -103,7 +108,9 @@ class Sampler:
         if not 0 < (top_k := self._sampling.top_k or 0) <= (blocks := len(logits) // _BLOCK):
             return None
         maxima = logits[: blocks * _BLOCK].reshape(_BLOCK, blocks).max(axis=0)
-        maxima.sort()
+        maxima.sort()  # Any NaN comes last. The caller then checks all the logits.
+        if not math.isfinite(maxima[-1]):
+            return None
         return np.flatnonzero(logits >= max(maxima[-top_k], _LOWEST_LOGIT))
 
     def _penalise(self, logits: Floats, generated: Tokens, counts: Tokens) -> None:

@@ -61,9 +61,12 @@ def test_each_penalty_applies_to_the_right_tokens(sampling, prompt, generated, b
     assert sampler.sample(logits()) == best
 
 
-def test_nan_logits_are_an_error():
+@pytest.mark.parametrize("top_k", [0, 2])
+def test_nan_logits_are_an_error(top_k):
     with pytest.raises(InternalError, match="not a number"):
-        Sampler(Sampling(), 0, 0, [], LogitBias({})).sample(np.full(9, np.nan, np.float32))
+        Sampler(Sampling(top_k=top_k), 0, 0, [], LogitBias({})).sample(
+            np.full(999, np.nan, np.float32)
+        )
 
 
 def test_the_top_k_shortcut_draws_the_same_token_as_the_full_computation():
