@@ -73,6 +73,8 @@ class PrefixCache:
         self._free = list(reversed(range(kv.slots)))
         self._idle: list[Slot] = []  # The least recently used comes first.
         self.active: list[Slot] = []
+        self._cells_used = 0
+        """Every step needs this, and counting would take time for each cached prefix."""
 
     def match(self, tokens: list[int], scope: str) -> PrefixMatch:
         """The longest usable prefix. The last token is never in it: its logits are needed."""
@@ -103,6 +105,7 @@ class PrefixCache:
         return slot
 
     def extend(self, slot: Slot, tokens: list[int]) -> None:
+        self._cells_used += len(tokens)
         slot.tokens += tokens
         slot.position += placeholders.count_positions(tokens)
         slot.segments[next(reversed(slot.segments))] += len(tokens)
@@ -122,6 +125,7 @@ class PrefixCache:
         if could_fit and self.make_room(len(tokens)):
             self._idle.append(slot := self._copy(None, 0, scope))
             slot.tokens, slot.segments = tokens, {object(): len(tokens)}
+            self._cells_used += len(tokens)
             slot.position = placeholders.count_positions(tokens)
             slot.is_checkpoint = not self._kv.can_truncate
             if not restore(slot.id):
@@ -135,7 +139,7 @@ class PrefixCache:
 
     def make_room(self, cells: int) -> bool:
         """Evict idle slots until `cells` more fit. False if the active ones leave no room."""
-        while cells_used((*self._idle, *self.active)) + cells > self._kv.cells:
+        while self._cells_used + cells > self._kv.cells:
             if not self._idle:
                 return False
             self._evict(self._idle[0])
@@ -166,3 +170,4 @@ class PrefixCache:
         self._kv.truncate(slot.id, 0)
         self._free.append(slot.id)
         slot.tokens = []
+        self._cells_used = cells_used((*self._idle, *self.active))
