@@ -39,9 +39,9 @@ def install():
         time.sleep(float(os.environ.get("SECONDS_PER_TOKEN", 0)) * tokens)
         return decode(self, entries, *arguments)
 
-    def faulty_load(self, paths, *arguments, no_alloc=False):
-        if no_alloc:
-            return load(self, paths, *arguments, no_alloc=True)
+    def faulty_load(self, paths, *arguments, **keywords):
+        if keywords.get("no_alloc"):
+            return load(self, paths, *arguments, **keywords)
         if paths[0].stem == "crashes":
             os.abort()
         for step in range(30 if paths[0].stem == "slow" else 0):

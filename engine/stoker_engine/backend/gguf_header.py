@@ -9,7 +9,12 @@ from pathlib import Path
 from stoker_engine.backend.devices import call_ggml
 from stoker_protocol.errors import ModelLoadError
 
-GGUF_TYPE_FLOAT32, _GGUF_TYPE_STRING = 6, 8
+_GGUF_TYPE_UINT32, GGUF_TYPE_FLOAT32, _GGUF_TYPE_STRING, _GGUF_TYPE_ARRAY = 4, 6, 8, 9
+_GETTERS = {
+    _GGUF_TYPE_UINT32: ("gguf_get_val_u32", ctypes.c_uint32),
+    _GGUF_TYPE_STRING: ("gguf_get_val_str", ctypes.c_char_p),
+    _GGUF_TYPE_ARRAY: ("gguf_get_arr_n", ctypes.c_size_t),
+}
 
 
 class _GgufInitParams(ctypes.Structure):
@@ -31,17 +36,23 @@ def read_tensor_sizes(paths: Sequence[Path]) -> dict[str, int]:
     return sizes
 
 
+def read_values(path: Path) -> dict[str, str | int | None]:
+    """Every key, with its string, its unsigned integer or its array's length, and else None."""
+    values: dict[str, str | int | None] = {}
+    with _open_header(path) as header:
+        count = call_ggml("gguf_get_n_kv", ctypes.c_int64, header)
+        for index in map(ctypes.c_int64, range(count)):
+            key = call_ggml("gguf_get_key", ctypes.c_char_p, header, index).decode(errors="replace")
+            getter = _GETTERS.get(call_ggml("gguf_get_kv_type", ctypes.c_int, header, index))
+            value = call_ggml(*getter, header, index) if getter else None
+            values[key] = value.decode(errors="replace") if isinstance(value, bytes) else value
+    return values
+
+
 def read_string(path: Path, *keys: str) -> str | None:
     """The value of the first of these keys that the file has as a string."""
-    with _open_header(path) as header:
-        for key in keys:
-            index = ctypes.c_int64(call_ggml("gguf_find_key", ctypes.c_int64, header, key.encode()))
-            if index.value < 0:
-                continue
-            if call_ggml("gguf_get_kv_type", ctypes.c_int, header, index) == _GGUF_TYPE_STRING:
-                value: bytes = call_ggml("gguf_get_val_str", ctypes.c_char_p, header, index)
-                return value.decode(errors="replace")
-    return None
+    values = read_values(path)
+    return next((value for value in map(values.get, keys) if isinstance(value, str)), None)
 
 
 def read_type(path: Path, key: str) -> int | None:

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from llama_cpp import llama_cpp as native
 
@@ -22,7 +23,7 @@ from stoker_engine.backend.fitting import (
     ModelSizes,
     Placement,
 )
-from stoker_engine.backend.gguf_header import read_string, read_tensor_sizes
+from stoker_engine.backend.gguf_header import read_string, read_tensor_sizes, read_values
 from stoker_engine.backend.lora import inspect_adapter
 from stoker_engine.backend.weights import EXPERT_TENSORS, Weights
 from stoker_protocol.errors import ModelLoadError
@@ -91,7 +92,8 @@ class _Probe:
     def __init__(self, paths: Sequence[Path], options: ChatOptions, *, embeds: bool) -> None:
         self._paths, self._options = paths, options
         self._costs: dict[tuple[Placement, ContextShape], ContextCost] = {}
-        self.weights = Weights(paths, options, Placement(), no_alloc=True)
+        self._overrides = _without_tokenizer(paths[0])
+        self.weights = self._open(Placement())
         self.embeds = embeds or self.weights.embeds
         self.extra_bytes_per_token = 0
         """Added to each compute buffer, for each token of a batch."""
@@ -103,8 +105,7 @@ class _Probe:
             return cost._replace(by_layer=by_layer)
         if (placement, shape) not in self._costs:
             if placement != self.weights.placement:
-                old = self.weights
-                self.weights = Weights(self._paths, self._options, placement, no_alloc=True)
+                old, self.weights = self.weights, self._open(placement)
                 old.close()
             params = context_params(self.weights, shape, embeds=self.embeds)
             handle, log_text = create_context(self.weights, params)
@@ -117,6 +118,35 @@ class _Probe:
 
     def close(self) -> None:
         self.weights.close()
+
+    def _open(self, placement: Placement) -> Weights:
+        return Weights(
+            self._paths, self._options, placement, no_alloc=True, overrides=self._overrides
+        )
+
+
+def _without_tokenizer(path: Path) -> Any:
+    """Metadata overrides that keep the vocabulary's size but skip building its tokenizer.
+
+    That is most of the time of a `no_alloc` load. None if a tensor's shape may depend on more.
+    """
+    try:
+        values = read_values(path)
+    except ModelLoadError:  # The load will say what is wrong with the file.
+        return None
+    size, key = (
+        values.get("tokenizer.ggml.tokens"),
+        f"{values.get('general.architecture')}.vocab_size",
+    )
+    has_token_types = "tokenizer.ggml.token_type_count" in values
+    if not isinstance(size, int) or values.get(key, size) != size or has_token_types:
+        return None
+    overrides: Any = (native.llama_model_kv_override * 3)()  # An empty entry terminates the array.
+    tokenizer, vocabulary, _ = overrides
+    tokenizer.tag, tokenizer.key = native.LLAMA_KV_OVERRIDE_TYPE_STR, b"tokenizer.ggml.model"
+    vocabulary.tag, vocabulary.key = native.LLAMA_KV_OVERRIDE_TYPE_INT, key.encode()[:127]
+    tokenizer.value.val_str, vocabulary.value.val_i64 = b"none", size
+    return overrides
 
 
 def _layer_weights(tensors: dict[str, int], count: int) -> tuple[list[LayerWeights], int]:

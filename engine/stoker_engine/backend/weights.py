@@ -50,14 +50,16 @@ class Weights:
         on_progress: Callable[[float], bool] = lambda _: True,
         *,
         no_alloc: bool = False,
+        overrides: Any = None,
     ) -> None:
         """Load the model, or with `no_alloc` only its description.
 
-        `on_progress` gets a fraction from 0 to 1, and returns false to abort.
+        `on_progress` gets a fraction from 0 to 1, and returns false to abort. `overrides` is an
+        array of `llama_model_kv_override`.
         """
         params = native.llama_model_default_params()
         params.progress_callback = native.llama_progress_callback(lambda done, _: on_progress(done))
-        params.kv_overrides = overrides = accent_overrides()
+        params.kv_overrides = overrides = overrides or accent_overrides()
         if no_alloc:
             params.no_alloc, params.load_mode = True, native.LLAMA_LOAD_MODE_NONE
         # llama.cpp keeps pointers into these.

@@ -8,6 +8,8 @@ _TILE = 64  # On a CPU, flash attention is much slower on fewer tokens than this
 _COST_OF_DOUBLE_DEPTH = 1.7  # This factor is assumed until that depth has been measured.
 _MIN_STREAMS, _SECONDS_FOR_STREAMS = 16, 0.06
 _MAX_FIXED_SHARE = 0.9
+_MIN_OFFLOADED_BATCH = 32  # llama.cpp computes smaller batches where the weights are.
+_MEASURING_SIZES = (_TILE, 256, 1024)
 
 
 class StepCostModel:
@@ -24,6 +26,7 @@ class StepCostModel:
         self._fixed_seconds: float | None = None
         """What a step of at least a tile costs whatever its size, once that has been measured."""
         self._last_tiled: tuple[int, float] | None = None
+        self._largest_step = 0
 
     def record(self, tokens: int, depth: int, seconds: float) -> None:
         # Small batches are bound by memory bandwidth, and say little about large ones.
@@ -38,7 +41,7 @@ class StepCostModel:
     def _update_fixed_cost(self, tokens: int, seconds: float) -> None:
         """Two steps of very different sizes give a line, whose intercept is the fixed cost."""
         (few, short), (many, long) = sorted([self._last_tiled or (tokens, 0.0), (tokens, seconds)])
-        self._last_tiled = (tokens, seconds)
+        self._last_tiled, self._largest_step = (tokens, seconds), max(self._largest_step, tokens)
         if many >= 2 * few:
             measured = max(short - few * (long - short) / (many - few), 0.0)
             previous = measured if self._fixed_seconds is None else self._fixed_seconds
@@ -55,19 +58,20 @@ class StepCostModel:
         if self.expected_seconds(_TILE, depth) <= seconds * overrun:
             tokens = (seconds - (self._fixed_seconds or 0.0)) / self._rate(depth, tiled=True)
             return max(round_down_to_tiles(int(tokens)), _TILE)
-        return min(max(int(seconds / self._rate(depth, tiled=False)), _MIN_TOKENS), _TILE - 1)
+        limit = _MIN_OFFLOADED_BATCH if self._expects_fixed_cost else _TILE
+        return min(max(int(seconds / self._rate(depth, tiled=False)), _MIN_TOKENS), limit - 1)
 
     def tokens_to_amortize(self, depth: int, factor: float) -> int:
         """How many tokens take `factor` times as long as the fixed cost, or 0 if there is none.
 
-        Until the fixed cost is known, this returns the sizes that measure it.
+        Until a fixed cost has been seen, this returns the sizes that would show it.
         """
         if not self._expects_fixed_cost:
             return 0
-        if self._fixed_seconds is None:
-            return 4 * self._last_tiled[0] if self._last_tiled else _TILE
+        if not self._fixed_seconds:
+            return next((size for size in _MEASURING_SIZES if size >= 2 * self._largest_step), 0)
         tokens = factor * self._fixed_seconds / self._rate(depth, tiled=True)
-        return round_down_to_tiles(int(tokens))
+        return max(round_down_to_tiles(int(tokens)), _TILE)
 
     @property
     def max_streams(self) -> int:

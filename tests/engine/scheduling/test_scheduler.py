@@ -213,6 +213,15 @@ def test_prefill_steps_grow_until_they_amortize_a_fixed_cost(fixed, speedup):
     assert prefill_seconds(StepCostModel(0.05)) > speedup * learned
 
 
+def test_a_fixed_cost_is_found_after_a_disturbed_step_and_holds_at_any_depth():
+    cost_model = StepCostModel(0.05, expect_fixed_cost=True)
+    for disturbance in (0, 2.0, 0):
+        size = cost_model.tokens_to_amortize(0, 4)
+        cost_model.record(size, 0, 0.3 + size * 0.0004 + disturbance)
+    assert cost_model.tokens_to_amortize(0, 4) > 256
+    assert cost_model.tokens_to_amortize(500_000, 1) == 64
+
+
 class CountedTokens(list):
     """Counts how often its whole length is compared with another list."""
 
