@@ -4,6 +4,7 @@ import http.client
 import json
 import signal
 import subprocess
+from itertools import chain
 from urllib.parse import urlsplit
 
 import openai
@@ -59,8 +60,10 @@ class GatewayProcess(GatewayClient):
     def __init__(self, *arguments, **options):
         command = [*STOKER, *map(str, arguments), "--http", "127.0.0.1:0"]
         self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options)
-        line = self.process.stderr.readline()
-        assert line.startswith("Serving http"), line + self.process.stderr.read()
+        self._early_lines = []  # The worker may log before the gateway has started.
+        while not (line := self.process.stderr.readline()).startswith("Serving http"):
+            assert line, "".join(self._early_lines)
+            self._early_lines.append(line)
         super().__init__(line.split()[1])
 
     def reload(self, config, text):
@@ -69,7 +72,8 @@ class GatewayProcess(GatewayClient):
 
     def logged(self, text):
         """Wait for the next log line that holds this text."""
-        return next(line for line in self.process.stderr if text in line)
+        early, self._early_lines = self._early_lines, []
+        return next(line for line in chain(early, self.process.stderr) if text in line)
 
     def close(self):
         self.process.kill()

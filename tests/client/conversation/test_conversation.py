@@ -295,7 +295,9 @@ def test_the_window_slides_in_large_steps_and_leaves_room_for_each_answer(small_
     eventually(lambda: is_idle(small_client))
 
 
-def test_a_history_far_too_long_is_cut_between_tool_exchanges(small_client):
+def test_a_history_far_too_long_is_cut_between_tool_exchanges(client, models):
+    client.reload(models["dense"], context_window_size=1024)
+
     def exchange(i):
         call = {"id": f"c{i}", "type": "function", "function": {"name": "now", "arguments": "{}"}}
         return [
@@ -306,12 +308,12 @@ def test_a_history_far_too_long_is_cut_between_tool_exchanges(small_client):
         ]
 
     given = [each for i in range(200) for each in exchange(i)]
-    conversation = small_client.conversation(
+    conversation = client.conversation(
         "Be brief.", messages=given, overflow="slide", ignore_eos=True
     )
     usage = conversation.send("Again?").usage
-    assert usage.completion_tokens >= 512 // 4
-    assert usage.prompt_tokens == prompt_tokens(small_client, last_prompt(conversation))
+    assert usage.completion_tokens >= 1024 // 4
+    assert usage.prompt_tokens == prompt_tokens(client, last_prompt(conversation))
     assert roles(last_prompt(conversation))[:5] == [
         "system",
         "user",
