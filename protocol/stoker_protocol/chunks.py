@@ -64,6 +64,7 @@ class ChoiceDelta:
     reasoning: str = ""
     calls: Sequence[CallDelta] = ()
     echo: Echo | None = None
+    matched_stop: str | None = None
 
 
 class ChunkWriter:
@@ -89,11 +90,14 @@ class ChunkWriter:
                 [self._tool_call_delta(change.index, each) for each in change.calls] or None,
             )
             logprobs = ChatLogprobs([change.logprob]) if change.logprob else None
-            choice = ChatChunkChoice(change.index, delta, change.finish_reason, logprobs, tokens)
+            choice = ChatChunkChoice(
+                change.index, delta, change.finish_reason, logprobs, tokens, change.matched_stop
+            )
             return ChatCompletionChunk(*self._common_fields, [choice])
         text = TextChunkChoice(
             change.index, change.text, change.finish_reason, _text_logprobs(change), tokens
         )
+        text.matched_stop = change.matched_stop
         if echo := change.echo:
             text.text = echo.text + text.text
             text.logprobs = _extend_logprobs(_extend_logprobs(None, echo.logprobs), text.logprobs)
@@ -149,6 +153,7 @@ class _AccumulatedChoice:
     reasoning_texts: list[str] = field(default_factory=list)
     calls: list[ToolCall] = field(default_factory=list)
     finish_reason: FinishReason = "abort"
+    matched_stop: str | None = None
     chat_logprobs: ChatLogprobs | None = None
     text_logprobs: TextLogprobs | None = None
 
@@ -158,6 +163,7 @@ class _AccumulatedChoice:
         else:
             self.texts.append(choice.text)
         self.finish_reason = choice.finish_reason or self.finish_reason
+        self.matched_stop = choice.matched_stop or self.matched_stop
         match choice.logprobs:
             case ChatLogprobs(content):
                 self.chat_logprobs = self.chat_logprobs or ChatLogprobs([])
@@ -195,9 +201,13 @@ class ChunkAccumulator:
         common_fields = (chunk.id, chunk.created, chunk.model)
         choices = sorted(self._choices.items())
         if isinstance(chunk, ChatCompletionChunk):
-            chats = [ChatChoice(i, c.message, c.finish_reason, c.chat_logprobs) for i, c in choices]
+            chats = [
+                ChatChoice(i, c.message, c.finish_reason, c.chat_logprobs, c.matched_stop)
+                for i, c in choices
+            ]
             return ChatCompletion(*common_fields, chats, chunk.usage)
         texts = [
-            TextChoice(i, "".join(c.texts), c.finish_reason, c.text_logprobs) for i, c in choices
+            TextChoice(i, "".join(c.texts), c.finish_reason, c.text_logprobs, c.matched_stop)
+            for i, c in choices
         ]
         return Completion(*common_fields, texts, chunk.usage)

@@ -159,7 +159,7 @@ class ChatMessage(ResponseStruct, omit_defaults=True):
     refusal: None = None
 
 
-class ChatChunkChoice(ResponseStruct):
+class ChatChunkChoice(ResponseStruct, omit_defaults=True):
     """One choice's part of a chat completion chunk."""
 
     index: int
@@ -167,18 +167,21 @@ class ChatChunkChoice(ResponseStruct):
     finish_reason: FinishReason | None
     logprobs: ChatLogprobs | None
     tokens: list[ChunkToken]
+    matched_stop: str | None = None
+    """The stop string that ended the choice. This is Stoker's addition to OpenAI's format."""
 
 
-class ChatChoice(ResponseStruct):
+class ChatChoice(ResponseStruct, omit_defaults=True):
     """One choice of a chat completion."""
 
     index: int
     message: ChatMessage
     finish_reason: FinishReason
     logprobs: ChatLogprobs | None
+    matched_stop: str | None = None
 
 
-class TextChunkChoice(ResponseStruct):
+class TextChunkChoice(ResponseStruct, omit_defaults=True):
     """One choice's part of a text completion chunk."""
 
     index: int
@@ -186,15 +189,17 @@ class TextChunkChoice(ResponseStruct):
     finish_reason: FinishReason | None
     logprobs: TextLogprobs | None
     tokens: list[ChunkToken]
+    matched_stop: str | None = None
 
 
-class TextChoice(ResponseStruct):
+class TextChoice(ResponseStruct, omit_defaults=True):
     """One choice of a text completion."""
 
     index: int
     text: str
     finish_reason: FinishReason
     logprobs: TextLogprobs | None
+    matched_stop: str | None = None
 
 
 class CompletionBase(ResponseStruct):

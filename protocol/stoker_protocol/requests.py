@@ -134,6 +134,7 @@ class ChatCompletionRequest(GenerationRequest, kw_only=True):
     reasoning_effort: Annotated[str, Meta(pattern=r"^[a-z_]{1,32}\Z")] | None = None
     max_reasoning_tokens: Annotated[int, Meta(ge=0)] | None = None
     chat_template_kwargs: dict[str, Any] = {}
+    continue_final_message: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -145,6 +146,12 @@ class ChatCompletionRequest(GenerationRequest, kw_only=True):
         if self.must_call and not self.callable_functions:
             offered = ", ".join(names) or "none"
             raise ValueError(f"`tool_choice` asks for a function that `tools` lacks: {offered}")
+        last = self.messages[-1]
+        if self.continue_final_message and (last.role != "assistant" or last.tool_calls):
+            raise ValueError(
+                "`continue_final_message` needs the last message to be the assistant's, without"
+                " `tool_calls`"
+            )
 
     @property
     def images(self) -> dict[str, str]:

@@ -96,6 +96,8 @@ class ConversationKeywords(ActKeywords, total=False):
 class ChatCreateKeywords(ParseKeywords, ConversationKeywords, total=False):
     """The keywords of `chat.completions.create`."""
 
+    continue_final_message: bool | None
+
 
 class CompletionKeywords(GenerationKeywords, total=False):
     """The keywords of `completions.create`."""
@@ -129,3 +131,4 @@ class TokenizeKeywords(TypedDict, total=False):
     tool_choice: Literal["auto", "none", "required"] | Mapping[str, Any] | None
     reasoning_effort: str | None
     chat_template_kwargs: Mapping[str, Any] | None
+    continue_final_message: bool | None

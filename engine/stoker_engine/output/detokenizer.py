@@ -17,7 +17,7 @@ class IncrementalDetokenizer:
         self._stop_strings = sorted(stop_strings)
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
-        self.stopped = False
+        self.matched_stop: str | None = None
 
     def feed(self, data: bytes, *, last: bool = False) -> str:
         """Return the text that is now safe to send. `last` means that no more bytes will follow."""
@@ -26,10 +26,10 @@ class IncrementalDetokenizer:
             return new
         held, text = len(self._held), self._held + new
         # The held text contains no complete stop string, so a match must end in the new text.
-        starts = (text.find(stop, max(held + 1 - len(stop), 0)) for stop in self._stop_strings)
-        if found := [at for at in starts if at >= 0]:
-            self.stopped, self._held = True, ""
-            return text[: min(found)]
+        matches = ((text.find(s, max(held + 1 - len(s), 0)), s) for s in self._stop_strings)
+        if found := [(at, stop) for at, stop in matches if at >= 0]:
+            (start, self.matched_stop), self._held = min(found), ""
+            return text[:start]
         safe = next(at for at in range(len(text) + 1) if self._begins_a_stop_string(text[at:]))
         self._held = text[safe:]
         return text[:safe]
@@ -59,7 +59,7 @@ class DeltaBuilder:
     @property
     def stopped(self) -> bool:
         """Whether the content has reached a stop string."""
-        return self._content.stopped
+        return self._content.matched_stop is not None
 
     def write(
         self, delta: ChoiceDelta, parsed: ParsedDelta, *, is_last: bool, natural_end: bool = False
@@ -68,6 +68,7 @@ class DeltaBuilder:
         if is_last:
             self._parser.finish(parsed, natural_end=natural_end)
         delta.text = self._content.feed(parsed.content, last=natural_end)
+        delta.matched_stop = self._content.matched_stop
         if is_last:
             delta.text += self._content.release()
         if parsed.reasoning or natural_end:

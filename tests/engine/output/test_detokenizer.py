@@ -26,12 +26,16 @@ def test_the_text_ends_before_the_first_stop_string(text, stops, points):
     for piece in split_at(text.encode(), points):
         fed += piece
         shown += detokenizer.feed(piece)
-        if detokenizer.stopped:
+        if detokenizer.matched_stop:
             break
     shown += detokenizer.release()
     seen = fed.decode(errors="ignore")
     assert shown == seen[: min((seen.find(s) for s in stops if s in seen), default=len(seen))]
-    assert detokenizer.stopped == any(stop in text for stop in stops)
+    if any(stop in text for stop in stops):
+        assert detokenizer.matched_stop in stops
+        assert text.startswith(shown + detokenizer.matched_stop)
+    else:
+        assert detokenizer.matched_stop is None
 
 
 def test_only_a_prefix_of_a_stop_string_is_held_back():

@@ -124,6 +124,15 @@ def test_no_part_of_a_stop_string_leaks(client):
     assert (released.texts[0], released.finishes[0]) == (text, "length")
 
 
+def test_a_choice_names_the_stop_string_that_ended_it(client):
+    options = {"logit_bias": only("a"), "stop": ["b", "aaa"]}
+    assert [each.choices[0].matched_stop for each in chat(client, **options)] == [None, None, "aaa"]
+    create = client.chat.completions.create
+    assert create(messages=HELLO, **options).choices[0].matched_stop == "aaa"
+    assert create(messages=HELLO, max_tokens=2, **options).choices[0].matched_stop is None
+    assert client.completions.create(prompt="a", **options).choices[0].matched_stop == "aaa"
+
+
 def test_logprobs_describe_each_token(client):
     answer = client.chat.completions.create(
         messages=HELLO, temperature=0, logprobs=True, top_logprobs=20, **FIXED
