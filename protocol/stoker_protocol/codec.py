@@ -117,6 +117,11 @@ def decode_request(frame: bytes, limits: Limits) -> WorkerRequest:
 
 def decode_body(data: bytes, kind: type[T], limits: Limits) -> T:
     """Decode and validate an OpenAI request body received over HTTP."""
+    return validate(without_ignored_fields(decode_json(data, limits)), kind)
+
+
+def decode_json(data: bytes, limits: Limits) -> dict[str, Any]:
+    """Decode a body received over HTTP to plain data, which must be an object within the limits."""
     try:
         body = Encoding.JSON.decode(data.removeprefix(codecs.BOM_UTF8))
     except RequestTooLargeError:
@@ -125,8 +130,10 @@ def decode_body(data: bytes, kind: type[T], limits: Limits) -> T:
         raise _too_deep(limits.max_nesting) from None
     except (msgspec.DecodeError, ValueError) as cause:
         raise InvalidRequestError(f"The body is not JSON: {cause}") from None
+    if not isinstance(body, dict):
+        raise InvalidRequestError("The body is not a JSON object")
     check_shape(body, limits.max_nesting)
-    return validate(without_ignored_fields(body), kind)
+    return body
 
 
 def encode_request(request: Request) -> bytes:

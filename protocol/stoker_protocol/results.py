@@ -9,6 +9,16 @@ from stoker_protocol.options import LoraAdapter, ModelType, SamplerOptions
 PROTOCOL_VERSION = 1
 
 Stage = Literal["download", "import", "load", "queue", "prefill"]
+Capability = Literal[
+    "completion",
+    "chat",
+    "tools",
+    "reasoning",
+    "vision",
+    "fill_in_the_middle",
+    "embeddings",
+    "rerank",
+]
 C = TypeVar("C")
 
 
@@ -112,6 +122,8 @@ class ModelInfo(CamelStruct):
     plan: LoadPlan | None = None
     lora_adapters: list[LoraAdapter] = []
     """The adapters that it applies. A remote client is not told them."""
+    capabilities: list[Capability] = []
+    """What it can do. Only the reply to a `reload` has them, as they depend on its options."""
 
 
 class StreamInfo(CamelStruct):

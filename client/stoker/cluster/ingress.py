@@ -27,6 +27,7 @@ from stoker_protocol.embeddings import EmbeddingRequest
 from stoker_protocol.errors import OverloadedError, WorkerUnavailableError
 from stoker_protocol.options import CatalogueEntry
 from stoker_protocol.requests import ChatCompletionRequest
+from stoker_protocol.results import ModelInfo
 from stoker_protocol.settings import Address
 
 _CONNECT_TIMEOUT = 1.0
@@ -62,6 +63,11 @@ class ClusterUpstream(Upstream):
     async def models(self) -> list[CatalogueEntry]:
         return self._models
 
+    async def model_info(self, entry: CatalogueEntry) -> ModelInfo | None:
+        if not self._infos:
+            await self.why_not_ready()  # This takes a lease, which describes the models.
+        return await super().model_info(entry)
+
     async def run(self, body: StokerRequest, attempt: Attempt) -> None:
         """When a worker is lost, lease another replica and resume the request there."""
         session = await anyio.to_thread.run_sync(_session_id, body)
@@ -93,7 +99,7 @@ class ClusterUpstream(Upstream):
         try:
             with anyio.fail_after(seconds):
                 lease: Lease = await anext(leases)
-            self._embedding_models = lease.embedding_models
+            self._infos = lease.models
             connection = self._connections.get(lease.address) or self._connect(lease.address)
             try:
                 yield connection

@@ -17,6 +17,7 @@ from stoker.core.logs import to_stderr
 from stoker.core.transport import resolve_address
 from stoker.supervision.supervisor import Supervisor
 from stoker_protocol.errors import StokerError
+from stoker_protocol.results import ModelInfo
 from stoker_protocol.settings import ADDRESS_SCHEME, Address
 
 T = TypeVar("T")
@@ -29,7 +30,7 @@ class Lease(NamedTuple):
     """What an ingress needs in order to use a replica's worker."""
 
     address: Address
-    embedding_models: frozenset[str]
+    models: dict[str, ModelInfo]
 
 
 class Replica:
@@ -53,16 +54,14 @@ class Replica:
         self._supervisor = Supervisor(settings, config.supervisor, to_stderr, on_change=on_change)
         await self._wait_for(self._supervisor.ready.is_set)
         self._client, self._last_used = connect(self._address_file.endpoint), time.monotonic()
-        models = (await self._client.aio.status()).models
-        self._embedding_models = frozenset(
-            each.model_id for each in models if each.model_type == "embedding"
-        )
+        ids = [each.model_id for each in config.models]
+        self._models = {each: await self._client.aio.reload(each) for each in ids}
 
     async def lease(self) -> AsyncIterator[Lease]:
         """The ingress keeps this call open while it uses the worker, so that Ray sees the load."""
         address = await self._wait_for(self._healthy_address)
         self._last_used = time.monotonic()
-        yield Lease(address, self._embedding_models)
+        yield Lease(address, self._models)
         while (left := self._last_used + _LEASE_IDLE_SECONDS - time.monotonic()) > 0:  # noqa: ASYNC110
             await asyncio.sleep(left)
 

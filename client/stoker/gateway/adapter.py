@@ -6,9 +6,10 @@ An API only translates. Authentication, limits, crash recovery, logs and metrics
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from typing import Self
+from urllib.parse import quote
 
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
@@ -53,6 +54,10 @@ _HEADERS_BY_CODE: dict[str | None, dict[str, str]] = {
 }
 _MAX_ERROR_LENGTH = 8192  # An error can quote a caller's input, which can be megabytes long.
 
+IGNORED_HEADER = "x-stoker-ignored"
+# These keep the header under 3 KiB, as nginx by default refuses a response with more than 4.
+_MAX_IGNORED_NAMES, _MAX_IGNORED_NAME_LENGTH = 32, 80
+
 
 @dataclass
 class HttpError:
@@ -88,6 +93,27 @@ class Adapter(ABC):
         """Sent with the response, whether that is a result, a stream or an error."""
         self.model = ""
         """The model's name for HTTP callers. The handler sets it after `parse`."""
+        self.ignored: list[str] = []
+        """What `ignore` was given, escaped and shortened for a header or the log."""
+
+    def ignore(self, *names: str) -> None:
+        """Tell the caller, and the log, about parts of the request that have no effect.
+
+        A name is a field's path without indices, or `tools.TYPE` for a hosted tool.
+        """
+        for name in names:
+            if len(self.ignored) > _MAX_IGNORED_NAMES:
+                return
+            escaped = quote(name[:_MAX_IGNORED_NAME_LENGTH], safe="$", errors="replace")
+            if (escaped := escaped[:_MAX_IGNORED_NAME_LENGTH] or '""') not in self.ignored:
+                self.ignored.append(escaped if len(self.ignored) < _MAX_IGNORED_NAMES else "...")
+                self.headers[IGNORED_HEADER] = ", ".join(self.ignored)
+
+    def ignore_unknown(
+        self, fields: Mapping[str, object], known: Container[str], prefix: str = ""
+    ) -> None:
+        """Call `ignore` for each field that is neither known nor null."""
+        self.ignore(*(prefix + k for k, v in fields.items() if k not in known and v is not None))
 
     @abstractmethod
     def parse(self, data: bytes, limits: Limits) -> StokerRequest:

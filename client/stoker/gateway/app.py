@@ -17,7 +17,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from stoker.config.file import Config
 from stoker.gateway import openai
 from stoker.gateway.access import AccessMiddleware, ApiKeys, SitePolicy
-from stoker.gateway.adapter import Api, HttpError
+from stoker.gateway.adapter import IGNORED_HEADER, Api, HttpError
 from stoker.gateway.handler import RequestHandler
 from stoker.gateway.telemetry import Telemetry
 from stoker.gateway.upstream import Upstream
@@ -73,9 +73,9 @@ def build_app(
             Middleware(
                 CORSMiddleware,
                 allow_origins=config.http.cors_origins,
-                allow_methods=["GET", "POST"],
+                allow_methods=["GET", "POST", "DELETE"],
                 allow_headers=["*"],
-                expose_headers=["retry-after", "x-request-id", "x-should-retry"],
+                expose_headers=["retry-after", "x-request-id", "x-should-retry", IGNORED_HEADER],
             ),
             Middleware(AccessMiddleware, keys.check, telemetry),
         ],

@@ -25,6 +25,7 @@ from stoker_protocol.completions import Chunk, Usage
 from stoker_protocol.embeddings import EmbeddingRequest
 from stoker_protocol.errors import StokerError
 from stoker_protocol.options import ChatOptions
+from stoker_protocol.results import Capability
 
 # The worker sends a stream's chunks in batches, because on a CPU each message takes time from the
 # model. Ten batches a second still look like a smooth stream.
@@ -70,6 +71,8 @@ class RequestHandler:
             try:
                 queue.take(1)
                 body = await self._reader.read(request, responder.adapter, memory)
+                path, ignored = request.scope["path"], responder.adapter.ignored
+                self._telemetry.record_ignored(path, request.user.name, ignored)
                 queue.take(self._extra_choices(body))
                 tasks.start_soon(_cancel_on_disconnect, request.receive, tasks.cancel_scope)
                 tasks.start_soon(responder.keep_alive)
@@ -86,8 +89,8 @@ class RequestHandler:
         return choices - 1 if choices <= self._limits.max_n else 0
 
     async def _run(self, body: StokerRequest, caller: Caller, responder: "Responder") -> None:
-        embeds = isinstance(body, EmbeddingRequest)
-        entry = await self._upstream.find_model(body.model, embeds=embeds)
+        needs: Capability = "embeddings" if isinstance(body, EmbeddingRequest) else "completion"
+        entry = await self._upstream.find_model(body.model, needs=needs)
         body.model, options = entry.name_and_options
         responder.adapter.model = entry.model_id
         make_call = partial(self._make_call, body, options, caller)

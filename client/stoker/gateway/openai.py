@@ -23,14 +23,20 @@ _DONE = b"data: [DONE]\n\n"
 def build_api(upstream: Upstream) -> Api:
     created = int(time.time())
 
-    def describe(entry: CatalogueEntry) -> dict[str, object]:
-        return {"id": entry.model_id, "object": "model", "created": created, "owned_by": "stoker"}
+    async def describe(entry: CatalogueEntry) -> dict[str, object]:
+        model = {"id": entry.model_id, "object": "model", "created": created, "owned_by": "stoker"}
+        if info := await upstream.model_info(entry):
+            # Clients look for the size under OpenRouter's name, or under vLLM's.
+            model["context_length"] = model["max_model_len"] = info.context_size
+            model["capabilities"] = info.capabilities
+        return model
 
     async def list_models(_: Request) -> Response:
-        return JSONResponse({"object": "list", "data": [*map(describe, await upstream.models())]})
+        models = [await describe(each) for each in await upstream.models()]
+        return JSONResponse({"object": "list", "data": models})
 
     async def retrieve_model(request: Request) -> Response:
-        return JSONResponse(describe(await upstream.find_model(request.path_params["name"])))
+        return JSONResponse(await describe(await upstream.find_model(request.path_params["name"])))
 
     return Api(
         prefix="",  # Paths that belong to no other API get OpenAI's errors.

@@ -16,6 +16,7 @@ from stoker_protocol.results import Status
 _LATENCY_BUCKETS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 120)
 _WARNINGS_PER_MINUTE = 30
 _MAX_LOGGED_PATH = 200
+_MAX_LOGGED_IGNORED = 1000  # Callers choose these names, so they could fill the memory and the log.
 
 
 class Telemetry:
@@ -49,6 +50,7 @@ class Telemetry:
             registry.unregister(self._queue)
         self.open_requests = gauge("open_requests", "Requests that are being answered")
         self._warning_times = deque([-math.inf] * _WARNINGS_PER_MINUTE, _WARNINGS_PER_MINUTE)
+        self._logged_ignored: set[tuple[str, str]] = set()
 
     def record_request(
         self, scope: Scope, request_id: str, client: str, outcome: str, seconds: float
@@ -63,6 +65,14 @@ class Telemetry:
         fields = _log_fields(scope, request_id, client, error.outcome)
         line = "%(request_id)s: %(client)s %(path)r: %(outcome)s (%(status)d) from %(address)s"
         log.log(self._denial_level(), line, fields | {"status": error.status}, extra=fields)
+
+    def record_ignored(self, path: str, client: str, names: list[str]) -> None:
+        """Warn of each ignored field the first time that a route gets it."""
+        logged = self._logged_ignored
+        new = [name for name in names if (path, name) not in logged]
+        if new and len(logged) < _MAX_LOGGED_IGNORED:
+            logged.update((path, name) for name in new)
+            log.warning("%s %s: ignoring %s", client, path, ", ".join(new))
 
     def record_usage(self, client: str, model: str, usage: Usage) -> None:
         self._prompt.labels(client, model).inc(usage.prompt_tokens)

@@ -4,8 +4,9 @@
 """
 
 import asyncio
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 
 import anyio
@@ -23,12 +24,13 @@ from stoker_protocol.errors import (
 )
 from stoker_protocol.messages import GetStatus, ReloadParams
 from stoker_protocol.options import CatalogueEntry
-from stoker_protocol.results import Status
+from stoker_protocol.results import Capability, ModelInfo, Status
 
 _STATUS_TIMEOUT = 1.0
 # The protocol has no message that announces a new catalogue or readiness, so the gateway asks.
 # It asks less often when it serves its own list of models and they are loaded.
 _STATUS_INTERVAL, _STATUS_INTERVAL_LOADED = 0.2, 1.0
+_START_SECONDS = 5.0  # For this long after the start, a list of models waits for their details.
 _FIRST_BACKOFF, _MAX_BACKOFF = 1.0, 10.0
 _MAX_BACKOFF_AFTER_CRASH = 300.0  # Each retry may crash a worker that other clients are using.
 
@@ -41,7 +43,8 @@ class Upstream(ABC):
 
     is_single_worker = False
     restarts = 0
-    _embedding_models: frozenset[str] = frozenset()
+    _infos: Mapping[str, ModelInfo] = {}
+    """What each served model's latest load reported, by the model's id."""
 
     @abstractmethod
     async def run(self, body: StokerRequest, attempt: Attempt) -> None:
@@ -62,10 +65,23 @@ class Upstream(ABC):
     async def maintain(self) -> None:  # noqa: B027
         """Do any background work, for as long as the gateway runs."""
 
-    async def find_model(self, name: str | None, *, embeds: bool = False) -> CatalogueEntry:
-        """With no name, prefer the first model of the right type: embedding or generation."""
-        models = await self.models()
-        models = sorted(models, key=lambda m: (m.model_id in self._embedding_models) != embeds)
+    async def model_info(self, entry: CatalogueEntry) -> ModelInfo | None:
+        """Return a served model's context size and capabilities, or None until it has loaded.
+
+        This loads nothing, and also knows a model that has since been evicted.
+        """
+        return self._infos.get(entry.model_id)
+
+    async def find_model(
+        self, name: str | None, *, needs: Capability = "completion"
+    ) -> CatalogueEntry:
+        """With no name, prefer the first model that can do what the request needs."""
+
+        def is_unfit(entry: CatalogueEntry) -> bool:
+            info = self._infos.get(entry.model_id)
+            return needs not in (info.capabilities if info else ["completion"])
+
+        models = sorted(await self.models(), key=is_unfit)
         if found := next((each for each in models if name in (None, each.model_id)), None):
             return found
         served = ", ".join(each.model_id for each in models) or "none"
@@ -85,6 +101,7 @@ class WorkerUpstream(Upstream):
         self._loaded: tuple[int, list[CatalogueEntry]] | None = None
         """The restart count of the worker that last loaded models, and those models."""
         self._changed = asyncio.Event()
+        self._first_load_ended, self._started_at = asyncio.Event(), time.monotonic()
         self.set_models(models)
 
     def set_models(self, models: list[CatalogueEntry]) -> None:
@@ -109,6 +126,11 @@ class WorkerUpstream(Upstream):
         if self._served_models is None:
             await self._refresh_catalogue()
         return self._served_models or []
+
+    async def model_info(self, entry: CatalogueEntry) -> ModelInfo | None:
+        with anyio.move_on_after(self._started_at + _START_SECONDS - time.monotonic()):
+            await self._first_load_ended.wait()
+        return await super().model_info(entry)
 
     async def why_not_ready(self) -> str | None:
         if not self.connection.responsive or (status := await self.status()) is None:
@@ -182,14 +204,17 @@ class WorkerUpstream(Upstream):
                 self.set_models(models)
 
     async def _load(self, models: list[CatalogueEntry]) -> None:
-        restarts, embedding_models = self.connection.restarts, set()
-        for entry in models:
-            load = ReloadCall(self.connection, ReloadParams(*entry.name_and_options), None)
-            self.connection.submit(load)
-            if (await load.wait_async()).model_type == "embedding":
-                embedding_models.add(entry.model_id)
-        self._loaded, self._embedding_models = (restarts, models), frozenset(embedding_models)
-        self._backoff = _FIRST_BACKOFF
+        restarts, infos = self.connection.restarts, {}
+        try:
+            for entry in models:
+                load = ReloadCall(self.connection, ReloadParams(*entry.name_and_options), None)
+                self.connection.submit(load)
+                infos[entry.model_id] = await load.wait_async()
+                # Until all have loaded, an id that is already served keeps its old model.
+                self._infos = {**infos, **self._infos}
+        finally:
+            self._first_load_ended.set()
+        self._loaded, self._infos, self._backoff = (restarts, models), infos, _FIRST_BACKOFF
 
     def _back_off(self, error: StokerError) -> None:
         crashed = isinstance(error, WorkerCrashedError)

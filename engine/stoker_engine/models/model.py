@@ -17,8 +17,9 @@ from stoker_engine.scheduling.cost_model import StepCostModel
 from stoker_engine.scheduling.drafting import DraftCostModel
 from stoker_engine.scheduling.scheduler import Scheduler
 from stoker_engine.store.files import ModelFiles
+from stoker_protocol.errors import StokerError
 from stoker_protocol.options import ChatOptions, ModelType
-from stoker_protocol.results import ModelInfo
+from stoker_protocol.results import Capability, ModelInfo
 
 # A model gets one thread for this many bytes of weights. More would only wait for each other.
 _BYTES_PER_THREAD = 4 * 2**20
@@ -104,6 +105,10 @@ class LoadedModel:
             plan=self.plan,
         )
 
+    def capabilities(self, options: ChatOptions) -> list[Capability]:
+        """What a caller with these options can do. This may render the chat template."""
+        return ["embeddings"]
+
     def _warnings_for(self, options: ChatOptions, size: int) -> list[str]:
         weights, warnings = self._weights, [*self._warnings]
         if reason := self._why_no_gpu(options.gpu_layers):
@@ -168,6 +173,21 @@ class GenerativeModel(LoadedModel):
         info = super().describe(name, options)
         info.sampling = self.sampling.overridden_by(options) if options else self.sampling
         return info
+
+    def capabilities(self, options: ChatOptions) -> list[Capability]:
+        try:
+            template = self.prompt_builder.with_template(options.chat_template).capabilities
+        except StokerError:  # The model has no chat template that works.
+            template = None
+        found: dict[Capability, object] = {
+            "completion": True,
+            "chat": template,
+            "tools": template,  # If a template knows no tools, the prompt describes them.
+            "reasoning": template and template.reasoning,
+            "vision": self.image_encoder.available,
+            "fill_in_the_middle": self.vocabulary.fim_ids,
+        }
+        return [name for name, present in found.items() if present]
 
     def adjust_threads(self, *, was_idle: bool) -> None:
         """Use no more threads than there are free cores, unless the operator set the number."""

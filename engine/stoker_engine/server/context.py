@@ -134,6 +134,9 @@ class LoadContext:
                 check = partial(model.vocabulary.check_ids, bias, "logit_bias")
                 await anyio.to_thread.run_sync(check, limiter=self.session.prepare_threads)
             info = model.describe(spec.name, spec.options)
+            info.capabilities = await anyio.to_thread.run_sync(
+                model.capabilities, spec.options, limiter=self.session.prepare_threads
+            )
         info.stored_id = None if spec.remote else files.id
         info.lora_adapters = [] if spec.remote else [*spec.adapters]
         info.aliases = sorted(n for n in files.aliases if not spec.remote or RepoName.parse(n))
