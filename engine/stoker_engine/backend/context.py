@@ -6,7 +6,7 @@ A slot is a llama.cpp sequence id, and a cell holds one token's keys and values.
 
 import ctypes
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import llama_cpp
@@ -114,6 +114,7 @@ class LlamaContext:
         self._thread_pool = ThreadPool(handle, threads)
         self._logits_array_type = ctypes.c_float * weights.vocabulary.size
         self._abort: AbortSignal | None = None
+        self._on_hidden_states: Callable[[BatchEntry, Logits], object] | None = None
 
         self.slots, self.threads, self.cache_type = shape.slots, threads, _cache_type(weights)
         self.max_batch, self.max_outputs = native.llama_n_batch(handle), params.n_outputs_max
@@ -170,6 +171,8 @@ class LlamaContext:
                 native.llama_batch_ext_set_output_logits(batch, each, True)
         if index >= 0 and not compute_batch(self._handle, batch, self._abort):
             return None
+        if self._on_hidden_states:
+            self._report_hidden_states(entries, self._on_hidden_states)
         return {slot: [*map(self._logits, indexes)] for slot, indexes in outputs.items()}
 
     def _decode_patches(self, slot: int, position: int, patches: Patches) -> None:
@@ -192,6 +195,20 @@ class LlamaContext:
                 raise InternalError("llama.cpp was aborted while it read an image")
         finally:
             native.llama_set_causal_attn(self._handle, True)
+
+    def output_hidden_states(self, receive: Callable[[BatchEntry, Logits], object]) -> None:
+        """After each batch, pass on a view of every text token's input for the MTP heads."""
+        native.llama_set_embeddings_nextn(self._handle, True, False)
+        self._on_hidden_states = receive
+
+    def _report_hidden_states(
+        self, entries: Sequence[BatchEntry], receive: Callable[[BatchEntry, Logits], object]
+    ) -> None:
+        width, start = native.llama_model_n_embd_out(self._weights.handle), 0
+        for entry in (each for each in entries if not each.patches):
+            first = native.llama_get_embeddings_nextn_ith(self._handle, start)
+            receive(entry, np.ctypeslib.as_array(first, (len(entry.tokens), width)))
+            start += len(entry.tokens)
 
     def use_threads(self, count: int) -> None:
         if count != self.threads:

@@ -84,10 +84,10 @@ class Step:
         return logits
 
     def _record_time(self) -> None:
-        drafted = sum(len(each.draft) for each in self.slices)
-        streams = self._tokens if self._tokens == len(self.slices) else 0
-        self.model.draft_costs.record(streams, drafted, self.model_seconds)
-        if not drafted:
+        streams = len(self.slices) if all(each.sequence.is_stream for each in self.slices) else 0
+        extra = sum(each.size for each in self.slices) - streams if streams else 0
+        self.model.draft_costs.record(streams, extra, self.model_seconds)
+        if not extra:
             self.model.cost_model.record(self._tokens, self._depth, self.model_seconds)
 
     def yield_to(self, rank: int) -> None:

@@ -163,7 +163,8 @@ class GenerativeModel(LoadedModel):
         metadata = read_metadata_group(weights.handle, SAMPLING_PREFIX)
         self.sampling, sampling_warnings = read_sampling_defaults(metadata)
         self._warnings += sampling_warnings
-        self.scheduler, self.draft_costs = Scheduler(self.context), DraftCostModel()
+        self.scheduler = Scheduler(self.context)
+        self.draft_costs = DraftCostModel(recurrent=weights.recurrent)
         content = (files.digest, options.image_max_tokens)
         layout = (self.context.cache_type, options.flash_attention, weights.device)
         self.state_format = repr((*content, *layout, self.context.version))

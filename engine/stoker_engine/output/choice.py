@@ -34,6 +34,7 @@ class Choice:
         processors: list[LogitProcessor],
     ) -> None:
         self._sampler = Sampler(body, seed, index, prompt, config.bias)
+        self.sample_ahead = self._sampler.sample_ahead
         self._config = config
         self._processors = processors
         self._parser = copy.copy(config.parser)

@@ -110,9 +110,10 @@ class Generation:
             max_length=len(prompt.tokens) + choice.max_tokens,
             tiles={span: tile.causal for span, tile in prompt.tiles.items()},
         )
-        if spec.speculate and self.model.context.can_roll_back:
+        if spec.speculate:
             predicted = self._prediction.text if self._prediction else ""
             sequence.proposer = SuffixProposer(len(prompt.tokens), spec.history.text, predicted)
+            sequence.sample_ahead = choice.sample_ahead
         self.choices[sequence] = choice
         return sequence
 

@@ -103,6 +103,14 @@ class Sampler:
             weights *= kept
         return self._draw(weights, tokens, attempt)
 
+    def sample_ahead(self, logits: Floats, ahead: int) -> int:
+        """Sample a drafter's logits with a later position's noise, so that both often agree."""
+        self._position += ahead
+        try:
+            return self.sample(logits)
+        finally:
+            self._position -= ahead
+
     def _top_k_candidates(self, logits: Floats) -> Tokens | None:
         """Return a small superset of the top k tokens, or None if this shortcut does not apply."""
         if not 0 < (top_k := self._sampling.top_k or 0) <= (blocks := len(logits) // _BLOCK):

@@ -1,6 +1,6 @@
 """Decides which of the running sequences' tokens go into the next step.
 
-A stream is a sequence that needs one more token decoded, and a prompt is one that needs several.
+A stream is a sequence that has one new token to decode, and a prompt is one that has several.
 """
 
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from collections.abc import Callable
 from stoker_engine.scheduling.sequence import BACKGROUND, Sequence, Slice, client_queue_positions
 
 TokenBudget = Callable[[int, int], int]
-"""How many prompt tokens a step may hold, given their depth and how many streams are in it."""
+"""How many prompt tokens a step may hold, given their depth and the streams' tokens in it."""
 
 _MAX_SKIPPING_STEPS = 3
 
@@ -30,11 +30,12 @@ class BatchBuilder:
         serve_skipped = self._skipping_steps >= _MAX_SKIPPING_STEPS
         foreground = [each for each in running if each.rank < BACKGROUND]
         ready = running if serve_skipped or not foreground else foreground
-        streams = _select_streams([each for each in ready if each.pending == 1], max_streams)
+        streams = _select_streams([each for each in ready if each.is_stream], max_streams)
         slices = []
-        if prompts := [each for each in ready if each.pending > 1]:
+        if len(streams) < len(ready) and (prompts := [s for s in ready if not s.is_stream]):
             prompts = _order_prompts(prompts, serve_skipped=serve_skipped)
-            slices = _slice_prompts(prompts, budget(prompts[0].computed, len(streams)), rows)
+            room = budget(prompts[0].computed, sum(each.pending for each in streams))
+            slices = _slice_prompts(prompts, room, rows)
         slices += map(_next_token, streams)
         skipped = not serve_skipped and len(slices) < len(running)
         self._skipping_steps = self._skipping_steps + 1 if skipped else 0
@@ -80,4 +81,5 @@ def _order_prompts(prompts: list[Sequence], *, serve_skipped: bool) -> list[Sequ
 
 def _next_token(sequence: Sequence) -> Slice:
     assert sequence.slot
-    return Slice(sequence, sequence.slot, sequence.tokens[-1:], len(sequence.tokens), samples=True)
+    tokens = sequence.tokens[len(sequence.slot.tokens) :]
+    return Slice(sequence, sequence.slot, tokens, len(sequence.tokens), samples=True)

@@ -1,69 +1,129 @@
 """Decides how many draft tokens a step verifies: as many as give the most tokens per second."""
 
 from collections import Counter
-from itertools import accumulate
+from itertools import accumulate, pairwise
+from typing import TypeVar
 
 from stoker_engine.scheduling.proposer import NO_DRAFT, Draft
 from stoker_engine.scheduling.sequence import Sequence, Slice
 
-# The numbers of draft tokens that a step may hold. With few choices, each one's cost is soon known.
-_DRAFT_COUNTS = (1, 2, 3, 5, 7, 11, 15, 23, 31, 47)
+MIN_SPEEDUP = 1.05
+# Until it is measured, an extra token is taken to cost this share of a stream's part of a step.
+ASSUMED_TOKEN_COST = 0.15
+
+# The numbers of extra tokens that a step may hold. With few choices, each one's cost is soon known.
+_EXTRA_COUNTS = (1, 2, 3, 5, 7, 11, 15, 23, 31, 47)
 _MAX_DRAFT_LENGTH = 31
-# Until it is measured, a draft token is taken to cost this share of a stream's part of a step.
-_ASSUMED_TOKEN_COST = 0.15
-_MIN_SPEEDUP = 1.05
 _LEARNING_RATE = 0.3
+# A cost that was measured too high is never measured again, since nothing is then drafted. So the
+# costs are forgotten after this many steps without a draft.
+_STEPS_TO_FORGET = 4096
+
+Key = TypeVar("Key")
 
 
 class DraftCostModel:
-    """How much longer a step takes with draft tokens than without, by its number of streams.
+    """How much longer a step takes with extra tokens than without, by its number of streams.
 
+    The extra tokens are those beyond one for each stream: drafts, and tokens that were rolled back.
     Only consecutive steps are compared, so the depth of the streams and the machine's load cancel.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, recurrent: bool = False) -> None:
+        self.recurrent = recurrent
+        self.plain_seconds: dict[int, float] = {}
+        """How long a step without extra tokens takes, by its number of streams."""
         self._slowdowns: dict[tuple[int, int], float] = {}
         self._last_step = (0, 0, 0.0)
+        self._plain_steps = 0
 
-    def record(self, streams: int, drafted: int, seconds: float) -> None:
+    def record(self, streams: int, extra: int, seconds: float) -> None:
         """Take the time of a step. One that holds a prompt is recorded with no streams."""
-        last_streams, last_drafted, last_seconds = self._last_step
-        self._last_step = (streams, drafted, seconds)
-        if streams != last_streams or drafted == last_drafted:
-            return
-        (few, short), (many, long) = sorted([(drafted, seconds), (last_drafted, last_seconds)])
-        # A draft token never costs more than a stream's token, whatever disturbed this step.
-        measured = min(max(self.slowdown(streams, few) * long / short, 1), 1 + many / streams)
-        known = self._slowdowns.get((streams, many), measured)
-        self._slowdowns[streams, many] = known + _LEARNING_RATE * (measured - known)
+        last_streams, last_extra, last_seconds = self._last_step
+        self._last_step = (streams, extra, seconds)
+        self._plain_steps = 0 if extra else self._plain_steps + 1
+        if self._plain_steps == _STEPS_TO_FORGET:
+            self._slowdowns.clear()
+        if streams == last_streams and extra != last_extra:
+            (few, short), (many, long) = sorted([(extra, seconds), (last_extra, last_seconds)])
+            # An extra token costs no more than a stream's token, whatever disturbed this step. But
+            # with recurrent state, llama.cpp computes streams of unequal lengths in several passes.
+            most = 1 + many / (1 if self.recurrent else streams)
+            measured = min(max(self.slowdown(streams, few) * long / short, 1), most)
+            _update_average(self._slowdowns, (streams, many), measured)
+        _update_average(self.plain_seconds, streams, seconds / self.slowdown(streams, extra))
 
-    def slowdown(self, streams: int, drafted: int) -> float:
-        assumed = 1 + _ASSUMED_TOKEN_COST * drafted / streams
-        return self._slowdowns.get((streams, drafted), assumed)
-
-
-def with_drafts(slices: list[Slice], costs: DraftCostModel, max_outputs: int) -> list[Slice]:
-    """Add the likeliest draft tokens to a step that holds only streams, or return it as it is."""
-    if any(len(each.tokens) > 1 or not each.samples for each in slices):
-        return slices
-    drafts = [_propose(each.sequence) for each in slices]
-    ranked = [(chance, i) for i, draft in enumerate(drafts) for chance in draft.chances]
-    if not ranked:
-        return slices
-    ranked.sort(reverse=True)
-    streams = len(slices)
-    expected = list(accumulate((chance for chance, _ in ranked), initial=streams))
-    counts = (count for count in _DRAFT_COUNTS if count <= min(len(ranked), max_outputs - streams))
-    rates = ((expected[count] / costs.slowdown(streams, count), count) for count in counts)
-    rate, count = max(rates, default=(0, 0))
-    if rate < _MIN_SPEEDUP * streams:
-        return slices
-    lengths = Counter(index for _, index in ranked[:count])
-    return [each._replace(draft=drafts[i].tokens[: lengths[i]]) for i, each in enumerate(slices)]
+    def slowdown(self, streams: int, extra: int) -> float:
+        assumed = 1 + ASSUMED_TOKEN_COST * extra / streams if extra else 1
+        return self._slowdowns.get((streams, extra), assumed)
 
 
-def _propose(sequence: Sequence) -> Draft:
-    limit = min(_MAX_DRAFT_LENGTH, sequence.max_length - len(sequence.tokens) - 1)
+class Verification:
+    """Weighs the drafts for one step, which holds only streams."""
+
+    def __init__(self, slices: list[Slice], costs: DraftCostModel, max_outputs: int) -> None:
+        self.slices, self._costs = slices, costs
+        self.plain_seconds = costs.plain_seconds.get(len(slices))
+        self._max_drafted = max_outputs - len(slices)
+
+    def rate(self, chances: list[list[float]], overhead: float = 0) -> float:
+        """The tokens for each plain step's time, if each stream's draft has these chances.
+
+        `overhead` is the time that drafting takes, in plain steps.
+        """
+        return self._choose(chances, overhead)[0]
+
+    def with_drafts(self, drafts: list[Draft], overhead: float = 0) -> list[Slice]:
+        """Return the slices with the draft tokens that are worth verifying, or else as they are."""
+        _, chosen = self._choose([each.chances for each in drafts], overhead)
+        if not chosen:
+            return self.slices
+        lengths = Counter(chosen)
+        return [
+            each._replace(draft=drafts[index].tokens[: lengths[index]])
+            for index, each in enumerate(self.slices)
+        ]
+
+    def _choose(self, chances: list[list[float]], overhead: float) -> tuple[float, list[int]]:
+        """Return the best rate, and for each token that it verifies the index of its stream."""
+        streams, costs = len(self.slices), self._costs
+        rolled_back = sum(len(each.tokens) for each in self.slices) - streams
+        without = streams / (costs.slowdown(streams, rolled_back) + overhead)
+        ranked = sorted(
+            (-chance, depth, index, before - chance)
+            for index, each in enumerate(chances)
+            for depth, (before, chance) in enumerate(pairwise([1.0, *each]))
+        )[: self._max_drafted]
+        if not ranked:
+            return without, []
+        expected = [*accumulate((-each[0] for each in ranked), initial=float(streams))]
+        # With recurrent state, a rejected token makes the next step decode all before it again.
+        repeats = (
+            rejected * (len(self.slices[index].tokens) + depth) * costs.recurrent
+            for _, depth, index, rejected in ranked
+        )
+        repeated = [*accumulate(repeats, initial=0.0)]
+        best = (0.0, 0)
+        for extra in _EXTRA_COUNTS:
+            if 0 < (count := extra - rolled_back) <= len(ranked):
+                verifying = (costs.slowdown(streams, extra) - 1) * (1 + repeated[count] / extra)
+                best = max(best, (expected[count] / (1 + verifying + overhead), count))
+        rate, count = best if best[0] >= MIN_SPEEDUP * without else (without, 0)
+        return rate, [each[2] for each in ranked[:count]]
+
+
+def room_for_draft(sequence: Sequence) -> int:
+    """How many draft tokens a sequence may have in this step."""
+    return sequence.max_length - len(sequence.tokens) - 1 if sequence.proposer else 0
+
+
+def suffix_draft(sequence: Sequence) -> Draft:
+    limit = min(_MAX_DRAFT_LENGTH, room_for_draft(sequence))
     if sequence.proposer and limit > 0:
         return sequence.proposer.propose(sequence.tokens, limit)
     return NO_DRAFT
+
+
+def _update_average(averages: dict[Key, float], key: Key, measured: float) -> None:
+    known = averages.get(key, measured)
+    averages[key] = known + _LEARNING_RATE * (measured - known)

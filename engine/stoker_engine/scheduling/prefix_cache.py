@@ -16,6 +16,8 @@ class KVCache(Protocol):
     cells: int
     max_outputs: int
     can_truncate: bool
+    can_roll_back: bool
+    """Whether the last batch's tokens can be removed, which recurrent state does not allow."""
 
     def shortest_prefix(self, slot: int, length: int) -> int: ...
     def copy(self, source: int, target: int, position: int | None) -> bool: ...
@@ -38,6 +40,8 @@ class Slot:
     """A checkpoint is only ever copied, because its state could not be recovered once extended."""
     position: int = 0
     """The position of the next token. An image can take fewer positions than it has tokens."""
+    backup: tuple[int, int] | None = None
+    """While it holds a draft: the id of a copy of its recurrent state, and that copy's length."""
 
 
 class PrefixMatch(NamedTuple):
@@ -110,6 +114,31 @@ class PrefixCache:
         slot.position += placeholders.count_positions(tokens)
         slot.segments[next(reversed(slot.segments))] += len(tokens)
 
+    def begin_draft(self, slot: Slot) -> bool:
+        """Prepare to decode tokens that may be rejected. Returns false if that is not possible.
+
+        Recurrent state is backed up in a spare slot, which shares it until the next decode.
+        llama.cpp's own snapshots would multiply every slot's memory, and few models have them.
+        """
+        if not self._kv.can_roll_back:
+            slot.backup = (spare := self._take_id(), len(slot.tokens))
+            if not self._kv.copy(slot.id, spare, None):
+                self._drop_backup(slot)
+                return False
+        return True
+
+    def end_draft(self, slot: Slot, draft: list[int], accepted: int) -> None:
+        """Keep the accepted tokens. If any was rejected, recurrent state returns to its backup."""
+        if accepted < len(draft) and slot.backup:
+            spare, length = slot.backup
+            self._kv.truncate(slot.id, 0)
+            self._shorten(slot, length if self._kv.copy(spare, slot.id, None) else 0)
+        else:
+            self.extend(slot, draft[:accepted])
+            if accepted < len(draft):
+                self._kv.truncate(slot.id, slot.position)
+        self._drop_backup(slot)
+
     def checkpoint(self, slot: Slot) -> None:
         """Keep a copy of the slot, for a KV cache that cannot be truncated to here later."""
         if not any((each.scope, each.tokens) == (slot.scope, slot.tokens) for each in self._idle):
@@ -132,6 +161,7 @@ class PrefixCache:
                 self._evict(slot)
 
     def release(self, slot: Slot, *, keep: bool = True) -> None:
+        self._drop_backup(slot)
         self.active.remove(slot)
         self._idle.append(slot)
         if not keep or not slot.tokens:
@@ -145,10 +175,27 @@ class PrefixCache:
             self._evict(self._idle[0])
         return True
 
-    def _copy(self, source: Slot | None, length: int, scope: str) -> Slot:
+    def _take_id(self, keep: Slot | None = None) -> int:
         if not self._free:
-            self._evict(next(slot for slot in self._idle if slot is not source))
-        slot = Slot(self._free.pop(), scope)
+            self._evict(next(slot for slot in self._idle if slot is not keep))
+        return self._free.pop()
+
+    def _drop_backup(self, slot: Slot) -> None:
+        if slot.backup:
+            self._kv.truncate(slot.backup[0], 0)
+            self._free.append(slot.backup[0])
+            slot.backup = None
+
+    def _shorten(self, slot: Slot, length: int) -> None:
+        slot.position -= placeholders.count_positions(slot.tokens[length:])
+        del slot.tokens[length:]
+        for segment, held in slot.segments.items():
+            slot.segments[segment] = min(held, length)
+            length -= slot.segments[segment]
+        self._cells_used = cells_used((*self._idle, *self.active))
+
+    def _copy(self, source: Slot | None, length: int, scope: str) -> Slot:
+        slot = Slot(self._take_id(keep=source), scope)
         if source is None:
             return slot
         position = source.position - placeholders.count_positions(source.tokens[length:])

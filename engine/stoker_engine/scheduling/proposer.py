@@ -63,7 +63,7 @@ class SuffixProposer:
     """Drafts for one sequence, from its prediction, its own tokens and its client's history."""
 
     def __init__(self, prompt_length: int, history: str = "", prediction: str = "") -> None:
-        self._prompt_length = prompt_length
+        self.prompt_length = prompt_length
         self._sources = [prediction, "", history]
         """The sequence's own tokens are in the middle."""
         self._source = self._position = 0
@@ -88,7 +88,7 @@ class SuffixProposer:
         """Follow the match through the new tokens. It learns even when no draft was verified."""
         known = len(self._sources[1])
         self._sources[1] += _as_text(tokens[known:])
-        for token in self._sources[1][max(known, self._prompt_length) :]:
+        for token in self._sources[1][max(known, self.prompt_length) :]:
             if not self._match_length:
                 break
             hit = self._sources[self._source].startswith(token, self._position)

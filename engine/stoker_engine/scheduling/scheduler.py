@@ -3,7 +3,8 @@
 from collections import Counter
 
 from stoker_engine.scheduling.batch_builder import BatchBuilder, TokenBudget
-from stoker_engine.scheduling.drafting import DraftCostModel, with_drafts
+from stoker_engine.scheduling.drafting import DraftCostModel, Verification, suffix_draft
+from stoker_engine.scheduling.model_proposer import ModelProposer
 from stoker_engine.scheduling.prefix_cache import (
     KVCache,
     PrefixCache,
@@ -29,8 +30,8 @@ _STEPS_TO_PROMOTE = 512
 class Scheduler:
     """Admits one model's sequences to its KV cache, and plans each step."""
 
-    def __init__(self, kv: KVCache) -> None:
-        self._kv = kv
+    def __init__(self, kv: KVCache, model_proposer: ModelProposer | None = None) -> None:
+        self._kv, self._model_proposer = kv, model_proposer
         self._batch_builder = BatchBuilder()
         # The other slots are for the cache, which needs more where it must keep checkpoints.
         self._max_running = kv.slots * 2 // 3 if kv.can_truncate else kv.slots // 2
@@ -54,9 +55,11 @@ class Scheduler:
         """This can be repeated. A sequence that is added again reuses what is still cached."""
         self.waiting.discard(sequence)
         if sequence.slot:
+            if self._model_proposer:
+                self._model_proposer.release(sequence)
             self.running.remove(sequence)
             self.cache.release(sequence.slot, keep=keep_cached)
-            sequence.slot = None
+            sequence.slot, sequence.rolled_back = None, 0
         sequence.waits_for = None
         self._needs_admission = True
 
@@ -78,29 +81,36 @@ class Scheduler:
             self._preempt(self._preemption_victim())
 
     def add_drafts(self, slices: list[Slice], costs: DraftCostModel) -> list[Slice]:
-        """Add draft tokens to a plan, if they fit without preempting a sequence."""
-        drafted = with_drafts(slices, costs, self._kv.max_outputs)
+        """Add draft tokens to a plan that holds only streams, if they fit without a preemption."""
         # A checkpoint could take window cells that a rejected draft's sequence would need again.
-        if drafted is slices or any(map(self._ends_at_checkpoint, slices)):
+        if any(not each.sequence.is_stream or self._ends_at_checkpoint(each) for each in slices):
             return slices
-        return drafted if self.cache.make_room(sum(each.size for each in drafted)) else slices
+        step = Verification(slices, costs, self._kv.max_outputs)
+        drafts, proposer = [suffix_draft(each.sequence) for each in slices], self._model_proposer
+        drafted = proposer.propose(step, drafts) if proposer else step.with_drafts(drafts)
+        if drafted is slices or not self.cache.make_room(sum(each.size for each in drafted)):
+            return slices
+        return [
+            with_draft if with_draft.draft and self.cache.begin_draft(plain.slot) else plain
+            for plain, with_draft in zip(slices, drafted, strict=True)
+        ]
 
     def commit(self, slices: list[Slice]) -> None:
         """Record that a step was decoded. Each slice with a draft then needs `accept_draft`."""
         for part in slices:
             sequence, slot = part.sequence, part.slot
-            sequence.last_step = self._steps
+            if not sequence.is_stream:
+                self._needs_admission = True  # Another sequence may be waiting for this prefix.
+            sequence.last_step, sequence.rolled_back = self._steps, 0
             self.cache.extend(slot, part.tokens)
             if self._ends_at_checkpoint(part):
                 self.cache.checkpoint(slot)
-            if len(part.tokens) > 1 or not part.samples:
-                self._needs_admission = True  # Another sequence may be waiting for this prefix.
 
     def accept_draft(self, part: Slice, count: int) -> None:
         """Keep the first `count` draft tokens in the KV cache, and remove the others."""
-        self.cache.extend(part.slot, part.draft[:count])
-        if count < len(part.draft):
-            self._kv.truncate(part.slot.id, part.slot.position)
+        self.cache.end_draft(part.slot, part.draft, count)
+        if len(part.slot.tokens) < part.end:
+            part.sequence.rolled_back = len(part.tokens) + count
 
     def _ends_at_checkpoint(self, part: Slice) -> bool:
         return not self._kv.can_truncate and part.end in part.sequence.boundaries
@@ -150,7 +160,7 @@ class Scheduler:
         """Whether a running sequence is about to compute much more of this one's prefix."""
         tokens = sequence.tokens
         for other in self.running:
-            if other.pending <= 1 or other.rank > sequence.rank or other.scope != sequence.scope:
+            if other.is_stream or other.rank > sequence.rank or other.scope != sequence.scope:
                 continue
             if sequence.scorer not in (None, other.scorer) and sequence.is_scoring:
                 continue  # It needs the logits of that prefix too, so it must compute them itself.

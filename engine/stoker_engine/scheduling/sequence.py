@@ -1,10 +1,13 @@
 """One choice's tokens, as the scheduler sees them."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple, Protocol, get_args
+
+import numpy as np
+from numpy.typing import NDArray
 
 from stoker_engine.scheduling.prefix_cache import Slot
 from stoker_engine.scheduling.proposer import SuffixProposer
@@ -12,6 +15,8 @@ from stoker_protocol.options import Priority
 
 RANKS: dict[Priority, int] = {priority: rank for rank, priority in enumerate(get_args(Priority))}
 BACKGROUND = RANKS["background"]
+
+Logits = NDArray[np.float32]
 
 
 class PromptScorer(Protocol):
@@ -36,6 +41,9 @@ class Sequence:
     """It shares cached prefixes only with sequences of the same scope."""
     max_length: int = 2**62
     proposer: SuffixProposer | None = None
+    """A sequence without one gets no drafts of any kind."""
+    sample_ahead: Callable[[Logits, int], int] | None = None
+    """Samples a drafter's logits with the noise that its own sampler will use that far ahead."""
     tiles: Mapping[range, bool] = field(default_factory=dict)
     """Where its images' tokens are, and whether each tile can be split across steps."""
     scorer: PromptScorer | None = None
@@ -49,6 +57,8 @@ class Sequence:
     """How many tokens the cache had when this was first admitted."""
     forced: int = 0
     """How many of its last tokens a grammar forced."""
+    rolled_back: int = 0
+    """How many tokens its recurrent state lost with a rejected draft. They are decoded again."""
     saved_tokens: int = 0
     """How many tokens are known to be on disk."""
     last_step: int = 0
@@ -89,6 +99,11 @@ class Sequence:
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def is_stream(self) -> bool:
+        """Whether only its last token is new to the model. Otherwise it counts as a prompt."""
+        return self.pending <= 1 + self.rolled_back
 
 
 class Slice(NamedTuple):

@@ -210,7 +210,7 @@ def test_every_answer_equals_the_same_request_run_alone(load, models, tmp_path, 
     assert outcomes.keys() == {"whole", "cancelled", "failed"}
     assert counters.cached_tokens
     assert counters.preemptions or kind == "recurrent"  # It has no KV cache to fill.
-    assert counters.accepted_tokens or kind in ("hybrid", "recurrent")
+    assert counters.accepted_tokens
 
     with users.loop.compute_lock:
         disk.flush(30)

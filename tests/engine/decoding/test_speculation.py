@@ -1,7 +1,6 @@
-from pathlib import Path
-
 import pytest
 
+from tests import tiny_models
 from tests.kit import HELLO, chat, fold, only
 
 # A greedy tiny model soon repeats itself, and one with two tokens to choose from often does.
@@ -11,7 +10,7 @@ LETTERS = {"seed": 3, "max_tokens": 200, "logit_bias": only("abcdefghijklmnopqrs
 LETTERS |= {"temperature": 5, "top_p": 1, "min_p": 0}
 
 
-@pytest.mark.parametrize("kind", ["dense", "sliding"])
+@pytest.mark.parametrize("kind", tiny_models.KINDS)
 def test_drafts_save_steps_and_change_no_token(spawn, client, models, kind):
     plain = spawn(None, {"speculation": False})
     before = client.status().counters
@@ -60,4 +59,4 @@ def test_a_prediction_drafts_and_is_counted_and_changes_no_token(spawn, connect,
     assert (answer.choices[0].message.content, answer.usage.completion_tokens) == (text, 200)
     assert details.accepted_prediction_tokens + details.rejected_prediction_tokens == 190
     assert 180 <= details.accepted_prediction_tokens <= 186
-    assert accepted > 50 or Path(each_model).stem in ("hybrid", "recurrent")
+    assert accepted > 50

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from stoker_engine.scheduling.drafting import DraftCostModel, with_drafts
+from stoker_engine.scheduling.drafting import DraftCostModel, Verification, suffix_draft
 from stoker_engine.scheduling.prefix_cache import Slot
 from stoker_engine.scheduling.proposer import OutputHistory, PredictedText, SuffixProposer
 from stoker_engine.scheduling.sequence import Sequence, Slice
@@ -21,7 +21,7 @@ def speedup(answers, prompt, token_cost):
     }
     while running := [each for each, goal in goals.items() if len(each.tokens) < len(goal)]:
         plain = [Slice(s, Slot(0, ""), s.tokens[-1:], len(s.tokens), True) for s in running]
-        slices = with_drafts(plain, costs, 96)
+        slices = Verification(plain, costs, 96).with_drafts([*map(suffix_draft, running)])
         drafted = sum(len(each.draft) for each in slices)
         seconds += (step := 1 + token_cost * (len(slices) + drafted - 1))
         costs.record(len(slices), drafted, step * noise.uniform(0.9, 1.1))

@@ -14,7 +14,7 @@ class FakeKVCache:
 
     def __init__(self, slots=12, cells=10_000, can_truncate=True):
         self.slots, self.cells, self.can_truncate = slots, cells, can_truncate
-        self.computed, self.max_outputs = 0, 32
+        self.computed, self.max_outputs, self.can_roll_back = 0, 32, can_truncate
         self.held = [[] for _ in range(slots)]
 
     def shortest_prefix(self, slot, length):
@@ -79,10 +79,8 @@ def test_every_sequence_that_fits_alone_finishes_within_the_kv_cache(
                 priority,
                 () if can_truncate else {len(prompt) // 2, len(prompt) - 1},
             )
-            sequence.max_length, sequence.proposer = (
-                len(prompt) + length,
-                SuffixProposer(len(prompt)) if can_truncate else None,
-            )
+            sequence.max_length = len(prompt) + length
+            sequence.proposer = SuffixProposer(len(prompt))
             left[sequence] = length
             scheduler.add(sequence)
         if not scheduler.busy:
