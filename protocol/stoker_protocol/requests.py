@@ -73,6 +73,11 @@ class Message(Struct, omit_defaults=True, forbid_unknown_fields=True):
     def parts(self) -> list[TextPart | ImagePart]:
         return self.content if isinstance(self.content, list) else [TextPart(self.content or "")]
 
+    @property
+    def can_be_continued(self) -> bool:
+        is_text = not self.tool_calls and all(isinstance(each, TextPart) for each in self.parts)
+        return self.role == "assistant" and is_text
+
 
 class StreamOptions(Struct):
     """OpenAI's `stream_options`."""
@@ -146,11 +151,10 @@ class ChatCompletionRequest(GenerationRequest, kw_only=True):
         if self.must_call and not self.callable_functions:
             offered = ", ".join(names) or "none"
             raise ValueError(f"`tool_choice` asks for a function that `tools` lacks: {offered}")
-        last = self.messages[-1]
-        if self.continue_final_message and (last.role != "assistant" or last.tool_calls):
+        if self.continue_final_message and not self.messages[-1].can_be_continued:
             raise ValueError(
                 "`continue_final_message` needs the last message to be the assistant's, without"
-                " `tool_calls`"
+                " tool calls or images"
             )
 
     @property

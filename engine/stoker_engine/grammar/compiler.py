@@ -59,6 +59,12 @@ class CompiledGrammar:
         )
         return matcher if matcher.accept_text(text) else None
 
+    def after(self, text: bytes) -> "CompiledGrammar | None":
+        """Return the grammar of what may follow `text`, or None if the grammar rejects it."""
+        rest = CompiledGrammar(self._initial.deep_copy(), self._tokenizer, self._fast_forward)
+        matcher = GrammarMatcher(rest._initial, self._tokenizer, 1, self._fast_forward)
+        return rest if matcher.accept_text(text) else None
+
 
 class GrammarCompiler:
     """One model's grammar compiler and its cache."""

@@ -33,6 +33,9 @@ MAX_RULES = 500
 
 INDENT = r"[ \n]{1,64}"
 """The whitespace between the parts of indented JSON."""
+_JSON_STRING_OR_SPACING = re.compile(
+    r'(?P<string>"(?:[^"\\]|\\.)*+"?)|(?P<separator>[,:])[ \t\r\n]*|[ \t\r\n]+'
+)
 
 ErrorCheck = Callable[[bytes], str]
 """Returns a grammar's compile error, or an empty string."""
@@ -141,6 +144,18 @@ def json_grammar(schema: Schema, **options: object) -> Schema:
     """
     fixed = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
     return {"json_schema": schema | {"x-guidance": fixed | _NO_UNICODE_ESCAPES | options}}
+
+
+def with_fixed_whitespace(start: str) -> str:
+    """Rewrite the start of a JSON text with the whitespace that `json_grammar` requires."""
+
+    def respace(found: re.Match[str]) -> str:
+        if separator := found["separator"]:
+            # After a final separator, the space is the model's to write.
+            return separator if found.end("separator") == len(start) else f"{separator} "
+        return found["string"] or ""
+
+    return _JSON_STRING_OR_SPACING.sub(respace, start)
 
 
 def arguments_grammar(schema: Schema, *, escapes_unicode: bool, indented: bool = False) -> Schema:

@@ -7,17 +7,17 @@ from dataclasses import dataclass, replace
 from stoker_engine.backend.vocabulary import Vocabulary
 from stoker_engine.grammar.compiler import CompiledGrammar, ParserVocabulary, compiles
 from stoker_engine.grammar.loosening import loosen_schema, types_only
-from stoker_engine.grammar.sources import GrammarSource, format_source
+from stoker_engine.grammar.sources import GrammarSource, format_source, with_fixed_whitespace
 from stoker_engine.grammar.tool_calls import arguments_schema, calls_source
 from stoker_engine.models.model import GenerativeModel
 from stoker_engine.output.sampler import LogitBias
-from stoker_engine.parsing.output_parser import OutputParser, ParserState
-from stoker_engine.parsing.syntax import HERMES, THINK, ReasoningSyntax
+from stoker_engine.parsing.output_parser import OutputParser, ParserState, initial_state
+from stoker_engine.parsing.syntax import HERMES, THINK
 from stoker_engine.parsing.tool_parser import ToolSet
-from stoker_engine.prompt.builder import PromptBuilder
+from stoker_engine.prompt.builder import Prompt, PromptBuilder
 from stoker_engine.prompt.capabilities import TemplateCapabilities
 from stoker_protocol.errors import InvalidRequestError
-from stoker_protocol.formats import Schema
+from stoker_protocol.formats import JsonObjectFormat, JsonSchemaFormat, Schema
 from stoker_protocol.requests import Body, ChatCompletionRequest
 
 
@@ -49,13 +49,13 @@ class OutputConfig:
 
 
 def build_output_config(
-    body: Body, model: GenerativeModel, builder: PromptBuilder, prompt_ending: str
+    body: Body, model: GenerativeModel, builder: PromptBuilder, prompt: Prompt
 ) -> OutputConfig:
     vocabulary = model.vocabulary
     banned = [*vocabulary.suppressed, *(vocabulary.end_ids if body.ignore_eos else ())]
     bias = LogitBias(body.logit_bias or {}, banned)
     if isinstance(body, ChatCompletionRequest):
-        config = _chat_config(body, model, builder.capabilities, prompt_ending, bias)
+        config = _chat_config(body, model, builder.capabilities, prompt, bias)
     else:
         parser_vocabulary = model.grammar_compiler.parser_vocabulary()
         config = OutputConfig(
@@ -71,14 +71,27 @@ def build_output_config(
         config.parser.skip_whitespace(
             bytes(each for each in b" \n" if not format_accepts(bytes([each])))
         )
+    if prompt.prefill:  # Whitespace in the middle of a text belongs to it.
+        config.parser.whitespace_budget = 0
+        if config.format and config.parser.state is ParserState.TEXT:
+            config.format = _format_after(config.format, body, prompt.prefill)
     return config
+
+
+def _format_after(grammar: CompiledGrammar, body: Body, prefill: str) -> CompiledGrammar:
+    """Return the grammar of the rest of an answer, so that the whole matches the format."""
+    is_json = isinstance(body.response_format, JsonObjectFormat | JsonSchemaFormat)
+    if rest := grammar.after((with_fixed_whitespace(prefill) if is_json else prefill).encode()):
+        return rest
+    message = "The message to continue is not the start of an answer that matches `response_format`"
+    raise InvalidRequestError(message, param="messages")
 
 
 def _chat_config(
     body: ChatCompletionRequest,
     model: GenerativeModel,
     capabilities: TemplateCapabilities,
-    prompt_ending: str,
+    prompt: Prompt,
     bias: LogitBias,
 ) -> OutputConfig:
     has_format = body.response_format is not None
@@ -93,11 +106,13 @@ def _chat_config(
         if body.callable_functions
         else (None, None)
     )
-    state = _initial_state(reasoning, prompt_ending)
-    if reasoning and reasoning.answer_prefix and prompt_ending.endswith(reasoning.answer_prefix):
+    state = initial_state(reasoning, prompt.ending)
+    if reasoning and reasoning.answer_prefix and prompt.ending.endswith(reasoning.answer_prefix):
         # The template has started the content, so the model must not be made to start it again.
         reasoning, state = replace(reasoning, answer_prefix=""), ParserState.ANSWERING
     skip_whitespace = capabilities.reasoning is not None and state is not ParserState.ANSWERING
+    if prompt.prefill and state is not ParserState.REASONING:
+        state = ParserState.ANSWERING if body.must_call else ParserState.TEXT
     return OutputConfig(
         model.vocabulary,
         parser_vocabulary,
@@ -170,16 +185,3 @@ def _banned_texts(
     triggers = (capabilities.calls or HERMES).triggers
     knows_calls = capabilities.calls or any(message.tool_calls for message in body.messages)
     return tuple(each.encode() for each in triggers if knows_calls or each in vocabulary.specials)
-
-
-def _initial_state(reasoning: ReasoningSyntax | None, prompt_ending: str) -> ParserState:
-    """Return the parser's first state, given that a template may open or close the reasoning."""
-    if reasoning and prompt_ending.rstrip().endswith(reasoning.open):
-        return ParserState.REASONING
-    # With channels, every prompt ends in the closing marker, and the model may still reason.
-    closed = (
-        reasoning
-        and not reasoning.ignored_markers
-        and prompt_ending.rstrip().endswith(reasoning.close)
-    )
-    return ParserState.OPENING if reasoning and not closed else ParserState.ANSWERING

@@ -53,7 +53,7 @@ class Generation:
         model.vocabulary.check_ids(body.logit_bias or (), "logit_bias")
         builder = model.prompt_builder.with_template(spec.chat_template)
         prompts = list(builder.build(body, spec.created, context_size, spec.cache_scope))
-        config = build_output_config(body, model, builder, prompts[0].ending)
+        config = build_output_config(body, model, builder, prompts[0])
         self.model = model
         self.tiles = prompts[0].tiles
         self.prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)

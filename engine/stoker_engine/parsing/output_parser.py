@@ -149,6 +149,19 @@ class OutputParser(DelimiterScanner):
                 self._call_parser = ToolCallParser(self.tool_set, found, out)
 
 
+def initial_state(reasoning: ReasoningSyntax | None, prompt_ending: str) -> ParserState:
+    """Return the parser's first state, given that a template may open or close the reasoning."""
+    if reasoning and prompt_ending.rstrip().endswith(reasoning.open):
+        return ParserState.REASONING
+    # With channels, every prompt ends in the closing marker, and the model may still reason.
+    closed = (
+        reasoning
+        and not reasoning.ignored_markers
+        and prompt_ending.rstrip().endswith(reasoning.close)
+    )
+    return ParserState.OPENING if reasoning and not closed else ParserState.ANSWERING
+
+
 def _close_pattern(reasoning: ReasoningSyntax) -> str:
     return r"\n{0,2}" + literal(reasoning.close)
 

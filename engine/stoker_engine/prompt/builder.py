@@ -1,13 +1,14 @@
 """Builds the prompts of a chat or a text completion."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
 
 from stoker_engine.backend.vocabulary import Vocabulary
 from stoker_engine.prompt.capabilities import TemplateCapabilities
 from stoker_engine.prompt.chat import render_chat
 from stoker_engine.prompt.images import ImageChunks, ImageEncoder, ImageTile
+from stoker_engine.prompt.prefill import Prefill
 from stoker_engine.prompt.special_tokens import IMAGE_MARKER, SpecialTokenEscaper
 from stoker_engine.prompt.template import CACHED_TEMPLATES, ChatTemplate
 from stoker_engine.prompt.template_check import check_template
@@ -15,6 +16,7 @@ from stoker_protocol.errors import ContextWindowSizeExceededError, InvalidReques
 from stoker_protocol.requests import Body, ChatCompletionRequest, TextPart
 
 _ESTIMATE_ABOVE_CHARS = 100_000
+_ENDING_CHARS = 64
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,9 @@ class Prompt:
     boundaries: tuple[int, ...] = ()
     """Prefix lengths at which a later prompt is likely to diverge from this one."""
     ending: str = ""
-    """The end of the rendered chat, which shows if the template opened or closed the reasoning."""
+    """The text in front of the answer, which shows whether the reasoning is open or closed."""
+    prefill: str = ""
+    """The reasoning or content that follows `ending`, and that the answer continues."""
     tiles: dict[range, ImageTile] = field(default_factory=dict)
     """The image tiles, by the range of tokens that each occupies."""
 
@@ -55,6 +59,11 @@ class PromptBuilder:
         return SpecialTokenEscaper(self._vocabulary, self._template_source or "")
 
     @cached_property
+    def _fill_in_escaper(self) -> SpecialTokenEscaper:
+        markers = map(self._vocabulary.token_text, self._vocabulary.fim_ids or ())
+        return SpecialTokenEscaper(self._vocabulary, "".join(markers))
+
+    @cached_property
     def capabilities(self) -> TemplateCapabilities:
         if not self._template_source:
             raise InvalidRequestError(
@@ -77,6 +86,10 @@ class PromptBuilder:
                 message = "The model's chat template leaves out a message that has an image"
                 raise InvalidRequestError(message, param="messages")
             prompt = self._chat_prompt(rendered, images, context_size)
+            if prefill := Prefill.of(body, self.capabilities.reasoning):
+                continued = prefill.continued_text
+                before = rendered.removesuffix(self._escaper.escape(continued, from_model=True))
+                prompt = replace(prompt, ending=before[-_ENDING_CHARS:], prefill=continued)
             yield _check_length(prompt, context_size, "messages")
             return
         for each in body.prompts:
@@ -124,21 +137,28 @@ class PromptBuilder:
             raise InvalidRequestError("A prompt cannot end in an image", param="messages")
         turn_ends = [i + 1 for i, token in enumerate(tokens) if token in self._vocabulary.end_ids]
         # Prompts tend to diverge after the system prompt, or before or after the last message.
-        return Prompt(tokens, (*turn_ends[:1], *turn_ends[-2:]), rendered[-64:], tiles)
+        boundaries = (*turn_ends[:1], *turn_ends[-2:])
+        return Prompt(tokens, boundaries, rendered[-_ENDING_CHARS:], tiles=tiles)
 
     def _completion_tokens(self, prompt: str | list[int], suffix: str | None) -> list[int]:
+        if not isinstance(prompt, str):
+            self._vocabulary.check_ids(prompt, "prompt")
+        if suffix:
+            return self._fill_in_tokens(prompt, suffix)
         if isinstance(prompt, str):
-            tokens = self._vocabulary.encode(prompt, parse_special=True)
-        else:
-            self._vocabulary.check_ids(tokens := prompt, "prompt")
-        if not suffix:
-            return self._with_bos(tokens) if isinstance(prompt, str) else tokens
+            return self._with_bos(self._vocabulary.encode(prompt, parse_special=True))
+        return prompt
+
+    def _fill_in_tokens(self, prefix: str | list[int], suffix: str) -> list[int]:
+        """Both sides are parts of a user's file, so a special token in them is plain text."""
         if self._vocabulary.fim_ids is None:
             message = "`suffix` needs fill-in-the-middle tokens, and this model has none"
             raise InvalidRequestError(message, param="suffix")
         fim_prefix, fim_suffix, fim_middle = self._vocabulary.fim_ids
-        suffix_tokens = self._vocabulary.encode_continuation(suffix)
-        return self._with_bos([fim_prefix, *tokens, fim_suffix, *suffix_tokens, fim_middle])
+        encode = self._fill_in_escaper.encode_plain
+        before = encode(prefix, new_segment=True) if isinstance(prefix, str) else prefix
+        after = encode(suffix, new_segment=False)
+        return self._with_bos([fim_prefix, *before, fim_suffix, *after, fim_middle])
 
     def _with_bos(self, tokens: list[int]) -> list[int]:
         """Prepend the BOS token unless the template wrote it: a second one harms the answer."""

@@ -7,7 +7,8 @@ from contextlib import suppress
 from typing import Any
 
 from stoker_engine.parsing.json_schema import check_json
-from stoker_engine.prompt.capabilities import TemplateCapabilities
+from stoker_engine.prompt.capabilities import TemplateCapabilities, with_content_parts
+from stoker_engine.prompt.prefill import Prefill
 from stoker_engine.prompt.repairs import (
     describe_tools,
     merge_system_messages,
@@ -15,7 +16,7 @@ from stoker_engine.prompt.repairs import (
     tools_as_text,
 )
 from stoker_engine.prompt.special_tokens import IMAGE_MARKER
-from stoker_engine.prompt.template import TemplateMessage, TemplateRenderError
+from stoker_engine.prompt.template import Chat, TemplateMessage, TemplateRenderError, TemplateTool
 from stoker_engine.prompt.tool_schemas import template_tools, tool_variants
 from stoker_protocol.codec import check_shape
 from stoker_protocol.completions import ToolCall
@@ -40,7 +41,8 @@ def render_chat(
     body: ChatCompletionRequest, created: int, capabilities: TemplateCapabilities, escape: Escape
 ) -> str:
     """Return the prompt text of a chat, with `IMAGE_MARKER` in place of each image."""
-    chat = list(_template_messages(body.messages, capabilities, escape))
+    messages = body.messages[:-1] if body.continue_final_message else body.messages
+    chat = list(_template_messages(messages, capabilities, escape))
     if command := body.reasoning_effort and capabilities.thinking.system_command(
         body.reasoning_effort
     ):
@@ -56,17 +58,43 @@ def render_chat(
         chat, tools = describe_tools(chat, tools, capabilities.calls.example), []
     try:
         chat = repair_chat(capabilities, chat, created, variables, has_tools=bool(tools))
-        if not tools:
-            return capabilities.template.render(chat, created, **variables)
-        for variant in tool_variants(tools, capabilities):
-            try:
-                return capabilities.template.render(chat, created, **variables, tools=variant)
-            except TemplateRenderError as cause:
-                last_error = cause
-        raise last_error
+        prompt, variables = _render_with_tools(chat, created, capabilities, variables, tools)
     except TemplateRenderError as cause:
         message = f"The model's chat template refused these messages: {cause}"
         raise InvalidRequestError(message, param="messages") from None
+    if not (prefill := Prefill.of(body, capabilities.reasoning)):
+        return prompt
+
+    def render_answer(answer: TemplateMessage) -> str:
+        answer = with_content_parts(answer) if capabilities.requires_content_parts else answer
+        with suppress(TemplateRenderError):
+            return capabilities.template.render(
+                [*chat, answer], created, **variables, add_generation_prompt=False
+            )
+        return ""
+
+    return prefill.append_to(
+        prompt, capabilities.reasoning, render_answer, lambda text: escape(text, True)
+    )
+
+
+def _render_with_tools(
+    chat: Chat,
+    created: int,
+    capabilities: TemplateCapabilities,
+    variables: dict[str, Any],
+    tools: list[TemplateTool],
+) -> tuple[str, dict[str, Any]]:
+    """Render with the first form of the tools that works. Also return the variables used."""
+    if not tools:
+        return capabilities.template.render(chat, created, **variables), variables
+    for variant in tool_variants(tools, capabilities):
+        variables = variables | {"tools": variant}
+        try:
+            return capabilities.template.render(chat, created, **variables), variables
+        except TemplateRenderError as cause:
+            last_error = cause
+    raise last_error
 
 
 def _template_messages(

@@ -212,7 +212,7 @@ def describe_tools(chat: Chat, tools: list[TemplateTool], example: str) -> Chat:
         example = example.replace(sentinel, words)
     functions = "\n".join(_dumps(tool["function"]) for tool in tools)
     text = _TOOL_INSTRUCTIONS.format(functions=functions, example=example)
-    if chat[0]["role"] == "system":
+    if chat and chat[0]["role"] == "system":
         text, chat = f"{chat[0]['content']}\n\n{text}", chat[1:]
     return _prepend_text(chat, text, role="system")
 

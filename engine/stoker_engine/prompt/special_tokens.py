@@ -15,6 +15,8 @@ _OPEN, _CLOSE = "\ufdd0", "\ufdd1"
 _PLACEHOLDER = re.compile(f"{_OPEN}([0-9a-f]+){_CLOSE}")
 IMAGE_MARKER = f"{_OPEN}image{_CLOSE}"
 """Marks the position of an image. A message cannot contain it, because `_OPEN` is escaped."""
+REASONING_MARKER, CONTENT_MARKER = f"{_OPEN}reasoning{_CLOSE}", f"{_OPEN}content{_CLOSE}"
+"""Mark where a template puts an answer's reasoning and content."""
 
 
 class SpecialTokenEscaper:
@@ -70,6 +72,10 @@ class SpecialTokenEscaper:
                 *self._encode_text(text, new_segment=self._new_segment_after_marker),
             ]
         return tokens
+
+    def encode_plain(self, text: str, *, new_segment: bool) -> list[int]:
+        """Tokenise a user's text. With `new_segment`, SentencePiece adds its leading space."""
+        return self._encode_text(self.escape(text, from_model=False), new_segment=new_segment)
 
     def _encode_text(self, text: str, *, new_segment: bool) -> list[int]:
         """Tokenise the text between two control tokens.

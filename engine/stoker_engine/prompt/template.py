@@ -84,9 +84,8 @@ class ChatTemplate:
         _ENVIRONMENT.begin_rendering(self._limits)
         try:
             return self._template.render(
-                self._tokens | fallbacks | variables,
+                self._tokens | fallbacks | {"add_generation_prompt": True} | variables,
                 messages=messages,
-                add_generation_prompt=True,
                 strftime_now=now.strftime,
             )
         except RequestTooLargeError:

@@ -172,6 +172,9 @@ def test_a_suffix_uses_the_fill_in_tokens_or_is_refused(client, tmp_path):
         prompt="<|fim_prefix|>a<|fim_suffix|>b<|fim_middle|>", **FIXED
     )
     assert (filled.choices, filled.usage.prompt_tokens) == (spelt.choices, 5)
+    typed = {"prompt": "<|fim_suffix|>", "suffix": "<|im_end|>"}
+    usage = client.completions.create(**typed, max_tokens=1).usage
+    assert usage.prompt_tokens == 3 + sum(map(len, typed.values()))
 
 
 def test_the_context_window_ends_an_answer_and_never_truncates_a_prompt(client, models):
