@@ -115,11 +115,6 @@ def decode_request(frame: bytes, limits: Limits) -> WorkerRequest:
         raise BadFrameError(encoding, envelope.get("uuid"), error) from None
 
 
-def decode_body(data: bytes, kind: type[T], limits: Limits) -> T:
-    """Decode and validate an OpenAI request body received over HTTP."""
-    return validate(without_ignored_fields(decode_json(data, limits)), kind)
-
-
 def decode_json(data: bytes, limits: Limits) -> dict[str, Any]:
     """Decode a body received over HTTP to plain data, which must be an object within the limits."""
     try:

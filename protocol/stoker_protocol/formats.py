@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 Schema = dict[str, Any]
+GRAMMAR_KEYWORD = "x-grammar"
+"""Stoker's keyword in a string's schema. Its value is a `StringGrammar`."""
 FunctionName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.-]{1,128}\Z")]
 
 
@@ -55,6 +57,13 @@ class GrammarFormat(_StrictStruct, tag="grammar"):
 
 
 ResponseFormat = JsonObjectFormat | JsonSchemaFormat | RegexFormat | ChoiceFormat | GrammarFormat
+
+
+class StringGrammar(_StrictStruct):
+    """A grammar that a string in a schema must match, as OpenAI's custom tools define one."""
+
+    syntax: Literal["lark", "regex"]
+    definition: str
 
 
 class Function(_StrictStruct):

@@ -135,6 +135,8 @@ class ChatCompletionRequest(GenerationRequest, kw_only=True):
     logprobs: bool = False
     tools: Annotated[list[Tool], Meta(max_length=256)] = []
     tool_choice: ToolChoice = "auto"
+    allowed_tools: Annotated[list[str], Meta(max_length=256)] | None = None
+    """The functions that may be called. The prompt still has all `tools`, so it stays cached."""
     parallel_tool_calls: bool = True
     reasoning_effort: Annotated[str, Meta(pattern=r"^[a-z_]{1,32}\Z")] | None = None
     max_reasoning_tokens: Annotated[int, Meta(ge=0)] | None = None
@@ -148,8 +150,10 @@ class ChatCompletionRequest(GenerationRequest, kw_only=True):
         names = [tool.function.name for tool in self.tools]
         if duplicates := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"`tools` has two functions named {duplicates[0]!r}")
+        offered = ", ".join(names) or "none"
+        if lacking := [name for name in self.allowed_tools or () if name not in names]:
+            raise ValueError(f"`allowed_tools` has {lacking[0]!r}, which `tools` lacks: {offered}")
         if self.must_call and not self.callable_functions:
-            offered = ", ".join(names) or "none"
             raise ValueError(f"`tool_choice` asks for a function that `tools` lacks: {offered}")
         if self.continue_final_message and not self.messages[-1].can_be_continued:
             raise ValueError(
@@ -174,6 +178,8 @@ class ChatCompletionRequest(GenerationRequest, kw_only=True):
     @property
     def callable_functions(self) -> list[Function]:
         functions = [] if self.tool_choice == "none" else [tool.function for tool in self.tools]
+        if self.allowed_tools is not None:
+            functions = [each for each in functions if each.name in self.allowed_tools]
         if isinstance(chosen := self.tool_choice, NamedToolChoice):
             return [each for each in functions if each.name == chosen.function.name]
         return functions

@@ -15,13 +15,19 @@ from stoker_protocol import messages as m
 from stoker_protocol.codec import (
     BadFrameError,
     Encoding,
-    decode_body,
+    decode_json,
     decode_request,
     decode_response,
     throw,
+    validate,
 )
 from stoker_protocol.options import ChatOptions
-from stoker_protocol.requests import ChatCompletionRequest, CompletionRequest, Message
+from stoker_protocol.requests import (
+    ChatCompletionRequest,
+    CompletionRequest,
+    Message,
+    without_ignored_fields,
+)
 from stoker_protocol.settings import Limits
 
 encodings = st.sampled_from(Encoding)
@@ -149,15 +155,15 @@ def test_half_a_surrogate_pair_becomes_the_replacement_character(escaped, text):
     body = f'{{"messages": [{{"role": "user", "content": "{escaped}"}}]}}'
     frame = f'{{"kind": "chatCompletionStreamInit", "uuid": "a", "content": {{"request": {body}}}}}'
     expected = ChatCompletionRequest(messages=[Message("user", text)])
-    assert decode_body(body.encode(), ChatCompletionRequest, Limits()) == expected
+    assert validate(decode_json(body.encode(), Limits()), ChatCompletionRequest) == expected
     assert decode_request(frame.encode(), Limits()).content.request == expected
 
 
 @pytest.mark.parametrize("other", [{}, {"reasoning_content": None}, {"reasoning_content": "Why."}])
 def test_reasoning_is_another_name_for_reasoning_content(other):
     message = {"role": "assistant", "content": "", "reasoning": "Why."} | other
-    body = json.dumps({"messages": [message]}).encode()
-    [read] = decode_body(body, ChatCompletionRequest, Limits()).messages
+    body = without_ignored_fields({"messages": [message]})
+    [read] = validate(body, ChatCompletionRequest).messages
     assert read == Message("assistant", "", reasoning_content="Why.")
 
 

@@ -84,6 +84,7 @@ class ActKeywords(TurnKeywords, total=False):
 
     response_format: Mapping[str, Any] | None
     tool_choice: Literal["auto", "none", "required"] | Mapping[str, Any] | None
+    allowed_tools: Sequence[str] | None
     parallel_tool_calls: bool | None
 
 

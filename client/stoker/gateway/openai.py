@@ -2,6 +2,7 @@
 
 import time
 from functools import partial
+from typing import Any, Self, TypeVar
 
 import msgspec
 from starlette.requests import Request
@@ -9,13 +10,23 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from stoker.gateway.adapter import Adapter, Api, HttpError, StokerRequest, StokerResult
+from stoker.gateway.custom_tools import InputDecoder
+from stoker.gateway.lenient import custom_tool_names, read_request, uses_old_functions
 from stoker.gateway.upstream import Upstream
-from stoker_protocol.codec import decode_body
-from stoker_protocol.completions import Chunk
+from stoker_protocol.codec import decode_json
+from stoker_protocol.completions import (
+    ChatChoice,
+    ChatChunkChoice,
+    ChatCompletion,
+    ChatCompletionChunk,
+    Chunk,
+)
 from stoker_protocol.embeddings import EmbeddingRequest
 from stoker_protocol.options import CatalogueEntry
 from stoker_protocol.requests import ChatCompletionRequest, CompletionRequest
 from stoker_protocol.settings import Limits
+
+C = TypeVar("C", ChatChoice, ChatChunkChoice)
 
 _DONE = b"data: [DONE]\n\n"
 
@@ -57,22 +68,34 @@ class OpenAIAdapter(Adapter):
         super().__init__(request_id)
         self._request_type = request_type
         self._include_usage = False
+        self._calls: CallRewriter | None = None
 
     def parse(self, data: bytes, limits: Limits) -> StokerRequest:
-        request = decode_body(data, self._request_type, limits)
+        body = decode_json(data, limits)
+        request = read_request(body, self._request_type, self.ignore)
+        if isinstance(request, ChatCompletionRequest):
+            self._calls = CallRewriter.for_request(body)
         self._include_usage = not isinstance(request, EmbeddingRequest) and request.include_usage
         return request
 
     def response(self, result: StokerResult) -> object:
         result.model = self.model
+        if self._calls and isinstance(result, ChatCompletion):
+            result.choices = [*map(self._calls.rewrite, result.choices)]
         return result
 
     def events(self, chunk: Chunk) -> bytes:
+        if self._calls and isinstance(chunk, ChatCompletionChunk):
+            chunk = msgspec.structs.replace(
+                chunk, choices=[*map(self._calls.rewrite, chunk.choices)]
+            )
         event = msgspec.structs.asdict(chunk)
         event["model"] = self.model
         event["choices"] = [*map(msgspec.structs.asdict, chunk.choices)]
         for choice in event["choices"]:
             del choice["tokens"]  # Stoker's own field, which a client needs only to resume.
+            if choice["matched_stop"] is None:
+                del choice["matched_stop"]
         if not self._include_usage:
             del event["usage"]
         return _event(event) + _DONE if chunk.usage else _event(event)
@@ -82,6 +105,41 @@ class OpenAIAdapter(Adapter):
 
     def error_event(self, error: HttpError) -> bytes:
         return _event(error_body(error)) + _DONE
+
+
+class CallRewriter:
+    """Gives an answer's function calls the shape of custom tool calls, or of `function_call`."""
+
+    def __init__(self, custom_names: set[str], *, old_functions: bool) -> None:
+        self._custom_names, self._old_functions = custom_names, old_functions
+        self._decoders: dict[int, InputDecoder | None] = {}
+        """By choice, the decoder of its latest call, if that is to a custom tool."""
+
+    @classmethod
+    def for_request(cls, body: dict[str, Any]) -> Self | None:
+        """Return None if the request's calls need no rewriting."""
+        names, old_functions = custom_tool_names(body), uses_old_functions(body)
+        return cls(names, old_functions=old_functions) if names or old_functions else None
+
+    def rewrite(self, choice: C) -> C:
+        field = "message" if isinstance(choice, ChatChoice) else "delta"
+        message = msgspec.to_builtins(getattr(choice, field))
+        changes: dict[str, Any] = {field: message}
+        if self._old_functions and choice.finish_reason == "tool_calls":
+            changes["finish_reason"] = "function_call"
+        if self._old_functions and "tool_calls" in message:
+            message["function_call"] = message.pop("tool_calls")[0]["function"]
+        for call in message.get("tool_calls", ()):
+            self._rewrite_custom_call(call, choice.index)
+        return msgspec.structs.replace(choice, **changes)
+
+    def _rewrite_custom_call(self, call: dict[str, Any], choice: int) -> None:
+        if name := call["function"].get("name"):
+            self._decoders[choice] = InputDecoder() if name in self._custom_names else None
+        if decoder := self._decoders[choice]:
+            call["custom"] = {"input": decoder.feed(call.pop("function")["arguments"])}
+            if name:
+                call["type"], call["custom"]["name"] = "custom", name
 
 
 def error_body(error: HttpError) -> object:

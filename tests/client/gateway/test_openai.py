@@ -113,8 +113,8 @@ def test_only_configured_models_are_listed_and_served(gateway, models):
         ({"messages": say("a" * 9000)}, "messages", "context_length_exceeded"),
         ({"top_p": 2}, "top_p", None),
         ({"logit_bias": {"9999": 1}}, "logit_bias", None),
-        ({"verbosity": "high"}, "verbosity", None),
-        ({"audio": {"voice": "a"}}, "audio", None),
+        ({"repeat_penalty": 0}, "repeat_penalty", None),
+        ({"grammar": 'root ::= "a"', "json_schema": {}}, "json_schema", None),
         ({"n": 129}, "n", None),
     ],
 )
