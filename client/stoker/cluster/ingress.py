@@ -23,10 +23,9 @@ from stoker.gateway.app import build_app
 from stoker.gateway.listener import open_listener
 from stoker.gateway.server import uvicorn_config
 from stoker.gateway.upstream import Attempt, Upstream, fetch_status, ids_only
-from stoker_protocol.embeddings import EmbeddingRequest
 from stoker_protocol.errors import OverloadedError, WorkerUnavailableError
 from stoker_protocol.options import CatalogueEntry
-from stoker_protocol.requests import ChatCompletionRequest
+from stoker_protocol.requests import ChatCompletionRequest, GenerationRequest
 from stoker_protocol.results import ModelInfo
 from stoker_protocol.settings import Address
 
@@ -129,7 +128,7 @@ async def _is_ready(connection: Connection) -> bool:
 
 def _session_id(body: StokerRequest) -> str | None:
     """Hash what a chat's turns share, so that they all reach the same replica's prefix cache."""
-    if isinstance(body, EmbeddingRequest):
+    if not isinstance(body, GenerationRequest):
         return None
     prefix: object
     if isinstance(body, ChatCompletionRequest):

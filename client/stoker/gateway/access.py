@@ -69,8 +69,9 @@ class ApiKeys:
         if not self._required or scope["path"] in _PUBLIC_PATHS:
             scope["user"] = Caller()
             return None
-        key = scope["api"].read_key(Headers(scope=scope)) or ""
-        scope["user"] = self._callers.get(_digest(key.encode("latin-1")))
+        keys = scope["api"].read_keys(Headers(scope=scope))
+        callers = (self._callers.get(_digest(key.encode("latin-1"))) for key in keys)
+        scope["user"] = next(filter(None, callers), None)
         message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
         return None if scope["user"] else HttpError(401, message, "invalid_api_key")
 

@@ -5,24 +5,61 @@ An API only translates. Authentication, limits, crash recovery, logs and metrics
 `app.APIS`.
 """
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Awaitable, Callable, Container, Mapping
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self, TypeVar
 from urllib.parse import quote
 
+from msgspec import Struct
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.routing import Route
+from starlette.types import Scope
 
 from stoker_protocol import errors
-from stoker_protocol.completions import ChatCompletion, Chunk, Completion
+from stoker_protocol.codec import validate
+from stoker_protocol.completions import ChatCompletion, Chunk, Completion, Usage
 from stoker_protocol.embeddings import CreateEmbeddingResponse, EmbeddingRequest
-from stoker_protocol.requests import Body
+from stoker_protocol.options import CatalogueEntry, ChatOptions
+from stoker_protocol.requests import Body, ChatCompletionRequest
 from stoker_protocol.settings import Limits
 
-StokerRequest = Body | EmbeddingRequest
-StokerResult = ChatCompletion | Completion | CreateEmbeddingResponse
+S = TypeVar("S", bound=Struct)
+
+
+@dataclass
+class TokenCountRequest:
+    """Asks how many tokens a chat's prompt has, and generates nothing."""
+
+    model: str | None
+    chat: ChatCompletionRequest
+
+
+@dataclass
+class TokenCount:
+    """The result of a `TokenCountRequest`."""
+
+    input_tokens: int
+
+
+@dataclass
+class Command:
+    """A request that runs no model, such as a download. Its adapter does the work."""
+
+    run: Callable[[], Awaitable[Any]]
+    """Returns the response as a value to encode as JSON, or with `stream` as the last events."""
+    stream: bool = False
+    """Whether to send what `Adapter.keep_alive` returns, each second until `run` has ended."""
+
+
+StokerRequest = Body | EmbeddingRequest | TokenCountRequest
+StokerResult = ChatCompletion | Completion | CreateEmbeddingResponse | TokenCount
+
+
+def count_tokens(chat: ChatCompletionRequest) -> TokenCountRequest:
+    return TokenCountRequest(chat.model, chat)
 
 
 class ReadTimeoutError(errors.StokerError):
@@ -35,6 +72,7 @@ _STATUS_AND_CODE: dict[type[errors.StokerError], tuple[int, str | None]] = {
     ReadTimeoutError: (408, "request_timeout"),
     errors.RequestTooLargeError: (413, "request_too_large"),
     errors.InvalidRequestError: (400, None),
+    errors.AccessDeniedError: (403, "access_denied"),
     errors.ModelNotFoundError: (404, "model_not_found"),
     errors.OverloadedError: (429, "rate_limit_exceeded"),
     errors.WorkerCrashedError: (500, "worker_crashed"),
@@ -67,6 +105,7 @@ class HttpError:
     message: str
     code: str | None = None
     param: str | None = None
+    details: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.message, self.param = _truncate(self.message), self.param and _truncate(self.param)
@@ -74,7 +113,7 @@ class HttpError:
     @classmethod
     def of(cls, error: errors.StokerError) -> Self:
         status, code = next(v for base, v in _STATUS_AND_CODE.items() if isinstance(error, base))
-        return cls(status, error.message, code, error.details.get("param"))
+        return cls(status, error.message, code, error.details.get("param"), error.details)
 
     @property
     def outcome(self) -> str:
@@ -95,6 +134,12 @@ class Adapter(ABC):
         """The model's name for HTTP callers. The handler sets it after `parse`."""
         self.ignored: list[str] = []
         """What `ignore` was given, escaped and shortened for a header or the log."""
+        self.client = ""
+        """The name of the caller's API key. The handler sets it before `parse`."""
+        self.load_options: ChatOptions | None = None
+        """What the request needs of the loaded model, on top of the operator's options."""
+        self.usage: Callable[[], Usage] = lambda: Usage.of(0, 0)
+        """Returns the usage so far. The prompt is counted once a worker has tokenised it."""
 
     def ignore(self, *names: str) -> None:
         """Tell the caller, and the log, about parts of the request that have no effect.
@@ -115,9 +160,30 @@ class Adapter(ABC):
         """Call `ignore` for each field that is neither known nor null."""
         self.ignore(*(prefix + k for k, v in fields.items() if k not in known and v is not None))
 
+    def read_object(
+        self, fields: Mapping[str, Any], kind: type[S], path: str = "", inert: tuple[str, ...] = ()
+    ) -> S:
+        """Validate the JSON object at this path of the body. A null value means unset.
+
+        A field that `kind` lacks is reported to `ignore`, unless it is one of the `inert` ones.
+        """
+        prefix = path and re.sub(r"\[\d+\]", "", path) + "."
+        self.ignore_unknown(fields, kind.__struct_encode_fields__ + inert, prefix)
+        try:
+            return validate({name: v for name, v in fields.items() if v is not None}, kind)
+        except errors.InvalidRequestError as error:
+            if not path:
+                raise
+            param = ".".join(filter(None, [path, error.details["param"]]))
+            raise errors.InvalidRequestError(f"{path}: {error.message}", param=param) from None
+
     @abstractmethod
-    def parse(self, data: bytes, limits: Limits) -> StokerRequest:
+    def parse(self, data: bytes, limits: Limits) -> StokerRequest | Command:
         """Translate the HTTP body, or raise a `StokerError`. This may run on another thread."""
+
+    async def prepare(self, request: StokerRequest, entry: CatalogueEntry) -> StokerRequest:
+        """Adjust the request to the model that will answer it."""
+        return request
 
     @abstractmethod
     def response(self, result: StokerResult) -> object:
@@ -136,9 +202,9 @@ class Adapter(ABC):
         """Return what ends a stream that fails after its status has been sent."""
 
 
-def bearer_token(headers: Headers) -> str | None:
+def bearer_tokens(headers: Headers) -> list[str]:
     scheme, _, token = headers.get("authorization", "").partition(" ")
-    return token.strip() if scheme.lower() == "bearer" else None
+    return [token.strip()] if scheme.lower() == "bearer" else []
 
 
 @dataclass(frozen=True)
@@ -152,7 +218,10 @@ class Api:
     error_body: Callable[[HttpError], object]
     routes: list[Route] = field(default_factory=list)
     """The routes that run no model, such as the list of models."""
-    read_key: Callable[[Headers], str | None] = bearer_token
+    read_keys: Callable[[Headers], list[str]] = bearer_tokens
+    """Returns the keys in a request. One valid key is enough."""
+    claims: Callable[[Scope], bool] = lambda _: False
+    """Whether a request belongs to this API, though its path lacks the prefix."""
 
     def error_response(
         self, error: HttpError, headers: Mapping[str, str] | None = None

@@ -15,7 +15,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from stoker.config.file import Config
-from stoker.gateway import openai
+from stoker.gateway import anthropic, openai
 from stoker.gateway.access import AccessMiddleware, ApiKeys, SitePolicy
 from stoker.gateway.adapter import IGNORED_HEADER, Api, HttpError
 from stoker.gateway.handler import RequestHandler
@@ -23,7 +23,8 @@ from stoker.gateway.telemetry import Telemetry
 from stoker.gateway.upstream import Upstream
 from stoker_protocol.errors import StokerError
 
-APIS = (openai.build_api,)
+# Anthropic's list of models comes first, because it passes on the requests that are not its own.
+APIS = (anthropic.build_api, openai.build_api)
 
 
 def build_app(
@@ -92,8 +93,8 @@ class ApiMiddleware:
         self._apis = sorted(apis, key=lambda api: len(api.prefix), reverse=True)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path = scope.get("path", "")
-        scope["api"] = next(api for api in self._apis if path.startswith(api.prefix))
+        path, apis = scope.get("path", ""), self._apis
+        scope["api"] = next(api for api in apis if path.startswith(api.prefix) or api.claims(scope))
         await self._app(scope, receive, send)
 
 

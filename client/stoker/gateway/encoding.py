@@ -80,6 +80,14 @@ class _PackedVector(str):
         return struct.unpack(f"<{len(data) // 4}f", data)
 
 
+def arguments_object(arguments: str) -> Raw | None:
+    """Return a tool call's arguments to embed in a JSON body, or None if they were cut short."""
+    try:
+        return msgspec.json.decode(arguments, type=Raw)
+    except (msgspec.DecodeError, RecursionError):
+        return None
+
+
 async def encode_in_blocks(value: object) -> list[bytes]:
     """Return the value's JSON in blocks, and yield to the event loop after each block."""
     blocks, block = [], bytearray()

@@ -15,8 +15,16 @@ from stoker.core.call import Call, new_id
 from stoker.core.client_state import ClientState
 from stoker.core.connection import Connection
 from stoker.core.generation import GenerationCall
+from stoker.core.unary import UnaryCall
 from stoker.gateway.access import ApiKeys, Caller
-from stoker.gateway.adapter import Adapter, HttpError, StokerRequest
+from stoker.gateway.adapter import (
+    Adapter,
+    Command,
+    HttpError,
+    StokerRequest,
+    TokenCount,
+    TokenCountRequest,
+)
 from stoker.gateway.encoding import CompactEmbedding, CompactGeneration, encode_in_blocks
 from stoker.gateway.limits import Allocation, BodyReader, Quota
 from stoker.gateway.telemetry import Telemetry
@@ -24,7 +32,9 @@ from stoker.gateway.upstream import Upstream
 from stoker_protocol.completions import Chunk, Usage
 from stoker_protocol.embeddings import EmbeddingRequest
 from stoker_protocol.errors import StokerError
-from stoker_protocol.options import ChatOptions
+from stoker_protocol.messages import Tokenize, TokenizeParams
+from stoker_protocol.options import ChatOptions, with_defaults
+from stoker_protocol.requests import GenerationRequest
 from stoker_protocol.results import Capability
 
 # The worker sends a stream's chunks in batches, because on a CPU each message takes time from the
@@ -56,6 +66,7 @@ class RequestHandler:
         adapter, client = scope["api"].adapters[scope["path"]](new_id()), request.user.name
         with Allocation(self._queue, client) as queue, Allocation(self._memory, client) as memory:
             responder = Responder(request, adapter, send, memory)
+            adapter.client, adapter.usage = client, lambda: responder.usage
             self._open_requests += 1
             try:
                 await self._handle(request, responder, queue, memory)
@@ -71,32 +82,41 @@ class RequestHandler:
             try:
                 queue.take(1)
                 body = await self._reader.read(request, responder.adapter, memory)
-                path, ignored = request.scope["path"], responder.adapter.ignored
-                self._telemetry.record_ignored(path, request.user.name, ignored)
+                self._record_ignored(request, responder.adapter)
                 queue.take(self._extra_choices(body))
                 tasks.start_soon(_cancel_on_disconnect, request.receive, tasks.cancel_scope)
                 tasks.start_soon(responder.keep_alive)
-                await self._run(body, request.user, responder)
+                if isinstance(body, Command):
+                    await responder.run_command(body)
+                else:
+                    await self._run(body, request, responder)
+                responder.outcome = "ok"
             except StokerError as error:
                 await responder.send_error(HttpError.of(error))
             except ClientDisconnect:
                 pass
             tasks.cancel_scope.cancel()
 
-    def _extra_choices(self, body: StokerRequest) -> int:
+    def _record_ignored(self, request: Request, adapter: Adapter) -> None:
+        self._telemetry.record_ignored(request.scope["path"], adapter.client, adapter.ignored)
+
+    def _extra_choices(self, body: StokerRequest | Command) -> int:
         """Choices past `max_n` do not count, so that the worker's 400 is not hidden by a 429."""
-        choices = 1 if isinstance(body, EmbeddingRequest) else body.choice_count
+        choices = body.choice_count if isinstance(body, GenerationRequest) else 1
         return choices - 1 if choices <= self._limits.max_n else 0
 
-    async def _run(self, body: StokerRequest, caller: Caller, responder: "Responder") -> None:
+    async def _run(self, body: StokerRequest, request: Request, responder: "Responder") -> None:
+        adapter, caller = responder.adapter, request.user
         needs: Capability = "embeddings" if isinstance(body, EmbeddingRequest) else "completion"
         entry = await self._upstream.find_model(body.model, needs=needs)
+        adapter.model = entry.model_id
+        body = await adapter.prepare(body, entry)
+        self._record_ignored(request, adapter)
         body.model, options = entry.name_and_options
-        responder.adapter.model = entry.model_id
+        options = with_defaults(adapter.load_options, options) if adapter.load_options else options
         make_call = partial(self._make_call, body, options, caller)
         try:
             await self._upstream.run(body, partial(responder.attempt, make_call))
-            responder.outcome = "ok"
         finally:
             self._telemetry.record_usage(caller.name, entry.model_id, responder.usage)
 
@@ -110,6 +130,10 @@ class RequestHandler:
         call: Call[Any]
         if isinstance(body, EmbeddingRequest):
             call = CompactEmbedding(connection, body, options)
+        elif isinstance(body, TokenCountRequest):
+            params = TokenizeParams(body.model, options, request=body.chat)
+            call = UnaryCall[Any](connection, Tokenize, params, list)
+            call.finish = lambda tokens: TokenCount(len(tokens))
         else:
             body.priority = body.priority or caller.priority
             state = ClientState(options={body.model or "": options})
@@ -129,6 +153,7 @@ class Responder:
         self._request, self._send, self._memory = request, send, memory
         self._call: Call[Any] | None = None
         self._embedded_tokens = 0
+        self._command_streams = False
         self._stream_started = False
         self._silent = True
 
@@ -153,10 +178,17 @@ class Responder:
             if isinstance(call, GenerationCall) and call.streamed:
                 return await self._send_stream(call)
             result = await call.wait_async()
-            self._embedded_tokens = result.usage.prompt_tokens
+            if not isinstance(result, TokenCount):
+                self._embedded_tokens = result.usage.prompt_tokens
             await self._send_json(self.adapter.response(result))
         finally:
             call.cancel()
+
+    async def run_command(self, command: Command) -> None:
+        self._command_streams = command.stream
+        result = await command.run()
+        self._command_streams = False
+        await (self._send_events(result, last=True) if command.stream else self._send_json(result))
 
     async def keep_alive(self) -> None:
         """Send nothing before a worker has the request, so that a refusal can set the status."""
@@ -164,6 +196,7 @@ class Responder:
             await anyio.sleep(_KEEP_ALIVE_SECONDS)
             call = self._call
             streaming = isinstance(call, GenerationCall) and call.streamed and call.accepted
+            streaming |= self._command_streams
             if streaming and self._silent and (event := self.adapter.keep_alive()):
                 await self._send_events(event)
             self._silent = True

@@ -8,7 +8,7 @@ from typing import Self
 import anyio
 from starlette.requests import Request
 
-from stoker.gateway.adapter import Adapter, ReadTimeoutError, StokerRequest
+from stoker.gateway.adapter import Adapter, Command, ReadTimeoutError, StokerRequest
 from stoker_protocol.codec import too_large
 from stoker_protocol.errors import OverloadedError
 from stoker_protocol.settings import Limits
@@ -74,7 +74,9 @@ class BodyReader:
         self._parser_thread = anyio.CapacityLimiter(1)
         self._caller_locks: defaultdict[str, anyio.Lock] = defaultdict(anyio.Lock)
 
-    async def read(self, request: Request, adapter: Adapter, memory: Allocation) -> StokerRequest:
+    async def read(
+        self, request: Request, adapter: Adapter, memory: Allocation
+    ) -> StokerRequest | Command:
         data = await self._receive(request, memory)
         if len(data) <= _MAX_INLINE_BYTES:
             return adapter.parse(data, self._limits)
@@ -84,7 +86,7 @@ class BodyReader:
                 self._parse_without_gc, adapter, data, limiter=self._parser_thread
             )
 
-    def _parse_without_gc(self, adapter: Adapter, data: bytes) -> StokerRequest:
+    def _parse_without_gc(self, adapter: Adapter, data: bytes) -> StokerRequest | Command:
         """Garbage collections would make the decoder hold the GIL several times as long."""
         gc.disable()
         try:

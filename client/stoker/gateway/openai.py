@@ -9,7 +9,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from stoker.gateway.adapter import Adapter, Api, HttpError, StokerRequest, StokerResult
+from stoker.gateway.adapter import Adapter, Api, HttpError, StokerRequest, StokerResult, TokenCount
 from stoker.gateway.custom_tools import InputDecoder
 from stoker.gateway.lenient import custom_tool_names, read_request, uses_old_functions
 from stoker.gateway.upstream import Upstream
@@ -23,7 +23,7 @@ from stoker_protocol.completions import (
 )
 from stoker_protocol.embeddings import EmbeddingRequest
 from stoker_protocol.options import CatalogueEntry
-from stoker_protocol.requests import ChatCompletionRequest, CompletionRequest
+from stoker_protocol.requests import Body, ChatCompletionRequest, CompletionRequest
 from stoker_protocol.settings import Limits
 
 C = TypeVar("C", ChatChoice, ChatChunkChoice)
@@ -64,7 +64,7 @@ def build_api(upstream: Upstream) -> Api:
 class OpenAIAdapter(Adapter):
     """Has little to translate, because Stoker's own requests and results have OpenAI's shape."""
 
-    def __init__(self, request_type: type[StokerRequest], request_id: str) -> None:
+    def __init__(self, request_type: type[Body | EmbeddingRequest], request_id: str) -> None:
         super().__init__(request_id)
         self._request_type = request_type
         self._include_usage = False
@@ -79,6 +79,7 @@ class OpenAIAdapter(Adapter):
         return request
 
     def response(self, result: StokerResult) -> object:
+        assert not isinstance(result, TokenCount)
         result.model = self.model
         if self._calls and isinstance(result, ChatCompletion):
             result.choices = [*map(self._calls.rewrite, result.choices)]

@@ -50,7 +50,7 @@ LINES_API = Api(
     prefix="/lines/",
     adapters={"/lines/chat": LinesAdapter},
     error_body=lambda error: {"problem": error.status},
-    read_key=lambda headers: headers.get("x-key"),
+    read_keys=lambda headers: headers.getlist("x-key"),
 )
 
 
