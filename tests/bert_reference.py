@@ -1,4 +1,4 @@
-"""A reference BERT in numpy. It attention no code with the importer or with llama.cpp."""
+"""A reference BERT in numpy. It shares no code with the importer or with llama.cpp."""
 
 import json
 import math
@@ -23,6 +23,19 @@ def embed(folder, texts):
     return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
 
+def score(folder, query, documents):
+    """A cross-encoder's logit for each document."""
+    folder = Path(folder)
+    config = json.loads((folder / "config.json").read_bytes())
+    w, scores = read_weights(folder / "model.safetensors"), []
+    first, *seconds = tokenise(folder, [query, *documents])
+    for _, *second in seconds:  # The pair has only the query's CLS.
+        state = encode(w, config, first + second, [0] * len(first) + [1] * len(second))[0]
+        pooled = np.tanh(w["pooler.dense.weight"] @ state + w["pooler.dense.bias"])
+        scores.append((w["classifier.weight"] @ pooled + w["classifier.bias"]).item())
+    return scores
+
+
 def tokenise(folder, texts):
     """Tokenise with CLS and SEP, ignoring any padding and truncation in tokenizer.json."""
     file = json.loads((Path(folder) / "tokenizer.json").read_bytes())
@@ -43,7 +56,7 @@ def read_weights(path):
     }
 
 
-def encode(w, config, ids):
+def encode(w, config, ids, token_types=0):
     def linear(x, name):
         return x @ w[f"{name}.weight"].T + w[f"{name}.bias"]
 
@@ -53,7 +66,7 @@ def encode(w, config, ids):
 
     x = w["embeddings.word_embeddings.weight"][ids]
     x = x + w["embeddings.position_embeddings.weight"][: len(ids)]
-    x = norm(x + w["embeddings.token_type_embeddings.weight"][0], "embeddings.LayerNorm")
+    x = norm(x + w["embeddings.token_type_embeddings.weight"][token_types], "embeddings.LayerNorm")
     head_shape = (len(ids), config["num_attention_heads"], -1)
     for layer in (f"encoder.layer.{i}" for i in range(config["num_hidden_layers"])):
         q, k, v = (

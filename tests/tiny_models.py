@@ -88,11 +88,13 @@ def write(
     words=(),
     sampling=NO_TRUNCATION,
     pooling=None,
+    rerank_template=None,
 ):
     """Write a chat model, and return its path.
 
     `split` is the number of tensors in each file. `markers` are extra control tokens, and `words`
-    are extra normal tokens. `sampling` has the values of the keys under `general.sampling`.
+    are extra normal tokens. `sampling` has the values of the keys under `general.sampling`. With
+    a `rerank_template`, the model is a reranker like Qwen3's.
     """
     control = [*CONTROL, *(FILL_IN if fill_in else []), *markers]
     word_tokens = ["".join(byte_tokens()[byte] for byte in word.encode()) for word in words]
@@ -141,17 +143,24 @@ def write(
     final_norm = "token_embd_norm" if arch == "lfm2" else "output_norm"
     shapes = {"token_embd.weight": (len(tokens), WIDTH), "output.weight": (len(tokens), WIDTH)}
     shapes[f"{final_norm}.weight"] = (WIDTH,)
+    if rerank_template:
+        out.add_chat_template([{"name": "rerank", "template": rerank_template}])
+        out.add_classifier_output_labels(["yes", "no"])
+        shapes["cls.output.weight"] = (2, WIDTH)
     for layer in range(layers):
         parts = layer_shapes(arch, layer, ffn, experts)
         shapes |= {f"blk.{layer}.{name}": shape for name, shape in parts.items()}
     return _write_random_tensors(out, path, shapes, seed)
 
 
-def write_embedder(path, *, pooling="mean", context=512, seed=0, labels=(), heads=()):
+def write_embedder(
+    path, *, pooling="mean", context=512, seed=0, labels=(), heads=(), roberta_pairs=False
+):
     """Write a BERT that has one token for each ASCII character other than a space.
 
     `pooling` is "mean", "cls", "last" or "none". With None, the file has no pooling type. A
-    reranker has `labels`, and the `heads` "cls" and "cls.output".
+    reranker has `labels`, and the `heads` "cls" and "cls.output". `roberta_pairs` gives it two
+    separators between a query and a document, as bge-reranker has.
     """
     control = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
     inner = string.ascii_lowercase + string.digits
@@ -179,6 +188,9 @@ def write_embedder(path, *, pooling="mean", context=512, seed=0, labels=(), head
     out.add_bos_token_id(CLS)
     out.add_sep_token_id(SEP)
     out.add_mask_token_id(MASK)
+    if roberta_pairs:
+        out.add_eos_token_id(SEP)
+        out.add_add_eos_token(True)
 
     shapes = {"token_embd.weight": (len(tokens), WIDTH), "token_types.weight": (2, WIDTH)}
     shapes["position_embd.weight"] = (context, WIDTH)

@@ -43,6 +43,7 @@ if TYPE_CHECKING:
         WorkerCrashedError,
         WorkerUnavailableError,
     )
+    from stoker_protocol.rerank import RerankResponse
     from stoker_protocol.results import (
         DeviceUse,
         GenerateProgress,
@@ -85,6 +86,7 @@ __all__ = [
     "Progress",
     "RequestTimeoutError",
     "RequestTooLargeError",
+    "RerankResponse",
     "StateLostError",
     "Status",
     "StokerError",
@@ -111,6 +113,7 @@ _MODULES = (
     "stoker_protocol.completions",
     "stoker_protocol.embeddings",
     "stoker_protocol.errors",
+    "stoker_protocol.rerank",
     "stoker_protocol.results",
 )
 

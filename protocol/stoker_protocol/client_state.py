@@ -6,12 +6,27 @@ worker restart.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, get_args
 
 from stoker_protocol.completions import ChatChunkChoice, ChatCompletion, Chunk, Usage
 from stoker_protocol.errors import AbortedError, InvalidRequestError, StokerError, error_named
+from stoker_protocol.messages import EmbeddingParams, RerankParams
 from stoker_protocol.model_names import ModelAliases
 from stoker_protocol.results import ModelInfo
+
+ModelKind = Literal["chat", "embedding", "reranker"]
+"""A client has one default model of each kind."""
+MODEL_KINDS: tuple[ModelKind, ...] = get_args(ModelKind)
+
+
+def kind_of(model: ModelInfo) -> ModelKind:
+    return "chat" if model.model_type == "LLM" or model.model_type == "VLM" else model.model_type
+
+
+def kind_needed_by(params: object) -> ModelKind:
+    if isinstance(params, RerankParams):
+        return "reranker"
+    return "embedding" if isinstance(params, EmbeddingParams) else "chat"
 
 
 @dataclass(eq=False)
@@ -19,10 +34,10 @@ class ReloadAttempt:
     """One `reload`. It is pending until it has loaded or failed."""
 
     last_name: str
-    only_embedding_models: bool
-    """Whether earlier reloads showed that every model in this one is an embedding model."""
-    loaded: dict[bool, str] = field(default_factory=dict)
-    """The last embedding model (key True) and the last chat model (key False) that it loaded."""
+    known_kinds: set[ModelKind] | None
+    """Its models' kinds, if earlier reloads showed that none of them is a chat model."""
+    loaded: dict[ModelKind, str] = field(default_factory=dict)
+    """The last model of each kind that it loaded."""
     error: StokerError | None = None
 
     @property
@@ -33,27 +48,27 @@ class ReloadAttempt:
 class DefaultModel:
     """The model for a request that names none, chosen from the reloads sent before the request."""
 
-    def __init__(self, attempts: Sequence[ReloadAttempt], *, embeds: bool) -> None:
-        self._attempts, self.embeds = tuple(attempts), embeds
+    def __init__(self, attempts: Sequence[ReloadAttempt], kind: ModelKind) -> None:
+        self._attempts, self.kind = tuple(attempts), kind
 
     @property
     def attempt(self) -> ReloadAttempt | None:
         """The latest reload that determines this default.
 
         A model's type is unknown until it has loaded. So a pending or failed reload determines the
-        chat default until a later chat model loads, and the embedding default until any later model
+        chat default until a later chat model loads, and the other defaults until any later model
         loads.
         """
         later_one_loaded = False
         for each in reversed(self._attempts):
             if each.loaded:
-                if self.embeds in each.loaded:
+                if self.kind in each.loaded:
                     return each
                 later_one_loaded = True
             elif (
-                self.embeds
-                if each.only_embedding_models
-                else not (self.embeds and later_one_loaded)
+                self.kind in each.known_kinds
+                if each.known_kinds
+                else self.kind == "chat" or not later_one_loaded
             ):
                 return each
         return None
@@ -66,7 +81,7 @@ class DefaultModel:
     def name(self) -> str | None:
         """The model's name. Until the reload succeeds, it is the last name in that reload."""
         attempt = self.attempt
-        return attempt.loaded.get(self.embeds, attempt.last_name) if attempt else None
+        return attempt.loaded.get(self.kind, attempt.last_name) if attempt else None
 
     @property
     def error(self) -> StokerError | None:
@@ -82,18 +97,18 @@ class ReloadHistory:
     def __init__(self) -> None:
         self._attempts: list[ReloadAttempt] = []
 
-    def model(self, *, embeds: bool) -> DefaultModel:
-        return DefaultModel(self._attempts, embeds=embeds)
+    def model(self, kind: ModelKind) -> DefaultModel:
+        return DefaultModel(self._attempts, kind)
 
     def begin(self, names: list[str]) -> ReloadAttempt:
-        embedding_models = {each.loaded.get(True) for each in self._attempts}
-        self._attempts.append(
-            attempt := ReloadAttempt(names[-1], embedding_models.issuperset(names))
-        )
+        loaded = (pair for each in self._attempts for pair in each.loaded.items())
+        kinds: dict[str, ModelKind] = {name: kind for kind, name in loaded if kind != "chat"}
+        known_kinds = {kinds[name] for name in names} if kinds.keys() >= {*names} else None
+        self._attempts.append(attempt := ReloadAttempt(names[-1], known_kinds))
         return attempt
 
     def succeed(self, attempt: ReloadAttempt, models: list[ModelInfo]) -> None:
-        attempt.loaded = {each.model_type == "embedding": each.model_id for each in models}
+        attempt.loaded = {kind_of(each): each.model_id for each in models}
         self._prune()
 
     def fail(self, attempt: ReloadAttempt, error: StokerError) -> None:
@@ -108,9 +123,9 @@ class ReloadHistory:
         ended = [each for each in attempts if not each.pending]
         loaded = [each for each in ended if each.loaded]
         relevant = {
-            DefaultModel(candidates, embeds=embeds).attempt
+            DefaultModel(candidates, kind).attempt
             for candidates in (ended, loaded)
-            for embeds in (False, True)
+            for kind in MODEL_KINDS
         }
         self._attempts = [each for each in attempts if each.pending or each in relevant]
 

@@ -7,6 +7,7 @@ from msgspec import Meta
 from stoker_protocol.embeddings import EmbeddingRequest
 from stoker_protocol.options import AppConfig, ChatOptions, LogLevel, Name, SamplerOptions
 from stoker_protocol.requests import ChatCompletionRequest, CompletionRequest
+from stoker_protocol.rerank import RerankRequest
 from stoker_protocol.results import (
     CamelStruct,
     ErrorInfo,
@@ -104,6 +105,12 @@ class EmbeddingParams(WorkParams, kw_only=True):
     """The parameters of `embedding`."""
 
     request: EmbeddingRequest
+
+
+class RerankParams(WorkParams, kw_only=True):
+    """The parameters of `rerank`."""
+
+    request: RerankRequest
 
 
 class TokenizeParams(WorkParams):
@@ -299,6 +306,12 @@ class Embed(Request, tag="embedding"):
     content: EmbeddingParams
 
 
+class Rerank(Request, tag="rerank"):
+    """Scores documents by their relevance to a query."""
+
+    content: RerankParams
+
+
 class Tokenize(Request, tag="tokenize"):
     """Returns the token ids of a text or a chat."""
 
@@ -411,6 +424,7 @@ WorkerRequest = (
     | SetAppConfig
     | GetStatus
     | Embed
+    | Rerank
     | Tokenize
     | Detokenize
     | Generate

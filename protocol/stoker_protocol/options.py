@@ -15,7 +15,7 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 StopString = Annotated[str, Meta(min_length=1)]
 Priority = Literal["interactive", "normal", "background"]
 KvCacheType = Literal["f32", "f16", "q8_0", "q4_0"]
-ModelType = Literal["LLM", "VLM", "embedding"]
+ModelType = Literal["LLM", "VLM", "embedding", "reranker"]
 LogLevel = Literal["TRACE", "DEBUG", "INFO", "WARN", "ERROR", "SILENT"]
 LOG_LEVELS: dict[LogLevel, int] = dict(
     zip(get_args(LogLevel), (5, 10, 20, 30, 40, 60), strict=True)

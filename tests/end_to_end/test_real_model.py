@@ -115,6 +115,22 @@ def test_embeddings_match_the_reference_implementation(real):
     assert min((bert_reference.embed(Path(folder), texts) * ours).sum(axis=1)) > 0.995
 
 
+def test_rerank_scores_match_the_model_card_and_the_reference_implementation(real):
+    name, query = "cross-encoder/ms-marco-MiniLM-L6-v2", "How many people live in Berlin?"
+    documents = [
+        "Berlin had a population of 3,520,031 registered inhabitants in an area of 891.82 square"
+        " kilometers.",
+        "Berlin is well known for its museums.",
+        "Zürich zählt 400'000 Einwohner. " * 30,
+    ]
+    folder = snapshot_download(name, allow_patterns=["*.json", "model.safetensors"])
+    expected = bert_reference.score(folder, query, documents)
+    assert expected[:2] == pytest.approx([8.607138, -4.320078], abs=1e-3)
+    results = real.rerank(query, documents, model=name).results
+    assert [each.index for each in results] == [0, 1, 2]
+    assert [each.relevance_score for each in results] == pytest.approx(expected, abs=0.15)
+
+
 def test_an_image_is_described_while_another_answer_streams(real):
     name, tokens = "HuggingFaceTB/SmolVLM-256M-Instruct", []
     image = Image.new("RGB", (256, 256), "white")

@@ -10,6 +10,7 @@ from stoker.api.keywords import (
     ConversationKeywords,
     Messages,
     ReloadKeywords,
+    RerankKeywords,
     TokenizeKeywords,
 )
 from stoker.api.resources import AsyncChatResource, AsyncCompletions, AsyncEmbeddings, AsyncModels
@@ -32,6 +33,7 @@ from stoker.core.images import find_images
 from stoker_protocol import messages as m
 from stoker_protocol.options import LogLevel
 from stoker_protocol.requests import ChatCompletionRequest
+from stoker_protocol.rerank import RerankResponse
 from stoker_protocol.results import GenerateProgress, HeartbeatInfo, ModelInfo, Status
 
 T = TypeVar("T")
@@ -153,6 +155,12 @@ class AsyncClient:
         timeout: float | None = None,
     ) -> int:
         return await self._factory.forward(input_ids, is_prefill, model, timeout).wait_async()
+
+    async def rerank(
+        self, query: str, documents: Iterable[str], **keywords: Unpack[RerankKeywords]
+    ) -> RerankResponse:
+        request = {"query": query, "documents": documents, **bridge_callbacks(keywords)}
+        return await self._factory.rerank(request).wait_async()
 
     async def tokenize(
         self,

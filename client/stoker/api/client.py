@@ -13,6 +13,7 @@ from stoker.api.keywords import (
     ConversationKeywords,
     Messages,
     ReloadKeywords,
+    RerankKeywords,
     TokenizeKeywords,
 )
 from stoker.api.resources import ChatResource, Completions, Embeddings, Models
@@ -29,6 +30,7 @@ from stoker_protocol import messages as m
 from stoker_protocol.errors import AbortedError
 from stoker_protocol.options import LogLevel
 from stoker_protocol.requests import ChatCompletionRequest
+from stoker_protocol.rerank import RerankResponse
 from stoker_protocol.results import GenerateProgress, HeartbeatInfo, ModelInfo, Status
 
 T = TypeVar("T")
@@ -158,6 +160,12 @@ class Client:
     ) -> int:
         """Append tokens to this client's raw sequence, and sample a token without appending it."""
         return self._factory.forward(input_ids, is_prefill, model, timeout).wait()
+
+    def rerank(
+        self, query: str, documents: Iterable[str], **keywords: Unpack[RerankKeywords]
+    ) -> RerankResponse:
+        """Score the documents by their relevance to the query. The best result comes first."""
+        return self._factory.rerank({"query": query, "documents": documents, **keywords}).wait()
 
     def tokenize(
         self,

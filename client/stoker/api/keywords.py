@@ -124,6 +124,18 @@ class EmbeddingKeywords(TypedDict, total=False):
     timeout: float | None
 
 
+class RerankKeywords(TypedDict, total=False):
+    """The keywords of `rerank`."""
+
+    model: ModelName | None
+    top_n: int | None
+    normalize: bool | None
+    truncate: bool | None
+    max_tokens_per_doc: int | None
+    on_progress: Callable[[Progress], object] | None
+    timeout: float | None
+
+
 class TokenizeKeywords(TypedDict, total=False):
     """The keywords that `tokenize` takes for a chat."""
 

@@ -17,15 +17,17 @@ from stoker.core.arguments import (
     to_plain_messages,
 )
 from stoker.core.call import Call, ControlCall, OnProgress
-from stoker.core.connection import Connection, ModelKind
+from stoker.core.connection import Connection
 from stoker.core.generation import GenerationCall, Token
 from stoker.core.unary import AtMostOnceCall, ForwardCall, ModelCall, ReloadCall, UnaryCall
 from stoker_protocol import messages as m
+from stoker_protocol.client_state import ModelKind, kind_needed_by
 from stoker_protocol.codec import validate
 from stoker_protocol.embeddings import CreateEmbeddingResponse, EmbeddingRequest
 from stoker_protocol.errors import InvalidRequestError
 from stoker_protocol.options import AppConfig, ChatOptions, Name, with_defaults
 from stoker_protocol.requests import Body, ChatCompletionRequest
+from stoker_protocol.rerank import RerankRequest, RerankResponse
 from stoker_protocol.results import GenerateProgress, StoredModel
 
 T = TypeVar("T")
@@ -116,6 +118,13 @@ class CallFactory:
         body = build_request_body(fields, EmbeddingRequest)
         params = m.EmbeddingParams(self._model_id(body.model), request=body)
         return self._model_call(m.Embed, params, CreateEmbeddingResponse, timeout, on_progress)
+
+    def rerank(self, arguments: Mapping[str, Any]) -> Call[RerankResponse]:
+        fields = dict(arguments)
+        timeout, on_progress = fields.pop("timeout", None), fields.pop("on_progress", None)
+        body = build_request_body(fields, RerankRequest)
+        params = m.RerankParams(self._model_id(body.model), request=body)
+        return self._model_call(m.Rerank, params, RerankResponse, timeout, on_progress)
 
     def tokenize(
         self,
@@ -229,9 +238,8 @@ class CallFactory:
         on_progress: object = None,
     ) -> Call[T]:
         seconds, callback = check_seconds(timeout), check_callback("on_progress", on_progress)
-        default: ModelKind = "embedding" if kind is m.Embed else "chat"
         call = ModelCall[T](self.connection, self._state, kind, params, returns, seconds, callback)
-        return self._submit(call, None if params.model_id else default)
+        return self._submit(call, None if params.model_id else kind_needed_by(params))
 
     def _store_call(
         self,

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from stoker_protocol.client_state import ConversationState, LastAnswers, ReloadHistory
+from stoker_protocol.client_state import ConversationState, LastAnswers, ModelKind, ReloadHistory
 from stoker_protocol.messages import ReloadParams
 from stoker_protocol.model_names import ModelAliases
 from stoker_protocol.options import AppConfig, ChatOptions, LogLevel, with_defaults
@@ -29,14 +29,14 @@ class ClientState:
         self.last_answers = LastAnswers(self.model_aliases)
 
     def bind_model(
-        self, name: str | None, *, embeds: bool = False
+        self, name: str | None, kind: ModelKind = "chat"
     ) -> Callable[[], tuple[str | None, ChatOptions]]:
         """Return a function that gives the model and options that `name` refers to now.
 
         Later reloads and catalogue changes do not affect its result. The exception is the default
         model, which is fixed only once the reloads already in flight have ended.
         """
-        default, catalogue = self.reloads.model(embeds=embeds), self.catalogue
+        default, catalogue = self.reloads.model(kind), self.catalogue
         bound: tuple[str | None, ChatOptions] | None = None
 
         def resolve() -> tuple[str | None, ChatOptions]:

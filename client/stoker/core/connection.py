@@ -15,7 +15,7 @@ from stoker.core.logs import fill_standard_streams, log
 from stoker.core.transport import Transport
 from stoker.core.unary import ReloadCall
 from stoker_protocol import messages as m
-from stoker_protocol.client_state import DefaultModel
+from stoker_protocol.client_state import DefaultModel, ModelKind
 from stoker_protocol.errors import (
     AbortedError,
     InternalError,
@@ -27,7 +27,6 @@ from stoker_protocol.results import ErrorInfo
 from stoker_protocol.settings import Address
 
 WorkerEvent = Literal["lost", "back"]
-ModelKind = Literal["chat", "embedding"]
 StartWorker = Callable[[Callable[[StokerError], object]], object]
 """Starts a worker if none is running. If that fails, it passes the error to its argument."""
 
@@ -124,8 +123,7 @@ class Connection:
             self._calls[call] = None
             call.on_start()
             if default:
-                embeds = default == "embedding"
-                self._waiting_for_model[call] = self.state.reloads.model(embeds=embeds)
+                self._waiting_for_model[call] = self.state.reloads.model(default)
                 self._send_if_model_ready(call)
             else:
                 self.send_next(call)

@@ -10,7 +10,7 @@ import msgspec
 from stoker.core.call import CallConnection, ComputeCall, ControlCall, OnProgress
 from stoker.core.client_state import ClientState
 from stoker_protocol import messages as m
-from stoker_protocol.client_state import ReloadAttempt
+from stoker_protocol.client_state import ReloadAttempt, kind_needed_by
 from stoker_protocol.errors import AbortedError, StateLostError, StokerError, WorkerUnavailableError
 from stoker_protocol.results import ModelInfo
 
@@ -68,7 +68,7 @@ class ModelCall(UnaryCall[T]):
 
     def on_start(self) -> None:
         self._bound_model = self._state.bind_model(
-            self.params.model_id, embeds=self._kind is m.Embed
+            self.params.model_id, kind_needed_by(self.params)
         )
 
     def next_request(self) -> m.Request:

@@ -62,6 +62,8 @@ def context_params(weights: Weights, shape: ContextShape, *, embeds: bool = Fals
     params.kv_unified = True  # A shared prefix is then stored once.
     if embeds:
         params.embeddings, params.n_batch = True, shape.cells  # llama.cpp splits a long input.
+        if weights.reranks:  # Most rerankers' files do not set this.
+            params.pooling_type = native.LLAMA_POOLING_TYPE_RANK
         return params
     params.n_outputs_max = max(shape.slots, _MIN_OUTPUTS)
     # Without `swa_full`, sliding-window layers keep only one window for each slot. llama.cpp

@@ -1,4 +1,4 @@
-"""Wraps a llama.cpp context that computes embeddings. One thread uses it at a time."""
+"""Wraps a llama.cpp context that computes embeddings or scores. One thread uses it at a time."""
 
 import ctypes
 from collections.abc import Callable
@@ -29,7 +29,8 @@ class EmbeddingContext:
         assert batch is not None
         self._handle, self._batch, self._memory = handle, batch, native.llama_get_memory(handle)
         self._pooling = native.llama_pooling_type(handle)
-        self.width = native.llama_model_n_embd_out(weights.handle)
+        # Of a reranker's outputs, such as Qwen3's "yes" and "no", the first is the score.
+        self.width = 1 if weights.reranks else native.llama_model_n_embd_out(weights.handle)
         self.slots = shape.slots
 
     def encode(

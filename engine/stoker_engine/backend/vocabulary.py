@@ -42,10 +42,13 @@ class Vocabulary:
         self.size = native.llama_vocab_n_tokens(vocab)
         self.bos = _token_or_none(native.llama_vocab_bos(vocab))
         self.eos = _token_or_none(native.llama_vocab_eos(vocab))
+        self.sep = _token_or_none(native.llama_vocab_sep(vocab))
         self._is_wordpiece = native.llama_vocab_type(vocab) == native.LLAMA_VOCAB_TYPE_WPM
         strip_setting = read_metadata(model, _STRIP_ACCENTS) or read_metadata(model, _LOWERCASE)
         self._strips_accents = strip_setting != "false"
         self.adds_bos = native.llama_vocab_get_add_bos(vocab)
+        self.adds_eos = native.llama_vocab_get_add_eos(vocab)
+        self.adds_sep = native.llama_vocab_get_add_sep(vocab)
         self.end_ids = frozenset(t for t in range(self.size) if native.llama_vocab_is_eog(vocab, t))
 
         count = ctypes.c_int32()

@@ -21,8 +21,15 @@ from stoker_protocol.errors import ModelLoadError
 from stoker_protocol.options import ChatOptions
 
 EXPERT_TENSORS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"
+DOCUMENT_OFFSET_KEY = "stoker.reranker.document_offset"
+"""Marks a file whose vocabulary has a second half, with each token's embedding in a document.
+
+BERT tells a query from a document by a token type embedding, but llama.cpp always adds the query's.
+"""
 
 _FTYPE_GUESSED = 1024
+_POOLING_LAST = str(native.LLAMA_POOLING_TYPE_LAST)
+_POOLING_RANK = str(native.LLAMA_POOLING_TYPE_RANK)
 _CLASSIFIER_TENSORS = ("cls.weight", "cls.output.weight")
 # Embedding models of these architectures have one of those tensors too, as a projection or as a
 # leftover from pretraining.
@@ -68,7 +75,7 @@ class Weights:
         try:
             if native.llama_model_has_encoder(handle) or native.llama_model_is_diffusion(handle):
                 raise ModelLoadError(f"{paths[0]} is not a model that generates text left to right")
-            _refuse_classifier(handle, paths)
+            self.reranks = _is_reranker(handle, paths)
         except ModelLoadError:
             self.close()
             raise
@@ -81,22 +88,34 @@ class Weights:
         self.layers = native.llama_model_n_layer(handle) + 1
         """The number of layers, including the output layer."""
         self.mtp_layers = native.llama_model_n_layer_nextn(handle)
-        template = native.llama_model_chat_template(handle, None)
-        self.chat_template = template.decode(errors="replace") if template else None
+        self.chat_template = _read_template(handle, None)
+        self.rerank_template = _read_template(handle, b"rerank")
         self.trained_context = native.llama_model_n_ctx_train(handle)
         self.sliding_window = native.llama_model_n_swa(handle)
         self.recurrent = any(
             test(handle) for test in (native.llama_model_is_recurrent, native.llama_model_is_hybrid)
         )
         self.is_float32 = native.llama_model_ftype(handle) & ~_FTYPE_GUESSED == 0
-        self.embeds = _is_embedding_model(handle)
+        self.embeds = self.reranks or _is_embedding_model(handle)
+        """Whether the model gives one vector for each input. A reranker's is its score."""
         self.causal = _read_hyperparameter(handle, "attention.causal") != "false"
         pooling = _read_hyperparameter(handle, "pooling_type")
-        self.pools_last_token = self.causal and pooling == str(native.LLAMA_POOLING_TYPE_LAST)
+        self.pools_last_token = self.causal and pooling in (_POOLING_LAST, _POOLING_RANK)
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(self.handle)
+
+    @property
+    def document_offset(self) -> int:
+        """What a reranker adds to the token ids of a document. See `DOCUMENT_OFFSET_KEY`."""
+        half = self.vocabulary.size // 2
+        return half if read_metadata(self.handle, DOCUMENT_OFFSET_KEY) == str(half) else 0
+
+    @property
+    def scores_are_probabilities(self) -> bool:
+        """Whether llama.cpp applies a softmax to this reranker's outputs."""
+        return read_metadata(self.handle, "general.architecture") in ("qwen3", "qwen3vl")
 
     @property
     def feed_forward_width(self) -> int:
@@ -143,30 +162,35 @@ def _load(paths: Sequence[Path], params: Any) -> native.llama_model_p:
     raise ModelLoadError(f"Cannot load {paths[0]}: {reason}", **captured.details)
 
 
-def _refuse_classifier(handle: native.llama_model_p, paths: Sequence[Path]) -> None:
-    """Raise if the model is a reranker or classifier.
+def _is_reranker(handle: native.llama_model_p, paths: Sequence[Path]) -> bool:
+    """Whether the model gives a relevance score. Raise if it is any other classifier.
 
     Converters mark these in different ways, and most leave the pooling type unset.
     """
     architecture = read_metadata(handle, "general.architecture")
     pooling = _read_hyperparameter(handle, "pooling_type")
-    has_labels = bool(native.llama_model_cls_label(handle, 0))
-    ambiguous = None if has_labels else _TENSOR_IN_EMBEDDERS.get(architecture)
-    tensors = [each for each in _CLASSIFIER_TENSORS if each != ambiguous]
-    if pooling == str(native.LLAMA_POOLING_TYPE_RANK):
-        evidence = "the pooling type `rank`"
-    elif (has_labels or _is_embedding_model(handle)) and (
-        found := read_tensor_sizes(paths).keys() & tensors
-    ):
-        evidence = f"the classifier tensor `{min(found)}`"
-    elif has_labels and pooling in ("", "0"):  # An embedding model may have a dummy label.
-        evidence = "classifier labels"
+    has_labels, ranks = bool(native.llama_model_cls_label(handle, 0)), pooling == _POOLING_RANK
+    if not (has_labels or _is_embedding_model(handle)):
+        return False
+    tensors = read_tensor_sizes(paths).keys() & _CLASSIFIER_TENSORS
+    if not (has_labels or ranks):
+        tensors -= {_TENSOR_IN_EMBEDDERS.get(architecture)}
+    # An embedding model may have a dummy label.
+    if not (ranks or tensors or (has_labels and pooling in ("", "0"))):
+        return False
+    output_tensor = "cls.weight" if architecture == "jina-bert-v2" else "cls.output.weight"
+    if output_tensor not in tensors:
+        reason = f"it lacks the tensor `{output_tensor}`, which computes the score"
+    elif (labels := native.llama_model_n_cls_out(handle)) > 1 and not ranks:
+        reason = f"it has {labels} labels, where a reranker has one score"
     else:
-        return
-    raise ModelLoadError(
-        f"{paths[0]} is a reranker or classifier: it has {evidence}. Such a model gives scores, not"
-        " embeddings or text, and Stoker cannot serve it."
-    )
+        return True
+    raise ModelLoadError(f"{paths[0]} is a classifier that Stoker cannot serve: {reason}")
+
+
+def _read_template(handle: native.llama_model_p, name: bytes | None) -> str | None:
+    template = native.llama_model_chat_template(handle, name)
+    return template.decode(errors="replace") if template else None
 
 
 def _is_embedding_model(handle: native.llama_model_p) -> bool:

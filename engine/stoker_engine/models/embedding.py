@@ -1,4 +1,4 @@
-"""The model that computes embeddings. Each request runs on its own thread."""
+"""The embedding model, and its base class. Each request runs on its own thread."""
 
 import base64
 from collections.abc import Iterator
@@ -37,16 +37,58 @@ _FOREIGN_IDS_HINT = (
 )
 
 
-class EmbeddingModel(LoadedModel):
-    """A loaded model that turns texts into vectors."""
+class PoolingModel(LoadedModel):
+    """A loaded model that turns each whole token sequence into one vector."""
 
     def __init__(self, files: ModelFiles, weights: Weights, fit: Fit, threads: int | None) -> None:
         super().__init__(files, weights, fit, threads)
-        self.type, size = "embedding", self.context_size
+        size = self.context_size
         self._context = EmbeddingContext(weights, fit.shape, self._threads)
         self._resources.callback(self._context.close)
         self._batch_size = size if weights.gpu_layers else min(size, _CPU_BATCH_TOKENS)
         self._context_lock = ComputeLock()
+
+    def tokenize(self, text: str) -> list[int]:
+        return self.vocabulary.encode(text, parse_special=False, add_special=True)
+
+    def _compute(
+        self, sequences: list[list[int]], compute_lock: ComputeLock, report: ProgressCallback
+    ) -> Iterator[NDArray[np.float32]]:
+        """Yield each sequence's vector. The computation takes turns with the decode loop."""
+        total, done = sum(map(len, sequences)), 0
+
+        def pause() -> None:
+            report("prefill", done, total)
+            compute_lock.yield_if_contended()
+
+        for batch in self._batches(sequences):
+            report("prefill", done, total)
+            # Concurrent requests alternate, one batch at a time.
+            with self._context_lock, compute_lock:
+                # The request may have been cancelled while it waited.
+                report("prefill", done, total)
+                vectors = self._context.encode(batch, pause)
+            if not np.isfinite(vectors).all():
+                raise InternalError("The model's output is not a number. Its file may be damaged.")
+            yield from vectors
+            done += sum(map(len, batch))
+
+    def _batches(self, sequences: list[list[int]]) -> Iterator[list[list[int]]]:
+        batch: list[list[int]] = []
+        for tokens in sequences:
+            too_long = sum(map(len, batch)) + len(tokens) > self._batch_size
+            if batch and (too_long or len(batch) == self._context.slots):
+                yield batch
+                batch = []
+            batch.append(tokens)
+        yield batch
+
+
+class EmbeddingModel(PoolingModel):
+    """A loaded model that turns texts into vectors."""
+
+    type = "embedding"
+    description = "an embedding model"
 
     def embed(
         self,
@@ -69,28 +111,12 @@ class EmbeddingModel(LoadedModel):
             if index:  # Report, so that a cancel can take effect. The total is not known yet.
                 report("prefill", 0, 0)
             sequences.append(self._input_tokens(index, item, size, request.truncate))
-        total, done, data = sum(map(len, sequences)), 0, list[Embedding]()
-
-        def pause() -> None:
-            report("prefill", done, total)
-            compute_lock.yield_if_contended()
-
-        for batch in self._batches(sequences):
-            report("prefill", done, total)
-            # Concurrent requests alternate, one batch at a time.
-            with self._context_lock, compute_lock:
-                # The request may have been cancelled while it waited.
-                report("prefill", done, total)
-                vectors = self._context.encode(batch, pause)
-            for vector in vectors:
-                value: Any = _format_vector(vector, request)
-                value = Raw(encoding.encode(value)) if encoding else value
-                data.append(Embedding(len(data), value))
-            done += sum(map(len, batch))
+        total, data = sum(map(len, sequences)), list[Embedding]()
+        for vector in self._compute(sequences, compute_lock, report):
+            value: Any = _format_vector(vector, request)
+            value = Raw(encoding.encode(value)) if encoding else value
+            data.append(Embedding(len(data), value))
         return CreateEmbeddingResponse(name, data, EmbeddingUsage(total, total))
-
-    def tokenize(self, text: str) -> list[int]:
-        return self.vocabulary.encode(text, parse_special=False, add_special=True)
 
     def _input_tokens(
         self, index: int, item: str | list[int], size: int, truncate: bool
@@ -117,23 +143,11 @@ class EmbeddingModel(LoadedModel):
             limit=size,
         )
 
-    def _batches(self, sequences: list[list[int]]) -> Iterator[list[list[int]]]:
-        batch: list[list[int]] = []
-        for tokens in sequences:
-            too_long = sum(map(len, batch)) + len(tokens) > self._batch_size
-            if batch and (too_long or len(batch) == self._context.slots):
-                yield batch
-                batch = []
-            batch.append(tokens)
-        yield batch
-
 
 def _format_vector(vector: NDArray[np.float32], request: EmbeddingRequest) -> list[float] | str:
     """Shorten a vector to the requested dimensions, normalise it, and encode it."""
     vector = vector[: request.dimensions]
-    if not np.isfinite(length := np.linalg.norm(vector)):
-        raise InternalError("The model's output is not a number. Its file may be damaged.")
-    vector = (vector / (length or 1)).astype("<f4")
+    vector = (vector / (np.linalg.norm(vector) or 1)).astype("<f4")
     if request.encoding_format == "base64":
         return base64.b64encode(vector.tobytes()).decode()
     numbers: list[float] = vector.tolist()

@@ -10,6 +10,7 @@ from stoker_engine.backend.measuring import measure_model
 from stoker_engine.backend.weights import Weights
 from stoker_engine.models.embedding import EmbeddingModel
 from stoker_engine.models.model import GenerativeModel, LoadedModel
+from stoker_engine.models.reranker import RerankerModel
 from stoker_engine.runtime.host import available_memory
 from stoker_engine.runtime.logs import log
 from stoker_engine.store.files import ModelFiles
@@ -74,7 +75,8 @@ class ModelLoader:
             on_failure.enter_context(closing(weights))
             for path, scale in self._files.adapters:
                 weights.adapters.load(weights.handle, path, scale)
-            kind = EmbeddingModel if weights.embeds or self._embeds else GenerativeModel
+            kind: type[LoadedModel] = RerankerModel if weights.reranks else EmbeddingModel
+            kind = kind if weights.embeds or self._embeds else GenerativeModel
             model = kind(self._files, weights, fit, threads)
             on_failure.pop_all()
         return model

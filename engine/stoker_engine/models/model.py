@@ -38,6 +38,8 @@ class LoadedModel:
     """A loaded model of any type, with the properties that the pool needs."""
 
     type: ModelType
+    description = "a model that generates text"
+    """What error messages call a model of this class."""
 
     def __init__(self, files: ModelFiles, weights: Weights, fit: Fit, threads: int | None) -> None:
         self.files, self.options, self.vocabulary = files, weights.options, weights.vocabulary

@@ -1,10 +1,11 @@
 """Resolves a model's name through the client's catalogue and the operator's."""
 
 from dataclasses import replace
+from itertools import chain
 
 from stoker_engine.pool.entry import EngineSpec, ModelSpec
 from stoker_engine.server.session import Session
-from stoker_protocol.client_state import DefaultModel
+from stoker_protocol.client_state import MODEL_KINDS, DefaultModel, ModelKind, kind_of
 from stoker_protocol.errors import AccessDeniedError, InvalidRequestError, ModelNotFoundError
 from stoker_protocol.model_names import canonical_name
 from stoker_protocol.options import CatalogueEntry, ChatOptions, LoraAdapter, with_defaults
@@ -19,19 +20,18 @@ class Catalogue:
     def __init__(self, entries: list[CatalogueEntry], *, remote: bool) -> None:
         self.entries = {entry.model_id: entry for entry in entries}
         self.remote = remote
-        self._embedding_ids: set[str] = set()
+        self._kinds: dict[str, ModelKind] = {}
         self._by_canonical_name: dict[tuple[str, tuple[LoraAdapter, ...]], CatalogueEntry] = {}
 
     def record_loaded(self, spec: ModelSpec, info: ModelInfo) -> None:
         """Remember what only a load reveals: the model's type and its other names."""
-        if info.model_type == "embedding":
-            self._embedding_ids.add(spec.name)
+        self._kinds[spec.name] = kind_of(info)
         if not spec.engine_spec:
             names = {(each, spec.adapters): self.entries[spec.name] for each in info.aliases}
             self._by_canonical_name = names | self._by_canonical_name
 
     def replace_with(self, other: "Catalogue") -> None:
-        self.entries, self._embedding_ids = other.entries, other._embedding_ids
+        self.entries, self._kinds = other.entries, other._kinds
         self._by_canonical_name = other._by_canonical_name
 
     def specs(self) -> list[ModelSpec]:
@@ -41,11 +41,11 @@ class Catalogue:
         """The model for a request that names none: the client's last, or the operator's first."""
         if error := default.error:
             raise error
-        of_type = (name for name in self.entries if (name in self._embedding_ids) == default.embeds)
-        of_other_type = session.reloads.model(embeds=not default.embeds).name
-        if name := default.name or next(of_type, of_other_type):
+        configured = (id_ for id_ in self.entries if self._kinds.get(id_, "chat") == default.kind)
+        of_any_kind = (session.reloads.model(kind).name for kind in MODEL_KINDS)
+        if name := next(filter(None, chain([default.name], configured, of_any_kind)), None):
             return name
-        kind = "embedding model" if default.embeds else "model"
+        kind = {"chat": "model", "embedding": "embedding model"}.get(default.kind, default.kind)
         raise ModelNotFoundError(f"No {kind} is named. Pass `model`, or call `reload` first.")
 
     def resolve(self, session: Session, name: str, options: ChatOptions | None) -> ModelSpec:

@@ -14,6 +14,7 @@ from stoker_engine.server.handlers import HANDLERS, Handler
 from stoker_engine.server.request import PendingRequest, as_stoker_error
 from stoker_engine.server.session import Session
 from stoker_protocol import messages as m
+from stoker_protocol.client_state import kind_needed_by
 from stoker_protocol.errors import AccessDeniedError, WorkerUnavailableError
 
 SHUTTING_DOWN = WorkerUnavailableError("The worker is shutting down")
@@ -38,8 +39,7 @@ class Dispatcher:
         except Exception as cause:
             return request.fail(as_stoker_error(cause))
         if isinstance(context.params, _RunsModel) and not _named_model(context.params):
-            embeds = isinstance(context.params, m.EmbeddingParams)
-            context.default_model = session.reloads.model(embeds=embeds)
+            context.default_model = session.reloads.model(kind_needed_by(context.params))
         if context.awaits_reload:
             context.deferred_start = partial(self._run, handler, context, release)
         else:

@@ -1,4 +1,4 @@
-"""Runs a model for a request: a generation, an embedding, and any plugin engine before them."""
+"""Runs a model for a request: a generation and its plugin engine, embeddings or a rerank."""
 
 import secrets
 import time
@@ -14,6 +14,7 @@ import msgspec
 from stoker_engine.decoding.loop import PreparedGeneration
 from stoker_engine.models.embedding import EmbeddingModel
 from stoker_engine.models.model import GenerativeModel
+from stoker_engine.models.reranker import RerankerModel
 from stoker_engine.output.generation import Generation, GenerationSpec
 from stoker_engine.plugins.registry import as_plugin_error
 from stoker_engine.pool.entry import EngineSpec, ModelSpec
@@ -31,6 +32,7 @@ from stoker_protocol.messages import CRASHES_TO_RUN_ALONE, SEED_LIMIT, Resume
 from stoker_protocol.options import with_defaults
 from stoker_protocol.plugins import LogitProcessor
 from stoker_protocol.requests import Body, ChatCompletionRequest, without_ignored_fields
+from stoker_protocol.rerank import RerankRequest, RerankResponse
 from stoker_protocol.results import StreamInfo
 
 
@@ -119,7 +121,7 @@ class GenerationTask:
             raise ModelChangedError(f"{name} has changed since this generation began")
         async with context.use_model(stream.model, files, stream=stream) as lease:
             if not isinstance(model := lease.model, GenerativeModel):
-                message = f"{name} is an embedding model, which cannot generate text"
+                message = f"{name} is {model.description}, which cannot generate text"
                 raise InvalidRequestError(message, param="model")
             size = model.context_size_for(stream.model.options)
             size = min(size, self._resume.context_size or size)
@@ -163,6 +165,9 @@ async def compute_embeddings(
     context: LoadContext, spec: ModelSpec, body: EmbeddingRequest, encoding: Encoding | None = None
 ) -> CreateEmbeddingResponse:
     async with context.use_model(spec) as (model, _):
+        if isinstance(model, RerankerModel):
+            message = f"{spec.name} is a reranker, which gives scores and not embeddings"
+            raise InvalidRequestError(message, param="model")
         if not isinstance(model, EmbeddingModel):
             raise InvalidRequestError(
                 f"{spec.name} is not an embedding model. To use it as one all the same, give"
@@ -176,6 +181,18 @@ async def compute_embeddings(
         async with context.session.embed_threads:
             work = partial(model.embed, body, spec.name, size, compute_lock, encoding)
             return await run_cancellable(work, context.report)
+
+
+async def rerank_documents(
+    context: LoadContext, spec: ModelSpec, body: RerankRequest
+) -> RerankResponse:
+    async with context.use_model(spec) as (model, _), context.session.embed_threads:
+        if not isinstance(model, RerankerModel):
+            message = f"{spec.name} is {model.description}, and not a reranker"
+            raise InvalidRequestError(message, param="model")
+        size = model.context_size_for(spec.options)
+        work = partial(model.rerank, body, spec.name, size, context.server.decode_loop.compute_lock)
+        return await run_cancellable(work, context.report)
 
 
 async def apply_engine(context: LoadContext, spec: ModelSpec, body: Body) -> Body:

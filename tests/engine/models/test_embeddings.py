@@ -1,7 +1,6 @@
 """Embedding models in a real worker: vectors, limits, cancellation and recovery."""
 
 import base64
-import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -95,32 +94,9 @@ def test_a_model_serves_only_its_own_type_unless_the_catalogue_overrides_it(clie
     client.unload("it")
 
 
-@pytest.mark.parametrize(
-    ("marks", "cause"),
-    [
-        ({"pooling": "rank"}, "pooling type `rank`"),
-        ({"pooling": None, "heads": ["cls", "cls.output"]}, "cls.output.weight"),
-        ({"pooling": "mean", "heads": ["cls.output"], "labels": ["no", "yes"]}, "cls.output"),
-        ({"pooling": "cls", "heads": ["cls"]}, "cls.weight"),
-        ({"pooling": None, "labels": ["LABEL_0"]}, "classifier labels"),
-    ],
-)
-def test_a_reranker_is_refused_however_it_is_marked(client, tmp_path, marks, cause):
-    path = tiny_models.write_embedder(tmp_path / "model.gguf", **marks)
-    with pytest.raises(stoker.ModelLoadError, match=f"is a reranker.*{cause}"):
-        vectors(client, model=path)
-
-
 def test_an_embedding_model_with_a_dummy_label_is_accepted(embedder, tmp_path):
     path = tiny_models.write_embedder(tmp_path / "model.gguf", labels=["LABEL_0"])
     assert vectors(embedder, model=path) == pytest.approx(vectors(embedder))
-
-
-def test_a_rerankers_checkpoint_is_refused(client, tmp_path):
-    config = {"architectures": ["BertForSequenceClassification"]}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(stoker.ModelLoadError, match=r"is a reranker.*BertForSequence"):
-        client.reload(tmp_path)
 
 
 def test_a_cancel_stops_the_computation(spawn):

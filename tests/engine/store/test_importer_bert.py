@@ -233,3 +233,28 @@ def test_the_real_embedder_gives_the_originals_tokens_and_vectors(real_home, loa
     assert model.n_ctx() == 512
     assert_tokenises_alike(model, original)
     assert min(cosines(model, bert_reference.embed(original, TEXTS))) > 0.995
+
+
+@pytest.fixture
+def classifier(folder):
+    rng = np.random.default_rng(1)
+    head = {"classifier.weight": (1, WIDTH), "classifier.bias": (1,)}
+    weights = {f"bert.{name}": values for name, values in random_weights().items()}
+    weights |= {name: rng.normal(0, 1, shape).astype("<f4") for name, shape in head.items()}
+    tiny_models.write_safetensors(folder, weights)
+    update_json(folder / "config.json", architectures=["BertForSequenceClassification"])
+    return folder
+
+
+def test_a_reranker_matches_the_reference_with_its_token_types(classifier, client):
+    update_json(classifier / "config.json", id2label={"0": "LABEL_0"})
+    results = client.rerank("The café?", TEXTS, model=imported(classifier)).results
+    scores = [each.relevance_score for each in sorted(results, key=lambda each: each.index)]
+    assert scores == pytest.approx(bert_reference.score(classifier, "The café?", TEXTS), abs=0.02)
+
+
+@pytest.mark.parametrize(("labels", "count"), [(None, 2), (dict.fromkeys("012", "a"), 3)])
+def test_a_classifier_with_several_labels_is_refused(classifier, labels, count):
+    update_json(classifier / "config.json", id2label=labels)
+    with pytest.raises(ModelLoadError, match=f"a classifier with {count} labels"):
+        imported(classifier)

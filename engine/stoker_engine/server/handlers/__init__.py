@@ -36,6 +36,7 @@ HANDLERS: dict[type[m.Request], Handler] = {
     m.InterruptGenerate: Handler(generation.interrupt),
     m.CloseStream: Handler(generation.close_stream),
     m.Embed: Handler(generation.embed, queued=True),
+    m.Rerank: Handler(generation.rerank, queued=True),
     m.Tokenize: Handler(generation.tokenize, queued=True),
     m.Detokenize: Handler(generation.detokenize, queued=True),
     m.Generate: Handler(conversation.generate, queued=True, has_effects=True),

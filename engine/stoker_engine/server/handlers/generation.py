@@ -1,4 +1,4 @@
-"""Handlers for completions and their streams, for embeddings, and for the tokenizer."""
+"""Handlers for completions and their streams, embeddings, reranking and the tokenizer."""
 
 import time
 from collections.abc import Awaitable
@@ -6,10 +6,15 @@ from typing import Any
 
 import anyio
 
-from stoker_engine.models.embedding import EmbeddingModel
+from stoker_engine.models.embedding import PoolingModel
 from stoker_engine.models.model import GenerativeModel, LoadedModel
 from stoker_engine.server.context import REPLY_LATER, RequestContext
-from stoker_engine.server.inference import GenerationTask, apply_engine, compute_embeddings
+from stoker_engine.server.inference import (
+    GenerationTask,
+    apply_engine,
+    compute_embeddings,
+    rerank_documents,
+)
 from stoker_protocol import messages as m
 from stoker_protocol.codec import validate
 from stoker_protocol.embeddings import CreateEmbeddingResponse
@@ -20,6 +25,7 @@ from stoker_protocol.requests import (
     CompletionRequest,
     without_ignored_fields,
 )
+from stoker_protocol.rerank import RerankResponse
 
 _MAX_TOKENIZED_LENGTH = 2**22
 
@@ -77,6 +83,10 @@ async def embed(context: RequestContext[m.EmbeddingParams]) -> CreateEmbeddingRe
     return await compute_embeddings(context, context.model, body, encoding)
 
 
+async def rerank(context: RequestContext[m.RerankParams]) -> RerankResponse:
+    return await rerank_documents(context, context.model, context.params.request)
+
+
 async def tokenize(context: RequestContext[m.TokenizeParams]) -> list[int]:
     """Return the tokens that the model would be given. An image's tokens are shown as -1."""
     params, session = context.params, context.session
@@ -94,9 +104,9 @@ async def tokenize(context: RequestContext[m.TokenizeParams]) -> list[int]:
             builder = model.prompt_builder.with_template(context.model.options.chat_template)
             [prompt] = builder.build(body, now, _MAX_TOKENIZED_LENGTH, scope)
             return [max(token, -1) for token in prompt.tokens]
-        if isinstance(model, EmbeddingModel) and isinstance(body, CompletionRequest):
+        if isinstance(model, PoolingModel) and isinstance(body, CompletionRequest):
             return model.tokenize(str(body.prompt))
-        raise InvalidRequestError(f"{context.model.name} is an embedding model, and takes no chat")
+        raise InvalidRequestError(f"{context.model.name} is {model.description}, and takes no chat")
 
     async with context.use_model(context.model) as (model, _):
         return await anyio.to_thread.run_sync(encode, model, limiter=session.prepare_threads)

@@ -1,4 +1,4 @@
-"""BERT embedding models, such as MiniLM, BGE, E5 and GTE.
+"""BERT embedding models, such as MiniLM, BGE, E5 and GTE, and BERT rerankers (cross-encoders).
 
 The sentence-transformers modules around the encoder are converted too, or refused if GGUF cannot
 express them.
@@ -6,19 +6,23 @@ express them.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
+import numpy as np
 from gguf import MODEL_ARCH, GGUFWriter, PoolingType, get_tensor_name_map
 from msgspec import Struct
 
-from stoker_engine.store.importer.checkpoint import Checkpoint, unsupported
+from stoker_engine.backend.weights import DOCUMENT_OFFSET_KEY
+from stoker_engine.store.importer.checkpoint import Array, Checkpoint, unsupported
 from stoker_engine.store.importer.wordpiece import WordPieceTokenizer
 from stoker_engine.store.importer.writer import GgufContents, OutputTensor
 from stoker_protocol.options import Positive
 
 # llama.cpp has only the tanh approximation, which is within 0.0005 of the exact function.
 _GELUS = ("gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh")
-_HEAD_PREFIXES = ("pooler.", "cls.")
+_HEAD_PREFIXES = ("pooler.", "cls.", "classifier.")
+_RERANKER_HEAD = {"bert.pooler.dense": "cls", "classifier": "cls.output"}
 
 
 class _BertConfig(Struct):
@@ -35,6 +39,7 @@ class _BertConfig(Struct):
     hidden_act: str = "gelu"
     position_embedding_type: str = "absolute"
     is_decoder: bool = False
+    id2label: dict[str, Any] | None = None
 
 
 class Bert:
@@ -52,8 +57,12 @@ class Bert:
             raise unsupported(f"a BERT with {config.position_embedding_type} positions")
         if config.is_decoder:
             raise unsupported("a BERT that is a decoder")
-        self._pipeline = _read_sentence_transformer(checkpoint)
+        self._pipeline = self._read_pipeline()
+        self._vocabulary_size = config.vocab_size
         self._tokenizer = WordPieceTokenizer(checkpoint, force_lowercase=self._pipeline.lowercase)
+
+    def _read_pipeline(self) -> "_SentenceTransformer":
+        return _read_sentence_transformer(self._checkpoint)
 
     def write_metadata(self, writer: GGUFWriter) -> None:
         config = self._config
@@ -66,7 +75,7 @@ class Bert:
         writer.add_token_type_count(config.type_vocab_size)
         writer.add_causal_attention(False)
         writer.add_pooling_type(self._pipeline.pooling)
-        self._tokenizer.write(writer, config.vocab_size)
+        self._tokenizer.write(writer, self._vocabulary_size)
 
     def tensors(self) -> Iterator[OutputTensor]:
         names = get_tensor_name_map(MODEL_ARCH.BERT, self._config.num_hidden_layers)
@@ -79,6 +88,46 @@ class Bert:
                 raise unsupported(f"a BERT with the tensor {source}")
             keep_float32 = name in ("position_embd.weight", "token_types.weight")
             yield OutputTensor(name, stored.shape, stored.read, keep_float32)
+
+
+class BertReranker(Bert):
+    """Converts a BERT that classifies a pair of texts, with one label, to a reranker.
+
+    The vocabulary is written twice, as `DOCUMENT_OFFSET_KEY` explains.
+    """
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        # Without `id2label`, transformers gives a classifier two labels.
+        if (labels := len(self._config.id2label or ()) or 2) != 1:
+            raise unsupported(f"a classifier with {labels} labels, where a reranker has one score")
+        self._vocabulary_size *= 2
+
+    def _read_pipeline(self) -> "_SentenceTransformer":
+        return _SentenceTransformer(PoolingType.RANK, lowercase=False)
+
+    def write_metadata(self, writer: GGUFWriter) -> None:
+        super().write_metadata(writer)
+        self._tokenizer.write_pair_layout(writer)
+        writer.add_uint32(DOCUMENT_OFFSET_KEY, self._config.vocab_size)
+
+    def tensors(self) -> Iterator[OutputTensor]:
+        encoder = {each.name: each for each in super().tensors()}
+        stored = self._checkpoint.tensors()
+        words, types = encoder.pop("token_embd.weight", None), encoder.get("token_types.weight")
+        if not (words and types):
+            raise unsupported("a reranker without token and token type embeddings")
+
+        def read_both_halves() -> Array:
+            in_query, by_type = words.read(), types.read()[:2]
+            return np.concatenate([in_query, in_query + (by_type[-1] - by_type[0])])
+
+        yield OutputTensor(words.name, (2 * words.shape[0], *words.shape[1:]), read_both_halves)
+        yield from encoder.values()
+        for (module, name), part in product(_RERANKER_HEAD.items(), ("weight", "bias")):
+            if (tensor := stored.get(f"{module}.{part}")) is None:
+                raise unsupported(f"a reranker without the tensor {module}.{part}")
+            yield OutputTensor(f"{name}.{part}", tensor.shape, tensor.read, keep_float32=True)
 
 
 _POOLINGS = {

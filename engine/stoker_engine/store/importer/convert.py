@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from stoker_engine.runtime.jobs import ProgressCallback
 from stoker_engine.store.hub import Repository
-from stoker_engine.store.importer.bert import Bert
+from stoker_engine.store.importer.bert import Bert, BertReranker
 from stoker_engine.store.importer.checkpoint import INDEX, Checkpoint, unsupported
 from stoker_engine.store.importer.idefics3 import Idefics3
 from stoker_engine.store.importer.llama import Llama
@@ -23,6 +23,7 @@ ARCHITECTURES: dict[str, type[Architecture]] = {
     "LlamaForCausalLM": Llama,
     "BertModel": Bert,
     "BertForMaskedLM": Bert,
+    "BertForSequenceClassification": BertReranker,
     "Idefics3ForConditionalGeneration": Idefics3,
 }
 
@@ -122,11 +123,6 @@ def _architecture_for(checkpoint: Checkpoint, quant: str) -> Architecture:
         raise ModelLoadError("This is no checkpoint: it has no config.json. Name a GGUF file.")
     config = checkpoint.read("config.json", _ArchitectureConfig)
     name = config.architectures[0] if config.architectures else "(none is named)"
-    if name.endswith(("ForSequenceClassification", "ForTokenClassification", "ForRanking")):
-        raise ModelLoadError(
-            f"This checkpoint is a reranker or classifier: its architecture is {name}. Such a model"
-            " gives scores, not embeddings or text, and Stoker cannot serve it."
-        )
     if name not in ARCHITECTURES:
         raise unsupported(f"the architecture {name}, only {', '.join(ARCHITECTURES)}")
     if config.quantization_config:

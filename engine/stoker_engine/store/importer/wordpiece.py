@@ -111,6 +111,13 @@ class WordPieceTokenizer:
         writer.add_pad_token_id(self._padding)
         writer.add_mask_token_id(self._mask)
 
+    def write_pair_layout(self, writer: GGUFWriter) -> None:
+        """Declare a reranker's input as `[CLS] query [SEP] document [SEP]`."""
+        writer.add_eos_token_id(self._sep)
+        writer.add_add_bos_token(True)
+        writer.add_add_eos_token(True)
+        writer.add_add_sep_token(False)
+
 
 def _to_llama_cpp_piece(text: str, prefix: str) -> str | None:
     """WordPiece marks the pieces that continue a word; llama.cpp marks those that start one."""
