@@ -19,7 +19,7 @@ from llama_installer.hardware import Toolchain, cpu_features
 from llama_installer.uv import InstallError
 from stoker_protocol.gpus import BINDING
 
-_UNUSED_TARGETS = Path(__file__).with_name("unused_targets.cmake")
+_CMAKE_SETTINGS = Path(__file__).with_name("llama_cpp.cmake")
 _COMPILER_VARIABLES = ("CMAKE_ARGS", "CC", "CXX", "CFLAGS", "CXXFLAGS", "LDFLAGS", "CUDAARCHS")
 
 
@@ -64,7 +64,7 @@ def _move_into_cache(folder: Path, destination: Path) -> None:
 def compile_wheel(toolchain: Toolchain) -> Path:
     """Return a folder that holds the binding's wheel, compiled for this machine."""
     environment = os.environ | toolchain.variables
-    inputs = [toolchain, _UNUSED_TARGETS.read_text(), [*map(environment.get, _COMPILER_VARIABLES)]]
+    inputs = [toolchain, _CMAKE_SETTINGS.read_text(), [*map(environment.get, _COMPILER_VARIABLES)]]
     inputs += [sys.platform, platform.machine(), platform.libc_ver(), sorted(cpu_features())]
     folder = _cache_folder() / f"build-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]}"
     if folder.exists():
@@ -75,7 +75,7 @@ def compile_wheel(toolchain: Toolchain) -> Path:
     with TemporaryDirectory(dir=folder.parent) as scratch:
         # A build leaves its libraries in the source tree, and the next build would pack them.
         source = shutil.copytree(_fetch(), Path(scratch, "source"), symlinks=True)
-        include = f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={_UNUSED_TARGETS}"
+        include = f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={_CMAKE_SETTINGS}"
         command = [uv.executable(), "build", "--wheel", "--python", sys.executable, str(source)]
         command += ["--out-dir", str(built := Path(scratch, "wheel"))]
         command += [f"--config-setting=cmake.args={';'.join([include, *toolchain.cmake_flags])}"]
