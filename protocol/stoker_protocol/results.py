@@ -101,6 +101,19 @@ class LoadPlan(CamelStruct):
     """The GPUs that are used, and then the CPU."""
 
 
+class ModelDetails(CamelStruct):
+    """What a model's file says of it, however it is loaded."""
+
+    architecture: str
+    parameter_count: int
+    quantization: str
+    """llama.cpp's name for the mix of weight types, such as `Q4_K_M`."""
+    size: int
+    """The bytes of its weights."""
+    trained_context_size: int
+    embedding_size: int
+
+
 class ModelInfo(CamelStruct):
     """A loaded model."""
 
@@ -124,6 +137,7 @@ class ModelInfo(CamelStruct):
     """The adapters that it applies. A remote client is not told them."""
     capabilities: list[Capability] = []
     """What it can do. Only the reply to a `reload` has them, as they depend on its options."""
+    details: ModelDetails | None = None
 
 
 class StreamInfo(CamelStruct):

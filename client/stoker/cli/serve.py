@@ -197,7 +197,7 @@ def gateway(
     listener = open_listener(config)
     connection = Connection(addresses, config.http.worker_timeout_seconds)
     try:
-        upstream = WorkerUpstream(connection, config.models)
+        upstream = WorkerUpstream(connection, config.models, config.http.allow_downloads)
         server = GatewayServer(listener, config, upstream, notifier, on_tick)
         reloader.subscribers += [server.reload_keys, lambda new: upstream.reload_models(new.models)]
         server.serve_until_stopped(announce)

@@ -77,6 +77,8 @@ class HttpConfig(Struct, forbid_unknown_fields=True):
     drain_seconds: Annotated[float, Meta(ge=0, le=86_400)] = 30.0
     worker_timeout_seconds: Seconds = 30.0
     read_timeout_seconds: Seconds = 20.0
+    allow_downloads: bool = False
+    """Whether callers may download models from Hugging Face, and use those in the store."""
 
     def __post_init__(self) -> None:
         self.allowed_hosts = [*map(canonical_host, self.allowed_hosts)]

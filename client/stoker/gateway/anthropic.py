@@ -202,6 +202,7 @@ class MessagesAdapter(Adapter):
             "cache_creation_input_tokens": 0,
             "cache_read_input_tokens": cached,
             "output_tokens": usage.completion_tokens if self._max_tokens else 0,
+            "extra": usage.extra,
         }
 
     def _stop_fields(self, choice: ChatChoice | ChatChunkChoice, usage: Usage) -> Json:

@@ -7,24 +7,32 @@ import asyncio
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import anyio
 
+from stoker.core.call import Call, ControlCall, OnProgress
 from stoker.core.call_factory import CallFactory
 from stoker.core.connection import Connection
 from stoker.core.logs import log
-from stoker.core.unary import ReloadCall
+from stoker.core.unary import ReloadCall, UnaryCall
 from stoker.gateway.adapter import StokerRequest
 from stoker_protocol.errors import (
+    AccessDeniedError,
     ModelNotFoundError,
     StokerError,
     WorkerCrashedError,
     WorkerUnavailableError,
 )
-from stoker_protocol.messages import GetStatus, ReloadParams
-from stoker_protocol.options import CatalogueEntry
-from stoker_protocol.results import Capability, ModelInfo, Status
+from stoker_protocol.messages import EvictModel, GetStatus, PullModel, ReloadParams, StoreParams
+from stoker_protocol.model_names import RepoName
+from stoker_protocol.options import CatalogueEntry, ChatOptions, with_defaults
+from stoker_protocol.results import Capability, ModelInfo, Status, StoredModel
+
+DEFAULT_TAG = ":latest"
+"""Ollama's clients add this to a model's name, also when they use OpenAI's routes."""
 
 _STATUS_TIMEOUT = 1.0
 # The protocol has no message that announces a new catalogue or readiness, so the gateway asks.
@@ -82,11 +90,41 @@ class Upstream(ABC):
             return needs not in (info.capabilities if info else ["completion"])
 
         models = sorted(await self.models(), key=is_unfit)
-        if found := next((each for each in models if name in (None, each.model_id)), None):
-            return found
+        for wanted in (name, name and name.removesuffix(DEFAULT_TAG)):
+            if found := next((each for each in models if wanted in (None, each.model_id)), None):
+                return found
+        if name and (repo := RepoName.parse(name.removesuffix(DEFAULT_TAG))):
+            for model_id, stored in (await self.downloads()).items():
+                if _is_named(stored, repo):
+                    return CatalogueEntry(model_id, model_id)
         served = ", ".join(each.model_id for each in models) or "none"
         message = f"The model {name!r} is not served here. The models are: {served}"
         raise ModelNotFoundError(message, param="model")
+
+    async def downloads(self) -> dict[str, StoredModel]:
+        """Return, by id, the stored models that callers may use besides those of `models`."""
+        return {}
+
+    async def pull(self, name: str, on_progress: OnProgress) -> None:
+        """Download a model for callers to use. A model that is already served needs nothing."""
+        if not any(name in (m.model_id, m.model_id + DEFAULT_TAG) for m in await self.models()):
+            await self._download(name.removesuffix(DEFAULT_TAG), on_progress)
+
+    async def load(self, entry: CatalogueEntry, options: ChatOptions | None = None) -> ModelInfo:
+        """Load a model now. The default is for workers that keep all their models loaded."""
+        if info := await self.model_info(entry):
+            return info
+        raise WorkerUnavailableError(f"No worker has loaded {entry.model_id} yet")
+
+    def unload(self, entry: CatalogueEntry) -> Call[Any] | None:
+        """Start to free a model once it is idle, if workers allow that. A request reloads it."""
+        return None
+
+    async def _download(self, name: str, on_progress: OnProgress) -> None:
+        raise AccessDeniedError(
+            f"The model {name!r} is not served here, and this gateway downloads none. The operator"
+            " can serve it, or on a single worker set `http.allow_downloads`."
+        )
 
 
 class WorkerUpstream(Upstream):
@@ -94,8 +132,11 @@ class WorkerUpstream(Upstream):
 
     is_single_worker = True
 
-    def __init__(self, connection: Connection, models: list[CatalogueEntry]) -> None:
-        self.connection = connection
+    def __init__(
+        self, connection: Connection, models: list[CatalogueEntry], allow_downloads: bool = False
+    ) -> None:
+        self.connection, self._allow_downloads = connection, allow_downloads
+        self._download_infos: dict[str, ModelInfo] = {}
         self._worker_models: list[CatalogueEntry] | None = None
         """The worker's own catalogue, as of its latest status."""
         self._loaded: tuple[int, list[CatalogueEntry]] | None = None
@@ -130,7 +171,36 @@ class WorkerUpstream(Upstream):
     async def model_info(self, entry: CatalogueEntry) -> ModelInfo | None:
         with anyio.move_on_after(self._started_at + _START_SECONDS - time.monotonic()):
             await self._first_load_ended.wait()
-        return await super().model_info(entry)
+        return await super().model_info(entry) or self._download_infos.get(entry.model_id)
+
+    async def downloads(self) -> dict[str, StoredModel]:
+        if not self._allow_downloads:
+            return {}
+        models = await CallFactory(self.connection).list_models(None).wait_async()
+        return {each.id: each for each in models if each.stored and RepoName.parse(each.id)}
+
+    async def load(self, entry: CatalogueEntry, options: ChatOptions | None = None) -> ModelInfo:
+        info = await self._reload(entry, options)
+        if not options and entry not in (self._served_models or ()):
+            self._download_infos[entry.model_id] = info
+        return info
+
+    def unload(self, entry: CatalogueEntry) -> Call[Any]:
+        request = partial(EvictModel, StoreParams(entry.name_and_options[0]))
+        self.connection.submit(call := ControlCall(self.connection, request, int))
+        return call
+
+    async def _download(self, name: str, on_progress: OnProgress) -> None:
+        if not self._allow_downloads:
+            return await super()._download(name, on_progress)
+        if not (repo := RepoName.parse(name)):
+            message = f"{name!r} is not a name on Hugging Face, such as hf.co/OWNER/REPO:QUANT"
+            raise ModelNotFoundError(message, param="model")
+        # Without the host, the worker would first try the name as a path of its own machine.
+        params = StoreParams(str(repo) if repo.file else f"hf.co/{repo}")
+        call = UnaryCall(self.connection, PullModel, params, StoredModel, None, on_progress)
+        self.connection.submit(call)
+        self._download_infos.pop((await call.wait_async()).id, None)
 
     async def why_not_ready(self) -> str | None:
         if not self.connection.responsive or (status := await self.status()) is None:
@@ -207,14 +277,19 @@ class WorkerUpstream(Upstream):
         restarts, infos = self.connection.restarts, {}
         try:
             for entry in models:
-                load = ReloadCall(self.connection, ReloadParams(*entry.name_and_options), None)
-                self.connection.submit(load)
-                infos[entry.model_id] = await load.wait_async()
+                infos[entry.model_id] = await self._reload(entry)
                 # Until all have loaded, an id that is already served keeps its old model.
                 self._infos = {**infos, **self._infos}
         finally:
             self._first_load_ended.set()
         self._loaded, self._infos, self._backoff = (restarts, models), infos, _FIRST_BACKOFF
+
+    async def _reload(self, entry: CatalogueEntry, options: ChatOptions | None = None) -> ModelInfo:
+        name, own_options = entry.name_and_options
+        params = ReloadParams(name, with_defaults(options, own_options) if options else own_options)
+        self.connection.submit(call := ReloadCall(self.connection, params, None))
+        info: ModelInfo = await call.wait_async()
+        return info
 
     def _back_off(self, error: StokerError) -> None:
         crashed = isinstance(error, WorkerCrashedError)
@@ -222,6 +297,13 @@ class WorkerUpstream(Upstream):
         self._retry_at, self._backoff = anyio.current_time() + seconds, 2 * seconds
         if not self.connection.ended:
             log.warning("The models are not loaded yet: %s. Trying again in %g s.", error, seconds)
+
+
+def _is_named(model: StoredModel, wanted: RepoName) -> bool:
+    """A name without a quantisation means whichever one is stored."""
+    stored = RepoName.parse(model.id)
+    names = (stored, replace(stored, quant=None)) if stored else ()
+    return any(each.canonical == wanted.canonical for each in names)
 
 
 def ids_only(models: list[CatalogueEntry]) -> list[CatalogueEntry]:

@@ -79,7 +79,7 @@ class Service:
             address = Address(address.endpoint, server_key, self._gateway_keys[1])
         connection = Connection([address], self._config.http.worker_timeout_seconds)
         models = self._supervisor.models
-        upstream = WorkerUpstream(connection, ids_only(models))
+        upstream = WorkerUpstream(connection, ids_only(models), self._config.http.allow_downloads)
 
         def on_tick() -> None:
             nonlocal models

@@ -19,6 +19,7 @@ from stoker_engine.backend.native_log import capture_log
 from stoker_engine.backend.vocabulary import Vocabulary, accent_overrides, read_metadata
 from stoker_protocol.errors import ModelLoadError
 from stoker_protocol.options import ChatOptions
+from stoker_protocol.results import ModelDetails
 
 EXPERT_TENSORS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"
 DOCUMENT_OFFSET_KEY = "stoker.reranker.document_offset"
@@ -27,6 +28,11 @@ DOCUMENT_OFFSET_KEY = "stoker.reranker.document_offset"
 BERT tells a query from a document by a token type embedding, but llama.cpp always adds the query's.
 """
 
+_FTYPE_NAMES = {
+    value: found[1]
+    for name, value in vars(native).items()
+    if (found := re.fullmatch("LLAMA_FTYPE_(?:ALL|MOSTLY)_(.+)", name))
+}
 _FTYPE_GUESSED = 1024
 _POOLING_LAST = str(native.LLAMA_POOLING_TYPE_LAST)
 _POOLING_RANK = str(native.LLAMA_POOLING_TYPE_RANK)
@@ -105,6 +111,18 @@ class Weights:
     @cached_property
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(self.handle)
+
+    @cached_property
+    def details(self) -> ModelDetails:
+        handle = self.handle
+        return ModelDetails(
+            read_metadata(handle, "general.architecture"),
+            native.llama_model_n_params(handle),
+            _FTYPE_NAMES.get(native.llama_model_ftype(handle) & ~_FTYPE_GUESSED, "unknown"),
+            self.size,
+            self.trained_context,
+            native.llama_model_n_embd_out(handle),
+        )
 
     @property
     def document_offset(self) -> int:

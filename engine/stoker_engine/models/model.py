@@ -105,6 +105,7 @@ class LoadedModel:
             self.type,
             self.memory_bytes,
             plan=self.plan,
+            details=weights.details,
         )
 
     def capabilities(self, options: ChatOptions) -> list[Capability]:

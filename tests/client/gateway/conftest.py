@@ -1,11 +1,13 @@
 """A gateway whose models follow scripts, for the tests of its APIs through real SDKs."""
 
 import os
+import re
 import signal
 import tempfile
 from contextlib import closing
 from pathlib import Path
 
+import pydantic
 import pytest
 
 import stoker
@@ -13,6 +15,9 @@ from tests import FAULTS, model_families, tiny_models
 from tests.http_kit import GatewayProcess
 from tests.kit import script
 
+TH = 256
+LONG_TEXT = " ".join(map(str, range(120)))
+OSLO, ROME = ("weather", '{"city": "Oslo"}'), ("weather", '{"city": "Rome"}')
 CONFIG = """
 speculation = false
 [supervisor]
@@ -34,6 +39,15 @@ model = "{base}"
 model_id = "embedder"
 model = "{embedder}"
 """
+
+
+class Place(pydantic.BaseModel):
+    city: str
+
+
+def weather(city: str) -> str:
+    """The weather in a city."""
+    return f"Rain in {city}"
 
 
 class ScriptedGateway(GatewayProcess):
@@ -66,7 +80,9 @@ class ScriptedGateway(GatewayProcess):
         pieces = [*before]
         for name, arguments in calls:
             call = f'\n{{"name": "{name}", "arguments": {arguments}}}\n'
-            pieces += ["<tool_call>", call, "</tool_call>", "\n"]
+            # The grammar forces the name, and writes `th` as the one token that it can be.
+            tokens = [TH if each == "th" else each for each in re.split("(th)", call)]
+            pieces += ["<tool_call>", *tokens, "</tool_call>", "\n"]
         return self.prompt(*pieces[:-1])
 
     def kill_worker(self):

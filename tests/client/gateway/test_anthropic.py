@@ -1,4 +1,4 @@
-"""Anthropic's Messages API, through its SDK, LangChain and pydantic-ai, and in plain HTTP."""
+"""Anthropic's Messages API, through its SDK and in plain HTTP."""
 
 import base64
 import json
@@ -6,34 +6,19 @@ import re
 
 import anthropic
 import psutil
-import pydantic
-import pydantic_ai
 import pytest
-from langchain_anthropic import ChatAnthropic
-from pydantic_ai.models.anthropic import AnthropicModel
-from pydantic_ai.providers.anthropic import AnthropicProvider
 
+from tests.client.gateway.conftest import LONG_TEXT, OSLO, ROME, Place
 from tests.engine.prompt.test_vision import picture
-from tests.kit import HELLO, say
+from tests.kit import HELLO, say, take
 
-LONG_TEXT = " ".join(map(str, range(120)))
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 TOOL = {"name": "weather", "description": "The weather", "input_schema": SCHEMA}
 CALL = {"type": "tool_use", "id": "toolu_1", "name": "weather", "input": {"city": "Oslo"}}
-OSLO, ROME = ("weather", '{"city": "Oslo"}'), ("weather", '{"city": "Rome"}')
 PDF = {
     "type": "document",
     "source": {"type": "base64", "media_type": "application/pdf", "data": ""},
 }
-
-
-class Place(pydantic.BaseModel):
-    city: str
-
-
-def weather(city: str) -> str:
-    """The weather in a city."""
-    return f"Rain in {city}"
 
 
 def connect(gateway, **options):
@@ -178,7 +163,7 @@ def test_the_sdk_parses_a_structured_output(scripted, sdk):
 def test_a_stream_has_anthropics_events_and_survives_a_killed_worker(scripted, sdk):
     request = {"model": "tiny", "max_tokens": 500, "messages": say(scripted.prompt(LONG_TEXT))}
     stream = sdk.beta.messages.create(stream=True, **request)
-    start, *events = (next(stream) for _ in range(3))
+    start, *events = take(stream, 3)
     scripted.kill_worker()
     block_start, *deltas, block_stop, end, stop = *events, *stream
     assert "".join(each.delta.text for each in deltas) == LONG_TEXT
@@ -343,35 +328,3 @@ def test_keys_limits_and_missing_things_have_anthropics_errors(serve):
     assert [(each.id, each.max_input_tokens) for each in sdk.models.list()] == [("tiny", 8192)]
     assert sdk.models.retrieve("tiny").display_name == "tiny"
     assert gateway.model_ids(authorization="Bearer secret") == ["tiny"]
-
-
-def test_langchain_chats_streams_calls_tools_and_fills_a_schema(scripted):
-    llm = ChatAnthropic(model="tiny", base_url=scripted.root, api_key="unused", max_retries=0)
-    assert llm.invoke(scripted.prompt("Hi")).text == "Hi"
-    (call,) = llm.bind_tools([weather]).invoke(scripted.call_prompt(OSLO)).tool_calls
-    assert (call["name"], call["args"]) == ("weather", {"city": "Oslo"})
-    structured = llm.with_structured_output(Place, method="json_schema")
-    assert structured.invoke(scripted.prompt('{"city": "Oslo"}')) == Place(city="Oslo")
-    stream = llm.stream(scripted.prompt(LONG_TEXT))
-    answer = next(stream)
-    scripted.kill_worker()
-    answer = sum(stream, answer)
-    assert (answer.text, answer.usage_metadata["output_tokens"]) == (LONG_TEXT, len(LONG_TEXT) + 1)
-
-
-def test_pydantic_ai_chats_streams_calls_tools_and_fills_a_schema(scripted):
-    provider = AnthropicProvider(base_url=scripted.root, api_key="unused")
-    agent = pydantic_ai.Agent(AnthropicModel("tiny", provider=provider))
-    assert agent.run_sync(scripted.prompt("Hi")).output == "Hi"
-    fill = scripted.call_prompt(("final_result", '{"city": "Oslo"}'))
-    assert agent.run_sync(fill, output_type=Place).output == Place(city="Oslo")
-
-    @agent.tool_plain
-    def weather(city: str) -> str:
-        return scripted.prompt(f"Rain in {city}")
-
-    assert agent.run_sync(scripted.call_prompt(OSLO)).output == "Rain in Oslo"
-    stream = agent.run_stream_sync(scripted.prompt(LONG_TEXT)).stream_text(delta=True)
-    first = next(stream)
-    scripted.kill_worker()
-    assert first + "".join(stream) == LONG_TEXT
