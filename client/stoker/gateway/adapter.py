@@ -24,6 +24,7 @@ from stoker_protocol.completions import ChatCompletion, Chunk, Completion, Usage
 from stoker_protocol.embeddings import CreateEmbeddingResponse, EmbeddingRequest
 from stoker_protocol.options import CatalogueEntry, ChatOptions
 from stoker_protocol.requests import Body, ChatCompletionRequest
+from stoker_protocol.rerank import RerankRequest, RerankResponse
 from stoker_protocol.settings import Limits
 
 S = TypeVar("S", bound=Struct)
@@ -54,8 +55,8 @@ class Command:
     """Whether to send what `Adapter.keep_alive` returns, each second until `run` has ended."""
 
 
-StokerRequest = Body | EmbeddingRequest | TokenCountRequest
-StokerResult = ChatCompletion | Completion | CreateEmbeddingResponse | TokenCount
+StokerRequest = Body | EmbeddingRequest | RerankRequest | TokenCountRequest
+StokerResult = ChatCompletion | Completion | CreateEmbeddingResponse | RerankResponse | TokenCount
 
 
 def count_tokens(chat: ChatCompletionRequest) -> TokenCountRequest:
@@ -200,6 +201,19 @@ class Adapter(ABC):
     @abstractmethod
     def error_event(self, error: HttpError) -> bytes:
         """Return what ends a stream that fails after its status has been sent."""
+
+
+class UnstreamedAdapter(Adapter):
+    """The adapter of a route that never streams."""
+
+    def events(self, chunk: Chunk) -> bytes:
+        return b""
+
+    def keep_alive(self) -> bytes:
+        return b""
+
+    def error_event(self, error: HttpError) -> bytes:
+        return b""
 
 
 def bearer_tokens(headers: Headers) -> list[str]:

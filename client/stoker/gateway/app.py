@@ -15,7 +15,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from stoker.config.file import Config
-from stoker.gateway import anthropic, ollama, openai
+from stoker.gateway import anthropic, ollama, openai, rerank
 from stoker.gateway.access import AccessMiddleware, ApiKeys, SitePolicy
 from stoker.gateway.adapter import IGNORED_HEADER, Api, HttpError
 from stoker.gateway.handler import RequestHandler
@@ -24,7 +24,7 @@ from stoker.gateway.upstream import Upstream
 from stoker_protocol.errors import StokerError
 
 # Anthropic's list of models comes first, because it passes on the requests that are not its own.
-APIS = (anthropic.build_api, ollama.build_api, openai.build_api)
+APIS = (anthropic.build_api, ollama.build_api, openai.build_api, rerank.build_api)
 
 
 def build_app(

@@ -32,15 +32,20 @@ from stoker.gateway.upstream import Upstream
 from stoker_protocol.completions import Chunk, Usage
 from stoker_protocol.embeddings import EmbeddingRequest
 from stoker_protocol.errors import StokerError
-from stoker_protocol.messages import Tokenize, TokenizeParams
+from stoker_protocol.messages import Rerank, RerankParams, Tokenize, TokenizeParams
 from stoker_protocol.options import ChatOptions, with_defaults
 from stoker_protocol.requests import GenerationRequest
+from stoker_protocol.rerank import RerankRequest, RerankResponse
 from stoker_protocol.results import Capability
 
 # The worker sends a stream's chunks in batches, because on a CPU each message takes time from the
 # model. Ten batches a second still look like a smooth stream.
 _GATHER_SECONDS_ALONE, _GATHER_SECONDS_SHARED = 0.05, 0.1
 _KEEP_ALIVE_SECONDS = 1.0
+_CAPABILITY_BY_REQUEST: dict[type, Capability] = {
+    EmbeddingRequest: "embeddings",
+    RerankRequest: "rerank",
+}
 # Without `x-accel-buffering`, nginx would buffer the events.
 _STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 
@@ -107,7 +112,7 @@ class RequestHandler:
 
     async def _run(self, body: StokerRequest, request: Request, responder: "Responder") -> None:
         adapter, caller = responder.adapter, request.user
-        needs: Capability = "embeddings" if isinstance(body, EmbeddingRequest) else "completion"
+        needs = _CAPABILITY_BY_REQUEST.get(type(body), "completion")
         entry = await self._upstream.find_model(body.model, needs=needs)
         adapter.model = entry.model_id
         body = await adapter.prepare(body, entry)
@@ -130,6 +135,9 @@ class RequestHandler:
         call: Call[Any]
         if isinstance(body, EmbeddingRequest):
             call = CompactEmbedding(connection, body, options)
+        elif isinstance(body, RerankRequest):
+            pairs = RerankParams(body.model, options, request=body)
+            call = UnaryCall(connection, Rerank, pairs, RerankResponse)
         elif isinstance(body, TokenCountRequest):
             params = TokenizeParams(body.model, options, request=body.chat)
             call = UnaryCall[Any](connection, Tokenize, params, list)
