@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
 FinishReason = Literal["stop", "length", "tool_calls", "abort"]
 Part = Literal["content", "reasoning", "tool_call"]
@@ -74,14 +74,27 @@ class CompletionTokensDetails(ResponseStruct):
     rejected_prediction_tokens: int = 0
 
 
-class Timings(ResponseStruct):
-    """A request's latencies and speeds. This is Stoker's addition to OpenAI's usage."""
+class CacheMiss(ResponseStruct):
+    """Where a chat diverged from a recent one that it nearly matched."""
 
-    e2e_latency_s: float = 0.0
-    time_to_first_token_s: float = 0.0
-    time_per_output_token_s: float = 0.0
-    prefill_tokens_per_s: float = 0.0
-    decode_tokens_per_s: float = 0.0
+    param: str
+    """The part of the request that differs, such as `messages[0]` or `tools[3]`."""
+    matched_tokens: int
+    """How many tokens the two prompts share before they diverge."""
+    repeated_tokens: int
+    """How many later tokens the other prompt had too, and had to be computed again."""
+
+
+class Timings(ResponseStruct, omit_defaults=True):
+    """A request's latencies, speeds and cache miss. This is Stoker's addition to OpenAI's usage."""
+
+    # A value that comes from a factory is never omitted, even if it is zero.
+    e2e_latency_s: float = field(default_factory=float)
+    time_to_first_token_s: float = field(default_factory=float)
+    time_per_output_token_s: float = field(default_factory=float)
+    prefill_tokens_per_s: float = field(default_factory=float)
+    decode_tokens_per_s: float = field(default_factory=float)
+    cache_miss: CacheMiss | None = None
 
 
 class Usage(ResponseStruct):

@@ -11,6 +11,7 @@ from stoker_engine.backend.weights import Weights
 from stoker_engine.grammar.compiler import GrammarCompiler
 from stoker_engine.models.sampling_defaults import SAMPLING_PREFIX, read_sampling_defaults
 from stoker_engine.prompt.builder import PromptBuilder
+from stoker_engine.prompt.cache_miss import CacheMissExplainer
 from stoker_engine.prompt.images import ImageEncoder
 from stoker_engine.runtime.host import FreeCores, usable_cores
 from stoker_engine.scheduling.cost_model import StepCostModel
@@ -162,6 +163,7 @@ class GenerativeModel(LoadedModel):
         self.prompt_builder = PromptBuilder(
             weights.vocabulary, weights.chat_template, self.image_encoder
         )
+        self.cache_misses = CacheMissExplainer()
         self.grammar_compiler = GrammarCompiler(weights.vocabulary)
         metadata = read_metadata_group(weights.handle, SAMPLING_PREFIX)
         self.sampling, sampling_warnings = read_sampling_defaults(metadata)

@@ -14,6 +14,7 @@ from stoker_engine.output.config import OutputConfig, build_output_config
 from stoker_engine.output.logprobs import PromptEcho, check_echo_size
 from stoker_engine.output.sampler import Floats
 from stoker_engine.prompt.builder import Prompt
+from stoker_engine.prompt.cache_miss import MIN_REPEATED_TOKENS
 from stoker_engine.scheduling.proposer import OutputHistory, PredictedText, SuffixProposer
 from stoker_engine.scheduling.sequence import RANKS, Sequence, Slice
 from stoker_protocol.chunks import ChoiceDelta, ChunkWriter
@@ -78,6 +79,9 @@ class Generation:
         self._echoes: dict[Sequence, PromptEcho] = {}
         if isinstance(body, CompletionRequest) and body.echo:
             self._add_echoes(body)
+        self.cache_miss = model.cache_misses.explain(
+            body, spec.chat_template, prompts[0].tokens, spec.cache_scope
+        )
 
     def _add_echoes(self, body: CompletionRequest) -> None:
         """Set up `echo`. It is sent with a choice's first token, so a resumed choice skips it."""
@@ -211,6 +215,9 @@ class Generation:
         )
         now = time.monotonic()
         timings = Timings(e2e_latency_s=now - self._spec.received)
+        # The cache may have had a better match, such as a prefix from the disk.
+        if self.cache_miss and cached < self.cache_miss.matched_tokens + MIN_REPEATED_TOKENS:
+            timings.cache_miss = self.cache_miss
         if self._first_token_at and self._prefill_began_at:
             timings.time_to_first_token_s = self._first_token_at - self._spec.received
             prefill = max(self._first_token_at - self._prefill_began_at, 1e-9)

@@ -25,7 +25,7 @@ from stoker_engine.server.request import as_stoker_error
 from stoker_engine.server.stream import StreamBuffer
 from stoker_protocol.chunks import ChunkWriter
 from stoker_protocol.codec import Encoding, validate
-from stoker_protocol.completions import ChatCompletion
+from stoker_protocol.completions import ChatCompletion, Chunk
 from stoker_protocol.embeddings import CreateEmbeddingResponse, EmbeddingRequest
 from stoker_protocol.errors import AbortedError, InvalidRequestError, ModelChangedError
 from stoker_protocol.messages import CRASHES_TO_RUN_ALONE, SEED_LIMIT, Resume
@@ -56,6 +56,7 @@ class GenerationTask:
         processors: Callable[[], list[LogitProcessor]] | None = None,
     ) -> None:
         server, session = context.server, context.session
+        self._stream_id = stream_id
         self._resume = resume = resume or Resume()
         # A resumed answer keeps its values, even if the operator's defaults have changed since.
         body = with_defaults(with_defaults(body, resume.sampling), model.options)
@@ -130,6 +131,8 @@ class GenerationTask:
             prepared = await self._prepare(spec, model, size)
             if stream.ended:
                 return
+            if prepared.generation.cache_miss:
+                stream.chunk_observers.append(partial(_log_cache_miss, self._stream_id))
             prompt_tokens = prepared.generation.prompt_tokens
             info = StreamInfo(spec.seed, spec.created, files.digest, size, prompt_tokens, name)
             info.sampling = model.sampling.overridden_by(spec.body)
@@ -159,6 +162,16 @@ class GenerationTask:
         if any(tile.raw for tile in tiles):
             await run_cancellable(encode_images, context.report)
         return prepared
+
+
+def _log_cache_miss(stream_id: str, chunk: Chunk) -> None:
+    if miss := chunk.usage and chunk.usage.extra.cache_miss:
+        log.info(
+            "%s: missed the prefix cache: %s differs from a recent chat, after %d tokens, so %d"
+            " repeated tokens were computed again",
+            *(stream_id, miss.param, miss.matched_tokens, miss.repeated_tokens),
+            extra=request_extra(stream_id),
+        )
 
 
 async def compute_embeddings(
