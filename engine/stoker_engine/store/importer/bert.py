@@ -47,6 +47,7 @@ class Bert:
 
     gguf_name = "bert"
     projector: GgufContents | None = None
+    _vocabulary_copies = 1
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
@@ -58,7 +59,6 @@ class Bert:
         if config.is_decoder:
             raise unsupported("a BERT that is a decoder")
         self._pipeline = self._read_pipeline()
-        self._vocabulary_size = config.vocab_size
         self._tokenizer = WordPieceTokenizer(checkpoint, force_lowercase=self._pipeline.lowercase)
 
     def _read_pipeline(self) -> "_SentenceTransformer":
@@ -75,7 +75,7 @@ class Bert:
         writer.add_token_type_count(config.type_vocab_size)
         writer.add_causal_attention(False)
         writer.add_pooling_type(self._pipeline.pooling)
-        self._tokenizer.write(writer, self._vocabulary_size)
+        self._tokenizer.write(writer, config.vocab_size, self._vocabulary_copies)
 
     def tensors(self) -> Iterator[OutputTensor]:
         names = get_tensor_name_map(MODEL_ARCH.BERT, self._config.num_hidden_layers)
@@ -96,12 +96,13 @@ class BertReranker(Bert):
     The vocabulary is written twice, as `DOCUMENT_OFFSET_KEY` explains.
     """
 
+    _vocabulary_copies = 2
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         # Without `id2label`, transformers gives a classifier two labels.
         if (labels := len(self._config.id2label or ()) or 2) != 1:
             raise unsupported(f"a classifier with {labels} labels, where a reranker has one score")
-        self._vocabulary_size *= 2
 
     def _read_pipeline(self) -> "_SentenceTransformer":
         return _SentenceTransformer(PoolingType.RANK, lowercase=False)

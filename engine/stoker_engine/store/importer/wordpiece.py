@@ -94,11 +94,16 @@ class WordPieceTokenizer:
         self._cls, self._sep, self._unknown = (ids[str(text)] for text in needed)
         self._padding, self._mask = (ids.get(text, self._unknown) for text in ("[PAD]", "[MASK]"))
 
-    def write(self, writer: GGUFWriter, size: int) -> None:
-        """`size` is the embedding matrix's row count, which is often padded past the last token."""
+    def write(self, writer: GGUFWriter, size: int, copies: int = 1) -> None:
+        """`size` is the embedding matrix's row count, which is often padded past the last token.
+
+        If the file has several `copies` of that matrix, no text maps to the later ones.
+        """
         if max(self._tokens) >= size:
             raise unsupported(f"a tokenizer that does not fit the model's {size} tokens")
-        tokens = [self._tokens.get(i, (f"[PAD{i}]", TokenType.UNUSED)) for i in range(size)]
+        tokens = [
+            self._tokens.get(i, (f"[PAD{i}]", TokenType.UNUSED)) for i in range(size * copies)
+        ]
         writer.add_tokenizer_model("bert")
         writer.add_token_list([text for text, _ in tokens])
         writer.add_token_types([kind for _, kind in tokens])
