@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 Schema = dict[str, Any]
 GRAMMAR_KEYWORD = "x-grammar"
-"""Stoker's keyword in a string's schema. Its value is a `StringGrammar`."""
+"""Stoker's keyword in the schema of a string argument. Its value is a `StringGrammar`."""
 FunctionName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.-]{1,128}\Z")]
 
 
@@ -60,7 +60,7 @@ ResponseFormat = JsonObjectFormat | JsonSchemaFormat | RegexFormat | ChoiceForma
 
 
 class StringGrammar(_StrictStruct):
-    """A grammar that a string in a schema must match, as OpenAI's custom tools define one."""
+    """A grammar that a string argument must match, as OpenAI's custom tools define one."""
 
     syntax: Literal["lark", "regex"]
     definition: str

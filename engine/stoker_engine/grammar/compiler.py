@@ -127,9 +127,14 @@ class GrammarCompiler:
 def compiles(schema: Schema) -> bool:
     """Whether llguidance can enforce all of a schema. The result is the same for any model."""
     try:
-        return _compiles(GrammarSource.of([json_grammar(schema)], "", {}).text)
+        return is_valid(GrammarSource.of([json_grammar(schema)], "", {}))
     except InvalidRequestError:  # The schema is too large.
         return False
+
+
+def is_valid(source: GrammarSource) -> bool:
+    """Whether a grammar compiles. Unlike a compiler, this keeps only the verdict."""
+    return _compiles(source.text)
 
 
 @lru_cache(_MAX_CACHED_CHECKS)

@@ -1,59 +1,110 @@
-"""Loosens the schema of a function that is not `strict`, until a grammar can enforce it.
+"""Loosens the schemas of functions that are not `strict`, until a grammar can enforce them.
 
 Only the grammar changes. The prompt still shows the model the original schema.
 """
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
 import msgspec
 
+from stoker_engine.grammar.compiler import compiles
 from stoker_engine.grammar.schema_rewrites import standalone_schema
 from stoker_engine.grammar.sources import MAX_BYTES
-from stoker_engine.grammar.tool_calls import MAX_TRACKED_KEYS, why_not_separable
+from stoker_engine.grammar.tool_calls import MAX_TRACKED_KEYS, arguments_schema, why_not_separable
 from stoker_engine.parsing.json_schema import (
     CHILDREN,
     DEFINITIONS,
     NAMED_CHILDREN,
+    NUMBER_KEYWORDS,
     constraints,
     resolve_pointer,
     resolve_schema,
 )
 from stoker_engine.parsing.tagged_values import split_by_type
+from stoker_engine.parsing.tool_parser import ARGUMENT_KEY
 from stoker_protocol.errors import InvalidRequestError
-from stoker_protocol.formats import Schema
+from stoker_protocol.formats import Function, Schema
 
-Compiles = Callable[[Schema], bool]
+# To count a string's characters, llguidance adds lexer states for each one. That makes every token
+# several times slower, and fails the answer after some 40,000 characters.
+_MAX_COUNTED = 4096
 
-_COUNT_KEYWORDS = {
-    f"{end}{of}" for end in ("min", "max") for of in ("Length", "Items", "Properties")
-}
-_NUMBER_KEYWORDS = {*_COUNT_KEYWORDS, "minimum", "maximum"}
 _LIST_KEYWORDS = {"enum", "anyOf", "allOf", "oneOf"}
 _UNIONS = ("allOf", "anyOf", "oneOf")
 
 
-def loosen_schema(schema: Schema, param: str, compiles: Compiles, *, tagged: bool) -> Schema:
+def schema_candidates(
+    functions: list[Function],
+    params: dict[str, str],
+    is_enforceable: Callable[[str, Schema], bool],
+    *,
+    tagged: bool,
+) -> Iterator[dict[str, Schema]]:
+    """Yield the functions' schemas in progressively looser forms. Strict ones never change.
+
+    `is_enforceable` checks one function alone, so that its faults do not loosen the others.
+    """
+
+    def loosen(name: str) -> Schema:
+        schema: Schema = relaxed[name]
+        if is_enforceable(name, schema):
+            return schema
+        schema = _loosen_schema(schema, params[name], tagged=tagged)
+        return schema if is_enforceable(name, schema) else _types_only(schema)
+
+    exact = {each.name: arguments_schema(each, params[each.name]) for each in functions}
+    relaxed = {f.name: _without_long_limits(exact[f.name]) for f in functions if not f.strict}
+    yield exact | relaxed
+    if relaxed:
+        looser = {name: loosen(name) for name in relaxed}
+        yield exact | looser
+        # Each function can now be enforced, so together they must be past the limit of size.
+        yield exact | {name: _types_only(schema) for name, schema in looser.items()}
+        yield exact | {name: {"type": "object"} for name in looser}
+
+
+def _without_long_limits(schema: Any) -> Any:
+    """Drop each `maxLength` that is too long to count."""
+    if isinstance(schema, list):
+        return [*map(_without_long_limits, schema)]
+    if not isinstance(schema, dict):
+        return schema
+    kept = {}
+    for key, value in schema.items():
+        if key in NAMED_CHILDREN and isinstance(value, dict):
+            kept[key] = {name: _without_long_limits(each) for name, each in value.items()}
+        elif key in CHILDREN:
+            kept[key] = _without_long_limits(value)
+        elif not (key == "maxLength" and isinstance(value, int | float) and value > _MAX_COUNTED):
+            kept[key] = value
+    return kept
+
+
+def _loosen_schema(schema: Schema, param: str, *, tagged: bool) -> Schema:
     """Drop the keywords that cannot be enforced, then reduce failing arguments to their types."""
     if len(msgspec.json.encode(schema)) > MAX_BYTES:
-        return types_only(schema)
-    if not compiles(schema):
-        supported = cache(lambda text: compiles(msgspec.json.decode(text)))
-        schema = _without_unsupported(schema, schema, param, supported)
+        return _types_only(schema)
+    supported = cache(lambda text: compiles(msgspec.json.decode(text)))
+    schema = _without_unsupported(schema, schema, param, supported)
     if tagged and why_not_separable(schema):
         schema = _flatten(schema)
+        # The model has no way to write some keys.
+        writable = {k: v for k, v in schema["properties"].items() if re.fullmatch(ARGUMENT_KEY, k)}
+        required = [key for key in schema["required"] if key in writable]
+        schema |= {"properties": writable, "required": required}
     properties = {
         key: each
         if not isinstance(each, dict) or compiles(standalone_schema(each, schema))
         else _type_only(each, schema)
         for key, each in schema.get("properties", {}).items()
     }
-    schema = schema | {"properties": properties} if properties else schema
-    return schema if compiles(schema) else types_only(schema)
+    return schema | {"properties": properties} if properties else schema
 
 
-def types_only(schema: Schema) -> Schema:
+def _types_only(schema: Schema) -> Schema:
     """Reduce a schema to its arguments' names and types, and the list of required ones."""
     flat = _flatten(schema)
     properties = {key: _type_only(each, schema) for key, each in flat["properties"].items()}
@@ -105,7 +156,7 @@ def _without_unsupported(
 def _check_type(key: str, value: object, param: str) -> None:
     """Reject a malformed keyword. It is the client's mistake, and must not be dropped."""
     for keys, kind, name in (
-        (_NUMBER_KEYWORDS, int | float, "number"),
+        (NUMBER_KEYWORDS, int | float, "number"),
         (_LIST_KEYWORDS, list, "list"),
     ):
         if key in keys and not isinstance(value, kind):

@@ -177,6 +177,11 @@ def _has_listed_and_additional_keys(value: object) -> bool:
     return isinstance(value, list) and any(map(_has_listed_and_additional_keys, value))
 
 
+def without_anchors(expression: str) -> str:
+    """Remove the anchors at the ends of an expression that must match a whole text anyway."""
+    return re.sub(r"^\^|(?<!\\)((?:\\\\)*)\$\Z", r"\1", expression)
+
+
 def _schema_source(schema: Schema, param: str) -> GrammarSource:
     check_json({param: schema}, param)
     schema = rewrite_for_llguidance(normalise_schema(schema))
@@ -206,9 +211,7 @@ def _decode_schema(schema: Schema | str | None, param: str) -> Schema | None:
 def _regex_as_lark(expression: str) -> str:
     from llguidance import regex_to_lark
 
-    # The expression must match the whole answer, so anchors at its ends are redundant.
-    expression = re.sub(r"^\^|(?<!\\)((?:\\\\)*)\$\Z", r"\1", expression)
-    return f"start: /{regex_to_lark(expression, 'dws') or '(?:)'}/"
+    return f"start: /{regex_to_lark(without_anchors(expression), 'dws') or '(?:)'}/"
 
 
 def _gbnf_as_lark(text: str, param: str) -> str:

@@ -16,6 +16,7 @@ from stoker_engine.grammar.sources import (
     arguments_grammar,
     check_size,
 )
+from stoker_engine.grammar.string_grammars import with_grammar_as_pattern
 from stoker_engine.parsing.json_schema import constraints, normalise_schema
 from stoker_engine.parsing.syntax import ArgumentTags, LiteralStyle, any_of, literal, pattern
 from stoker_engine.parsing.tagged_values import TaggedValue, string_patterns
@@ -29,6 +30,9 @@ MAX_TRACKED_KEYS = 64
 _BASIC_KEYWORDS = {"type", "properties", "required"}
 _PYTHON_TEXT = r"""(?:[^'\\\x00-\x1F]|\\[\\'"nrt]|\\x[0-9a-f]{2}|\\u[0-9a-f]{4})*"""
 _JSON_KEY = r'"[^"\\\x00-\x1F]{0,256}"'
+# llguidance sees at once that nothing is left when it negates this. With `.*`, which is only valid
+# UTF-8, it would have to try every length up to a string's `maxLength`, and fail the answer.
+_ANY_BYTES = r"(~/[^\s\S]/)"
 # A key that needs no quotes among literals.
 _KEY_CHARACTER = r"""[^\x00-\x20"'<>:=,(){}\[\]]"""
 _BARE_KEY = f"{_KEY_CHARACTER}+(?: {_KEY_CHARACTER}+)*"
@@ -38,11 +42,16 @@ def arguments_schema(function: Function, param: str) -> Schema:
     """Validate a function's parameters, and return the schema that its arguments must match."""
     schema: Schema = {"type": "object"}
     schema |= rewrite_for_llguidance(normalise_schema(function.parameters or {"properties": {}}))
+    if isinstance(schema["type"], list) and "object" in schema["type"]:
+        schema["type"] = "object"  # A call always has an object, even if the schema allows null.
     properties, required = schema.get("properties", {}), schema.get("required", [])
     well_formed = isinstance(properties, dict) and isinstance(required, list)
     if schema["type"] != "object" or not well_formed:
         message = f"`{param}` must be an object's schema, with `properties` and a `required` list"
         raise InvalidRequestError(message, param=param)
+    for key, each in properties.items():
+        path = f"{param}.properties.{key}"
+        properties[key] = with_grammar_as_pattern(each, path, strict=bool(function.strict))
     # JSON Schema allows unlisted keys by default, but the function would not accept them.
     is_basic = "properties" in schema and constraints(schema).keys() <= _BASIC_KEYWORDS
     if is_basic and not why_not_separable(schema):
@@ -221,7 +230,7 @@ class _LarkWriter:
         any_tag = pattern(tags.key.partition("$key")[0]) + "|" + _end_pattern(tags, None)
         for option in value.options:
             if option["type"] == "string":
-                text = f"{_string_terminal(option)} & ~/(?s:.*)(?:{any_tag})(?s:.*)/"
+                text = f"{_string_terminal(option)} & {_without(any_tag)}"
                 yield self._terminal(f"({text}) {closing}")
             elif option["type"] == "null" and not value.strings:
                 yield f'"null"? {closing}'
@@ -300,16 +309,16 @@ class _LarkWriter:
         if texts and tags.wrapper:
             start, stop = map(literal, tags.wrapper)
             text = f"({' | '.join(texts)})"
-            wrapped = f"/{start}/ ({text} & ~/(?s:.*){stop}{end}(?s:.*)/) /{stop}(?:{pad})?{end}/"
+            wrapped = f"/{start}/ ({text} & {_without(stop + end)}) /{stop}(?:{pad})?{end}/"
             alternatives.append(self._terminal(wrapped))
-            texts = [f"{text} & ~/{start}(?s:.*)/"]
+            texts = [f"{text} & ~(/{start}/ {_ANY_BYTES})"]
         if texts and value.brackets:
             opening = any_of([*value.brackets.decode()])
-            texts = [f"({' | '.join(texts)}) & ~/{opening}(?s:.*)/"]
+            texts = [f"({' | '.join(texts)}) & ~(/{opening}/ {_ANY_BYTES})"]
         if value.constants:
             texts.append(f"/{any_of([*map(bytes.decode, value.constants)])}/")
         if texts:
-            text = f"({' | '.join(texts)}) & ~/(?s:.*){end}(?s:.*)/"
+            text = f"({' | '.join(texts)}) & {_without(end)}"
             # The padding is optional, unless the value's last character would be mistaken for it.
             padded = f"({text}) /{pad}/ | ({text} & ~/(?s:.*){pad}/)" if pad else text
             alternatives.append(self._terminal(f"({padded}) /{end}/"))
@@ -345,7 +354,7 @@ class _LarkWriter:
             elif _is_separable_object(option):
                 yield self._literal_object(option, "{}", ":", bare=self._style.bare_keys)
             elif option["type"] == "string" and (quote := literal(self._style.raw_quote)):
-                text = f"{_string_terminal(option)} & ~/(?s:.*){quote}(?s:.*)/"
+                text = f"{_string_terminal(option)} & {_without(quote)}"
                 yield self._terminal(f"/{quote}/ ({text}) /{quote}/")
             elif option["type"] not in ("boolean", "null"):
                 as_json.append(option)
@@ -433,6 +442,11 @@ def _are_counts(*values: object) -> bool:
 
 def _is_schema(value: object) -> bool:
     return value is True or isinstance(value, dict)
+
+
+def _without(expression: str) -> str:
+    """Return the terminal of all texts that do not contain a match of this expression."""
+    return f"~(/(?s:.*)(?:{expression})/ {_ANY_BYTES})"
 
 
 def _string_terminal(string: Schema) -> str:

@@ -1,14 +1,13 @@
 """Builds the parser, grammars and logit bias of a request. It runs on a preparation thread."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from stoker_engine.backend.vocabulary import Vocabulary
-from stoker_engine.grammar.compiler import CompiledGrammar, ParserVocabulary, compiles
-from stoker_engine.grammar.loosening import loosen_schema, types_only
+from stoker_engine.grammar.compiler import CompiledGrammar, ParserVocabulary, is_valid
+from stoker_engine.grammar.loosening import schema_candidates
 from stoker_engine.grammar.sources import GrammarSource, format_source, with_fixed_whitespace
-from stoker_engine.grammar.tool_calls import arguments_schema, calls_source
+from stoker_engine.grammar.tool_calls import calls_source
 from stoker_engine.models.model import GenerativeModel
 from stoker_engine.output.sampler import LogitBias
 from stoker_engine.parsing.output_parser import OutputParser, ParserState, initial_state
@@ -148,28 +147,20 @@ def _compile_tools(
             tool_set, params, escapes_unicode=capabilities.escapes_unicode
         )
 
-    for schemas in _schema_candidates(body, params, tagged=not syntax.has_json_arguments):
+    def is_enforceable(name: str, schema: Schema) -> bool:
+        try:
+            return is_valid(build({name: schema})[1])
+        except InvalidRequestError:
+            return False
+
+    functions, tagged = body.callable_functions, not syntax.has_json_arguments
+    for schemas in schema_candidates(functions, params, is_enforceable, tagged=tagged):
         with suppress(InvalidRequestError):
             tool_set, source = build(schemas)
             if grammar := model.grammar_compiler.try_compile(source, parser_vocabulary):
                 return tool_set, grammar
     tool_set, source = build(schemas)  # This call or the next raises an error that names the cause.
     return tool_set, model.grammar_compiler.compile(source, parser_vocabulary)
-
-
-def _schema_candidates(
-    body: ChatCompletionRequest, params: dict[str, str], *, tagged: bool
-) -> Iterator[dict[str, Schema]]:
-    """Yield the functions' schemas in progressively looser forms. Strict ones never change."""
-    functions = body.callable_functions
-    exact = {each.name: arguments_schema(each, params[each.name]) for each in functions}
-    yield exact
-    if non_strict := [each.name for each in functions if not each.strict]:
-        looser = {
-            n: loosen_schema(exact[n], params[n], compiles, tagged=tagged) for n in non_strict
-        }
-        yield exact | looser
-        yield exact | {name: types_only(schema) for name, schema in looser.items()}
 
 
 def _banned_texts(

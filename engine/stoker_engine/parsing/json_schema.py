@@ -8,13 +8,16 @@ from urllib.parse import unquote
 import msgspec
 
 from stoker_protocol.errors import InvalidRequestError, RequestTooLargeError
-from stoker_protocol.formats import Schema
+from stoker_protocol.formats import GRAMMAR_KEYWORD, Schema
 
 DEFINITIONS = ("$defs", "definitions")
 NAMED_CHILDREN = (*DEFINITIONS, "properties", "patternProperties")
 """The keywords whose value maps names to subschemas."""
 CHILDREN = ("items", "prefixItems", "additionalProperties", "anyOf", "allOf", "oneOf")
 """The keywords whose value is a subschema or a list of subschemas."""
+NUMBER_KEYWORDS = frozenset(
+    end + of for end in ("min", "max") for of in ("imum", "Length", "Items", "Properties")
+)
 MAX_VALUES = 200_000
 """The limit for one schema, for all of a request's tools, or for its template variables."""
 
@@ -23,8 +26,18 @@ _CONSTRAINT_KEYWORD = re.compile(
     r"\$(dynamic)?[rR]ef|type|enum|const|format|pattern|required|items|not|if|contains|multipleOf"
     r"|(all|any|one)Of|uniqueItems|prefixItems|propertyNames|dependen\w+|unevaluated\w+"
     r"|(min|max|exclusiveM)\w+|(additional|pattern)?[pP]roperties"
+    f"|{GRAMMAR_KEYWORD}"
 )
 _MAX_REFERENCE_CHAIN = 32
+_INTEGER = re.compile(r"-?[0-9]{1,18}")
+_TYPE_NAMES = {
+    "bool": "boolean",
+    "dict": "object",
+    "float": "number",
+    "int": "integer",
+    "list": "array",
+    "str": "string",
+}
 
 
 def check_json(values: dict[str, Any], param: str) -> None:
@@ -52,27 +65,34 @@ def normalise_schema(schema: Schema | list[None]) -> Schema:
     """Undo the quirks of clients' serialisers in a schema that has passed `check_json`.
 
     Integer keys become strings, as in JSON. Empty containers get the right type: PHP and Lua write
-    an empty map and an empty list alike, and Go writes either as null.
+    an empty map and an empty list alike, and Go writes either as null. Schemas made for Gemini have
+    types in capitals and numbers as strings, and hand-written ones use Python's type names.
     """
-    result: Schema = _fix_empty_containers(msgspec.json.decode(msgspec.json.encode(schema)))
+    result: Schema = _fix_quirks(msgspec.json.decode(msgspec.json.encode(schema)))
     return result
 
 
-def _fix_empty_containers(schema: Any) -> Any:
+def _fix_quirks(schema: Any) -> Any:
     if not isinstance(schema, dict):
         return {} if schema == [] else schema
     result = {}
     for key, value in schema.items():
         if value is None and key not in ("const", "default"):
             continue
+        if key == "required" and isinstance(value, bool):  # Draft 3 has this in the property.
+            continue
         if key in NAMED_CHILDREN and (value == [] or isinstance(value, dict)):
-            value = {name: _fix_empty_containers(each) for name, each in dict(value).items()}
+            value = {name: _fix_quirks(each) for name, each in dict(value).items()}
         elif key in ("required", "prefixItems") and value == {}:
             value = []
         elif key in CHILDREN and isinstance(value, list) and value:
-            value = [*map(_fix_empty_containers, value)]
+            value = [*map(_fix_quirks, value)]
         elif key in ("items", "additionalProperties", "propertyNames"):
-            value = _fix_empty_containers(value)
+            value = _fix_quirks(value)
+        elif key == "type" and isinstance(value, str):
+            value = _TYPE_NAMES.get(value.lower(), value.lower())
+        elif key in NUMBER_KEYWORDS and isinstance(value, str) and _INTEGER.fullmatch(value):
+            value = int(value)
         result[key] = value
     return result
 
