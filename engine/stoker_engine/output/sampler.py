@@ -1,7 +1,15 @@
-"""Samples tokens. The random draw depends only on the seed, the choice and the position."""
+"""Samples tokens. The random draw depends only on the seed, the choice and the position.
 
+The draw uses the Gumbel-max trick: each token's weight is divided by its own exponential noise, and
+the largest result wins. That is exact. Unlike a draw from the cumulative distribution, it rarely
+changes when the logits shift slightly, as they do with a batch's shape.
+"""
+
+import hashlib
 import math
 from collections.abc import Iterable, Mapping
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,8 +23,41 @@ Tokens = NDArray[np.intp]
 _BLOCK = 256
 _MAX_SPARSE_BIAS = 2048  # Above this, adding a dense row is faster than indexing.
 _GREEDY_BELOW = 1e-5
-_LOWEST_LOGIT = np.finfo(np.float32).min  # Only a banned token has less.
 _MAX_FACTOR = 1e30  # Larger factors overflow float32, and this one has the same effect.
+_MAX_CANDIDATES = 256  # With a larger top_k, the draw works on the whole row in numpy.
+_GROUP = 64
+_UINT64 = 2**64 - 1
+
+
+class Candidates(NamedTuple):
+    """The most likely tokens of one row of logits, in descending order."""
+
+    tokens: list[int]
+    logits: list[float]
+
+
+def top_candidates(logits: Floats, count: int) -> Candidates:
+    """Find the `count` largest logits in one pass over the row. NaN counts as the largest."""
+    if (groups := len(logits) // _GROUP) > count:
+        # The largest logits are all in the groups that have the largest maxima. A group is a column
+        # here, because numpy takes the maximum of whole rows many times faster than along them.
+        maxima = logits[: groups * _GROUP].reshape(_GROUP, groups).max(axis=0)
+        columns = maxima.argpartition(-count)[-count:]
+        row_starts, remainder = _group_layout(len(logits))
+        tokens = np.concatenate([(row_starts + columns).ravel(), remainder])
+        # The maxima are `count` logits, so nothing below the least of them can be among the best.
+        tokens = tokens[~(logits.take(tokens) < maxima[columns[0]])]
+    else:
+        tokens = np.arange(len(logits))
+    tokens = tokens[logits.take(tokens).argsort()[: -count - 1 : -1]]
+    return Candidates(tokens.tolist(), logits.take(tokens).tolist())
+
+
+@cache
+def _group_layout(size: int) -> tuple[Tokens, Tokens]:
+    """The first token of each row of the groups, and the tokens that are in no group."""
+    groups = size // _GROUP
+    return np.arange(_GROUP)[:, np.newaxis] * groups, np.arange(groups * _GROUP, size)
 
 
 class LogitBias:
@@ -63,9 +104,7 @@ class Sampler:
     ) -> None:
         self._sampling = sampling
         self._temperature = 1.0 if sampling.temperature is None else sampling.temperature
-        self._bit_generator = np.random.Philox(key=[seed, choice])
-        self._rng_state = self._bit_generator.state
-        self._random = np.random.Generator(self._bit_generator)
+        self._seed, self._choice = seed, choice
         self._bias = bias
         self._repetition = min(max(sampling.repetition_penalty or 1, 1 / _MAX_FACTOR), _MAX_FACTOR)
         in_prompt = np.fromiter(set(prompt) if self._repetition != 1 else (), np.intp)
@@ -84,24 +123,18 @@ class Sampler:
         if self._counts:
             self._penalise(logits, *self._counts.tokens_and_counts)
         self._bias.add_to(logits)
-        is_greedy = self._temperature < _GREEDY_BELOW
-        tokens = None if is_greedy else self._top_k_candidates(logits)
-        weights = logits if tokens is None else logits[tokens]
-        best = int(weights.argmax())
-        if not math.isfinite(max_logit := weights[best]):
-            raise InternalError("The model's output is not a number. Its file may be damaged.")
-        if is_greedy:
+        if self._temperature < _GREEDY_BELOW:
+            _check_finite(logits[best := int(logits.argmax())])
             return best
-        weights -= max_logit
+        if 0 < (top_k := self._sampling.top_k or 0) <= _MAX_CANDIDATES:
+            return self._draw_from(top_candidates(logits, top_k), attempt)
+        logits -= _check_finite(logits.max())
         if self._temperature != 1:
-            weights /= min(self._temperature, _MAX_FACTOR)
-        np.exp(weights, out=weights)
+            logits /= min(self._temperature, _MAX_FACTOR)
+        weights = np.exp(logits, out=logits)
         if cutoff := self._cutoff(weights):
-            kept = weights >= cutoff
-            if np.count_nonzero(kept) == 1:  # A confident model often leaves nothing to draw.
-                return best if tokens is None else int(tokens[best])
-            weights *= kept
-        return self._draw(weights, tokens, attempt)
+            weights *= weights >= cutoff
+        return self._draw_by_blocks(weights, attempt)
 
     def sample_ahead(self, logits: Floats, ahead: int) -> int:
         """Sample a drafter's logits with a later position's noise, so that both often agree."""
@@ -110,16 +143,6 @@ class Sampler:
             return self.sample(logits)
         finally:
             self._position -= ahead
-
-    def _top_k_candidates(self, logits: Floats) -> Tokens | None:
-        """Return a small superset of the top k tokens, or None if this shortcut does not apply."""
-        if not 0 < (top_k := self._sampling.top_k or 0) <= (blocks := len(logits) // _BLOCK):
-            return None
-        maxima = logits[: blocks * _BLOCK].reshape(_BLOCK, blocks).max(axis=0)
-        maxima.sort()  # Any NaN comes last. The caller then checks all the logits.
-        if not math.isfinite(maxima[-1]):
-            return None
-        return np.flatnonzero(logits >= max(maxima[-top_k], _LOWEST_LOGIT))
 
     def _penalise(self, logits: Floats, generated: Tokens, counts: Tokens) -> None:
         frequency = self._sampling.frequency_penalty or 0
@@ -147,25 +170,45 @@ class Sampler:
             cutoff = float(ranked[min(int(last), len(ranked) - 1)])
         return max(cutoff, self._sampling.min_p or 0)
 
-    def _draw(self, weights: Floats, tokens: Tokens | None, attempt: int) -> int:
-        """Draw a block of the vocabulary, and then a token in that block, by the Gumbel-max trick.
+    def _draw_from(self, candidates: Candidates, attempt: int) -> int:
+        """Apply top_p and min_p, and draw. On so few values, Python is faster than numpy calls."""
+        best, temperature = _check_finite(candidates.logits[0]), self._temperature
+        weights = [math.exp((logit - best) / temperature) for logit in candidates.logits]
+        mass_left, min_p = (self._sampling.top_p or 1) * sum(weights), self._sampling.min_p or 0
+        key, winner, highest = self._noise_key(attempt), candidates.tokens[0], 0.0
+        for token, weight in zip(candidates.tokens, weights, strict=True):
+            if mass_left <= 0 or weight < min_p:
+                break
+            mass_left -= weight
+            if (score := weight / _exponential_noise(key, token)) > highest:
+                winner, highest = token, score
+        return winner
 
-        Each weight is divided by its own exponential noise, and the largest result wins. The draw
-        is exact. Unlike a draw from the cumulative distribution, it rarely changes when the logits
-        shift slightly, as they do with a batch's shape. Two rounds need hundreds of random numbers,
-        where one round would need one for each token in the vocabulary.
+    def _draw_by_blocks(self, weights: Floats, attempt: int) -> int:
+        """Draw a block of the vocabulary, and then a token in that block.
+
+        Two rounds need hundreds of random numbers, where one would need one for each token.
         """
-        self._rng_state["state"]["counter"][1:3] = self._position, attempt
-        self._bit_generator.state = self._rng_state
-        noise = self._random.standard_exponential(_BLOCK)
-        if tokens is None:
-            blocks = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK))
-        else:
-            blocks = np.bincount(tokens // _BLOCK, weights)
-        winner = int((blocks / self._random.standard_exponential(len(blocks))).argmax())
-        start, end = winner * _BLOCK, (winner + 1) * _BLOCK
-        if tokens is None:
-            block = weights[start:end]
-            return start + int((block / noise[: len(block)]).argmax())
-        inside = slice(*tokens.searchsorted((start, end)))
-        return int(tokens[inside][(weights[inside] / noise[tokens[inside] - start]).argmax()])
+        random = np.random.Generator(np.random.PCG64(self._noise_key(attempt)))
+        blocks = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK))
+        start = _BLOCK * int((blocks / random.standard_exponential(len(blocks))).argmax())
+        block = weights[start : start + _BLOCK]
+        return start + int((block / random.standard_exponential(len(block))).argmax())
+
+    def _noise_key(self, attempt: int) -> int:
+        inputs = b"%d %d %d %d" % (self._seed, self._choice, self._position, attempt)
+        return int.from_bytes(hashlib.blake2b(inputs, digest_size=8).digest())
+
+
+def _exponential_noise(key: int, token: int) -> float:
+    """Output number `token` of the SplitMix64 generator, as an exponential variate."""
+    bits = (key + token * 0x9E3779B97F4A7C15) & _UINT64
+    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 & _UINT64
+    bits = (bits ^ bits >> 27) * 0x94D049BB133111EB & _UINT64
+    return -math.log((((bits ^ bits >> 31) >> 12) + 0.5) / 2**52)
+
+
+def _check_finite(largest_logit: float) -> float:
+    if not math.isfinite(largest_logit):
+        raise InternalError("The model's output is not a number. Its file may be damaged.")
+    return largest_logit
