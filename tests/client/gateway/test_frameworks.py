@@ -1,23 +1,32 @@
-"""LangChain and pydantic-ai, as clients of Anthropic's and Ollama's APIs."""
+"""LangChain and pydantic-ai, as clients of each of the gateway's APIs."""
 
 import pydantic_ai
 import pytest
 from langchain_anthropic import ChatAnthropic
 from langchain_ollama import ChatOllama, OllamaEmbeddings
+from langchain_openai import ChatOpenAI
 from pydantic_ai.models.anthropic import AnthropicModel
 from pydantic_ai.models.ollama import OllamaModel
+from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.anthropic import AnthropicProvider
 from pydantic_ai.providers.ollama import OllamaProvider
+from pydantic_ai.providers.openai import OpenAIProvider
 
 from tests.client.gateway.conftest import LONG_TEXT, OSLO, Place, weather
 
 LANGCHAIN_MODELS = {
+    "chat completions": lambda url: ChatOpenAI(
+        model="tiny", base_url=f"{url}/v1", api_key="unused", max_retries=0, stream_usage=True
+    ),
     "anthropic": lambda url: ChatAnthropic(
         model="tiny", base_url=url, api_key="unused", max_retries=0
     ),
     "ollama": lambda url: ChatOllama(model="tiny", base_url=url, validate_model_on_init=True),
 }
 PYDANTIC_AI_MODELS = {
+    "chat completions": lambda url: OpenAIChatModel(
+        "tiny", provider=OpenAIProvider(f"{url}/v1", "unused")
+    ),
     "anthropic": lambda url: AnthropicModel(
         "tiny", provider=AnthropicProvider(base_url=url, api_key="unused")
     ),
