@@ -16,9 +16,8 @@ from stoker.gateway.access import Caller
 from stoker.gateway.adapter import Adapter, Api, Command, StokerRequest, StokerResult
 from stoker.gateway.encoding import arguments_object
 from stoker.gateway.ollama_models import OllamaAdapter, error_body, json_line, timestamp
-from stoker.gateway.ollama_request import Json, ModelRequest, Options
+from stoker.gateway.ollama_request import Json, ModelRequest
 from stoker.gateway.upstream import Upstream
-from stoker_protocol.codec import decode_json
 from stoker_protocol.completions import (
     ChatCompletion,
     ChatCompletionChunk,
@@ -78,8 +77,8 @@ class ModelAdapter(OllamaAdapter):
 
     def parse(self, data: bytes, limits: Limits) -> StokerRequest | Command:
         self._started_at = time.monotonic()
-        self._body = self.read_object(decode_json(data, limits), self.body_type)
-        self._options = self.read_object(self._body.options, Options, "options")
+        self._body = self.read_body(data, limits, self.body_type)
+        self._options = ollama_request.read_options(self, self._body)
         # Callers with API keys share the models, so none may take one from the others.
         self._unloads = self._body.unloads and self.client == Caller.name
         if self._body.unloads and not self._unloads:

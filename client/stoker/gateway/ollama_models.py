@@ -3,19 +3,20 @@
 import hashlib
 import time
 from datetime import UTC, datetime
+from functools import partial
 
 import msgspec
 from msgspec import Struct
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from stoker.gateway.adapter import Adapter, Command, HttpError, StokerResult
+from stoker.gateway.adapter import Adapter, Command, HttpError, S, StokerResult
 from stoker.gateway.ollama_request import Json
 from stoker.gateway.upstream import DEFAULT_TAG, Upstream
 from stoker_protocol.codec import decode_json
 from stoker_protocol.completions import Chunk
 from stoker_protocol.options import CatalogueEntry
-from stoker_protocol.results import Capability, ModelInfo, Progress, StoredModel
+from stoker_protocol.results import Capability, ModelInfo, Progress, Stage, StoredModel
 from stoker_protocol.settings import Limits
 
 # Some clients fail on a name that Ollama does not have, so the other capabilities are left out.
@@ -29,6 +30,9 @@ _CAPABILITIES: dict[Capability, str] = {
 }
 # The pool does not schedule evictions. Clients show a time this far away as "forever".
 _NO_EXPIRY = "2262-01-01T00:00:00Z"
+# Only a load reveals a model's details. Editors ask about every model, so large ones are not loaded
+# just for that. Most embedding models, which must not be taken for chat models, are smaller.
+_MAX_BYTES_TO_LOAD_FOR_SHOW = 2**30
 _STARTED_AT = time.time()
 
 
@@ -40,6 +44,13 @@ class OllamaAdapter(Adapter):
     def __init__(self, upstream: Upstream, request_id: str) -> None:
         super().__init__(request_id)
         self.upstream = upstream
+
+    def read_body(
+        self, data: bytes, limits: Limits, kind: type[S], inert: tuple[str, ...] = ()
+    ) -> S:
+        """Clients in Go send an empty string for each field that they leave unset."""
+        fields = {name: value for name, value in decode_json(data, limits).items() if value != ""}
+        return self.read_object(fields, kind, inert=inert)
 
     def response(self, result: StokerResult) -> object:
         raise NotImplementedError  # A `Command` has no result to translate.
@@ -71,15 +82,15 @@ class ShowAdapter(OllamaAdapter):
     """Translates `/api/show`."""
 
     def parse(self, data: bytes, limits: Limits) -> Command:
-        body = self.read_object(decode_json(data, limits), _NamedModel, inert=("verbose",))
-        return Command(lambda: self._show(body.model))
+        body = self.read_body(data, limits, _NamedModel, ("verbose",))
+        return Command(partial(self._show, body.model))
 
     async def _show(self, name: str) -> Json:
         """Clients size their prompts by the context, so this is the one that requests will get."""
         entry = await self.upstream.find_model(name)
         info = await self.upstream.model_info(entry)
         stored = None if info else (await self.upstream.downloads()).get(entry.model_id)
-        if stored:  # Editors ask about every model, so a download is not loaded just for this.
+        if stored and stored.size > _MAX_BYTES_TO_LOAD_FOR_SHOW:
             capabilities = ["completion", "tools", *(["vision"] if stored.vision else [])]
         else:
             info = info or await self.upstream.load(entry)
@@ -99,29 +110,35 @@ class ShowAdapter(OllamaAdapter):
 class PullAdapter(OllamaAdapter):
     """Translates `/api/pull`. A stream reports the latest progress once a second."""
 
-    _progress: Progress | None = None
-
     def parse(self, data: bytes, limits: Limits) -> Command:
-        body = self.read_object(decode_json(data, limits), _NamedModel, inert=("insecure",))
+        body = self.read_body(data, limits, _NamedModel, ("insecure",))
         self.model = body.model
-
-        async def pull() -> object:
-            await self.upstream.pull(body.model, self._on_progress)
-            return json_line({"status": "success"}) if body.stream else {"status": "success"}
-
-        return Command(pull, body.stream)
+        self._stages: dict[Stage, Progress] = {}
+        return Command(partial(self._pull, stream=body.stream), body.stream)
 
     def keep_alive(self) -> bytes:
-        """Clients draw one progress bar for each digest, so each stage gets a digest of its own."""
-        if not (progress := self._progress) or not progress.total:
-            return json_line({"status": "pulling manifest"})
-        digest = _digest_of(f"{self.model} {progress.stage}")
-        verb = "pulling" if progress.stage == "download" else "converting"
-        counts = {"total": progress.total, "completed": progress.completed or 0}
-        return json_line({"status": f"{verb} {digest[:12]}", "digest": f"sha256:{digest}"} | counts)
+        return self._progress_lines() or json_line({"status": "pulling manifest"})
+
+    async def _pull(self, *, stream: bool) -> object:
+        await self.upstream.pull(self.model, self._on_progress)
+        success = {"status": "success"}
+        return self._progress_lines(finished=True) + json_line(success) if stream else success
 
     def _on_progress(self, progress: Progress) -> None:
-        self._progress = progress
+        """This runs on a callback thread, so it replaces the dict that the event loop reads."""
+        if progress.total:
+            self._stages = self._stages | {progress.stage: progress}
+
+    def _progress_lines(self, *, finished: bool = False) -> bytes:
+        """Clients draw one progress bar for each digest, so each stage gets a digest of its own."""
+        stages, lines = [*self._stages.values()], b""
+        for each in stages:
+            digest = _digest_of(f"{self.model} {each.stage}")
+            verb = "pulling" if each.stage == "download" else "converting"
+            completed = each.total if finished or each is not stages[-1] else each.completed
+            line = {"status": f"{verb} {digest[:12]}", "digest": f"sha256:{digest}"}
+            lines += json_line(line | {"total": each.total, "completed": completed})
+        return lines
 
 
 async def list_models(upstream: Upstream, _: Request) -> Response:

@@ -109,6 +109,15 @@ class _Message(Struct):
     tool_call_id: str = ""
 
 
+def read_options(adapter: Adapter, body: ModelRequest) -> Options:
+    """Ollama takes any number for a count, so clients send 2048.0."""
+    fields = {
+        name: int(value) if isinstance(value, float) and value.is_integer() else value
+        for name, value in body.options.items()
+    }
+    return adapter.read_object(fields, Options, "options")
+
+
 def chat_request(adapter: Adapter, body: ChatRequest, options: Options) -> ChatCompletionRequest:
     messages = [
         adapter.read_object(each, _Message, f"messages[{i}]", ("id",))
@@ -145,7 +154,9 @@ def generate_request(
 
 
 def embedding_request(adapter: Adapter, body: EmbedRequest) -> EmbeddingRequest:
-    fields: Json = {"model": body.model or None, "input": body.input, "truncate": body.truncate}
+    """Ollama embeds an empty text in a batch, which Stoker would refuse, so it becomes a space."""
+    texts = [body.input] if isinstance(body.input, str) else [each or " " for each in body.input]
+    fields: Json = {"model": body.model or None, "input": texts, "truncate": body.truncate}
     fields["dimensions"] = body.dimensions or None
     return read_request(fields, EmbeddingRequest, adapter.ignore)
 

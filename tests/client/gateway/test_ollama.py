@@ -84,7 +84,7 @@ def test_options_sample_like_the_native_fields(scripted, chat):
     native = scripted.native.chat.completions.create(
         model="tiny", messages=HELLO, max_tokens=12, repetition_penalty=1.5, **shared
     )
-    answer = chat(HELLO, options={"num_predict": 12, "repeat_penalty": 1.5, **shared})
+    answer = chat(HELLO, options={"num_predict": 12.0, "repeat_penalty": 1.5, **shared})
     assert (answer.message.content, answer.done_reason) == (
         native.choices[0].message.content,
         "length",
@@ -180,6 +180,7 @@ def test_embeddings_are_the_native_ones(scripted, sdk):
 
     texts, long = ["a cat", "a dog"], "a " * 5000
     assert sdk.embed("embedder", texts, dimensions=8).embeddings == native(texts, dimensions=8)
+    assert sdk.embed("embedder", ["a cat", ""]).embeddings == native(["a cat", " "])
     assert [sdk.embeddings("embedder", "a cat").embedding] == native("a cat")
     truncated = sdk.embed("embedder:latest", long, options={"num_ctx": 100_000})
     assert truncated.embeddings == native(long, truncate=True)
@@ -304,9 +305,9 @@ def test_where_the_config_allows_it_a_pulled_model_is_served(serve, request, mod
     stream.close()
     assert fake_hub.disconnected.wait(20)
     assert [each.model for each in sdk.list().models] == ["tiny:latest"]
-    assert [*sdk.pull("hf.co/acme/tiny:q8_0", stream=True)][-1].status == "success"
+    *_, full, last = sdk.pull("hf.co/acme/tiny:q8_0", stream=True)
+    assert (full.completed, last.status) == (full.total, "success")
     assert [each.model for each in sdk.list().models] == ["tiny:latest", "acme/tiny:Q8_0"]
-    assert sdk.show("acme/tiny:Q8_0").capabilities == ["completion", "tools"]
     assert [*loaded(sdk)] == ["tiny"]
     assert sdk.generate("hf.co/acme/tiny:latest", "Hi", options={"num_predict": 1}).done
     assert sdk.show("acme/tiny").details.family == "lfm2"
