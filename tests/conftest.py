@@ -48,6 +48,17 @@ def models(tmp_path_factory):
     return paths
 
 
+@pytest.fixture(scope="session")
+def drafted_models(models, tmp_path_factory):
+    """A model of each kind with a draft model of that kind, and one with an MTP head."""
+    folder = tmp_path_factory.mktemp("drafts")
+    pairs = {
+        kind: (models[kind], tiny_models.write_draft(folder / f"draft-{kind}.gguf", architecture))
+        for kind, architecture in tiny_models.KINDS.items()
+    }
+    return pairs | {"mtp": (tiny_models.write_with_mtp_head(folder / "mtp.gguf"), None)}
+
+
 @pytest.fixture(params=tiny_models.KINDS)
 def each_model(request, models):
     return models[request.param]

@@ -38,6 +38,8 @@ def byte_tokens() -> list[str]:
 def layer_shapes(
     arch: str, layer: int, ffn: int = FFN, experts: int = 0
 ) -> dict[str, tuple[int, ...]]:
+    if arch.startswith("qwen35"):
+        return _qwen35_layer(layer, ffn, experts)
     if arch == "mamba":
         inner, state, rank = 2 * WIDTH, 16, 4
         return {
@@ -70,6 +72,36 @@ def layer_shapes(
     return {f"{name}.weight": shape for name, shape in shapes.items()}
 
 
+def _qwen35_layer(layer, ffn, experts):
+    """The first layer is a gated delta net. The others attend, with a gate beside each query."""
+    shapes = {
+        name.replace("ffn_norm", "post_attention_norm"): shape
+        for name, shape in layer_shapes("qwen3", layer, ffn, experts).items()
+        if layer or name.startswith(("ffn", "attn_norm"))
+    }
+    if experts:
+        shared = {
+            "gate": (ffn, WIDTH),
+            "up": (ffn, WIDTH),
+            "down": (WIDTH, ffn),
+            "gate_inp": (WIDTH,),
+        }
+        shapes |= {f"ffn_{name}_shexp.weight": shape for name, shape in shared.items()}
+    if layer:
+        return shapes | {"attn_q.weight": (2 * WIDTH, WIDTH)}
+    return shapes | {
+        "attn_qkv.weight": (3 * WIDTH, WIDTH),
+        "attn_gate.weight": (WIDTH, WIDTH),
+        "ssm_conv1d.weight": (3 * WIDTH, 4),
+        "ssm_dt.bias": (HEADS,),
+        "ssm_a": (HEADS,),
+        "ssm_alpha.weight": (HEADS, WIDTH),
+        "ssm_beta.weight": (HEADS, WIDTH),
+        "ssm_norm.weight": (WIDTH // HEADS,),
+        "ssm_out.weight": (WIDTH, WIDTH),
+    }
+
+
 def write(
     path,
     arch="llama",
@@ -89,12 +121,14 @@ def write(
     sampling=NO_TRUNCATION,
     pooling=None,
     rerank_template=None,
+    edit=None,
 ):
     """Write a chat model, and return its path.
 
     `split` is the number of tensors in each file. `markers` are extra control tokens, and `words`
     are extra normal tokens. `sampling` has the values of the keys under `general.sampling`. With
     a `rerank_template`, the model is a reranker like Qwen3's.
+    `edit` takes a tensor's name and values, and returns the values to write.
     """
     control = [*CONTROL, *(FILL_IN if fill_in else []), *markers]
     word_tokens = ["".join(byte_tokens()[byte] for byte in word.encode()) for word in words]
@@ -117,6 +151,17 @@ def write(
         out.add_sliding_window(32)
     elif arch == "qwen2vl":
         out.add_rope_dimension_sections([4, 6, 6, 0])
+    elif arch.startswith("qwen35"):
+        out.add_rope_dimension_sections([4, 6, 6, 0])
+        out.add_array(
+            f"{arch}.attention.recurrent_layers", [i == 0 for i in range(layers + mtp_layers)]
+        )
+        out.add_expert_feed_forward_length(ffn)
+        out.add_ssm_conv_kernel(4)
+        out.add_ssm_inner_size(WIDTH)
+        out.add_ssm_state_size(WIDTH // HEADS)
+        out.add_ssm_time_step_rank(HEADS)
+        out.add_ssm_group_count(HEADS)
     elif arch == "lfm2":
         out.add_head_count_kv([0] + [HEADS] * (layers - 1))
         out.add_shortconv_l_cache(3)
@@ -147,10 +192,31 @@ def write(
         out.add_chat_template([{"name": "rerank", "template": rerank_template}])
         out.add_classifier_output_labels(["yes", "no"])
         shapes["cls.output.weight"] = (2, WIDTH)
-    for layer in range(layers):
+    for layer in range(layers + mtp_layers * arch.startswith("qwen35")):
         parts = layer_shapes(arch, layer, ffn, experts)
+        if layer >= layers:
+            parts["nextn.eh_proj.weight"] = (WIDTH, 2 * WIDTH)
+            parts |= dict.fromkeys(["nextn.enorm.weight", "nextn.hnorm.weight"], (WIDTH,))
         shapes |= {f"blk.{layer}.{name}": shape for name, shape in parts.items()}
-    return _write_random_tensors(out, path, shapes, seed)
+    return _write_random_tensors(out, path, shapes, seed, edit=edit)
+
+
+def write_draft(path, arch="llama", **keywords):
+    """Write a model that is near to the one that `write` gives, and so often agrees with it."""
+    random = np.random.default_rng(1)
+    return write(path, arch, edit=lambda _, v: v * random.normal(1, 0.03, v.shape), **keywords)
+
+
+def write_with_mtp_head(path, arch="qwen35", **keywords):
+    """Write a model whose head often agrees with it: in both, the last token counts most."""
+
+    def edit(name, values):
+        if name.endswith("eh_proj.weight"):
+            return np.eye(*values.shape) + 0.1 * values
+        ends_block = "ffn_down" in name or "_out" in name
+        return values * (8 if name == "token_embd.weight" else 0.1 if ends_block else 1)
+
+    return write(path, arch, mtp_layers=1, experts=4 * arch.endswith("moe"), edit=edit, **keywords)
 
 
 def write_embedder(
@@ -266,12 +332,13 @@ def with_biases(shapes):
     return weights | {f"{name}.bias": shape[:1] for name, shape in shapes.items()}
 
 
-def _write_random_tensors(out, path, shapes, seed, amplified=None):
+def _write_random_tensors(out, path, shapes, seed, amplified=None, edit=None):
     random = np.random.default_rng(seed)
     for name, shape in shapes.items():
         is_norm = len(shape) == 1 and name.endswith(".weight")
         values = np.ones(shape) if is_norm else random.normal(0, shape[-1] ** -0.5, shape)
         values *= 8 if name == amplified else 1
+        values = edit(name, values) if edit else values
         out.add_tensor(
             name, (-np.abs(values) if name.endswith("ssm_a") else values).astype(np.float32)
         )

@@ -88,6 +88,10 @@ class ChatOptions(Sampling, kw_only=True):
     chat_template: Annotated[str, Meta(min_length=1, max_length=MAX_TEMPLATE_LENGTH)] | None = None
     """Jinja text to use in place of the model's own template. It needs no separate load."""
     lora_adapters: Name | Annotated[list[Name | LoraAdapter], Meta(max_length=16)] | None = None
+    draft_model: Name | None = None
+    """A smaller model with the same vocabulary, which proposes tokens for speculative decoding."""
+    mtp: bool | None = None
+    """Whether the model's own multi-token prediction head proposes tokens."""
     pinned: bool | None = None
     ttl_seconds: Annotated[float, Meta(ge=0)] | None = None
 
@@ -104,7 +108,9 @@ class ChatOptions(Sampling, kw_only=True):
         given = [self.lora_adapters] if isinstance(self.lora_adapters, str) else self.lora_adapters
         return tuple(LoraAdapter(each) if isinstance(each, str) else each for each in given or ())
 
-    def rename_adapters(self, rename: Callable[[str], str]) -> None:
+    def rename_models(self, rename: Callable[[str], str]) -> None:
+        """Apply `rename` to the names of the draft model and the adapters."""
+        self.draft_model = self.draft_model and rename(self.draft_model)
         if adapters := self.adapters:
             self.lora_adapters = [LoraAdapter(rename(each.name), each.scale) for each in adapters]
 
@@ -168,7 +174,7 @@ class AppConfig(Struct, forbid_unknown_fields=True):
         ids = {entry.model_id for entry in self.model_list}
         for entry in self.model_list:
             if entry.overrides:
-                entry.overrides.rename_adapters(rename)
+                entry.overrides.rename_models(rename)
             for key in ("model", "chat_model", "image_to_text_model"):
                 if (name := getattr(entry, key)) and (name == entry.model_id or name not in ids):
                     setattr(entry, key, rename(name))

@@ -99,6 +99,10 @@ class LoadPlan(CamelStruct):
     """How many of the layers on GPUs keep their experts in host memory."""
     devices: list[DeviceUse]
     """The GPUs that are used, and then the CPU."""
+    draft_bytes: int = 0
+    """The weights of the draft model or the MTP head. `devices` includes them and their context."""
+    mtp: bool = False
+    """Whether the model's own multi-token prediction head is loaded."""
 
 
 class ModelDetails(CamelStruct):
@@ -135,6 +139,8 @@ class ModelInfo(CamelStruct):
     plan: LoadPlan | None = None
     lora_adapters: list[LoraAdapter] = []
     """The adapters that it applies. A remote client is not told them."""
+    draft_model: str | None = None
+    """The model that drafts for it. A remote client is not told this."""
     capabilities: list[Capability] = []
     """What it can do. Only the reply to a `reload` has them, as they depend on its options."""
     details: ModelDetails | None = None

@@ -34,9 +34,10 @@ def install():
         return encode(self, *arguments)
 
     def slow_decode(self, entries, *arguments):
-        tokens = sum(len(entry[2]) for entry in entries)
-        time.sleep(float(os.environ.get("SECONDS_PER_STEP", 0)))
-        time.sleep(float(os.environ.get("SECONDS_PER_TOKEN", 0)) * tokens)
+        if self._weights.is_slowed:
+            tokens = sum(len(entry[2]) for entry in entries)
+            time.sleep(float(os.environ.get("SECONDS_PER_STEP", 0)))
+            time.sleep(float(os.environ.get("SECONDS_PER_TOKEN", 0)) * tokens)
         return decode(self, entries, *arguments)
 
     def faulty_load(self, paths, *arguments, **keywords):
@@ -48,7 +49,8 @@ def install():
             if not arguments[-1](step / 30):
                 break
             time.sleep(0.1)
-        load(self, paths, *arguments)
+        load(self, paths, *arguments, **keywords)
+        self.is_slowed = not paths[0].stem.startswith("draft")
 
     def faulty_advance(self, sequence, *arguments):
         fault = sequence.tokens[0]

@@ -43,6 +43,8 @@ class ReloadKeywords(SamplingKeywords, total=False):
     image_max_tokens: int | None
     chat_template: str | os.PathLike[str] | None
     lora_adapters: ModelName | Sequence[ModelName | Mapping[str, Any]] | None
+    draft_model: ModelName | None
+    mtp: bool | None
     pinned: bool | None
     ttl_seconds: float | None
 

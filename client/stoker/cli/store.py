@@ -129,6 +129,9 @@ def _plan_rows(plan: LoadPlan) -> list[tuple[str, object]]:
             f"{format_bytes(use.compute_bytes)} for computing",
         ]
         rows.append((f"on {use.device}", ", ".join(parts)))
+    if plan.draft_bytes:
+        drafter = "MTP head" if plan.mtp else "draft model"
+        rows.append((drafter, f"{format_bytes(plan.draft_bytes)} of those weights"))
     experts = plan.cpu_expert_layers
     return [*rows, ("experts in RAM", experts and terminal.format_count(experts, "layer"))]
 

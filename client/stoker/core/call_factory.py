@@ -170,7 +170,7 @@ class CallFactory:
         merged: list[Any] = [with_defaults(each, defaults) for _, each in params.models]
         read_chat_templates(merged)
         for each in merged:
-            each.rename_adapters(locate_model)
+            each.rename_models(locate_model)
         params.chat_opts = merged if several else merged[0]
         on_progress, timeout = check_callback("on_progress", on_progress), check_seconds(timeout)
         return self._submit(ReloadCall(self.connection, params, self._state, timeout, on_progress))

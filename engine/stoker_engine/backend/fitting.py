@@ -7,6 +7,7 @@ a slot holds one sequence.
 """
 
 from bisect import bisect
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, compress, pairwise
@@ -53,7 +54,7 @@ class Placement(NamedTuple):
     cpu_expert_layers: int = 0
     """How many of the model's first layers keep their experts in host memory."""
     mtp_layers: int = 0
-    """How many multi-token prediction layers lie unused before the output layer."""
+    """How many multi-token prediction layers lie before the output layer."""
 
     @property
     def offloaded(self) -> int:
@@ -74,6 +75,12 @@ class ContextCost(NamedTuple):
     """Each layer's KV cache and recurrent state, which are on the same device as the layer."""
     compute: Mapping[str, int]
     """The compute buffer on each device."""
+
+    def with_drafter(self, drafter: "ContextCost") -> "ContextCost":
+        """Add the context of a draft model or an MTP head, which is with the output layer."""
+        *layers, output = self.by_layer
+        compute = Counter(self.compute) + Counter(drafter.compute)
+        return ContextCost([*layers, output + sum(drafter.by_layer)], compute)
 
 
 @dataclass(frozen=True)
@@ -98,6 +105,9 @@ class ModelSizes:
     embeds: bool = False
     pools_last_token: bool = False
     """True of an embedding model whose attention is causal and whose vector is its last token's."""
+    draft_bytes: int = 0
+    """The weights of a draft model or an MTP head, which the other sizes include."""
+    uses_mtp: bool = False
 
     @property
     def default_context(self) -> int:
@@ -298,6 +308,8 @@ class _Fitter:
             slots=shape.slots,
             cpu_expert_layers=sum(bool(layer.experts) for layer in split_layers),
             devices=_device_use(model, placement, shape),
+            draft_bytes=model.draft_bytes,
+            mtp=model.uses_mtp,
         )
         return Fit(placement, shape, plan, model.default_context)
 

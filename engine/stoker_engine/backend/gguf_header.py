@@ -2,8 +2,9 @@
 
 import ctypes
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from stoker_engine.backend.devices import call_ggml
@@ -53,6 +54,14 @@ def read_string(path: Path, *keys: str) -> str | None:
     """The value of the first of these keys that the file has as a string."""
     values = read_values(path)
     return next((value for value in map(values.get, keys) if isinstance(value, str)), None)
+
+
+def read_tokens(path: Path, ids: Iterable[int]) -> list[str]:
+    """The texts of these tokens, which must be in the file's vocabulary."""
+    with _open_header(path) as header:
+        key = call_ggml("gguf_find_key", ctypes.c_int64, header, b"tokenizer.ggml.tokens")
+        read = partial(call_ggml, "gguf_get_arr_str", ctypes.c_char_p, header, ctypes.c_int64(key))
+        return [read(ctypes.c_size_t(each)).decode(errors="replace") for each in ids]
 
 
 def read_type(path: Path, key: str) -> int | None:

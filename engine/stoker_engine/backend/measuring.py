@@ -8,12 +8,14 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from llama_cpp import llama_cpp as native
 
 from stoker_engine.backend.context import context_params, create_context
+from stoker_engine.backend.draft_model import draft_placement, draft_shape
 from stoker_engine.backend.fitting import (
     HOST,
     MIN_BATCH,
@@ -25,6 +27,7 @@ from stoker_engine.backend.fitting import (
 )
 from stoker_engine.backend.gguf_header import read_string, read_tensor_sizes, read_values
 from stoker_engine.backend.lora import inspect_adapter
+from stoker_engine.backend.mtp import mtp_params
 from stoker_engine.backend.weights import EXPERT_TENSORS, Weights
 from stoker_protocol.errors import ModelLoadError
 from stoker_protocol.options import ChatOptions
@@ -56,9 +59,10 @@ def measure_model(
     *,
     embeds: bool,
     adapters: Sequence[Path] = (),
+    mtp: bool = False,
 ) -> Iterator[ModelSizes]:
     """Open a model for measuring. `embeds` says that it is wanted for embeddings in any case."""
-    with closing(_Probe(paths, options, embeds=embeds)) as probe:
+    with closing(_Probe(paths, options, embeds=embeds, mtp=mtp)) as probe:
         weights, tensors = probe.weights, Counter(read_tensor_sizes(paths))
         # Adapters cannot be loaded without allocating them, so the probe's graph lacks them. They
         # keep about one more feed-forward activation in each compute buffer, as float32.
@@ -67,6 +71,8 @@ def measure_model(
             tensors.update(inspect_adapter(weights.handle, path))
         lazy_bytes = tensors.pop(_LAZY_TENSOR) if tensors[_LAZY_TENSOR] > _MIN_LAZY_BYTES else 0
         layers, input_bytes = _layer_weights(tensors, weights.layers)
+        mtp_bytes = _mtp_bytes(tensors, weights.layers) if probe.mtp else 0
+        layers[-1] = LayerWeights(layers[-1].dense + mtp_bytes)
         is_tied = "output.weight" not in tensors and weights.causal
         projector = None if probe.embeds else projector
         yield ModelSizes(
@@ -83,18 +89,44 @@ def measure_model(
             recurrent=weights.recurrent,
             embeds=probe.embeds,
             pools_last_token=weights.pools_last_token,
+            draft_bytes=mtp_bytes,
+            uses_mtp=probe.mtp,
         )
+
+
+def with_draft_model(model: ModelSizes, draft: ModelSizes) -> ModelSizes:
+    """Count a draft model as a part of the output layer, whose device it shares."""
+
+    def measure_context(placement: Placement, shape: ContextShape) -> ContextCost:
+        own = draft_shape(shape, slots_take_memory=draft.recurrent or bool(draft.sliding_window))
+        cost = draft.measure_context(draft_placement(placement), own)
+        return model.measure_context(placement, shape).with_drafter(cost)
+
+    *layers, output = model.layers
+    layer_bytes = sum(each.dense + each.experts for each in draft.layers)
+    return replace(
+        model,
+        layers=[*layers, LayerWeights(output.dense + layer_bytes)],
+        input_bytes=model.input_bytes + draft.input_bytes,
+        tied_output_bytes=model.tied_output_bytes + draft.tied_output_bytes,
+        lazy_bytes=model.lazy_bytes + draft.lazy_bytes,
+        measure_context=measure_context,
+        draft_bytes=layer_bytes + draft.input_bytes,
+    )
 
 
 class _Probe:
     """A `no_alloc` model, which is opened again whenever another placement is measured."""
 
-    def __init__(self, paths: Sequence[Path], options: ChatOptions, *, embeds: bool) -> None:
-        self._paths, self._options = paths, options
+    def __init__(
+        self, paths: Sequence[Path], options: ChatOptions, *, embeds: bool, mtp: bool
+    ) -> None:
+        self._paths, self._options, self.mtp = paths, options, mtp
         self._costs: dict[tuple[Placement, ContextShape], ContextCost] = {}
         self._overrides = _without_tokenizer(paths[0])
         self.weights = self._open(Placement())
         self.embeds = embeds or self.weights.embeds
+        self.mtp = mtp and not self.embeds
         self.extra_bytes_per_token = 0
         """Added to each compute buffer, for each token of a batch."""
 
@@ -107,10 +139,9 @@ class _Probe:
             if placement != self.weights.placement:
                 old, self.weights = self.weights, self._open(placement)
                 old.close()
-            params = context_params(self.weights, shape, embeds=self.embeds)
-            handle, log_text = create_context(self.weights, params)
-            native.llama_free(handle)
-            cost = _parse_cost(log_text, self.weights)
+            cost = self._cost(context_params(self.weights, shape, embeds=self.embeds))
+            if self.mtp:
+                cost = cost.with_drafter(self._cost(mtp_params(self.weights, shape)))
             extra = self.extra_bytes_per_token * shape.batch
             compute = {device: size + extra for device, size in cost.compute.items()}
             self._costs[placement, shape] = cost._replace(compute=compute)
@@ -119,9 +150,19 @@ class _Probe:
     def close(self) -> None:
         self.weights.close()
 
+    def _cost(self, params: Any) -> ContextCost:
+        handle, log_text = create_context(self.weights, params)
+        native.llama_free(handle)
+        return _parse_cost(log_text, self.weights)
+
     def _open(self, placement: Placement) -> Weights:
         return Weights(
-            self._paths, self._options, placement, no_alloc=True, overrides=self._overrides
+            self._paths,
+            self._options,
+            placement,
+            no_alloc=True,
+            overrides=self._overrides,
+            load_mtp=self.mtp,
         )
 
 
@@ -154,14 +195,18 @@ def _layer_weights(tensors: dict[str, int], count: int) -> tuple[list[LayerWeigh
     dense, experts, input_bytes = [0] * count, [0] * count, 0
     for name, size in tensors.items():
         if block := re.match(r"blk\.(\d+)\.", name):
-            # Later blocks are for multi-token prediction, and are not loaded.
-            if (index := int(block[1])) < count - 1:
+            if (index := int(block[1])) < count - 1:  # Later blocks are MTP heads.
                 (experts if re.search(EXPERT_TENSORS, name) else dense)[index] += size
         elif name.startswith(("output", "cls")):
             dense[-1] += size
         else:
             input_bytes += size
     return [*map(LayerWeights, dense, experts)], input_bytes
+
+
+def _mtp_bytes(tensors: dict[str, int], layers: int) -> int:
+    blocks = ((re.match(r"blk\.(\d+)\.", name), size) for name, size in tensors.items())
+    return sum(size for block, size in blocks if block and int(block[1]) >= layers - 1)
 
 
 def _parse_cost(log_text: str, weights: Weights) -> ContextCost:

@@ -64,6 +64,7 @@ class Weights:
         *,
         no_alloc: bool = False,
         overrides: Any = None,
+        load_mtp: bool = False,
     ) -> None:
         """Load the model, or with `no_alloc` only its description.
 
@@ -73,6 +74,7 @@ class Weights:
         params = native.llama_model_default_params()
         params.progress_callback = native.llama_progress_callback(lambda done, _: on_progress(done))
         params.kv_overrides = overrides = overrides or accent_overrides()
+        params.load_mtp = load_mtp
         if no_alloc:
             params.no_alloc, params.load_mode = True, native.LLAMA_LOAD_MODE_NONE
         # llama.cpp keeps pointers into these.
@@ -149,7 +151,7 @@ class Weights:
 def _set_placement(params: Any, placement: Placement) -> object:
     """Write a placement into the model's parameters, and return the arrays that they point to."""
     counts = [count for _, count in placement.gpu_layers]
-    if counts:  # llama.cpp counts the multi-token prediction layers, though it does not load them.
+    if counts:  # llama.cpp counts the multi-token prediction layers, even if it does not load them.
         counts[-1] += placement.mtp_layers
     devices = (c_void_p * (len(counts) + 1))(*(gpu.address for gpu, _ in placement.gpu_layers))
     params.devices, params.n_gpu_layers = addressof(devices), sum(counts)

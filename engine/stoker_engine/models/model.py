@@ -1,14 +1,18 @@
 """The base class of loaded models, and the model that generates text."""
 
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 from stoker_engine.backend.context import BatchEntry, LlamaContext
 from stoker_engine.backend.devices import find_gpus, gpu_backends
+from stoker_engine.backend.draft_model import draft_options, draft_placement, draft_shape
 from stoker_engine.backend.fitting import Fit
+from stoker_engine.backend.mtp import MtpContext
 from stoker_engine.backend.vocabulary import read_metadata_group
 from stoker_engine.backend.weights import Weights
 from stoker_engine.grammar.compiler import GrammarCompiler
+from stoker_engine.models.draft_model import DraftModel
+from stoker_engine.models.mtp_drafter import MtpDrafter
 from stoker_engine.models.sampling_defaults import SAMPLING_PREFIX, read_sampling_defaults
 from stoker_engine.prompt.builder import PromptBuilder
 from stoker_engine.prompt.cache_miss import CacheMissExplainer
@@ -16,6 +20,7 @@ from stoker_engine.prompt.images import ImageEncoder
 from stoker_engine.runtime.host import FreeCores, usable_cores
 from stoker_engine.scheduling.cost_model import StepCostModel
 from stoker_engine.scheduling.drafting import DraftCostModel
+from stoker_engine.scheduling.model_proposer import Drafter, ModelProposer
 from stoker_engine.scheduling.scheduler import Scheduler
 from stoker_engine.store.files import ModelFiles
 from stoker_protocol.errors import StokerError
@@ -31,8 +36,9 @@ _EXACT_OPTIONS = (
     "flash_attention",
     "kv_cache_type",
     "image_max_tokens",
+    "draft_model",
 )
-LOAD_OPTIONS = ("context_window_size", "gpu_layers", *_EXACT_OPTIONS)
+LOAD_OPTIONS = ("context_window_size", "gpu_layers", "mtp", *_EXACT_OPTIONS)
 
 
 class LoadedModel:
@@ -48,7 +54,7 @@ class LoadedModel:
         self.memory_bytes = sum(use.resident_bytes for use in fit.plan.devices)
         self.only_embeds = weights.embeds
         self._weights = weights
-        self._threads = threads or min(usable_cores(), weights.size // _BYTES_PER_THREAD + 1)
+        self._threads = threads or _useful_threads(weights)
         self._default_size = fit.default_context
         self._has_gpu = bool(find_gpus())
         self._warnings = [*weights.adapters.warnings]
@@ -70,7 +76,8 @@ class LoadedModel:
         same_options = all(
             getattr(options, name) in (None, getattr(self.options, name)) for name in _EXACT_OPTIONS
         )
-        matches = large_enough and same_placement and same_options
+        same_head = options.mtp in (None, self.options.mtp, self.plan.mtp)
+        matches = large_enough and same_placement and same_options and same_head
         return matches and not self._is_degraded_for(options)
 
     def _is_degraded_for(self, options: ChatOptions) -> bool:
@@ -155,6 +162,8 @@ class GenerativeModel(LoadedModel):
                 files.projector, weights, threads or usable_cores(), self.context.max_batch
             )
             resources.callback(self.image_encoder.close)
+            drafter = self._open_drafter(fit, threads)
+            self.scheduler = Scheduler(self.context, ModelProposer(drafter) if drafter else None)
             is_split = 0 < weights.gpu_layers < weights.layers or fit.plan.cpu_expert_layers > 0
             self.cost_model = StepCostModel(_warm_up(self.context), expect_fixed_cost=is_split)
             self._resources = resources.pop_all()
@@ -168,7 +177,6 @@ class GenerativeModel(LoadedModel):
         metadata = read_metadata_group(weights.handle, SAMPLING_PREFIX)
         self.sampling, sampling_warnings = read_sampling_defaults(metadata)
         self._warnings += sampling_warnings
-        self.scheduler = Scheduler(self.context)
         self.draft_costs = DraftCostModel(recurrent=weights.recurrent)
         content = (files.digest, options.image_max_tokens)
         layout = (self.context.cache_type, options.flash_attention, weights.device)
@@ -199,6 +207,30 @@ class GenerativeModel(LoadedModel):
         """Use no more threads than there are free cores, unless the operator set the number."""
         if self._free_cores and self._threads > 1:
             self.context.use_threads(min(self._threads, self._free_cores.count(was_idle=was_idle)))
+
+    def _open_drafter(self, fit: Fit, threads: int | None) -> Drafter | None:
+        """Load the MTP head's context or the draft model, to be closed with this model."""
+        keep = self._resources.enter_context
+        if fit.plan.mtp:
+            head = keep(closing(MtpContext(self._weights, fit.shape, self._threads)))
+            return MtpDrafter(head, self.context)
+        if not (self.options.draft_model and self.files.draft):
+            return None
+        options, placement = draft_options(self.options), draft_placement(fit.placement)
+        weights = keep(closing(Weights(self.files.draft.paths, options, placement)))
+        takes_memory = weights.recurrent or bool(weights.sliding_window)
+        shape = draft_shape(fit.shape, slots_take_memory=takes_memory)
+        return DraftModel(
+            keep(closing(LlamaContext(weights, shape, threads or _useful_threads(weights)))),
+            self.context,
+            vocabulary_size=weights.vocabulary.size,
+            target_vocabulary_size=self.vocabulary.size,
+            trained_context=weights.trained_context,
+        )
+
+
+def _useful_threads(weights: Weights) -> int:
+    return int(min(usable_cores(), weights.size // _BYTES_PER_THREAD + 1))
 
 
 def _warm_up(context: LlamaContext) -> float:

@@ -39,7 +39,8 @@ class MemoryBudget:
 
     def clearly_fits(self, files: ModelFiles) -> bool:
         """Whether a model is so far below the budget that its slow estimate can be skipped."""
-        return sum(path.stat().st_size for path in files.all_paths) + 2**30 < self.bytes // 2
+        size = sum(path.stat().st_size for path in files.paths_with_draft)
+        return size + 2**30 < self.bytes // 2
 
     def plan(
         self, name: str, estimate: MemoryEstimate, entries: list[PoolEntry]

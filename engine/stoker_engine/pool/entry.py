@@ -4,12 +4,13 @@ import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from stoker_engine.models.loading import ModelLoader
 from stoker_engine.models.model import LoadedModel
 from stoker_engine.runtime.jobs import ProgressCallback, ThreadQuota
-from stoker_engine.store.files import ModelFiles
+from stoker_engine.store.files import ModelFiles, open_gguf
 from stoker_engine.store.store import Store
 from stoker_protocol.model_names import canonical_name
 from stoker_protocol.options import ChatOptions, LoraAdapter, ModelType
@@ -54,8 +55,17 @@ class ModelSpec:
     def adapters(self) -> tuple[LoraAdapter, ...]:
         return self.load_options.adapters
 
+    @property
+    def draft_model(self) -> str | None:
+        return self.load_options.draft_model
+
+    def stored_files(self, store: Store, path: Path) -> ModelFiles:
+        """The model at this path, with those of its other files that need no download."""
+        adapters, draft = store.stored_adapters(self.adapters), store.stored_draft(self.draft_model)
+        return replace(open_gguf(path), adapters=adapters, draft=draft)
+
     def fetch(self, store: Store, report: ProgressCallback) -> ModelFiles:
-        return store.fetch(self.source, report, self.integrity, self.adapters)
+        return store.fetch(self.source, report, self.integrity, self.adapters, self.draft_model)
 
     def loader(self, files: ModelFiles) -> ModelLoader:
         return ModelLoader(files, self.load_options, embeds=self.embeds)
@@ -105,6 +115,7 @@ class PoolEntry:
         info = self.model.describe(self.name)
         info.stored_id = None if self.spec.remote else self.files.id
         info.lora_adapters = [] if self.spec.remote else [*self.files.requested_adapters]
+        info.draft_model = None if self.spec.remote else self.model.options.draft_model
         return info
 
     def has_name(self, source: str) -> bool:
@@ -117,7 +128,8 @@ class PoolEntry:
     def add_source(self, source: str, files: ModelFiles) -> None:
         if len(self.sources) < _MAX_SOURCES:
             self.sources.add(source)
-        self.files = replace(files, aliases=files.aliases | self.files.aliases)
+        draft = files.draft or self.files.draft  # A client that names none shares the loaded one.
+        self.files = replace(files, aliases=files.aliases | self.files.aliases, draft=draft)
 
     @property
     def pinned(self) -> bool:

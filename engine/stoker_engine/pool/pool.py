@@ -27,7 +27,7 @@ from stoker_engine.runtime.jobs import (
     run_on_new_thread,
 )
 from stoker_engine.runtime.logs import log
-from stoker_engine.store.files import ModelFiles, open_gguf
+from stoker_engine.store.files import ModelFiles
 from stoker_engine.store.store import Store
 from stoker_protocol.errors import (
     AccessDeniedError,
@@ -99,7 +99,7 @@ class ModelPool:
                 reclaimable[use.device] += use.context_bytes if is_host else use.total_bytes
 
         def plan() -> LoadPlan:
-            files = replace(open_gguf(path), adapters=self.store.stored_adapters(spec.adapters))
+            files = spec.stored_files(self.store, path)
             return spec.loader(files).fit(budget, reclaimable).plan
 
         return await run_on_new_thread(plan)
@@ -115,7 +115,9 @@ class ModelPool:
         known = [
             entry
             for entry in self._registry
-            if spec.source in entry.sources and entry.files.requested_adapters == spec.adapters
+            if spec.source in entry.sources
+            and entry.files.requested_adapters == spec.adapters
+            and spec.draft_model in (None, entry.model.options.draft_model)
         ]
         if known and not refresh and not spec.integrity:
             files = known[-1].files
@@ -126,7 +128,7 @@ class ModelPool:
         async def work(job: SharedJob[ModelFiles]) -> ModelFiles:
             return await run_on_new_thread(partial(spec.fetch, self.store, job.report))
 
-        key = (spec.source, spec.integrity, spec.adapters)
+        key = (spec.source, spec.integrity, spec.adapters, spec.draft_model)
         quota = None if self._fetches.find(key) else spec.threads
         async with quota.slot() if quota else nullcontext():
             return await self._fetches.share(key, work, report)
@@ -192,8 +194,8 @@ class ModelPool:
         self._registry.notify_change()
 
     async def evict_file(self, path: Path) -> None:
-        """Evict every copy that has this model or adapter. Fails if one is in use or pinned."""
-        copies = [each for each in self._registry if path in each.model.files.all_paths]
+        """Evict every copy that has this file, in any role. Fails if one is in use or pinned."""
+        copies = [each for each in self._registry if path in each.model.files.paths_with_draft]
         if needed := next((each for each in copies if each.users or each.pinned), None):
             raise InvalidRequestError(f"{needed.name} is {'in use' if needed.users else 'pinned'}")
         await self._registry.evict_and_wait(copies)

@@ -33,7 +33,9 @@ class ModelRegistry:
         for entry in reversed(self._entries):
             model = entry.model
             same_task = model.only_embeds or (model.type == "embedding") == spec.embeds
-            if model.files == files and same_task and model.satisfies(spec.load_options):
+            same_draft = not spec.draft_model or model.files.draft == files.draft
+            same_files = model.files == files and same_draft
+            if same_files and same_task and model.satisfies(spec.load_options):
                 return entry
         return None
 

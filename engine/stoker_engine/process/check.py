@@ -10,7 +10,6 @@ from stoker_engine.backend.weights import Weights
 from stoker_engine.plugins.registry import PluginRegistry
 from stoker_engine.prompt.template_check import check_template
 from stoker_engine.server.catalogue import Catalogue
-from stoker_engine.store.files import open_gguf
 from stoker_engine.store.integrity import Integrity
 from stoker_engine.store.store import Store
 from stoker_protocol.errors import StokerError
@@ -31,10 +30,13 @@ def check_settings(settings: WorkerSettings) -> str | None:
             if spec.engine_spec:
                 plugins.engine(spec.engine_spec.engine)
             adapters = store.stored_adapters(spec.adapters)
+            store.stored_draft(spec.draft_model)
             if store.may_download(spec.source):
                 continue
             if path := store.describe(spec.source).path:
-                paths = open_gguf(Path(path)).paths
+                files = spec.stored_files(store, Path(path))
+                spec.loader(files).check_drafter()
+                paths = files.paths
                 with closing(Weights(paths, spec.options, Placement(), no_alloc=True)) as weights:
                     for adapter in adapters:
                         inspect_adapter(weights.handle, adapter.path)

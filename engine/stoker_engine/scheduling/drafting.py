@@ -1,8 +1,8 @@
 """Decides how many draft tokens a step verifies: as many as give the most tokens per second."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import TypeVar
 
 from stoker_engine.scheduling.proposer import NO_DRAFT, Draft
 from stoker_engine.scheduling.sequence import Sequence, Slice
@@ -14,12 +14,22 @@ ASSUMED_TOKEN_COST = 0.15
 # The numbers of extra tokens that a step may hold. With few choices, each one's cost is soon known.
 _EXTRA_COUNTS = (1, 2, 3, 5, 7, 11, 15, 23, 31, 47)
 _MAX_DRAFT_LENGTH = 31
-_LEARNING_RATE = 0.3
+_LEARNING_RATE, _MEASURING_ERROR = 0.2, 0.1
 # A cost that was measured too high is never measured again, since nothing is then drafted. So the
 # costs are forgotten after this many steps without a draft.
 _STEPS_TO_FORGET = 4096
 
-Key = TypeVar("Key")
+
+@dataclass(slots=True)
+class _Average:
+    """The mean of the first few measurements, and then a moving average."""
+
+    value: float = 0.0
+    count: int = 0
+
+    def add(self, measured: float) -> None:
+        self.count += 1
+        self.value += (measured - self.value) * max(1 / self.count, _LEARNING_RATE)
 
 
 class DraftCostModel:
@@ -31,9 +41,9 @@ class DraftCostModel:
 
     def __init__(self, *, recurrent: bool = False) -> None:
         self.recurrent = recurrent
-        self.plain_seconds: dict[int, float] = {}
-        """How long a step without extra tokens takes, by its number of streams."""
-        self._slowdowns: dict[tuple[int, int], float] = {}
+        self._plain_seconds: defaultdict[int, _Average] = defaultdict(_Average)
+        self._slowdowns: defaultdict[int, dict[int, _Average]] = defaultdict(dict)
+        """By the number of streams, and then by the number of extra tokens."""
         self._last_step = (0, 0, 0.0)
         self._plain_steps = 0
 
@@ -45,17 +55,39 @@ class DraftCostModel:
         if self._plain_steps == _STEPS_TO_FORGET:
             self._slowdowns.clear()
         if streams == last_streams and extra != last_extra:
-            (few, short), (many, long) = sorted([(extra, seconds), (last_extra, last_seconds)])
-            # An extra token costs no more than a stream's token, whatever disturbed this step. But
-            # with recurrent state, llama.cpp computes streams of unequal lengths in several passes.
-            most = 1 + many / (1 if self.recurrent else streams)
-            measured = min(max(self.slowdown(streams, few) * long / short, 1), most)
-            _update_average(self._slowdowns, (streams, many), measured)
-        _update_average(self.plain_seconds, streams, seconds / self.slowdown(streams, extra))
+            self._compare(streams, {extra: seconds, last_extra: last_seconds})
+        self._plain_seconds[streams].add(seconds / self.slowdown(streams, extra))
+
+    def plain_seconds(self, streams: int) -> float:
+        """How long a step without extra tokens takes, or 0 if that is not yet known."""
+        return self._plain_seconds[streams].value
 
     def slowdown(self, streams: int, extra: int) -> float:
-        assumed = 1 + ASSUMED_TOKEN_COST * extra / streams if extra else 1
-        return self._slowdowns.get((streams, extra), assumed)
+        known = self._slowdowns[streams]
+        if extra in known:
+            return known[extra].value
+        token_cost = ASSUMED_TOKEN_COST / streams if extra else 0
+        if fewer := max((each for each in known if each < extra), default=0):
+            token_cost = min(token_cost, (known[fewer].value - 1) / fewer)
+        return 1 + token_cost * extra
+
+    def hoped_slowdown(self, streams: int, extra: int) -> float:
+        """A cost that rests on few measurements is understated, so that it is measured again."""
+        known = self._slowdowns[streams].get(extra)
+        margin = _MEASURING_ERROR / known.count if known else 0
+        return max(self.slowdown(streams, extra) * (1 - margin), 1)
+
+    def _compare(self, streams: int, seconds: dict[int, float]) -> None:
+        """Of two steps, the one whose cost is better known gives the cost of the other."""
+        known = self._slowdowns[streams]
+        extra, reference = sorted(
+            seconds, key=lambda each: (not each, known.get(each, _Average()).count)
+        )
+        measured = self.slowdown(streams, reference) * seconds[extra] / seconds[reference]
+        # An extra token costs no more than a stream's token, whatever disturbed this step. But with
+        # recurrent state, llama.cpp computes streams of unequal lengths in several passes.
+        most = 1 + extra / (1 if self.recurrent else streams)
+        known.setdefault(extra, _Average()).add(min(max(measured, 1), most))
 
 
 class Verification:
@@ -63,7 +95,7 @@ class Verification:
 
     def __init__(self, slices: list[Slice], costs: DraftCostModel, max_outputs: int) -> None:
         self.slices, self._costs = slices, costs
-        self.plain_seconds = costs.plain_seconds.get(len(slices))
+        self.plain_seconds = costs.plain_seconds(len(slices))
         self._max_drafted = max_outputs - len(slices)
 
     def rate(self, chances: list[list[float]], overhead: float = 0) -> float:
@@ -106,7 +138,8 @@ class Verification:
         best = (0.0, 0)
         for extra in _EXTRA_COUNTS:
             if 0 < (count := extra - rolled_back) <= len(ranked):
-                verifying = (costs.slowdown(streams, extra) - 1) * (1 + repeated[count] / extra)
+                verifying = costs.hoped_slowdown(streams, extra) - 1
+                verifying *= 1 + repeated[count] / extra
                 best = max(best, (expected[count] / (1 + verifying + overhead), count))
         rate, count = best if best[0] >= MIN_SPEEDUP * without else (without, 0)
         return rate, [each[2] for each in ranked[:count]]
@@ -122,8 +155,3 @@ def suffix_draft(sequence: Sequence) -> Draft:
     if sequence.proposer and limit > 0:
         return sequence.proposer.propose(sequence.tokens, limit)
     return NO_DRAFT
-
-
-def _update_average(averages: dict[Key, float], key: Key, measured: float) -> None:
-    known = averages.get(key, measured)
-    averages[key] = known + _LEARNING_RATE * (measured - known)

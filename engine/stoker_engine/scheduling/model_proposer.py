@@ -31,6 +31,9 @@ MAX_BACKLOG = 16
 _LOOKAHEAD = 3  # One more pass may not pay where several do.
 _MIN_CHANCE = 0.1  # A draft ends where its next token is less likely than this to be accepted.
 _CATCH_UP_SECONDS = 0.1  # The streams wait this long for a catch-up in each step.
+# Reading is first assumed to be as cheap as on a GPU, since one slice then shows its real cost.
+_ASSUMED_TOKENS_READ_PER_PASS = 64
+_DEPTH_OF_DOUBLE_COST = 4096  # At about this depth, attention costs as much as the rest of a token.
 _ASSUMED_ANSWER_LENGTH = 256
 _STEPS_BETWEEN_ESTIMATES = 8  # Where drafts do not pay, even estimating that should cost little.
 _STEPS_BETWEEN_PLAIN_STEPS = 64  # The cost of drafts is measured against a step that has none.
@@ -49,6 +52,9 @@ class Drafter(Protocol):
 
     max_streams: int
     max_batch: int
+
+    def warm_up(self) -> None:
+        """Run a pass for no sequence."""
 
     def backlog(self, sequence: Sequence) -> int:
         """How many tokens it must read before it can draft. 0 if it cannot draft for this one."""
@@ -108,7 +114,7 @@ class _Stream:
 
     @property
     def may_grow(self) -> bool:
-        has_room = len(self.levels) < min(room_for_draft(self.sequence), MAX_PASSES)
+        has_room = len(self.levels) < room_for_draft(self.sequence)
         return has_room and self._chance * self.acceptance.mean >= _MIN_CHANCE
 
     def chances_after(self, passes: int) -> list[float]:
@@ -118,21 +124,20 @@ class _Stream:
 
     @property
     def _chance(self) -> float:
-        return self.draft.chances[-1] if self.levels else 1.0
+        return self.draft.chances[-1] if self.draft.chances else 1.0
 
 
 class ModelProposer:
     """Decides when a drafter catches up, for which streams it drafts, and how far."""
 
-    def __init__(
-        self, drafter: Drafter, pass_seconds: float, clock: Callable[[], float] = time.perf_counter
-    ) -> None:
-        """`pass_seconds` is how long a pass took for one stream."""
+    def __init__(self, drafter: Drafter, clock: Callable[[], float] = time.perf_counter) -> None:
         self._drafter, self._clock = drafter, clock
         self._streams: dict[Sequence, _Stream] = {}
         self._drafted: list[_Stream] = []
         """The streams whose drafts have not yet been compared with their answers."""
-        self._fastest_pass = pass_seconds
+        self._fastest_pass = min(self._time_warm_up() for _ in range(3))
+        self._slice_costs = StepCostModel(self._fastest_pass * ASSUMED_TOKEN_COST)
+        """Sizes the slices of a catch-up. It errs towards short ones."""
         self._answer_length = float(_ASSUMED_ANSWER_LENGTH)
         self._seconds_per_token = 0.0
         """What one accepted token saves."""
@@ -172,11 +177,18 @@ class ModelProposer:
         if generated := _generated(sequence):
             self._answer_length += _LEARNING_RATE * (generated - self._answer_length)
 
+    def _time_warm_up(self) -> float:
+        """The first pass pages in the weights and compiles kernels."""
+        began = self._clock()
+        self._drafter.warm_up()
+        return self._clock() - began
+
     def _start_from_priors(self) -> None:
         self._acceptance = _Acceptance()
         self._pass_seconds: dict[int, float] = {}
         """By the number of streams."""
-        self._reading_costs = StepCostModel(self._fastest_pass * ASSUMED_TOKEN_COST)
+        self._reading_seconds = self._fastest_pass / _ASSUMED_TOKENS_READ_PER_PASS
+        """For each token of a catch-up, at no depth."""
         self._streams.clear()
         self._last_active_step = self._steps
 
@@ -227,10 +239,10 @@ class ModelProposer:
         self._last_active_step, self._drafted = self._steps, ready
         for stream in ready:
             stream.clear()
-        while ready:
+        for passes in range(1, MAX_PASSES + 1):
             spent += self._run_pass(ready) / step_seconds
-            ready = [each for each in ready if each.levels and each.may_grow]
-            if ready and speedup(ready) <= 1:
+            ready = [each for each in ready if len(each.levels) == passes and each.may_grow]
+            if not ready or speedup(ready) <= 1:
                 break
         return spent
 
@@ -261,18 +273,24 @@ class ModelProposer:
         saved_per_token = (1 - 1 / speedup) * self._seconds_per_token
         behind = [each for each in streams if backlogs[each] > MAX_BACKLOG]
         for stream in sorted(behind, key=backlogs.__getitem__):
-            sequence, backlog, costs = stream.sequence, backlogs[stream], self._reading_costs
-            depth = len(sequence.tokens) - backlog
-            seconds = costs.expected_seconds(backlog, depth + backlog // 2)
+            sequence, backlog = stream.sequence, backlogs[stream]
+            seconds = self._reading_seconds * _reading_work(backlog, len(sequence.tokens) - backlog)
             if seconds < saved_per_token * self._expected_tokens_left(sequence):
-                limit = min(costs.tokens_in(_CATCH_UP_SECONDS, depth), self._drafter.max_batch)
-                count, began = min(backlog - 1, limit), self._clock()
-                self._drafter.read(sequence, count)
-                backlogs[stream] = self._drafter.backlog(sequence)
-                costs.record(backlog - backlogs[stream], depth, self._clock() - began)
-                self._last_active_step = self._steps
+                backlogs[stream] = self._read_slice(sequence, backlog)
                 break
         return [each for each in streams if 0 < backlogs[each] <= MAX_BACKLOG]
+
+    def _read_slice(self, sequence: Sequence, backlog: int) -> int:
+        """Read as much as the streams can wait for, and return the backlog that is left."""
+        depth, began = len(sequence.tokens) - backlog, self._clock()
+        limit = min(self._slice_costs.tokens_in(_CATCH_UP_SECONDS, depth), self._drafter.max_batch)
+        self._drafter.read(sequence, min(backlog - 1, limit))
+        seconds, left = self._clock() - began, self._drafter.backlog(sequence)
+        self._slice_costs.record(backlog - left, depth, seconds)
+        if backlog - left == limit:  # A shorter slice is less efficient than a long catch-up.
+            self._reading_seconds = seconds / _reading_work(limit, depth)
+        self._last_active_step = self._steps
+        return left
 
     def _expected_tokens_left(self, sequence: Sequence) -> float:
         """An answer that is already longer than usual is taken to be half done."""
@@ -300,6 +318,11 @@ class ModelProposer:
     def _expected_pass(self, streams: int) -> float:
         assumed = self._fastest_pass * (1 + ASSUMED_TOKEN_COST * (streams - 1))
         return self._pass_seconds.get(streams, assumed)
+
+
+def _reading_work(tokens: int, depth: int) -> float:
+    """How many tokens at no depth take as long as these do."""
+    return tokens * (1 + (depth + tokens / 2) / _DEPTH_OF_DOUBLE_COST)
 
 
 def _generated(sequence: Sequence) -> int:

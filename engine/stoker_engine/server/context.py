@@ -139,6 +139,7 @@ class LoadContext:
             )
         info.stored_id = None if spec.remote else files.id
         info.lora_adapters = [] if spec.remote else [*spec.adapters]
+        info.draft_model = None if spec.remote else model.options.draft_model
         info.aliases = sorted(n for n in files.aliases if not spec.remote or RepoName.parse(n))
         return info
 

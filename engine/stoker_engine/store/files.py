@@ -45,11 +45,17 @@ class ModelFiles:
     adapters: tuple[AdapterFile, ...] = ()
     requested_adapters: tuple[LoraAdapter, ...] = field(default=(), compare=False)
     """The adapters under the names by which they were looked up."""
+    draft: "ModelFiles | None" = field(default=None, compare=False)
+    """The draft model. It changes no answer, so it is no part of the digest."""
 
     @property
     def all_paths(self) -> tuple[Path, ...]:
         projector = [self.projector] if self.projector else []
         return (*self.paths, *projector, *(each.path for each in self.adapters))
+
+    @property
+    def paths_with_draft(self) -> tuple[Path, ...]:
+        return self.all_paths + (self.draft.paths if self.draft else ())
 
     def has_digest(self, digest: str) -> bool:
         """Whether a generation that began under this digest may resume on these files."""
@@ -57,7 +63,8 @@ class ModelFiles:
 
     def are_unchanged(self) -> bool:
         try:
-            return tuple(map(file_state, self.all_paths)) == self.states
+            same = tuple(map(file_state, self.all_paths)) == self.states
+            return same and (not self.draft or self.draft.are_unchanged())
         except OSError:
             return False
 
@@ -66,6 +73,8 @@ class ModelFiles:
 
         A loaded model memory-maps its files, so such an edit changes it. Replacing a file does not.
         """
+        if self.draft and self.draft.were_edited_in_place():
+            return True
         with suppress(OSError):
             pairs = zip(map(file_state, self.all_paths), self.states, strict=True)
             return any(new != old and new[-1] == old[-1] for new, old in pairs)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from stoker_engine.runtime.jobs import ProgressCallback
 from stoker_engine.store.filenames import DEFAULT_IMPORT_QUANT
-from stoker_engine.store.files import AdapterFile, ModelFiles
+from stoker_engine.store.files import AdapterFile, ModelFiles, open_gguf
 from stoker_engine.store.integrity import HashCache, Integrity
 from stoker_engine.store.local import LocalCheckpoint, LocalFile
 from stoker_engine.store.references import RepoFolder
@@ -38,11 +38,16 @@ class Store:
         report: ProgressCallback,
         integrity: str | None = None,
         adapters: Sequence[LoraAdapter] = (),
+        draft_model: str | None = None,
     ) -> ModelFiles:
         """Return a model's files, after downloading or importing them if necessary."""
         expected = None if integrity is None else Integrity.parse(integrity)
-        # The adapters come first, so that a mistake in a name is found before a long download.
+        # The small files come first, so that a mistake in a name is found before a long download.
         fetched = [(each, self._fetch_adapter(each.name, report)) for each in adapters]
+        draft = None
+        if draft_model:
+            with self._translate_part_errors("draft model", draft_model):
+                draft = self.fetch(draft_model, report)
         with self._translate_errors(f"store {name}"):
             model = self._resolve(name)
             files = model.fetch(report, expected)
@@ -51,13 +56,13 @@ class Store:
             files = replace(files, aliases=frozenset([*model.aliases(), *map(str, files.paths)]))
         for adapter, adapter_files in fetched:
             files = _with_adapter(files, adapter, adapter_files)
-        return files
+        return replace(files, draft=draft)
 
     def stored_adapters(self, adapters: Sequence[LoraAdapter]) -> tuple[AdapterFile, ...]:
         """Those of the adapters that need no download. Nothing is fetched or hashed."""
         found = []
         for each in adapters:
-            with self._translate_adapter_errors(each.name):
+            with self._translate_part_errors("LoRA adapter", each.name):
                 model = self._resolve_adapter(each.name)
                 is_local = isinstance(model, LocalFile)
                 path = (
@@ -67,6 +72,15 @@ class Store:
                 )
                 found += [AdapterFile(Path(path), each.scale)] if path else []
         return tuple(found)
+
+    def stored_draft(self, name: str | None) -> ModelFiles | None:
+        """A draft model's files, if it needs no download. Nothing is fetched or hashed."""
+        if not name:
+            return None
+        with self._translate_part_errors("draft model", name):
+            is_remote = isinstance(self._resolve(name), RemoteModel)
+            path = self.stored_path(name) if is_remote else self.describe(name).path
+            return open_gguf(Path(path)) if path else None
 
     def describe(self, name: str, report: ProgressCallback = lambda *_: None) -> StoredModel:
         """Describe a model without fetching weights. The hub is asked only if it is not stored."""
@@ -101,7 +115,7 @@ class Store:
         return sorted(models, key=lambda model: model.id.lower())
 
     def _fetch_adapter(self, name: str, report: ProgressCallback) -> ModelFiles:
-        with self._translate_adapter_errors(name):
+        with self._translate_part_errors("LoRA adapter", name):
             model = self._resolve_adapter(name)
             if isinstance(model, RemoteModel):
                 files = model.fetch(report, None, may_import=False)
@@ -119,12 +133,12 @@ class Store:
         return model
 
     @contextmanager
-    def _translate_adapter_errors(self, name: str) -> Iterator[None]:
+    def _translate_part_errors(self, role: str, name: str) -> Iterator[None]:
         try:
             with self._translate_errors(f"store {name}"):
                 yield
         except (DownloadError, ModelLoadError, ModelNotFoundError) as error:
-            message = f"Cannot use the LoRA adapter {name}: {error.message}"
+            message = f"Cannot use the {role} {name}: {error.message}"
             raise type(error)(message, **error.details) from None
 
     def _stored_model_at(self, path: Path) -> StoredModel | None:

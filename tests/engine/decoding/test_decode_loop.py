@@ -6,6 +6,8 @@ import random
 import threading
 from collections import Counter
 from contextlib import closing
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +21,7 @@ from stoker_engine.decoding.loop import DecodeLoop
 from stoker_engine.models.loading import ModelLoader
 from stoker_engine.output.generation import Generation, GenerationSpec
 from stoker_engine.runtime.logs import log
+from stoker_engine.scheduling.model_proposer import ModelProposer
 from stoker_engine.store.files import open_gguf
 from stoker_protocol.chunks import ChunkWriter
 from stoker_protocol.errors import InternalError, PluginError
@@ -32,9 +35,10 @@ CONTEXT = 160  # The KV cache then has room for about five sequences, so many ar
 
 @pytest.fixture
 def load(cleanup):
-    def open_model(path, context=CONTEXT):
+    def open_model(path, context=CONTEXT, draft=None):
         start_backend()
-        loader = ModelLoader(open_gguf(Path(path)), ChatOptions(context_window_size=context))
+        files = replace(open_gguf(Path(path)), draft=draft and open_gguf(Path(draft)))
+        loader = ModelLoader(files, ChatOptions(context_window_size=context, draft_model=draft))
         return cleanup.enter_context(closing(loader.load(threads=1)))
 
     return open_model
@@ -186,8 +190,15 @@ def assert_same(reader, expected):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", "1"))))
-@pytest.mark.parametrize("kind", tiny_models.KINDS)
-def test_every_answer_equals_the_same_request_run_alone(load, models, tmp_path, kind, seed):
+@pytest.mark.parametrize("kind", [*tiny_models.KINDS, "mtp"])
+def test_every_answer_equals_the_same_request_run_alone(
+    load, drafted_models, tmp_path, monkeypatch, caplog, kind, seed
+):
+    # A tiny drafter is as slow as its model. On a clock that stands still, it is worth using.
+    monkeypatch.setattr(
+        "stoker_engine.models.model.ModelProposer", partial(ModelProposer, clock=lambda: 0.0)
+    )
+    path, draft = drafted_models[kind]
     dice = random.Random(f"{kind} {seed}")
     bodies = [random_request(dice) for _ in range(36)]
     # Whatever the seed, the first requests are drafted, and some later ones fill the KV cache.
@@ -195,14 +206,14 @@ def test_every_answer_equals_the_same_request_run_alone(load, models, tmp_path, 
         body.prompt, body.n, body.max_tokens, body.logit_bias = body.prompt[:1], 1, 70, only("a")
     for body in bodies[10::10]:
         body.n, body.max_tokens = 8, 70
-    alone, model = DecodeLoop(lambda deliver: deliver(), None), load(models[kind])
+    alone, model = DecodeLoop(lambda deliver: deliver(), None), load(path)
     expected = [
         run_alone(alone, model, body, scope=f"own {i}", speculate=False)
         for i, body in enumerate(bodies)
     ]
 
     disk = DiskCache(tmp_path, 2**30)
-    users = RandomUsers(load(models[kind]), disk, bodies[::-1], dice)
+    users = RandomUsers(load(path, draft=draft), disk, bodies[::-1], dice)
     assert users.done.wait(100)
     for reader, whole in zip(users.readers, expected, strict=True):
         assert_same(reader, whole)
@@ -211,11 +222,12 @@ def test_every_answer_equals_the_same_request_run_alone(load, models, tmp_path, 
     assert counters.cached_tokens
     assert counters.preemptions or kind == "recurrent"  # It has no KV cache to fill.
     assert counters.accepted_tokens
+    assert "drafter failed" not in caplog.text
 
     with users.loop.compute_lock:
         disk.flush(30)
     restarted = DecodeLoop(lambda deliver: deliver(), DiskCache(tmp_path, 2**30))
-    model = load(models[kind])
+    model = load(path)
     for body, whole in zip(bodies, expected, strict=True):
         assert_same(run_alone(restarted, model, body), whole)
 
