@@ -233,6 +233,11 @@ class LlamaContext:
             return length
         return min(oldest + self._weights.sliding_window, length) if oldest else 0
 
+    def shortest_saved_prefix(self, length: int) -> int:
+        """Like `shortest_prefix`, for a saved state. That has only the last sliding window."""
+        weights = self._weights
+        return length if weights.recurrent or 0 < weights.sliding_window < length else 0
+
     def copy(self, source: int, target: int, position: int | None) -> bool:
         """Copy a slot into an empty one, up to `position` if that is given.
 

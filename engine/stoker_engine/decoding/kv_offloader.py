@@ -17,6 +17,8 @@ _MIN_TOKENS_TO_SAVE_IN_MID_ANSWER = 128
 _MAX_REPLAY_SECONDS = 0.6
 # A state is copied whole, so it may be at most this many times as long as the part that is of use.
 _MAX_COPY_RATIO = 16
+# An agent repeats its whole chat in each request. This is the most of it that a restart may lose.
+_MAX_UNSAVED_SHARE_AT_BOUNDARY = 0.04
 
 
 class DiskHit(NamedTuple):
@@ -72,8 +74,10 @@ class KVOffloader:
         A boundary is a place from which a later prompt may continue, such as the end of a message.
         """
         length = len(slot.tokens)
-        minimum = _MIN_TOKENS_TO_SAVE if at_boundary else _MIN_TOKENS_TO_SAVE_IN_MID_ANSWER
-        minimum = max(minimum, length // _MAX_COPY_RATIO)
+        if at_boundary:
+            minimum = max(_MIN_TOKENS_TO_SAVE, int(length * _MAX_UNSAVED_SHARE_AT_BOUNDARY))
+        else:
+            minimum = max(_MIN_TOKENS_TO_SAVE_IN_MID_ANSWER, length // _MAX_COPY_RATIO)
         if (unsaved := length - sequence.saved_tokens) < minimum:
             return
         replay_seconds = model.cost_model.expected_seconds(unsaved, length)
@@ -84,7 +88,7 @@ class KVOffloader:
         if length - sequence.saved_tokens >= minimum:
             sequence.saved_tokens = length
             if self._disk.accepts(context.state_size(slot.id)):
-                shortest = context.shortest_prefix(slot.id, length)
+                shortest = context.shortest_saved_prefix(length)
                 self._disk.write(key, slot.tokens, shortest, context.save(slot.id))
 
     def cancel_restores(self, model: object) -> None:

@@ -27,11 +27,11 @@ def ask(client, messages, **keywords):
 def ask_new_worker(command, connect, models, home):
     """Asks a new bare worker, which is then stopped."""
 
-    def run(*chats, toml="", model=models["dense"], **options):
+    def run(*chats, toml="", model=models["dense"], answer_tokens=20, **options):
         (home / "stoker.toml").write_text(toml)
         worker, client = command("worker", "--config", home / "stoker.toml"), connect()
         client.reload(model, **options)
-        answers = [ask(client, messages) for messages in chats]
+        answers = [ask(client, messages, max_tokens=answer_tokens) for messages in chats]
         client.close()
         worker.terminate()
         assert worker.wait(10) == 0
@@ -72,6 +72,20 @@ def test_a_prefix_outlives_its_worker(ask_new_worker, each_model, home):
     assert (warm, cached > 600) == (cold, True)
     modes = {stat.S_IMODE(file.stat().st_mode) for file in (home / "cache").iterdir()}
     assert (stat.S_IMODE((home / "cache").stat().st_mode), modes) == (0o700, {0o600})
+
+
+def test_a_restart_loses_under_a_twentieth_of_a_growing_chat(ask_new_worker, each_model):
+    first = say("x" * 3000)
+    second = [*first, {"role": "assistant", "content": "y" * 150}, *say("Go on")]
+    ask_new_worker(first, second, model=each_model)
+    answer, cached = ask_new_worker(second, model=each_model)
+    assert cached >= 0.95 * answer.usage[0]
+
+
+def test_a_saved_answer_does_not_displace_the_state_before_it(ask_new_worker, each_model):
+    """A template may render an answer differently in the next prompt, as by dropping reasoning."""
+    ask_new_worker(long_chat(), model=each_model, answer_tokens=70)
+    assert ask_new_worker(long_chat(), model=each_model)[1] > 600
 
 
 def test_a_damaged_or_foreign_entry_is_a_miss(ask_new_worker, home, models):
