@@ -91,6 +91,7 @@ _HEADERS_BY_CODE: dict[str | None, dict[str, str]] = {
     # Without this header, OpenAI's SDKs would retry a request that crashes the worker.
     "worker_crashed": {"X-Should-Retry": "false"},
 }
+_MAX_INLINE_BYTES = 16 * 2**10
 _MAX_ERROR_LENGTH = 8192  # An error can quote a caller's input, which can be megabytes long.
 
 IGNORED_HEADER = "x-stoker-ignored"
@@ -178,6 +179,10 @@ class Adapter(ABC):
             param = ".".join(filter(None, [path, error.details["param"]]))
             raise errors.InvalidRequestError(f"{path}: {error.message}", param=param) from None
 
+    def may_be_slow(self, data: bytes) -> bool:
+        """Whether to call `parse` for this body on another thread."""
+        return len(data) > _MAX_INLINE_BYTES
+
     @abstractmethod
     def parse(self, data: bytes, limits: Limits) -> StokerRequest | Command:
         """Translate the HTTP body, or raise a `StokerError`. This may run on another thread."""
@@ -197,6 +202,10 @@ class Adapter(ABC):
     @abstractmethod
     def keep_alive(self) -> bytes:
         """Return what to send when a stream has been silent for a second. It may be empty."""
+
+    def streams_error(self, error: HttpError) -> bool:
+        """Whether to send this error as `error_event`, even if no status has been sent yet."""
+        return False
 
     @abstractmethod
     def error_event(self, error: HttpError) -> bytes:

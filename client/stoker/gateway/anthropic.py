@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from functools import partial
 
-import msgspec
 from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
@@ -22,7 +21,8 @@ from stoker.gateway.adapter import (
     count_tokens,
 )
 from stoker.gateway.anthropic_request import Json, RequestTranslator
-from stoker.gateway.encoding import arguments_object
+from stoker.gateway.encoding import arguments_object, named_event
+from stoker.gateway.history import leave_out_images, results_with_images
 from stoker.gateway.lenient import read_request
 from stoker.gateway.upstream import Upstream
 from stoker_protocol.codec import decode_json
@@ -39,9 +39,7 @@ from stoker_protocol.errors import InvalidRequestError
 from stoker_protocol.options import CatalogueEntry
 from stoker_protocol.requests import (
     ChatCompletionRequest,
-    ImagePart,
     Message,
-    TextPart,
 )
 from stoker_protocol.settings import Limits
 
@@ -55,7 +53,6 @@ _ERROR_TYPES = {
     500: "api_error",
     503: "api_error",
 }
-_UNSEEN_IMAGE = TextPart("[The image is left out, because the model cannot see images.]")
 
 
 def build_api(upstream: Upstream) -> Api:
@@ -126,13 +123,10 @@ class MessagesAdapter(Adapter):
         return chat
 
     async def prepare(self, request: StokerRequest, entry: CatalogueEntry) -> StokerRequest:
-        """Tell a text-only model of a tool's image, as a refusal would end an agent's session."""
         info = await self._upstream.model_info(entry) if self._tool_images else None
         if info and "vision" not in info.capabilities:
             self.ignore("messages.content.image")
-            for message in self._tool_images:
-                parts = message.parts
-                message.content = [_UNSEEN_IMAGE if isinstance(p, ImagePart) else p for p in parts]
+            leave_out_images(self._tool_images)
         return request
 
     def response(self, result: StokerResult) -> object:
@@ -170,8 +164,7 @@ class MessagesAdapter(Adapter):
         translator = RequestTranslator(self, decode_json(data, limits))
         self._max_tokens = translator.request.max_tokens
         chat = read_request(translator.chat_fields(), ChatCompletionRequest, self.ignore)
-        results = (each for each in chat.messages if each.role == "tool")
-        self._tool_images = [each for each in results if ImagePart in map(type, each.parts)]
+        self._tool_images = results_with_images(chat.messages)
         return chat
 
     @property
@@ -280,5 +273,4 @@ def _tool_use(call_id: str, name: str, arguments: object) -> Json:
 
 
 def _event(kind: str, **fields: object) -> bytes:
-    data = msgspec.json.encode({"type": kind, **fields})
-    return b"event: %b\ndata: %b\n\n" % (kind.encode(), data)
+    return named_event({"type": kind, **fields})

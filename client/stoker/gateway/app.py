@@ -19,12 +19,19 @@ from stoker.gateway import anthropic, ollama, openai, rerank
 from stoker.gateway.access import AccessMiddleware, ApiKeys, SitePolicy
 from stoker.gateway.adapter import IGNORED_HEADER, Api, HttpError
 from stoker.gateway.handler import RequestHandler
+from stoker.gateway.responses import api as responses
 from stoker.gateway.telemetry import Telemetry
 from stoker.gateway.upstream import Upstream
 from stoker_protocol.errors import StokerError
 
 # Anthropic's list of models comes first, because it passes on the requests that are not its own.
-APIS = (anthropic.build_api, ollama.build_api, openai.build_api, rerank.build_api)
+APIS = (
+    anthropic.build_api,
+    ollama.build_api,
+    openai.build_api,
+    rerank.build_api,
+    responses.build_api,
+)
 
 
 def build_app(

@@ -88,6 +88,11 @@ def arguments_object(arguments: str) -> Raw | None:
         return None
 
 
+def named_event(data: dict[str, Any]) -> bytes:
+    """Return a server-sent event that is named for its data's `type`."""
+    return b"event: %b\ndata: %b\n\n" % (data["type"].encode(), encode(data))
+
+
 async def encode_in_blocks(value: object) -> list[bytes]:
     """Return the value's JSON in blocks, and yield to the event loop after each block."""
     blocks, block = [], bytearray()

@@ -211,7 +211,7 @@ class Responder:
 
     async def send_error(self, error: HttpError) -> None:
         self.outcome, scope = error.outcome, self._request.scope
-        if self._stream_started:
+        if self._stream_started or self.adapter.streams_error(error):
             return await self._send_events(self.adapter.error_event(error), last=True)
         response = scope["api"].error_response(error, self.adapter.headers)
         await response(scope, self._request.receive, self._send)

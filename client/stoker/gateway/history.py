@@ -8,11 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 from stoker.gateway.custom_tools import as_arguments
-from stoker_protocol.requests import Message, TextPart
+from stoker_protocol.requests import ImagePart, Message, TextPart
 
 Ignore = Callable[..., None]
 """Reports the parts of a request that have no effect, as `Adapter.ignore` does."""
 
+_UNSEEN_IMAGE = TextPart("[The image is left out, because the model cannot see images.]")
 _COMMON_KEYS = frozenset({"role", "content", "name"})
 _ASSISTANT_KEYS = _COMMON_KEYS | {"reasoning_content", "tool_calls"}
 _TOOL_KEYS = _COMMON_KEYS | {"tool_call_id"}
@@ -49,6 +50,17 @@ def keep_orphan_results(messages: list[Message]) -> list[Message]:
             message = Message("user", [heading, *message.parts])
         result.append(message)
     return result
+
+
+def results_with_images(messages: list[Message]) -> list[Message]:
+    results = (each for each in messages if each.role == "tool")
+    return [each for each in results if ImagePart in map(type, each.parts)]
+
+
+def leave_out_images(results: list[Message]) -> None:
+    """Tell a text-only model of a tool's image, as a refusal would end an agent's session."""
+    for each in results:
+        each.content = [_UNSEEN_IMAGE if isinstance(p, ImagePart) else p for p in each.parts]
 
 
 def _normalize_part(part: Any) -> Any:

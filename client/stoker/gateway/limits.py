@@ -14,7 +14,6 @@ from stoker_protocol.errors import OverloadedError
 from stoker_protocol.settings import Limits
 
 _MIN_BYTES_PER_SECOND = 16 * 2**10
-_MAX_INLINE_BYTES = 16 * 2**10  # A larger body is parsed on another thread.
 
 
 class Quota:
@@ -78,7 +77,7 @@ class BodyReader:
         self, request: Request, adapter: Adapter, memory: Allocation
     ) -> StokerRequest | Command:
         data = await self._receive(request, memory)
-        if len(data) <= _MAX_INLINE_BYTES:
+        if not adapter.may_be_slow(data):
             return adapter.parse(data, self._limits)
         # Each caller has at most one body waiting for the thread, so that callers take turns.
         async with self._caller_locks[request.user.name]:

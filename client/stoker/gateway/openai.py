@@ -143,7 +143,7 @@ class CallRewriter:
                 call["type"], call["custom"]["name"] = "custom", name
 
 
-def error_body(error: HttpError) -> object:
+def error_body(error: HttpError) -> dict[str, dict[str, object]]:
     kind = "invalid_request_error" if error.status < 500 else "server_error"
     kind = "rate_limit_error" if error.status == 429 else kind
     return {

@@ -54,7 +54,8 @@ class ScriptedGateway(GatewayProcess):
     """Serves the models in `CONFIG`. `tiny` has tool calls and reasoning in Hermes's syntax."""
 
     def __init__(self, home, models):
-        chat, self._markers = model_families.write(home, "Hermes")
+        # Jinja would drop the prompt's last newline, and then no answer would match its history.
+        chat, self._markers = model_families.write(home, "Hermes", ending="{{ '' }}")
         small = tiny_models.write(home / "small.gguf", seed=1, context=2048)
         base = tiny_models.write(home / "base.gguf", template=None, fill_in=True)
         config, endpoint = home / "stoker.toml", f"ipc://{home}/worker"
