@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from stoker.cli import bench, doctor, ps, run, serve, store, terminal
+from stoker.cli import bench, doctor, launch, ps, run, serve, store, terminal
 from stoker.cli.terminal import ExitCode
 from stoker_protocol import errors
 
@@ -34,6 +34,7 @@ for command in (
     *(serve.serve, serve.worker, serve.gateway, serve.keygen, doctor.doctor, bench.bench),
 ):
     app.command()(command)
+app.command(cls=launch.LaunchCommand)(launch.launch)
 app.add_typer(store.cache_app, name="cache")
 # Ollama's names for the same commands.
 app.command("list", hidden=True)(store.ls)

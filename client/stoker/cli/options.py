@@ -21,6 +21,7 @@ def _complete_model(incomplete: str) -> list[str]:
 
 _MODEL_HELP = "A .gguf file, a checkpoint folder, owner/repo[:QUANT] or a catalogue id."
 Model = Annotated[str, Argument(help=_MODEL_HELP, autocompletion=_complete_model)]
+OptionalModel = Annotated[str | None, Argument(help=_MODEL_HELP, autocompletion=_complete_model)]
 Models = Annotated[list[str], Argument(help=_MODEL_HELP, autocompletion=_complete_model)]
 Json = Annotated[bool, Option("--json", help="Print JSON, for scripts.")]
 Offline = Annotated[bool, Option("--offline", help="Use stored models, and download nothing.")]
