@@ -1,5 +1,6 @@
 """The worker's entry point. `stoker.spawn()`, `stoker serve` and `stoker worker` all run this."""
 
+import gc
 import os
 import sys
 
@@ -24,12 +25,15 @@ def main() -> None:
     # in Python, each of those waits lasts this long.
     sys.setswitchinterval(0.0002)
 
+    gc.disable()  # What the imports create lives as long as the process.
     import asyncio
 
     import anyio
 
     from stoker_engine.process.worker import run
 
+    gc.freeze()
+    gc.enable()
     # Windows' default loop cannot watch a ZeroMQ socket.
     anyio.run(
         run, settings, supervisor_pipe, backend_options={"loop_factory": asyncio.SelectorEventLoop}

@@ -54,6 +54,23 @@ _MAX_MIXED_BATCH_CELLS = 1024
 _NO_ABORT_CALLBACK: Any = (native.ggml_abort_callback(), None)
 
 
+def _holding_gil(function: Any) -> Any:
+    """Wrap a quick native function so that a call keeps the GIL.
+
+    A step makes several such calls for each token. Each release of the GIL would let a busy thread
+    take it for a whole switch interval, while the model waits.
+    """
+    address = ctypes.cast(function, ctypes.c_void_p).value
+    return ctypes.PYFUNCTYPE(function.restype, *function.argtypes)(address or 0)
+
+
+_clear_batch = _holding_gil(native.llama_batch_ext_clear)
+_add_token = _holding_gil(native.llama_batch_ext_add_token)
+_set_position = _holding_gil(native.llama_batch_ext_set_pos)
+_request_logits = _holding_gil(native.llama_batch_ext_set_output_logits)
+_get_logits = _holding_gil(native.llama_get_logits_ith)
+
+
 def context_params(weights: Weights, shape: ContextShape, *, embeds: bool = False) -> Any:
     """The parameters that determine a context's memory, for measuring it and for creating it."""
     params = native.llama_context_default_params()
@@ -162,15 +179,15 @@ class LlamaContext:
     def _decode_tokens(self, entries: Sequence[BatchEntry]) -> dict[int, list[Logits]] | None:
         batch, position = self._batch, native.llama_pos()
         position_pointer = ctypes.byref(position)
-        native.llama_batch_ext_clear(batch)
+        _clear_batch(batch)
         outputs, index = {}, -1
         for slot, start, tokens, output_count, patches in entries:
             for position.value, token in enumerate(() if patches else tokens, start):
-                index = _checked_index(native.llama_batch_ext_add_token(batch, slot, token))
-                native.llama_batch_ext_set_pos(batch, index, position_pointer)
+                index = _checked_index(_add_token(batch, slot, token))
+                _set_position(batch, index, position_pointer)
             outputs[slot] = range(index + 1 - output_count, index + 1)
             for each in outputs[slot]:
-                native.llama_batch_ext_set_output_logits(batch, each, True)
+                _request_logits(batch, each, True)
         if index >= 0 and not compute_batch(self._handle, batch, self._abort):
             return None
         if self._on_hidden_states:
@@ -218,7 +235,7 @@ class LlamaContext:
             self.threads = count
 
     def _logits(self, index: int) -> Logits:
-        first = native.llama_get_logits_ith(self._handle, index)
+        first = _get_logits(self._handle, index)
         row = self._logits_array_type.from_address(ctypes.addressof(first.contents))
         return np.frombuffer(row, np.float32)
 

@@ -4,6 +4,7 @@ import ctypes
 import os
 import re
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from llama_cpp import _ggml, llama_cpp
@@ -75,6 +76,12 @@ def call_ggml(name: str, return_type: Any, *arguments: Any) -> Any:
     function = next(getattr(each, name) for each in _LIBRARIES if hasattr(each, name))
     function.restype = return_type
     return function(*arguments)
+
+
+@cache
+def cpu_features() -> set[str]:
+    """The instruction set extensions that llama.cpp uses. The first call is not thread-safe."""
+    return set(re.findall(r"(\w+) = 1", llama_cpp.llama_print_system_info().decode()))
 
 
 def find_gpus() -> list[GpuDevice]:

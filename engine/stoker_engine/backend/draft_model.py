@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from stoker_engine.backend.fitting import MIN_BATCH, ContextShape, Placement
-from stoker_engine.backend.gguf_header import read_tensor_sizes, read_tokens, read_values
+from stoker_engine.backend.gguf_header import read_header, read_tensor_sizes, read_tokens
 from stoker_protocol.errors import ModelLoadError
 from stoker_protocol.options import ChatOptions
 
@@ -19,7 +19,7 @@ _SLOTS_WITH_OWN_MEMORY = 16
 
 def check_draft_model(target: Path, draft: Sequence[Path]) -> None:
     """Raise unless the draft model runs by itself, and has the same tokens as the target."""
-    values = read_values(draft[0])
+    values = read_header(draft[0]).values
     has_first_layer = any(name.startswith("blk.0.") for name in read_tensor_sizes(draft))
     if values.get("general.architecture") in _ATTACHED_ARCHITECTURES or not has_first_layer:
         raise ModelLoadError(
@@ -27,7 +27,7 @@ def check_draft_model(target: Path, draft: Sequence[Path]) -> None:
             " head that is in a file of its own, such as an EAGLE-3, DFlash or MTP head."
         )
     size, own_size = (
-        int(each.get("tokenizer.ggml.tokens") or 0) for each in (read_values(target), values)
+        int(each.get("tokenizer.ggml.tokens") or 0) for each in (read_header(target).values, values)
     )
     ids = range(0, min(size, own_size), size // _COMPARED_TOKENS + 1)
     pairs = zip(ids, read_tokens(target, ids), read_tokens(draft[0], ids), strict=True)

@@ -4,8 +4,10 @@ import ctypes
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from ctypes import c_char_p, c_int, c_int64, c_size_t, c_void_p
+from functools import lru_cache, partial
 from pathlib import Path
+from typing import NamedTuple
 
 from stoker_engine.backend.devices import call_ggml
 from stoker_protocol.errors import ModelLoadError
@@ -13,70 +15,77 @@ from stoker_protocol.errors import ModelLoadError
 _GGUF_TYPE_UINT32, GGUF_TYPE_FLOAT32, _GGUF_TYPE_STRING, _GGUF_TYPE_ARRAY = 4, 6, 8, 9
 _GETTERS = {
     _GGUF_TYPE_UINT32: ("gguf_get_val_u32", ctypes.c_uint32),
-    _GGUF_TYPE_STRING: ("gguf_get_val_str", ctypes.c_char_p),
-    _GGUF_TYPE_ARRAY: ("gguf_get_arr_n", ctypes.c_size_t),
+    _GGUF_TYPE_STRING: ("gguf_get_val_str", c_char_p),
+    _GGUF_TYPE_ARRAY: ("gguf_get_arr_n", c_size_t),
 }
 
 
 class _GgufInitParams(ctypes.Structure):
     """The C struct `gguf_init_params`."""
 
-    _fields_ = (("no_alloc", ctypes.c_bool), ("ctx", ctypes.c_void_p))
+    _fields_ = (("no_alloc", ctypes.c_bool), ("ctx", c_void_p))
+
+
+class Header(NamedTuple):
+    """One file's metadata and its list of tensors. Callers share it, and must not change it."""
+
+    values: dict[str, str | int | None]
+    """Every key, with its string, its unsigned integer or its array's length, and else None."""
+    value_types: dict[str, int]
+    """The `gguf_type` of each key."""
+    tensor_sizes: dict[str, int]
+    tensor_types: set[int]
+    """Each `ggml_type` that a tensor has."""
+
+
+def read_header(path: Path) -> Header:
+    """A load needs the header several times, so it is kept until the file changes."""
+    try:
+        stat = path.stat()
+    except OSError as error:
+        raise ModelLoadError(f"Cannot read the header of {path}: {error.strerror}") from None
+    return _read_header(path, (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
 
 
 def read_tensor_sizes(paths: Sequence[Path]) -> dict[str, int]:
     """The bytes of each tensor in these files, by name."""
-    sizes = {}
-    for path in paths:
-        with _open_header(path) as header:
-            count = call_ggml("gguf_get_n_tensors", ctypes.c_int64, header)
-            for index in map(ctypes.c_int64, range(count)):
-                name = call_ggml("gguf_get_tensor_name", ctypes.c_char_p, header, index)
-                size = call_ggml("gguf_get_tensor_size", ctypes.c_size_t, header, index)
-                sizes[name.decode(errors="replace")] = size
-    return sizes
-
-
-def read_values(path: Path) -> dict[str, str | int | None]:
-    """Every key, with its string, its unsigned integer or its array's length, and else None."""
-    values: dict[str, str | int | None] = {}
-    with _open_header(path) as header:
-        count = call_ggml("gguf_get_n_kv", ctypes.c_int64, header)
-        for index in map(ctypes.c_int64, range(count)):
-            key = call_ggml("gguf_get_key", ctypes.c_char_p, header, index).decode(errors="replace")
-            getter = _GETTERS.get(call_ggml("gguf_get_kv_type", ctypes.c_int, header, index))
-            value = call_ggml(*getter, header, index) if getter else None
-            values[key] = value.decode(errors="replace") if isinstance(value, bytes) else value
-    return values
+    return {name: size for path in paths for name, size in read_header(path).tensor_sizes.items()}
 
 
 def read_string(path: Path, *keys: str) -> str | None:
     """The value of the first of these keys that the file has as a string."""
-    values = read_values(path)
+    values = read_header(path).values
     return next((value for value in map(values.get, keys) if isinstance(value, str)), None)
 
 
 def read_tokens(path: Path, ids: Iterable[int]) -> list[str]:
     """The texts of these tokens, which must be in the file's vocabulary."""
     with _open_header(path) as header:
-        key = call_ggml("gguf_find_key", ctypes.c_int64, header, b"tokenizer.ggml.tokens")
-        read = partial(call_ggml, "gguf_get_arr_str", ctypes.c_char_p, header, ctypes.c_int64(key))
-        return [read(ctypes.c_size_t(each)).decode(errors="replace") for each in ids]
+        key = call_ggml("gguf_find_key", c_int64, header, b"tokenizer.ggml.tokens")
+        read = partial(call_ggml, "gguf_get_arr_str", c_char_p, header, c_int64(key))
+        return [read(c_size_t(each)).decode(errors="replace") for each in ids]
 
 
-def read_type(path: Path, key: str) -> int | None:
-    """The `gguf_type` of a key's value, or None if the file lacks the key."""
-    with _open_header(path) as header:
-        index = ctypes.c_int64(call_ggml("gguf_find_key", ctypes.c_int64, header, key.encode()))
-        return (
-            None if index.value < 0 else call_ggml("gguf_get_kv_type", ctypes.c_int, header, index)
-        )
+@lru_cache(16)
+def _read_header(path: Path, _version: object) -> Header:
+    header = Header({}, {}, {}, set())
+    with _open_header(path) as gguf:
+        for index in map(c_int64, range(call_ggml("gguf_get_n_kv", c_int64, gguf))):
+            key = call_ggml("gguf_get_key", c_char_p, gguf, index).decode(errors="replace")
+            header.value_types[key] = kind = call_ggml("gguf_get_kv_type", c_int, gguf, index)
+            value = call_ggml(*_GETTERS[kind], gguf, index) if kind in _GETTERS else None
+            header.values[key] = value.decode(errors="replace") if type(value) is bytes else value
+        for index in map(c_int64, range(call_ggml("gguf_get_n_tensors", c_int64, gguf))):
+            name = call_ggml("gguf_get_tensor_name", c_char_p, gguf, index).decode(errors="replace")
+            header.tensor_sizes[name] = call_ggml("gguf_get_tensor_size", c_size_t, gguf, index)
+            header.tensor_types.add(call_ggml("gguf_get_tensor_type", c_int, gguf, index))
+    return header
 
 
 @contextmanager
-def _open_header(path: Path) -> Iterator[ctypes.c_void_p]:
+def _open_header(path: Path) -> Iterator[c_void_p]:
     arguments = (os.fsencode(path), _GgufInitParams(True, None))
-    header = ctypes.c_void_p(call_ggml("gguf_init_from_file", ctypes.c_void_p, *arguments))
+    header = c_void_p(call_ggml("gguf_init_from_file", c_void_p, *arguments))
     if not header:
         raise ModelLoadError(f"Cannot read the header of {path}")
     try:

@@ -10,9 +10,9 @@ from llama_cpp import llama_cpp as native
 
 from stoker_engine.backend.gguf_header import (
     GGUF_TYPE_FLOAT32,
+    read_header,
     read_string,
     read_tensor_sizes,
-    read_type,
 )
 from stoker_engine.backend.native_log import capture_log
 from stoker_engine.backend.vocabulary import read_metadata
@@ -67,9 +67,10 @@ def inspect_adapter(model: native.llama_model_p, path: Path) -> dict[str, int]:
     architecture = read_string(path, "general.architecture")
     if architecture != (expected := read_metadata(model, "general.architecture")):
         raise _refusal(path, f"it is for the architecture {architecture}, not {expected}")
-    if read_type(path, "adapter.lora.alpha") not in (None, GGUF_TYPE_FLOAT32):
+    types = read_header(path).value_types
+    if types.get("adapter.lora.alpha") not in (None, GGUF_TYPE_FLOAT32):
         raise _refusal(path, "its `adapter.lora.alpha` is not a float32")
-    if read_type(path, "adapter.alora.invocation_tokens") is not None:
+    if "adapter.alora.invocation_tokens" in types:
         raise _refusal(path, "it is an activated LoRA, which applies to only part of a prompt")
     if not any(name.endswith(".lora_a") for name in tensors):
         raise _refusal(path, "it has no LoRA tensors")

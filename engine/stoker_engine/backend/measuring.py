@@ -25,7 +25,7 @@ from stoker_engine.backend.fitting import (
     ModelSizes,
     Placement,
 )
-from stoker_engine.backend.gguf_header import read_string, read_tensor_sizes, read_values
+from stoker_engine.backend.gguf_header import read_header, read_string, read_tensor_sizes
 from stoker_engine.backend.lora import inspect_adapter
 from stoker_engine.backend.mtp import mtp_params
 from stoker_engine.backend.weights import EXPERT_TENSORS, Weights
@@ -172,7 +172,7 @@ def _without_tokenizer(path: Path) -> Any:
     That is most of the time of a `no_alloc` load. None if a tensor's shape may depend on more.
     """
     try:
-        values = read_values(path)
+        values = read_header(path).values
     except ModelLoadError:  # The load will say what is wrong with the file.
         return None
     size, key = (

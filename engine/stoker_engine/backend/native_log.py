@@ -14,6 +14,8 @@ from dataclasses import dataclass, field
 
 from llama_cpp import llama_cpp as native
 
+from stoker_engine.backend.devices import cpu_features
+from stoker_engine.backend.lazy_memory import install_lazy_buffers
 from stoker_engine.runtime.logs import TRACE, log
 
 _GGML_WARNING, _GGML_ERROR = 3, 4
@@ -69,3 +71,5 @@ def start_backend() -> None:
     """Initialise llama.cpp. Call this before any other part of the backend."""
     native.llama_log_set(log_callback, ctypes.c_void_p())
     native.llama_backend_init()
+    install_lazy_buffers()
+    cpu_features()

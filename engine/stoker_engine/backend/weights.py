@@ -11,9 +11,9 @@ from typing import Any
 
 from llama_cpp import llama_cpp as native
 
-from stoker_engine.backend.devices import call_ggml, describe
+from stoker_engine.backend.devices import call_ggml, cpu_features, describe
 from stoker_engine.backend.fitting import Placement
-from stoker_engine.backend.gguf_header import read_string, read_tensor_sizes
+from stoker_engine.backend.gguf_header import read_header, read_string, read_tensor_sizes
 from stoker_engine.backend.lora import LoadedAdapters
 from stoker_engine.backend.native_log import capture_log
 from stoker_engine.backend.vocabulary import Vocabulary, accent_overrides, read_metadata
@@ -34,6 +34,7 @@ _FTYPE_NAMES = {
     if (found := re.fullmatch("LLAMA_FTYPE_(?:ALL|MOSTLY)_(.+)", name))
 }
 _FTYPE_GUESSED = 1024
+_FAST_ONLY_IF_REPACKED = {native.GGML_TYPE_Q4_0, native.GGML_TYPE_IQ4_NL, native.GGML_TYPE_MXFP4}
 _POOLING_LAST = str(native.LLAMA_POOLING_TYPE_LAST)
 _POOLING_RANK = str(native.LLAMA_POOLING_TYPE_RANK)
 _CLASSIFIER_TENSORS = ("cls.weight", "cls.output.weight")
@@ -74,7 +75,7 @@ class Weights:
         params = native.llama_model_default_params()
         params.progress_callback = native.llama_progress_callback(lambda done, _: on_progress(done))
         params.kv_overrides = overrides = overrides or accent_overrides()
-        params.load_mtp = load_mtp
+        params.load_mtp, params.use_extra_bufts = load_mtp, _should_repack(paths)
         if no_alloc:
             params.no_alloc, params.load_mode = True, native.LLAMA_LOAD_MODE_NONE
         # llama.cpp keeps pointers into these.
@@ -146,6 +147,19 @@ class Weights:
 
     def close(self) -> None:
         native.llama_model_free(self.handle)
+
+
+def _should_repack(paths: Sequence[Path]) -> bool:
+    """Whether llama.cpp should copy the CPU's weights into an interleaved layout.
+
+    With AVX-512 VNNI, its tiled kernel multiplies K-quants faster as they are. They then stay
+    mapped, which halves their memory and makes a load instant. Other CPUs keep the default.
+    """
+    if "AVX512_VNNI" not in cpu_features() or "AMX_INT8" in cpu_features():
+        return True
+    with suppress(ModelLoadError):  # The load will say what is wrong with the file.
+        return any(read_header(path).tensor_types & _FAST_ONLY_IF_REPACKED for path in paths)
+    return True
 
 
 def _set_placement(params: Any, placement: Placement) -> object:

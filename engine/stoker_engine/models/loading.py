@@ -7,6 +7,7 @@ from dataclasses import replace
 from stoker_engine.backend.devices import choose_gpus, find_gpus
 from stoker_engine.backend.draft_model import check_draft_model, draft_options
 from stoker_engine.backend.fitting import HOST, Fit, FreeMemory, ModelSizes, fit_model, memory_range
+from stoker_engine.backend.lazy_memory import untouched_bytes
 from stoker_engine.backend.measuring import measure_model, with_draft_model
 from stoker_engine.backend.mtp import has_mtp_head
 from stoker_engine.backend.weights import Weights
@@ -46,7 +47,8 @@ class ModelLoader:
             replace(gpu, free_bytes=int(gpu.free_bytes * gpu_share) + reclaimable.get(gpu.name, 0))
             for gpu in choose_gpus(find_gpus(), self._options)
         ]
-        memory = FreeMemory(gpus, available_memory() + reclaimable.get(HOST, 0), budget_bytes)
+        host_bytes = available_memory() - untouched_bytes() + reclaimable.get(HOST, 0)
+        memory = FreeMemory(gpus, host_bytes, budget_bytes)
         if self._prefers_mtp():  # Its head is not worth moving any other weights off the GPUs.
             with suppress(ModelLoadError), self._measure(mtp=True) as model:
                 fit = fit_model(model, memory, self._options)
