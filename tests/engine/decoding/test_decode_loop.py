@@ -198,6 +198,13 @@ def test_every_answer_equals_the_same_request_run_alone(
     monkeypatch.setattr(
         "stoker_engine.models.model.ModelProposer", partial(ModelProposer, clock=lambda: 0.0)
     )
+    passes, run_pass = Counter(), ModelProposer._run_pass
+
+    def count_pass(proposer, streams):
+        passes[len(streams)] += 1
+        return run_pass(proposer, streams)
+
+    monkeypatch.setattr(ModelProposer, "_run_pass", count_pass)
     path, draft = drafted_models[kind]
     dice = random.Random(f"{kind} {seed}")
     bodies = [random_request(dice) for _ in range(36)]
@@ -222,6 +229,7 @@ def test_every_answer_equals_the_same_request_run_alone(
     assert counters.cached_tokens
     assert counters.preemptions or kind == "recurrent"  # It has no KV cache to fill.
     assert counters.accepted_tokens
+    assert max(passes) > 1
     assert "drafter failed" not in caplog.text
 
     with users.loop.compute_lock:
