@@ -170,6 +170,26 @@ def test_a_projector_is_counted_and_runs_on_the_gpu(add_gpu, spawn, models):
     assert_used_as_planned(gpu, info.plan.devices[0])
 
 
+def test_a_draft_model_is_counted_and_stays_whole_on_the_gpu(add_gpu, spawn, large, models):
+    gpu, client = add_gpu(184), spawn(None)
+    info = client.reload(large["dense"], draft_model=models["dense"])
+    assert 2 < info.gpu_layers < LAYERS
+    assert_used_as_planned(gpu, info.plan.devices[0])
+    assert_answers_as_on_the_cpu(client, large["dense"])
+
+
+@pytest.mark.parametrize(("mebibytes", "has_head"), [(1024, True), (96, False)])
+def test_an_mtp_head_is_loaded_only_if_every_layer_fits_too(
+    add_gpu, spawn, tmp_path, mebibytes, has_head
+):
+    model = tiny_models.write_with_mtp_head(tmp_path / "model.gguf", layers=LAYERS, ffn=4096)
+    gpu, client = add_gpu(mebibytes), spawn(None)
+    info = client.reload(model)
+    assert (info.plan.mtp, info.gpu_layers == LAYERS + 1) == (has_head, has_head)
+    assert_used_as_planned(gpu, info.plan.devices[0])
+    assert_answers_as_on_the_cpu(client, model)
+
+
 def test_an_adapter_is_counted_and_applied_on_both_sides_of_a_split(
     add_gpu, spawn, large, tmp_path
 ):
