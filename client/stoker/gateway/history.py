@@ -99,10 +99,9 @@ def _move_reasoning_parts(message: dict[str, Any]) -> None:
     kept, thoughts = [], []
     for part in message["content"]:
         match part:
-            case {"type": "thinking", "thinking": str(text)} | {
-                "type": "reasoning",
-                "text": str(text),
-            }:
+            case {"type": "thinking", "thinking": str(text)}:
+                thoughts.append(text)
+            case {"type": "reasoning", "text": str(text)}:
                 thoughts.append(text)
             case _:
                 kept.append(part)

@@ -9,9 +9,8 @@ as the limits allow, so the pattern never allows a text that the grammar does no
 
 import json
 import re
-from collections.abc import Iterator
 from functools import lru_cache
-from itertools import accumulate, islice
+from itertools import accumulate
 
 from stoker_engine.grammar.compiler import compiles
 from stoker_engine.grammar.sources import MAX_BYTES, MAX_RULES, without_anchors
@@ -21,7 +20,7 @@ from stoker_protocol.errors import InvalidRequestError
 from stoker_protocol.formats import GRAMMAR_KEYWORD, Schema, StringGrammar
 
 _MAX_PATTERN_LENGTH = MAX_BYTES // 4
-_MAX_UNROLLED = 16
+_MIN_DEPTH, _MAX_DEPTH = 2, 16
 _NOTHING = r"[^\s\S]"
 
 _NAME = r"[A-Za-z_][\w-]*"
@@ -102,7 +101,7 @@ def _string_schema(syntax: str, definition: str) -> Schema:
     if syntax == "regex":
         patterns = [without_anchors(definition)]
     else:
-        patterns = [*islice(_unroll(_read_lark(definition)), _MAX_UNROLLED)]
+        patterns = _unroll(_read_lark(definition))
     for pattern in reversed(patterns):
         if compiles(schema := {"type": "string", "pattern": f"^(?:{pattern})$"}):
             return schema
@@ -113,21 +112,26 @@ def _string_schema(syntax: str, definition: str) -> Schema:
     return {"type": "string"}
 
 
-def _unroll(rules: dict[str, str]) -> Iterator[str]:
-    """Yield the pattern of `start`, with one more level of recursion each time while it fits."""
+def _unroll(rules: dict[str, str]) -> list[str]:
+    """Return the patterns of `start` that fit, each with one more level of recursion.
+
+    Return none if even shallow nesting does not fit, as the model could then not write usual texts.
+    """
+    patterns: list[str] = []
     expanded: dict[str, str] = {}
     order = _dependency_order(rules)
-    while True:
+    for depth in range(_MAX_DEPTH + 1):
         previous = dict(expanded)
         for name in order:
             pieces = _REFERENCE.split(rules[name])
             pieces[1::2] = [expanded.get(each, _NOTHING) for each in pieces[1::2]]
             if sum(map(len, pieces)) > _MAX_PATTERN_LENGTH:
-                return
+                return patterns if depth > _MIN_DEPTH else []
             expanded[name] = f"(?:{''.join(pieces)})"
         if expanded == previous:
-            return
-        yield expanded["start"]
+            break
+        patterns.append(expanded["start"])
+    return patterns
 
 
 def _dependency_order(rules: dict[str, str]) -> list[str]:

@@ -4,9 +4,11 @@ import json
 
 import pytest
 
+from stoker_engine.grammar.tool_calls import arguments_schema
 from stoker_engine.parsing.output_parser import OutputParser, ParserState
 from stoker_engine.parsing.syntax import HERMES
 from stoker_protocol.errors import InvalidRequestError
+from stoker_protocol.formats import Function
 from tests.engine.parsing.test_call_values import grammar_of, written_by
 from tests.engine.parsing.test_parsers import parse_all
 
@@ -106,7 +108,11 @@ def test_a_bad_grammar_is_refused_with_its_cause(syntax, definition, cause):
     assert raised.value.details["param"] == "f.properties.input"
 
 
-def test_a_grammar_that_expands_too_far_allows_any_text():
-    rules = "".join(f"r{i}: r{i + 1} r{i + 1}\n" for i in range(400))
-    _, allowed_start = grammar_of(HERMES, schema_of(f'start: r0\n{rules}r400: "a"'))
+@pytest.mark.parametrize(("doublings", "last"), [(400, '"a"'), (8, '"a" | "(" r0 ")"')])
+def test_a_grammar_that_expands_too_far_allows_any_text_or_is_refused_if_strict(doublings, last):
+    rules = "".join(f"r{i}: r{i + 1} r{i + 1}\n" for i in range(doublings))
+    schema = schema_of(f"start: r0\n{rules}r{doublings}: {last}")
+    _, allowed_start = grammar_of(HERMES, schema)
     assert allowed_start(b'<tool_call>{"name": "f", "arguments": {"input": "b"}}</tool_call>')
+    with pytest.raises(InvalidRequestError, match="expand to over"):
+        arguments_schema(Function("f", parameters=schema, strict=True), "f")
