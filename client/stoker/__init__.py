@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from stoker.api.conversation import AsyncConversation, Conversation
     from stoker.api.launch import connect, shared, spawn
     from stoker.api.streams import AsyncStream, Stream
+    from stoker.api.suspension import AsyncSuspensionHold, SuspensionHold
     from stoker.api.tool_loop import Outcome
     from stoker.core.generation import Token
     from stoker_protocol.completions import (
@@ -52,6 +53,7 @@ if TYPE_CHECKING:
         Progress,
         Status,
         StoredModel,
+        Suspension,
     )
 
 __all__ = [
@@ -60,6 +62,7 @@ __all__ = [
     "AsyncClient",
     "AsyncConversation",
     "AsyncStream",
+    "AsyncSuspensionHold",
     "ChatCompletion",
     "ChatCompletionChunk",
     "Client",
@@ -93,6 +96,8 @@ __all__ = [
     "StoredModel",
     "Stream",
     "StreamNotFoundError",
+    "Suspension",
+    "SuspensionHold",
     "Token",
     "Usage",
     "WorkerCrashedError",
@@ -110,6 +115,7 @@ _MODULES = (
     "stoker.core.generation",
     "stoker.api.launch",
     "stoker.api.streams",
+    "stoker.api.suspension",
     "stoker_protocol.completions",
     "stoker_protocol.embeddings",
     "stoker_protocol.errors",

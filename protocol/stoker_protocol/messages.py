@@ -22,6 +22,7 @@ CRASHES_TO_RUN_ALONE = 2
 """A request that was running during this many worker crashes is next run alone."""
 CRASHES_TO_FAIL = 3
 """A request that was running during this many worker crashes fails."""
+MAX_REASON_LENGTH = 200
 
 Id = Annotated[str, Meta(min_length=1, max_length=256)]
 Count = Annotated[int, Meta(ge=0)]
@@ -173,6 +174,25 @@ class CancelParams(CamelStruct):
     """The request that `cancelRequest` stops."""
 
     request_id: Name
+
+
+class SuspendParams(CamelStruct, omit_defaults=True):
+    """The id that the client gives a suspension, and the reason that other clients are told."""
+
+    suspension_id: Id
+    reason: Annotated[str, Meta(max_length=MAX_REASON_LENGTH)] = ""
+    held: bool = False
+    """Whether the suspension ends once no `holdSuspension` is open for it."""
+
+    def __post_init__(self) -> None:
+        if not self.reason.isprintable():
+            raise ValueError("`reason` must be one line of printable text")
+
+
+class ResumeParams(CamelStruct):
+    """Parameters that may name a suspension."""
+
+    suspension_id: Id | None = None
 
 
 class KeepAliveParams(CamelStruct):
@@ -406,6 +426,24 @@ class EvictModel(Request, tag="evictModel"):
     content: StoreParams
 
 
+class SuspendWorker(Request, tag="suspend"):
+    """Frees the device, and returns once it is free. This is an admin request."""
+
+    content: SuspendParams
+
+
+class HoldSuspension(Request, tag="holdSuspension"):
+    """Keeps a suspension in effect, and returns when it has ended. This is an admin request."""
+
+    content: SuspendParams
+
+
+class ResumeWorker(Request, tag="resume"):
+    """Ends one suspension, or all of them. This is an admin request."""
+
+    content: ResumeParams | None = None
+
+
 WorkerRequest = (
     Reload
     | Unload
@@ -442,6 +480,9 @@ WorkerRequest = (
     | ListRequests
     | CancelRequest
     | EvictModel
+    | SuspendWorker
+    | HoldSuspension
+    | ResumeWorker
 )
 
 

@@ -45,6 +45,24 @@ class Progress(CamelStruct, omit_defaults=True):
     model_id: str
     completed: int | None = None
     total: int | None = None
+    suspended: bool = False
+    """Whether the request waits in the queue because the worker is suspended. `text` says why."""
+
+
+class Suspension(CamelStruct):
+    """One program's claim on the worker's device. The worker computes nothing while it has any."""
+
+    id: str
+    reason: str
+    since: int
+    """In Unix seconds."""
+    held: bool
+    """Whether it ends when its client has gone. Otherwise it lasts until `resume`."""
+
+
+def describe_suspensions(suspensions: list[Suspension]) -> str:
+    reasons = ", ".join(dict.fromkeys(each.reason for each in suspensions if each.reason))
+    return f"The worker is suspended for {reasons}" if reasons else "The worker is suspended"
 
 
 class GenerateProgress(CamelStruct):
@@ -64,6 +82,7 @@ class HeartbeatInfo(CamelStruct, omit_defaults=True):
     draining: bool = False
     last_worker_stopped: bool = False
     """Whether the worker named by `lastWorkerId` was stopped from outside, and did not crash."""
+    suspensions: list[Suspension] = []
 
 
 class DeviceUse(CamelStruct):
@@ -210,6 +229,8 @@ class Status(CamelStruct):
     """The number of generations that have not ended."""
     queue: QueueStatus
     counters: Counters
+    suspensions: list[Suspension] = []
+    """While there are any, the worker holds no device memory and is not `ready`."""
 
 
 class StoredModel(CamelStruct):

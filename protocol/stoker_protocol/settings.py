@@ -34,6 +34,8 @@ CANNOT_START = 78
 """The exit code for a bad endpoint or model, which a restart would not fix."""
 IDLE = 75
 """The exit code of a worker that has had no client for `idle_seconds`."""
+SUSPENDED = 76
+"""The exit code of a worker that has ended to free its device. The next must start at once."""
 
 NO_MODEL_LEFT = (
     "The config names no model, so it may be empty or half written. To drop every model, restart."
@@ -99,6 +101,8 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
     secret_key: str | None = None
     allowed_clients: list[str] = []
     """The clients' public CURVE keys. Like `secret_key`, they are in Z85."""
+    operators: list[str] = []
+    """Those of `allowed_clients` that may send admin requests."""
     insecure: bool = False
     supervised: bool = False
     check_only: bool = False
@@ -120,6 +124,11 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
             return Path(self.home, "run", f"tcp-{zlib.crc32(location.encode()):08x}.exits")
         return Path(f"{location}.exits")
 
+    @property
+    def suspension_file(self) -> Path:
+        """The file that exists while the workers at this endpoint are suspended."""
+        return self.exit_log.with_suffix(".suspended")
+
     def to_variables(self) -> dict[str, str]:
         """Return the environment variables that pass these settings to a worker process."""
         text = json.encode(self).decode()
@@ -138,7 +147,9 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
             raise ConfigError("The worker's own key changes only with a restart")
         if self.models and not new.models:
             raise ConfigError(NO_MODEL_LEFT)
-        return structs.replace(self, models=new.models, allowed_clients=new.allowed_clients)
+        return structs.replace(
+            self, models=new.models, allowed_clients=new.allowed_clients, operators=new.operators
+        )
 
     def needing_restart(self, new: "WorkerSettings") -> list[str]:
         """Return the config keys of the settings that differ in `new`."""

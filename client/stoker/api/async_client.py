@@ -15,6 +15,7 @@ from stoker.api.keywords import (
 )
 from stoker.api.resources import AsyncChatResource, AsyncCompletions, AsyncEmbeddings, AsyncModels
 from stoker.api.streams import Done
+from stoker.api.suspension import AsyncSuspensionHold
 from stoker.api.tool_loop import Outcome, ToolFunction, ToolLoop
 from stoker.conversation.history import History
 from stoker.conversation.manager import AsyncConversationManager, ConversationManager, Overflow
@@ -34,7 +35,7 @@ from stoker_protocol import messages as m
 from stoker_protocol.options import LogLevel
 from stoker_protocol.requests import ChatCompletionRequest
 from stoker_protocol.rerank import RerankResponse
-from stoker_protocol.results import GenerateProgress, HeartbeatInfo, ModelInfo, Status
+from stoker_protocol.results import GenerateProgress, HeartbeatInfo, ModelInfo, Status, Suspension
 
 T = TypeVar("T")
 
@@ -210,6 +211,12 @@ class AsyncClient:
 
     async def status(self, *, timeout: float | None = None) -> Status:
         return await self._factory.ask(m.GetStatus, Status, timeout).wait_async()
+
+    def suspend(self, reason: str = "", *, timeout: float | None = None) -> AsyncSuspensionHold:
+        return AsyncSuspensionHold(self._factory.connection, reason, timeout)
+
+    async def resume(self, *, timeout: float | None = None) -> list[Suspension]:
+        return await self._factory.ask(m.ResumeWorker, list[Suspension], timeout).wait_async()
 
     async def close(self) -> None:
         import anyio.to_thread

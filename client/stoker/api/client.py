@@ -17,6 +17,7 @@ from stoker.api.keywords import (
     TokenizeKeywords,
 )
 from stoker.api.resources import ChatResource, Completions, Embeddings, Models
+from stoker.api.suspension import SuspensionHold
 from stoker.api.tool_loop import Outcome, ToolFunction, ToolLoop
 from stoker.conversation.history import History
 from stoker.conversation.manager import ConversationManager, Overflow
@@ -31,7 +32,7 @@ from stoker_protocol.errors import AbortedError
 from stoker_protocol.options import LogLevel
 from stoker_protocol.requests import ChatCompletionRequest
 from stoker_protocol.rerank import RerankResponse
-from stoker_protocol.results import GenerateProgress, HeartbeatInfo, ModelInfo, Status
+from stoker_protocol.results import GenerateProgress, HeartbeatInfo, ModelInfo, Status, Suspension
 
 T = TypeVar("T")
 
@@ -218,6 +219,18 @@ class Client:
 
     def status(self, *, timeout: float | None = None) -> Status:
         return self._factory.ask(m.GetStatus, Status, timeout).wait()
+
+    def suspend(self, reason: str = "", *, timeout: float | None = None) -> SuspensionHold:
+        """Free all of the worker's device memory, and return once it is free. Use it in a `with`.
+
+        Every client's requests wait and are told `reason`. They go on when the block ends, after
+        `resume`, or when this client closes or dies.
+        """
+        return SuspensionHold(self._connection, reason, timeout)
+
+    def resume(self, *, timeout: float | None = None) -> list[Suspension]:
+        """End every suspension, whichever client began it, and return those that have ended."""
+        return self._factory.ask(m.ResumeWorker, list[Suspension], timeout).wait()
 
     def on_worker_lost(self, callback: Callable[[], object]) -> Callable[[], None]:
         """Run `callback` whenever the worker is lost. Returns a function that unsubscribes it."""

@@ -3,8 +3,6 @@
 import os
 import secrets
 import shutil
-import signal
-import subprocess
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -18,6 +16,7 @@ from typer.core import TyperCommand
 import stoker
 from stoker.cli import clients, options, terminal
 from stoker.cli.agents import AGENTS, ServedModel, Setup
+from stoker.cli.child import run_in_foreground
 from stoker.config.file import ApiKey, Config, HttpConfig
 from stoker.core.logs import start_logging
 from stoker.gateway.listener import open_listener
@@ -172,11 +171,6 @@ def _exempt_loopback_from_proxies() -> None:
 
 
 def _run_agent(program: str, arguments: list[str], setup: Setup) -> int:
-    """Return the agent's exit code, which for a signal is 128 plus its number, as in a shell."""
     variables = {**os.environ, **setup.variables}
     environment = {name: value for name, value in variables.items() if value is not None}
-    # The terminal sends Ctrl-C to the agent too, which may only cancel its turn.
-    signal.signal(signal.SIGINT, lambda *_: None)
-    with subprocess.Popen([program, *setup.flags, *arguments], env=environment) as agent:
-        signal.signal(signal.SIGTERM, lambda *_: agent.terminate())
-    return agent.returncode if agent.returncode >= 0 else 128 - agent.returncode
+    return run_in_foreground([program, *setup.flags, *arguments], environment)

@@ -19,12 +19,12 @@ _BAR_DELAY_SECONDS = 0.3  # A bar for a shorter wait would only flicker.
 class ProgressDisplay:
     """Progress bars on a terminal, and otherwise one line for each slow stage.
 
-    `show` runs on the call's callback thread, and does nothing after the `with` block has ended.
+    `show` runs on the call's callback thread. After the `with` block, it shows only suspensions.
     """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._closed = False
+        self._closed = self._suspended = False
         self._bars: Bars | None = None
         self._tasks: dict[str, TaskID] = {}
         self._announced: set[str] = set()
@@ -32,7 +32,11 @@ class ProgressDisplay:
     def show(self, progress: Progress) -> None:
         slow = progress.stage in _SLOW_STAGES
         with self._lock:
-            if self._closed:
+            was_suspended, self._suspended = self._suspended, progress.suspended
+            if progress.suspended and not was_suspended:
+                # After the block, an answer is being printed, and its line may be open.
+                terminal.print_note("\n" * self._closed + f"{progress.text}. Waiting.")
+            if self._closed or progress.suspended:
                 return
             if terminal.supports_ansi(sys.stderr):
                 if slow or self._bars or progress.time_elapsed > _BAR_DELAY_SECONDS:

@@ -117,8 +117,24 @@ def _format_snapshot(snapshot: _WorkerSnapshot) -> str:
         ("queue", f"{queue.running} running, {queue.waiting} waiting, {queue.paused} paused"),
         ("speed", f"{snapshot.tokens_per_second:.1f} tokens/s"),
     ]
-    tables = [summary, _model_rows(status.models), _request_rows(snapshot.requests or [])]
+    if status.suspensions:
+        summary.insert(1, ("state", "suspended"))
+    tables = [
+        summary,
+        _suspension_rows(status.suspensions),
+        _model_rows(status.models),
+        _request_rows(snapshot.requests or []),
+    ]
     return "\n\n".join(terminal.format_table(rows) for rows in tables if len(rows) > 1)
+
+
+def _suspension_rows(suspensions: list[stoker.Suspension]) -> list[tuple[object, ...]]:
+    rows: list[tuple[object, ...]] = [("SUSPENSION", "AGE", "UNTIL", "REASON")]
+    for each in suspensions:
+        until = "its client ends" if each.held else "stoker resume"
+        age = format_duration(time.time() - each.since)
+        rows.append((each.id[:_SHORT_ID_LENGTH], age, until, each.reason))
+    return rows
 
 
 def _model_rows(models: list[stoker.ModelInfo]) -> list[tuple[object, ...]]:

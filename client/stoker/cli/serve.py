@@ -28,6 +28,7 @@ from stoker.supervision.process import module_command, worker_command
 from stoker_protocol.errors import AbortedError, ConfigError
 from stoker_protocol.options import LOG_LEVELS
 from stoker_protocol.service import LogFormat, SystemdNotifier
+from stoker_protocol.settings import SUSPENDED
 
 _GATEWAY_SETTINGS = ("bind", "insecure", "log_level", "log_format", "limits", "http")
 
@@ -45,6 +46,10 @@ WorkerKey = Annotated[
 Allow = Annotated[
     list[str] | None,
     Option(metavar="FILE", help="A client's public key, or a folder of them. Can be repeated."),
+]
+Operator = Annotated[
+    list[str] | None,
+    Option(metavar="FILE", help="Like --allow, for a client that may also suspend and cancel."),
 ]
 Insecure = Annotated[
     bool, Option("--insecure", help="Accept other machines without a key or encryption.")
@@ -81,6 +86,7 @@ def serve(
     config_file: ConfigFile = None,
     key: WorkerKey = None,
     allow: Allow = None,
+    operator: Operator = None,
     api_key: ApiKeyText = None,
     allow_host: AllowHost = None,
     cors_origin: CorsOrigin = None,
@@ -99,7 +105,7 @@ def serve(
     def load_config() -> Config:
         config = read_config(config_file)
         config.add_models(models or [], chat_template)
-        _apply_worker_flags(config, bind, key, allow, plugin, insecure, offline)
+        _apply_worker_flags(config, bind, key, allow, operator, plugin, insecure, offline)
         _apply_http_flags(config, http, api_key, allow_host, cors_origin, tls_cert, tls_key)
         apply_logging_flags(config, log_level, log_format)
         return config
@@ -116,6 +122,7 @@ def worker(
     config_file: ConfigFile = None,
     key: WorkerKey = None,
     allow: Allow = None,
+    operator: Operator = None,
     insecure: Insecure = False,
     offline: Offline = False,
     log_level: Level = None,
@@ -127,7 +134,7 @@ def worker(
     """Run a worker without a supervisor, for systemd and the like."""
     config = read_config(config_file)
     config.add_models(models or [], chat_template)
-    _apply_worker_flags(config, bind, key, allow, plugin, insecure, offline)
+    _apply_worker_flags(config, bind, key, allow, operator, plugin, insecure, offline)
     apply_logging_flags(config, log_level, log_format)
     settings = config.for_worker(
         config.endpoint, paths.find_home(), supervised=False, reloading=print_settings
@@ -140,7 +147,9 @@ def worker(
     settings = msgspec.structs.replace(settings, print_settings=reload_command)
     arguments, environment = worker_command(settings)
     if sys.platform == "win32":  # Windows cannot replace a process with `exec`.
-        sys.exit(subprocess.call(arguments, env=environment))
+        while (code := subprocess.call(arguments, env=environment)) == SUSPENDED:
+            pass
+        sys.exit(code)
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # It is ignored until the worker sets a handler.
     os.execve(arguments[0], arguments, environment)
 
@@ -220,6 +229,7 @@ def _apply_worker_flags(
     bind: str | None,
     key: str | None,
     allow: list[str] | None,
+    operators: list[str] | None,
     plugins: list[str] | None,
     insecure: bool,
     offline: bool,
@@ -227,6 +237,7 @@ def _apply_worker_flags(
     config.plugins += plugins or []
     config.key = key or config.key
     config.allow = allow or config.allow
+    config.operators = operators or config.operators
     config.insecure |= insecure
     config.offline |= offline
     config.bind = paths.locate_endpoint(bind) if bind else config.bind

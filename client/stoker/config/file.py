@@ -95,6 +95,7 @@ class Config(Struct, forbid_unknown_fields=True):
     bind: str | None = None
     key: str | None = None
     allow: list[str] = []
+    operators: list[str] = []
     insecure: bool = False
     offline: bool = False
     log_level: LogLevel = "WARN"
@@ -136,13 +137,19 @@ class Config(Struct, forbid_unknown_fields=True):
         self, endpoint: str, home: Path, cache_in: Path | None = None
     ) -> WorkerSettings:
         """Return the settings for a private or shared worker, which ignores `key` and `allow`."""
-        keyless = msgspec.structs.replace(self, key=None, allow=[])
+        keyless = msgspec.structs.replace(self, key=None, allow=[], operators=[])
         return keyless.for_worker(endpoint, home, supervised=True, cache_in=cache_in)
 
-    def allowed_after_reload(self) -> list[str]:
-        """Return the allowed public keys, which may be none. A deleted key file is skipped."""
-        present = (each for each in self.allow if keys.is_key(each) or absolute(each).exists())
-        return [key for source in present for key in keys.read_allowed(source)]
+    def client_keys(self, *, reloading: bool) -> tuple[list[str], list[str]]:
+        """Return every allowed public key, and the operators'. A reload skips a deleted file."""
+
+        def read(sources: list[str]) -> list[str]:
+            if reloading:
+                sources = [each for each in sources if keys.is_key(each) or absolute(each).exists()]
+            return [key for source in sources for key in keys.read_allowed(source)]
+
+        operators = read(self.operators)
+        return read(self.allow) + operators, operators
 
     def for_worker(
         self,
@@ -153,15 +160,13 @@ class Config(Struct, forbid_unknown_fields=True):
         cache_in: Path | None = None,
         reloading: bool = False,
     ) -> WorkerSettings:
-        if reloading:
-            allowed = self.allowed_after_reload()
-        else:
-            allowed = [key for source in self.allow for key in keys.read_allowed(source)]
+        allowed, operators = self.client_keys(reloading=reloading)
+        if not reloading:
             if self.key and not allowed:
                 raise ConfigError(
                     "A worker with a key needs its clients' public keys: pass --allow"
                 )
-            if self.allow and not self.key:
+            if (self.allow or self.operators) and not self.key:
                 raise ConfigError("An allow-list needs the worker's own key: pass --key")
         return WorkerSettings(
             endpoint=endpoint,
@@ -180,6 +185,7 @@ class Config(Struct, forbid_unknown_fields=True):
             threads=self.threads,
             secret_key=keys.read_secret(self.key) if self.key else None,
             allowed_clients=allowed,
+            operators=operators,
             insecure=self.insecure,
             supervised=supervised,
             stall_seconds=self.supervisor.hang_seconds,
@@ -214,6 +220,7 @@ def _parse_config(values: dict[str, Any], origin: str, base: Path) -> Config:
     config.bind = config.bind and locate_endpoint(config.bind, base)
     config.key = config.key and resolve(config.key)
     config.allow = [resolve(each) for each in config.allow]
+    config.operators = [resolve(each) for each in config.operators]
     http = config.http
     http.tls_cert, http.tls_key = (each and resolve(each) for each in (http.tls_cert, http.tls_key))
     return config

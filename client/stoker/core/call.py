@@ -80,6 +80,8 @@ class Call(Generic[T]):
         """The time since the call last made progress."""
         self.seconds_offline = 0.0
         """The part of `seconds_waiting` during which no worker was connected."""
+        self.suspension_notice: str | None = None
+        """Says why, if the call waits for a suspension to end. `timeout` then does not apply."""
         self._connection = connection
         self._on_progress = on_progress
         self._callbacks = (

@@ -23,7 +23,7 @@ from stoker_protocol.errors import (
     StokerError,
     error_named,
 )
-from stoker_protocol.results import ErrorInfo
+from stoker_protocol.results import ErrorInfo, Suspension
 from stoker_protocol.settings import Address
 
 WorkerEvent = Literal["lost", "back"]
@@ -49,6 +49,7 @@ class Connection:
         self._start_worker, self._seconds_since_launch = start_worker, 0.0
         self.state = ClientState()
         self.restarts = 0
+        self.fails_over = len(addresses) > 1
         self._timeout = timeout
         self._calls: dict[Call[Any], None] = {}
         """The open calls, in the order that they started. The dict is used as an ordered set."""
@@ -78,6 +79,10 @@ class Connection:
     @property
     def responsive(self) -> bool:
         return self._transport.responsive
+
+    @property
+    def suspensions(self) -> list[Suspension]:
+        return self._transport.suspensions
 
     @property
     def ended(self) -> bool:
@@ -184,10 +189,11 @@ class Connection:
         call.seconds_waiting = call.seconds_offline = 0.0
         match response:
             case m.InitProgressCallback(content=progress):
-                call.on_progress(progress)
-                for waiting in self._waiting_for_model if isinstance(call, ReloadCall) else ():
-                    waiting.seconds_waiting = waiting.seconds_offline = 0.0
-                    waiting.on_progress(progress)
+                waiting = self._waiting_for_model if isinstance(call, ReloadCall) else ()
+                for each in (call, *waiting):
+                    each.seconds_waiting = each.seconds_offline = 0.0
+                    each.suspension_notice = progress.text if progress.suspended else None
+                    each.on_progress(progress)
             case m.Throw(content=ErrorInfo(name="WorkerUnavailableError")):
                 self.drop_request(call)
                 call.on_unavailable()
@@ -195,6 +201,7 @@ class Connection:
                 self.drop_request(call)
                 call.on_throw(error_named(thrown.name, thrown.message, thrown.details))
             case m.Return(content=content) | m.Heartbeat(content=content):
+                call.suspension_notice = None
                 self.drop_request(call)
                 try:
                     call.on_return(content)
@@ -299,7 +306,7 @@ class Connection:
             self.on_rejected(error)
 
     def _timeout_error(self, call: Call[Any]) -> StokerError | None:
-        if call.timeout is None:
+        if call.timeout is None or call.suspension_notice:
             timed_out = call.seconds_offline > self._timeout
             return self._transport.unavailable_error(self._timeout) if timed_out else None
         if call.seconds_waiting <= call.timeout:

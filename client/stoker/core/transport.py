@@ -29,7 +29,7 @@ from stoker_protocol.messages import (
     Throw,
     WorkerResponse,
 )
-from stoker_protocol.results import PROTOCOL_VERSION, HeartbeatInfo
+from stoker_protocol.results import PROTOCOL_VERSION, HeartbeatInfo, Suspension
 from stoker_protocol.settings import ADDRESS_SCHEME, Address
 
 
@@ -148,7 +148,7 @@ class Transport:
         self._addresses = deque(addresses)
         """The first address is the current one. A failover rotates the list."""
         self._failed_attempts = 0
-        """The number of disconnects since the last heartbeat from a worker not draining."""
+        """The number of disconnects since the last heartbeat from a worker that takes work."""
         self._rejected_by: set[Address] = set()
         self._draining = False
         self._listener = listener
@@ -162,6 +162,8 @@ class Transport:
         self._last_disconnect: DisconnectReason | None = None
         self._heartbeat: HeartbeatInfo | None = None
         self.online = False
+        self.suspensions: list[Suspension] = []
+        """Those of the worker, as of its latest heartbeat."""
         try:
             # Report a malformed address now, instead of at the first failover.
             for address in addresses[1:]:
@@ -298,8 +300,9 @@ class Transport:
 
     def _on_response(self, response: WorkerResponse) -> None:
         stopping = isinstance(response, Throw) and response.content.name == "WorkerUnavailableError"
-        if stopping or (isinstance(response, Heartbeat) and response.content.draining):
-            self._draining = True
+        heartbeat = response.content if isinstance(response, Heartbeat) else None
+        if stopping or (heartbeat and (heartbeat.draining or heartbeat.suspensions)):
+            self._draining |= not heartbeat or heartbeat.draining
             # Fail over, unless every address has been tried. In that case, stay, so that open
             # answers can finish on this worker.
             if len(self._addresses) > 1 and self._failed_attempts < len(self._addresses):
@@ -326,7 +329,8 @@ class Transport:
         # The worker restarted behind a proxy that kept the connection open.
         if self.online and new_worker:
             return self._disconnect()
-        if not heartbeat.draining:
+        self.suspensions = heartbeat.suspensions
+        if not (heartbeat.draining or heartbeat.suspensions):
             self._failed_attempts = 0
             self._rejected_by.clear()
         if not self.online:

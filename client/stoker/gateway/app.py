@@ -48,7 +48,9 @@ def build_app(
     handler = RequestHandler(upstream, config, keys, telemetry)
 
     async def health(_: Request) -> Response:
-        return JSONResponse({"status": "alive"})
+        return JSONResponse(
+            {"status": "alive"} | ({"suspended": True} if upstream.suspended else {})
+        )
 
     async def ready(request: Request) -> Response:
         if reason := await upstream.why_not_ready():

@@ -206,7 +206,7 @@ class Responder:
             streaming = isinstance(call, GenerationCall) and call.streamed and call.accepted
             streaming |= self._command_streams
             if streaming and self._silent and (event := self.adapter.keep_alive()):
-                await self._send_events(event)
+                await self._send_events(self._suspension_comment() + event)
             self._silent = True
 
     async def send_error(self, error: HttpError) -> None:
@@ -215,6 +215,12 @@ class Responder:
             return await self._send_events(self.adapter.error_event(error), last=True)
         response = scope["api"].error_response(error, self.adapter.headers)
         await response(scope, self._request.receive, self._send)
+
+    def _suspension_comment(self) -> bytes:
+        """Only server-sent events have comments, in which to say why the stream waits."""
+        notice = self._call and self._call.suspension_notice
+        has_comments = self.adapter.stream_type == Adapter.stream_type
+        return f": {notice}\n\n".encode() if notice and has_comments else b""
 
     async def _send_json(self, value: object) -> None:
         *blocks, last = await encode_in_blocks(value)

@@ -44,9 +44,11 @@ class Telemetry:
         self._first_token = latency("time_to_first_token", "From a request to its first token")
         self._per_token = latency("time_per_output_token", "Each answer's mean time per token")
         self._up = gauge("worker_up", "Whether a worker answers")
+        self._suspended = gauge("worker_suspended", "Whether the worker has lent its device")
         self._queue = gauge("queue", "Choices on the worker, of all its clients", "state")
         if not worker_gauges:
             registry.unregister(self._up)
+            registry.unregister(self._suspended)
             registry.unregister(self._queue)
         self.open_requests = gauge("open_requests", "Requests that are being answered")
         self._warning_times = deque([-math.inf] * _WARNINGS_PER_MINUTE, _WARNINGS_PER_MINUTE)
@@ -89,6 +91,7 @@ class Telemetry:
         self._restarts.inc(restarts - self._counted_restarts)
         self._counted_restarts = restarts
         self._up.set(status is not None)
+        self._suspended.set(bool(status and status.suspensions))
         for state in ("running", "waiting", "paused"):
             self._queue.labels(state).set(getattr(status.queue, state) if status else 0)
         return generate_latest(self._registry)

@@ -66,6 +66,11 @@ class Upstream(ABC):
     async def why_not_ready(self) -> str | None:
         """Return None if requests can be served now, and otherwise the reason."""
 
+    @property
+    def suspended(self) -> bool:
+        """Whether there is a single worker, and its latest heartbeat said that it is suspended."""
+        return False
+
     async def status(self) -> Status | None:
         """Return the worker's status, if there is a single worker and it answers."""
         return None
@@ -205,9 +210,15 @@ class WorkerUpstream(Upstream):
     async def why_not_ready(self) -> str | None:
         if not self.connection.responsive or (status := await self.status()) is None:
             return "No worker answers"
+        if status.suspensions:  # This needs no API key, so it does not give the reason.
+            return "The worker is suspended"
         if not status.ready:
             return "The worker is loading its models, has stalled or is shutting down"
         return None if self._is_loaded else "The models are not loaded"
+
+    @property
+    def suspended(self) -> bool:
+        return bool(self.connection.suspensions)
 
     async def status(self) -> Status | None:
         self.restarts = self.connection.restarts

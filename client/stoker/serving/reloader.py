@@ -8,7 +8,7 @@ from stoker.core.logs import log
 from stoker_protocol.errors import ConfigError, StokerError
 from stoker_protocol.settings import NO_MODEL_LEFT, changed_settings
 
-_RELOADABLE = ("models", "allow", "http.keys")
+_RELOADABLE = ("models", "allow", "operators", "http.keys")
 
 
 class ConfigReloader:

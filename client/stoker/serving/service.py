@@ -139,10 +139,12 @@ class Service:
 
     def _reconfigure_worker(self, config: Config) -> None:
         """Only keys and models are checked, so that no other setting can block a revocation."""
-        allowed = config.allowed_after_reload()
+        allowed, operators = config.client_keys(reloading=True)
         if self._settings.secret_key and not allowed:
             log.warning("The allow-list is empty, so every ZeroMQ client is refused")
-        settings = msgspec.structs.replace(self._settings, models=config.models)
+        settings = msgspec.structs.replace(
+            self._settings, models=config.models, operators=operators
+        )
         self._supervisor.reconfigure(self._with_clients(settings, allowed))
 
 

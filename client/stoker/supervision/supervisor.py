@@ -16,7 +16,7 @@ from stoker.config.file import SupervisorConfig
 from stoker.supervision.process import WorkerProcess
 from stoker_protocol.errors import ConfigError, WorkerUnavailableError
 from stoker_protocol.service import LogFormatter
-from stoker_protocol.settings import CANNOT_START, IDLE, WorkerSettings
+from stoker_protocol.settings import CANNOT_START, IDLE, SUSPENDED, WorkerSettings
 
 _TICK_SECONDS = 0.25
 _RESTART_WINDOW_SECONDS = 60.0
@@ -114,6 +114,8 @@ class Supervisor:
             code = worker.stop()
             if self._stopping.is_set() or self._draining or code == IDLE:
                 return
+            if code == SUSPENDED:
+                continue
             if worker.ready and code not in _NON_CRASH_CODES:
                 self._record_crash(f"It {_describe_exit(code)}")
             failed_starts = 0 if worker.ready else failed_starts + 1

@@ -84,7 +84,21 @@ def cpu_features() -> set[str]:
     return set(re.findall(r"(\w+) = 1", llama_cpp.llama_print_system_info().decode()))
 
 
+_recorded_gpus: list[GpuDevice] | None = None
+
+
+def use_recorded_gpus(gpus: list[GpuDevice] | None) -> None:
+    """Make `find_gpus` return these GPUs, which have no `address`. None ends that.
+
+    Asking CUDA for a GPU's free memory creates a context there, which itself takes hundreds of MB.
+    """
+    global _recorded_gpus
+    _recorded_gpus = gpus
+
+
 def find_gpus() -> list[GpuDevice]:
+    if _recorded_gpus is not None:
+        return _recorded_gpus
     gpus, properties = [], _DeviceProperties()
     for index in range(call_ggml("ggml_backend_dev_count", ctypes.c_size_t)):
         address = call_ggml("ggml_backend_dev_get", ctypes.c_void_p, ctypes.c_size_t(index))
@@ -119,6 +133,8 @@ def vendor(gpus: list[GpuDevice]) -> str:
 
 def largest_buffer(gpu: GpuDevice) -> int:
     """The size in bytes of the largest single buffer that can be allocated on a GPU."""
+    if not gpu.address:
+        return 0
     limit: int = call_ggml(
         "ggml_backend_buft_get_max_size", ctypes.c_size_t, buffer_type(gpu.address)
     )

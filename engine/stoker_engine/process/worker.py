@@ -32,10 +32,18 @@ from stoker_protocol.gpus import (
     reinstall_command,
 )
 from stoker_protocol.service import LogFormatter, SystemdNotifier
-from stoker_protocol.settings import ALIVE, CANNOT_START, IDLE, MODELS, READY, WorkerSettings
+from stoker_protocol.settings import (
+    ALIVE,
+    CANNOT_START,
+    IDLE,
+    MODELS,
+    READY,
+    SUSPENDED,
+    WorkerSettings,
+)
 
 _TICK_SECONDS = 0.25
-_SECONDS_TO_FLUSH = 0.6
+_SECONDS_TO_FLUSH, _SECONDS_TO_FLUSH_IF_SUSPENDED = 0.6, 0.2
 
 
 async def run(settings: WorkerSettings, supervisor_pipe: SupervisorPipe | None) -> None:
@@ -73,14 +81,20 @@ class Worker:
                 on_settings = partial(self._post, spawn, self._apply_settings, server)
                 self._supervisor_pipe.listen(partial(self._post, self._exit), on_settings)
             spawn(self._run_timer, server)
+            spawn(self._exit_when_suspended, server)
+            if server.state.suspensions.active:  # No service manager would wait for the models.
+                self._announce_ready()
             await server.operator_models.load()
         except StokerError as error:
             formatter = LogFormatter(self._settings.log_format)
             print(formatter.announcement(logging.ERROR, f"error: {error}"), file=sys.stderr)
             self._exit(CANNOT_START)
+        self._announce_ready()
+        Thread(target=_report_unsupported_gpu, name="gpu-check", daemon=True).start()
+
+    def _announce_ready(self) -> None:
         self._notifier.ready()
         self._tell_supervisor(READY)
-        Thread(target=_report_unsupported_gpu, name="gpu-check", daemon=True).start()
 
     def _on_signal(self, name: str, action: Callable[[], object]) -> None:
         if number := getattr(signal, name, None):
@@ -136,7 +150,7 @@ class Worker:
         try:
             requested = msgspec.json.decode(line, type=WorkerSettings)
             new = self._settings.reloaded(requested)
-            server.set_allowed_keys(new.allowed_clients)
+            server.set_allowed_keys(new.allowed_clients, new.operators)
             await server.operator_models.replace(new.models)
         except StokerError as error:
             return log.error("The models are not reloaded: %s", error)
@@ -146,15 +160,30 @@ class Worker:
             log.warning("These changed settings need a restart: %s", ", ".join(names))
         self._tell_supervisor(MODELS + msgspec.json.encode(new.models) + b"\n")
 
+    async def _exit_when_suspended(self, server: Server) -> None:
+        """Free the device by ending this process. With no supervisor, it starts the next itself."""
+        await server.state.suspensions.must_exit.wait()
+        log.info("The worker is restarting, to free its device")
+        if server.state.draining:
+            self._exit()
+        self._close(_SECONDS_TO_FLUSH_IF_SUSPENDED)
+        if not self._supervisor_pipe and sys.platform != "win32":
+            signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Until the next worker sets a handler.
+            os.execve(sys.executable, sys.orig_argv, os.environ | self._settings.to_variables())
+        os._exit(SUSPENDED)
+
     def _exit(self, code: int = 0) -> NoReturn:
         """Skip Python's clean-up, which would free llama.cpp's memory while threads use it."""
         self._notifier.stopping()
+        self._close(_SECONDS_TO_FLUSH)
+        os._exit(code)
+
+    def _close(self, seconds_to_flush: float) -> None:
         if self._server:
             self._server.close()
         if self._disk:
-            self._disk.flush(_SECONDS_TO_FLUSH)
+            self._disk.flush(seconds_to_flush)
         sys.stderr.flush()
-        os._exit(code)
 
 
 def _report_unsupported_gpu() -> None:

@@ -26,6 +26,7 @@ from stoker_engine.server.request import PendingRequest
 from stoker_engine.server.router import ClientKey
 from stoker_engine.server.session import Session, SessionTable
 from stoker_engine.server.stream import StreamBuffer
+from stoker_engine.server.suspension import Suspensions
 from stoker_engine.store.files import ModelFiles
 from stoker_engine.store.store import Store
 from stoker_protocol.client_state import DefaultModel
@@ -50,6 +51,8 @@ class ServerState:
         self.settings, self.decode_loop, self.remote = settings, decode_loop, remote
         self.worker_id = uuid.uuid4().hex
         self.exit_log = ExitLog(settings.exit_log, self.worker_id)
+        self.suspensions = Suspensions(settings.suspension_file)
+        self.operator_keys = frozenset(settings.operators)
         store = Store(Path(settings.home), offline=settings.offline)
         self.pool = ModelPool(store, decode_loop, settings)
         self.catalogue = Catalogue(settings.models, remote=remote)
@@ -107,6 +110,7 @@ class LoadContext:
         """Hold a model, after fetching and loading it if necessary."""
         server, session = self.server, self.session
         files = files or await self.fetch(spec)
+        await server.suspensions.wait_until_resumed()
         release = partial(session.close_if_unread, stream) if stream else lambda: None
         async with (
             server.quarantine.admit(stream or object(), self.crashes, self.report) as ticket,

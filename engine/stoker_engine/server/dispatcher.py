@@ -18,6 +18,10 @@ from stoker_protocol.client_state import kind_needed_by
 from stoker_protocol.errors import AccessDeniedError, WorkerUnavailableError
 
 SHUTTING_DOWN = WorkerUnavailableError("The worker is shutting down")
+_OPERATORS_ONLY = (
+    "A remote client may not see or stop other clients' work, unless its key is an operator's"
+    " (--operator)"
+)
 
 _RunsModel = m.GenerationParams | m.WorkParams
 
@@ -64,8 +68,8 @@ class Dispatcher:
     def _admit(self, handler: Handler, context: RequestContext[Any]) -> Callable[[], None]:
         """Refuse the request, or count it against the limits and return what releases them."""
         server, session = self._server, context.session
-        if handler.admin_only and server.remote:
-            raise AccessDeniedError("A remote client may not see or stop other clients' work")
+        if handler.admin_only and server.remote and session.key[0] not in server.operator_keys:
+            raise AccessDeniedError(_OPERATORS_ONLY)
         if not handler.queued:
             return self._on_done
         server.admission.check_unanswered(len(session.unanswered))

@@ -38,11 +38,12 @@ class Server:
         tasks.start_soon(router.run, decoder.on_frames)
         log.info("Worker %d listens at %s", os.getpid(), router.binding.endpoint)
 
-    def set_allowed_keys(self, keys: list[str]) -> None:
+    def set_allowed_keys(self, keys: list[str], operators: list[str]) -> None:
         """Replace the allow-list. Open answers continue, unless their client's key is revoked."""
         allowed = self._router.binding.allowed_keys
         allowed.intersection_update(keys)  # The authenticator thread reads this same set.
         allowed.update(keys)
+        self.state.operator_keys = frozenset(operators)
         for session in self.state.sessions:
             if not self._is_allowed(session.key[0]):
                 session.fail_unanswered(AccessDeniedError(_KEY_REVOKED))
@@ -54,6 +55,8 @@ class Server:
         self.state.pool.evict_expired()
         self.state.quarantine.expire()
         self.state.sessions.tick(seconds)
+        self.state.suspensions.tick(seconds)
+        self._report_suspension()
         self._check_drained()
 
     async def drain(self) -> None:
@@ -64,6 +67,7 @@ class Server:
 
     def close(self) -> None:
         """Tell the clients, so that they resume on the next worker and do not count a crash."""
+        self._report_suspension()
         for session in self.state.sessions:
             session.fail_unanswered(SHUTTING_DOWN)
         self._router.close()
@@ -80,6 +84,10 @@ class Server:
             return self._router.send(peer, Encoding.of(frame).encode(throw(message.uuid, error)))
         request = PendingRequest(self._router, peer, frame, message, session.unanswered)
         self._dispatcher.dispatch(session, request)
+
+    def _report_suspension(self) -> None:
+        if (suspensions := self.state.suspensions).active:
+            suspensions.notify([each for s in self.state.sessions for each in s.unanswered])
 
     def _is_allowed(self, key: str | None) -> bool:
         return self.state.settings.secret_key is None or key in self._router.binding.allowed_keys

@@ -22,7 +22,7 @@ class Handler(NamedTuple):
     has_effects: bool = False
     """Running it twice would change the result, so a repeat gets the stored reply."""
     admin_only: bool = False
-    """It reaches other clients' work, so a remote client is refused."""
+    """It reaches other clients' work, so a remote client needs an operator's key."""
 
 
 HANDLERS: dict[type[m.Request], Handler] = {
@@ -61,4 +61,7 @@ HANDLERS: dict[type[m.Request], Handler] = {
     m.CustomRequest: Handler(worker.call_plugin, queued=True, has_effects=True),
     m.ListRequests: Handler(worker.list_requests, admin_only=True),
     m.CancelRequest: Handler(worker.cancel_request, admin_only=True),
+    m.SuspendWorker: Handler(worker.suspend, admin_only=True),
+    m.HoldSuspension: Handler(worker.hold_suspension, admin_only=True),
+    m.ResumeWorker: Handler(worker.resume, admin_only=True),
 }

@@ -15,7 +15,7 @@ from stoker_protocol import messages as m
 from stoker_protocol.errors import AccessDeniedError, StokerError
 from stoker_protocol.model_names import canonical_name
 from stoker_protocol.options import AppConfig
-from stoker_protocol.results import ModelInfo, StoredModel
+from stoker_protocol.results import ModelInfo, StoredModel, describe_suspensions
 
 # Until a model's header can be read, its KV cache is estimated as a tenth of its weights.
 _MEMORY_PER_WEIGHT_BYTE = 1.1
@@ -120,6 +120,8 @@ async def _describe(context: RequestContext[Any], spec: ModelSpec) -> StoredMode
         model.loaded = pool.describe_file(path, spec.adapters) if path else None
         if model.loaded:
             model.fits, model.plan = True, model.loaded.plan
+        elif suspensions := context.server.suspensions.active:  # A plan would use the GPUs.
+            model.load_error = describe_suspensions(suspensions)
         elif model.stored and model.path:
             try:
                 model.plan = await pool.plan_load(spec, Path(model.path))

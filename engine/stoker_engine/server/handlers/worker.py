@@ -1,4 +1,4 @@
-"""Handlers about the worker itself: its heartbeat, status and plugins, and its open requests."""
+"""Handlers about the worker itself: its heartbeat, status, plugins, requests and suspensions."""
 
 import os
 import time
@@ -11,12 +11,12 @@ import msgspec
 from stoker_engine.backend import devices
 from stoker_engine.runtime.host import available_memory
 from stoker_engine.runtime.logs import log
-from stoker_engine.server.context import RequestContext, ServerState
+from stoker_engine.server.context import REPLY_LATER, RequestContext, ServerState
 from stoker_engine.server.session import Session
 from stoker_protocol import messages as m
 from stoker_protocol.errors import InvalidRequestError, PluginError, StreamNotFoundError
 from stoker_protocol.options import LogLevel
-from stoker_protocol.results import PROTOCOL_VERSION, HeartbeatInfo, OpenRequest, Status
+from stoker_protocol.results import PROTOCOL_VERSION, HeartbeatInfo, OpenRequest, Status, Suspension
 
 
 def keep_alive(context: RequestContext[m.KeepAliveParams | None]) -> None:
@@ -29,6 +29,7 @@ def keep_alive(context: RequestContext[m.KeepAliveParams | None]) -> None:
         limits.max_frame_bytes,
         draining=server.draining,
         last_worker_stopped=last_worker_id in server.exit_log.stopped_workers,
+        suspensions=server.suspensions.active,
     )
     context.request.respond(m.Heartbeat(context.request.uuid, info))
 
@@ -43,7 +44,7 @@ def set_log_level(context: RequestContext[LogLevel]) -> None:
 
 
 def get_status(context: RequestContext[None]) -> Status:
-    server = context.server
+    server, suspensions = context.server, context.server.suspensions.active
     return Status(
         pid=os.getpid(),
         worker_id=server.worker_id,
@@ -52,11 +53,12 @@ def get_status(context: RequestContext[None]) -> Status:
         models=server.pool.describe(),
         memory_budget=server.pool.budget.bytes,
         catalogue=list(server.catalogue.entries),
-        ready=server.models_loaded and not server.stalled and not server.draining,
+        ready=server.models_loaded and not (server.stalled or server.draining or suspensions),
         clients=len(server.sessions),
         streams=sum(len(session.open_streams) for session in server.sessions),
         queue=server.decode_loop.queue_status(),
         counters=server.decode_loop.counters,
+        suspensions=suspensions,
     )
 
 
@@ -76,6 +78,21 @@ async def call_plugin(context: RequestContext[m.CustomParams]) -> object:
     except (TypeError, ValueError, OverflowError, RecursionError) as cause:
         raise PluginError(f"The handler {name} returned what cannot be sent: {cause}") from None
     return result
+
+
+def suspend(context: RequestContext[m.SuspendParams]) -> object:
+    """A worker that has used the device exits instead of replying, and the next one replies."""
+    (suspensions := context.server.suspensions).begin(context.params)
+    return None if suspensions.device_is_free else REPLY_LATER
+
+
+def hold_suspension(context: RequestContext[m.SuspendParams]) -> object:
+    context.server.suspensions.begin(context.params, holder=context.request)
+    return REPLY_LATER
+
+
+def resume(context: RequestContext[m.ResumeParams | None]) -> list[Suspension]:
+    return context.server.suspensions.end(context.params.suspension_id if context.params else None)
 
 
 def list_requests(context: RequestContext[None]) -> list[OpenRequest]:
