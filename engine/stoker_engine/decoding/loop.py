@@ -193,6 +193,13 @@ class DecodeLoop:
                         self._models.remove(model)  # Models take turns.
                         self._models.append(model)
                         self.compute_lock.yield_if_contended()
+            self._do_idle_work()
+
+    def _do_idle_work(self) -> None:
+        for model in self._models:
+            while self._commands.empty() and not self.compute_lock.held:
+                if not next(model.idle_work, False):
+                    break
 
     def _next_model(self) -> GenerativeModel | None:
         """Run the commands that have arrived, and return a model that has work, if any."""

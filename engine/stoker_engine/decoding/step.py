@@ -12,7 +12,7 @@ from stoker_engine.scheduling.sequence import BACKGROUND, Sequence, Slice
 # How many seconds a step that holds prompt tokens may take.
 _SECONDS_BESIDE_STREAMS = 0.13  # Running streams wait this long for their next token.
 _SECONDS_ALONE = 0.25  # A new request or an interrupt waits this long.
-_SECONDS_IF_ABORTABLE = 1.6  # Nobody waits for such a step: it is aborted, and repeated later.
+_SECONDS_IF_ABORTABLE = 3.2  # Nobody waits for such a step: it is aborted, and repeated later.
 _SECONDS_IF_ABORTABLE_AND_DEEP = 8.0
 _OVERRUN_ALONE = 4  # A prompt that is alone may exceed its time by this factor to fill one tile.
 _DEPTH_PER_TOKEN = 8  # Deep in a prompt, a step may hold one token for every this many before it.
@@ -118,6 +118,7 @@ class Step:
             # Large slices are more efficient, so a prompt that is alone gets them.
             self._has_long_budget = True
             tokens = cost_model.tokens_in(_SECONDS_IF_ABORTABLE, depth, overrun=_OVERRUN_ALONE)
+            tokens = 2 ** (tokens.bit_length() - 1)  # The threads then divide whole tiles.
             # Deep in a prompt, most of the work is attention, which a CPU computes in tiles. Each
             # thread pays in full for a tile that it shares, and a small slice shares most tiles.
             deep = round_down_to_tiles(depth // _DEPTH_PER_TOKEN)

@@ -17,7 +17,8 @@ from stoker_engine.models.sampling_defaults import SAMPLING_PREFIX, read_samplin
 from stoker_engine.prompt.builder import PromptBuilder
 from stoker_engine.prompt.cache_miss import CacheMissExplainer
 from stoker_engine.prompt.images import ImageEncoder
-from stoker_engine.runtime.host import FreeCores, usable_cores
+from stoker_engine.runtime.host import FreeCores, available_memory, usable_cores
+from stoker_engine.runtime.huge_pages import collapse_files
 from stoker_engine.scheduling.cost_model import StepCostModel
 from stoker_engine.scheduling.drafting import DraftCostModel
 from stoker_engine.scheduling.model_proposer import Drafter, ModelProposer
@@ -182,6 +183,9 @@ class GenerativeModel(LoadedModel):
         layout = (self.context.cache_type, options.flash_attention, weights.device)
         self.state_format = repr((*content, *layout, self.context.version))
         """A saved KV state can be restored only into a model that has the same value here."""
+        has_room = self.context.on_cpu and weights.size < available_memory() // 2
+        self.idle_work = collapse_files(files.paths if has_room else ())
+        """The decode thread advances this while it has nothing else to do."""
 
     def describe(self, name: str, options: ChatOptions | None = None) -> ModelInfo:
         info = super().describe(name, options)

@@ -12,8 +12,9 @@ MIN_SPEEDUP = 1.05
 ASSUMED_TOKEN_COST = 0.15
 
 # The numbers of extra tokens that a step may hold. With few choices, each one's cost is soon known.
-_EXTRA_COUNTS = (1, 2, 3, 5, 7, 11, 15, 23, 31, 47)
-_MAX_DRAFT_LENGTH = 31
+# With one stream's own token, they fill the kernels' tiles of 4, 8, 16 and 64 tokens.
+_EXTRA_COUNTS = (1, 2, 3, 5, 7, 11, 15, 23, 31, 63)
+_MAX_DRAFT_LENGTH = 63
 _LEARNING_RATE, _MEASURING_ERROR = 0.2, 0.1
 # A cost that was measured too high is never measured again, since nothing is then drafted. So the
 # costs are forgotten after this many steps without a draft.
@@ -68,7 +69,10 @@ class DraftCostModel:
             return known[extra].value
         token_cost = ASSUMED_TOKEN_COST / streams if extra else 0
         if fewer := max((each for each in known if each < extra), default=0):
-            token_cost = min(token_cost, (known[fewer].value - 1) / fewer)
+            # A larger batch costs no more for each token. It is taken to gain as much again from
+            # batching as the smaller one did, which on some devices is nothing.
+            measured = (known[fewer].value - 1) / fewer
+            token_cost = min(max(token_cost, measured * measured * streams), measured)
         return 1 + token_cost * extra
 
     def hoped_slowdown(self, streams: int, extra: int) -> float:

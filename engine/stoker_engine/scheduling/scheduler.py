@@ -85,8 +85,10 @@ class Scheduler:
         # A checkpoint could take window cells that a rejected draft's sequence would need again.
         if any(not each.sequence.is_stream or self._ends_at_checkpoint(each) for each in slices):
             return slices
-        step = Verification(slices, costs, self._kv.max_outputs)
         drafts, proposer = [suffix_draft(each.sequence) for each in slices], self._model_proposer
+        if not proposer and not any(each.tokens for each in drafts):
+            return slices
+        step = Verification(slices, costs, self._kv.max_outputs)
         drafted = proposer.propose(step, drafts) if proposer else step.with_drafts(drafts)
         if drafted is slices or not self.cache.make_room(sum(each.size for each in drafted)):
             return slices
