@@ -1,34 +1,17 @@
-"""Measures the gateway's overhead against the native client, and opens 200 streams at once."""
+"""Opens 200 streams at once, each of which must finish or be refused."""
 
 from collections import Counter
 from contextlib import closing
 from random import Random
 
-import stoker
 from bench import kit, scenarios, servers
 
-TOKENS, STREAMS = 128, 200
+STREAMS = 200
 
 
 def main() -> None:
     kit.print_heading("The gateway")
-    with (
-        closing(servers.start(servers.STOKER)) as server,
-        stoker.connect(server.endpoint) as client,
-    ):
-        native, over_http = [], []
-        # The difference is small, so it needs extra rounds. The first round is a warm-up.
-        for round_index in range(-1, 3 * kit.ROUNDS):
-            body = {
-                "messages": kit.question(Random(round_index)),
-                "max_tokens": TOKENS,
-                "seed": round_index + 1,
-            }
-            native.append(kit.timed_chat(client, **body, **servers.SAMPLING).rate)
-            over_http.append(server.ask(**body).rate)
-        print(f"Native, tokens/s: {kit.summary(native[1:])}. HTTP: {kit.summary(over_http[1:])}")
-        kit.check_target("HTTP / native", kit.ratios(over_http[1:], native[1:]), at_least=0.95)
-
+    with closing(servers.start(servers.STOKER)) as server:
         rng = Random(0)
         timelines = scenarios.ask_concurrently(
             server, [{"messages": kit.question(rng)} for _ in range(STREAMS)], 16

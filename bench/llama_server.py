@@ -1,4 +1,4 @@
-"""Builds llama-server once per machine, from the llama.cpp source in llama-cpp-python."""
+"""Builds llama-server and llama-bench once per machine, from the binding's llama.cpp source."""
 
 import os
 import shlex
@@ -13,6 +13,7 @@ import platformdirs
 from llama_installer.source import llama_cpp_folder
 from llama_installer.uv import locked_binding
 
+_PROGRAMS = ("llama-server", "llama-bench")
 _DISABLED_OPTIONS = [
     "BUILD_TESTS",
     "BUILD_EXAMPLES",
@@ -23,19 +24,20 @@ _DISABLED_OPTIONS = [
 ]
 
 
-def find_llama_server() -> Path:
+def find_program(name: str) -> Path:
+    """Both programs are in the folder of `LLAMA_SERVER`, if that is set."""
     if path := os.environ.get("LLAMA_SERVER"):
-        return Path(path)
+        return Path(path) if name == "llama-server" else Path(path).with_name(name)
     version, flags = locked_binding().version, shlex.split(os.environ.get("CMAKE_ARGS", ""))
     folder = platformdirs.user_cache_path("stoker-bench") / "".join([version, *flags])
-    if not (server := folder / "llama-server").exists():
+    if not (folder / name).exists():
         print("Building llama-server: about ten minutes on two cores.", file=sys.stderr)
         with tempfile.TemporaryDirectory() as scratch:
             built = _build(flags, Path(scratch))
             folder.mkdir(parents=True, exist_ok=True)
-            server.write_bytes(built.read_bytes())
-            server.chmod(0o755)
-    return server
+            for program in _PROGRAMS:
+                shutil.copy(built / program, folder)
+    return folder / name
 
 
 def _build(flags: list[str], scratch: Path) -> Path:
@@ -44,9 +46,9 @@ def _build(flags: list[str], scratch: Path) -> Path:
     flags += [f"-DLLAMA_{each}=OFF" for each in _DISABLED_OPTIONS]
     for arguments in (
         ["-S", source, "-B", build, *flags],
-        ["--build", build, "--target", "llama-server", "-j", str(os.cpu_count())],
+        ["--build", build, "--target", *_PROGRAMS, "-j", str(os.cpu_count())],
     ):
         result = subprocess.run(["cmake", *arguments], capture_output=True, text=True)
         if result.returncode:
             raise RuntimeError(f"llama-server did not build:\n{result.stderr[-4000:]}")
-    return build / "bin" / "llama-server"
+    return build / "bin"

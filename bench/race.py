@@ -52,6 +52,7 @@ COMPARISONS = [
     # the prompt again has warm compute buffers, which would give it an advantage there.
     Comparison("Restart to the next turn's first token, s", scenarios.restart, 3),
     Comparison("Start to the first token, s", scenarios.cold_start, 1),
+    Comparison("Peak memory for eight short answers, MiB", scenarios.memory, 1),
 ]
 # llama-cpp-python's server serves one request at a time, and has no `json_schema` format.
 _UNSUPPORTED_BY_BINDING = (scenarios.worst_pause, scenarios.form)
@@ -89,7 +90,9 @@ def main(chosen: list[str]) -> None:
     for case, row in figures.items():
         cells = (kit.summary(each) if each else "n/a" for each in row.values())
         print(f"| {case.title} | {' | '.join(cells)} |")
-    print(f"| Peak memory, MiB | {' | '.join(str(each.peak_bytes >> 20) for each in running)} |\n")
+    print(
+        f"| Peak in the run, MiB | {' | '.join(str(each.peak_bytes >> 20) for each in running)} |\n"
+    )
     for case, row in figures.items():
         kit.check_target(f"{case.title}, speed-up", case.speedups(row), at_least=case.target)
     if not chosen:

@@ -108,6 +108,14 @@ def cold_start(server: Server, rng: Random) -> float:
     return server.ask(messages=kit.question(rng), max_tokens=2).tokens[0] - began
 
 
+def memory(server: Server, rng: Random) -> float:
+    """Return the peak MiB of all a new server's processes, over eight short answers at once."""
+    server.stop()
+    server.start()
+    many_clients(server, rng, tokens=16)
+    return server.measure_peak_bytes() / 2**20
+
+
 def restart(server: Server, rng: Random) -> float:
     return restart_after(server, rng, long_chat(rng))[1]
 

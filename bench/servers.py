@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 
 from bench import kit
-from bench.llama_server import find_llama_server
+from bench.llama_server import find_program
 from stoker_engine.runtime.host import usable_cores
 
 # llama-server's defaults, sent to every server so that all do the same work.
@@ -53,9 +53,12 @@ class Server:
             time.sleep(0.02)
         raise RuntimeError(f"{self.name} did not start:\n{log.read_text()}")
 
+    def measure_peak_bytes(self) -> int:
+        """The peak memory since the server started, with its child processes."""
+        return sum(map(_peak_memory, [self._process, *self._process.children(recursive=True)]))
+
     def stop(self) -> None:
-        processes = [self._process, *self._process.children(recursive=True)]
-        self.peak_bytes = max(self.peak_bytes, sum(map(_peak_memory, processes)))
+        self.peak_bytes = max(self.peak_bytes, self.measure_peak_bytes())
         self._process.terminate()
         try:
             self._process.wait(30)
@@ -107,7 +110,7 @@ def start(name: str, *flags: object) -> Server:
         command += ["--host", "127.0.0.1", "--n_ctx", 8192, "--n_gpu_layers", -1]
         command += ["--n_threads", cores, "--n_threads_batch", cores, "--interrupt_requests", False]
     else:
-        command = [find_llama_server(), "-m", model, "--port", "{port}"]
+        command = [find_program(DEFAULT), "-m", model, "--port", "{port}"]
         command += {
             DEFAULT: [],
             # Each slot gets an eighth of the context, which must hold a long prompt and its answer.
