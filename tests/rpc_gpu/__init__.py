@@ -42,15 +42,15 @@ class RpcGpu:
     def __init__(self, server, folder, capacity, reported):
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
-            self._port = probe.getsockname()[1]
-        self.endpoint, self._usage = f"127.0.0.1:{self._port}", folder / f"usage-{self._port}"
+            self.port = probe.getsockname()[1]
+        self.endpoint, self._usage = f"127.0.0.1:{self.port}", folder / f"usage-{self.port}"
         arguments = [server, self.endpoint, str(capacity), str(reported), self._usage]
         self._process = subprocess.Popen(arguments, stdout=subprocess.DEVNULL)
         eventually(self._is_listening)
 
     def _is_listening(self):
         with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", self._port)) == 0
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
 
     @property
     def used_bytes(self):

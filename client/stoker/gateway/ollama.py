@@ -32,7 +32,7 @@ from stoker_protocol.completions import (
     Usage,
 )
 from stoker_protocol.embeddings import CreateEmbeddingResponse
-from stoker_protocol.errors import AccessDeniedError, ModelNotFoundError
+from stoker_protocol.errors import ModelNotFoundError
 from stoker_protocol.options import CatalogueEntry, ChatOptions
 from stoker_protocol.requests import ChatCompletionRequest
 from stoker_protocol.settings import Limits
@@ -106,11 +106,6 @@ class ModelAdapter(OllamaAdapter):
         trained = info.details and info.details.trained_context_size
         if (size := min(self._options.num_ctx, trained or 0)) > info.context_size:
             self.load_options = ChatOptions(context_window_size=size)
-            loaded = await ollama_models.loaded_copy(self.upstream, info)
-            if loaded and loaded.context_size < size:
-                # Beside a pinned copy, the larger one would get only the memory that is left.
-                with suppress(AccessDeniedError):  # The request then gets a clearer refusal.
-                    await self._unload()
 
     async def _unload(self) -> None:
         if call := self.upstream.unload(self._entry):

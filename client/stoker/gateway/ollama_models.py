@@ -150,7 +150,7 @@ async def list_models(upstream: Upstream, _: Request) -> Response:
 async def list_loaded(upstream: Upstream, _: Request) -> Response:
     listed = []
     for entry, info, stored in await _models(upstream):
-        loaded = stored.loaded if stored else info and await loaded_copy(upstream, info)
+        loaded = stored.loaded if stored else info and await _loaded_copy(upstream, info)
         if loaded and loaded.plan:
             on_gpus = (use for use in loaded.plan.devices if use.device != "CPU")
             memory = {
@@ -162,7 +162,7 @@ async def list_loaded(upstream: Upstream, _: Request) -> Response:
     return JSONResponse({"models": listed})
 
 
-async def loaded_copy(upstream: Upstream, info: ModelInfo) -> ModelInfo | None:
+async def _loaded_copy(upstream: Upstream, info: ModelInfo) -> ModelInfo | None:
     """Describe a model as it is loaded now. A cluster keeps all its models as they were loaded."""
     if not upstream.is_single_worker:
         return info

@@ -81,6 +81,18 @@ class LoadedModel:
         matches = large_enough and same_placement and same_options and same_head
         return matches and not self._is_degraded_for(options)
 
+    def is_outgrown_by(self, options: ChatOptions) -> bool:
+        """Whether a load with these options would differ from this only in a larger context."""
+        others = (name for name in LOAD_OPTIONS if name != "context_window_size")
+        same = all(getattr(options, name) == getattr(self.options, name) for name in others)
+        return same and (options.context_window_size or 0) > self.context_size
+
+    def inherit_default_size(self, old: "LoadedModel") -> None:
+        """Serve the requests that name no context size as `old` did, even if it had too little."""
+        self._default_size = old._default_size
+        if old.options.context_window_size is None:
+            self._default_size = min(old._default_size, old.context_size)
+
     def _is_degraded_for(self, options: ChatOptions) -> bool:
         """Whether the model was loaded with a trade-off that these options do not ask for.
 

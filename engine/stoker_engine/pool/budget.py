@@ -42,6 +42,11 @@ class MemoryBudget:
         size = sum(path.stat().st_size for path in files.paths_with_draft)
         return size + 2**30 < self.bytes // 2
 
+    def has_room(self, size: int, entries: list[PoolEntry]) -> bool:
+        """Whether another model of this size fits beside these."""
+        used = sum(entry.model.memory_bytes for entry in entries)
+        return used + size <= self.bytes and len(entries) < self._max_models
+
     def plan(
         self, name: str, estimate: MemoryEstimate, entries: list[PoolEntry]
     ) -> tuple[list[PoolEntry], int]:
@@ -79,8 +84,7 @@ class MemoryBudget:
         """Choose the models to evict: idle ones first, and the least recently used first."""
         kept, victims = [*entries], []
         for entry in sorted(entries, key=lambda each: (each.users > 0, each.used_at)):
-            fits = sum(each.model.memory_bytes for each in kept) + size <= self.bytes
-            if not entry.pinned and not (fits and len(kept) < self._max_models):
+            if not entry.pinned and not self.has_room(size, kept):
                 kept.remove(entry)
                 victims.append(entry)
         return victims

@@ -17,6 +17,7 @@ from stoker_protocol.options import ChatOptions, LoraAdapter, ModelType
 from stoker_protocol.results import ModelInfo
 
 _MAX_SOURCES = 256
+_SECONDS_BEFORE_RETRY = 300
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,20 @@ class ModelSpec:
         return ModelLoader(files, self.load_options, embeds=self.embeds)
 
 
+@dataclass(frozen=True)
+class FailedReplacement:
+    """A load with a larger context, which failed after the smaller copy was evicted for it."""
+
+    context_size: int
+    message: str
+    failed_at: float = field(default_factory=time.monotonic)
+
+    def rules_out(self, spec: ModelSpec) -> bool:
+        """Whether to refuse this load, so that a client's retries do not each evict the copy."""
+        is_recent = time.monotonic() - self.failed_at < _SECONDS_BEFORE_RETRY
+        return is_recent and (spec.load_options.context_window_size or 0) >= self.context_size
+
+
 @dataclass(eq=False)
 class PoolEntry:
     """A loaded model, with the clients and requests that hold it."""
@@ -101,6 +116,7 @@ class PoolEntry:
     """New requests wait for this event while the model is being drained."""
     preempt_callbacks: set[Callable[[], object]] = field(default_factory=set)
     """Each asks a request to release the model. Only an unread stream that can be replayed does."""
+    failed_replacement: FailedReplacement | None = None
 
     @property
     def name(self) -> str:

@@ -180,7 +180,7 @@ class ModelPool:
         The model is evicted once no request uses it and no other client holds it. If `adapters`
         is given, copies with other adapters are left alone.
         """
-        for entry in self._registry:
+        for entry in self._registry.with_owners:
             named = owner in entry.owners if source is None else entry.has_name(source)
             if named and entry.has_adapters(adapters):
                 entry.unload_requested = True
@@ -188,7 +188,7 @@ class ModelPool:
         self._registry.evict_unneeded()
 
     def unpin(self, owner: object) -> None:
-        for entry in self._registry:
+        for entry in self._registry.with_owners:
             if options := entry.owners.get(owner):
                 entry.owners[owner] = msgspec.structs.replace(options, pinned=None)
         self._registry.notify_change()
@@ -222,7 +222,7 @@ class ModelPool:
 
     def release_owner(self, owner: object) -> None:
         """Forget a client that has left. Its models stay loaded unless someone unloaded them."""
-        for entry in self._registry:
+        for entry in self._registry.with_owners:
             entry.owners.pop(owner, None)
         self._registry.evict_unneeded()
 

@@ -1,7 +1,8 @@
 """The list of loaded models. Only the worker's event loop changes it."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from stoker_engine.decoding.loop import DecodeLoop
 from stoker_engine.pool.entry import ModelSpec, PoolEntry
@@ -17,6 +18,7 @@ class ModelRegistry:
         """Set, and then replaced, at each change that could make room for a waiting load."""
         self._decode_loop = decode_loop
         self._entries: list[PoolEntry] = []
+        self._being_replaced: list[PoolEntry] = []
         self._freeing: set[asyncio.Event] = set()
         """One event for each evicted model whose memory has not been freed yet."""
 
@@ -24,20 +26,39 @@ class ModelRegistry:
         """Iterate over a copy of the list, so that entries can be evicted meanwhile."""
         return iter(list(self._entries))
 
+    @property
+    def with_owners(self) -> list[PoolEntry]:
+        """The entries, and any evicted one whose owners are waiting for its successor."""
+        return [*dict.fromkeys(self._entries + self._being_replaced)]
+
     def add(self, entry: PoolEntry) -> None:
         self._entries.append(entry)
         self._decode_loop.counters.loads += 1
         self.evict_unneeded()
 
     def find(self, files: ModelFiles, spec: ModelSpec) -> PoolEntry | None:
-        for entry in reversed(self._entries):
-            model = entry.model
-            same_task = model.only_embeds or (model.type == "embedding") == spec.embeds
-            same_draft = not spec.draft_model or model.files.draft == files.draft
-            same_files = model.files == files and same_draft
-            if same_files and same_task and model.satisfies(spec.load_options):
-                return entry
-        return None
+        copies = self._copies(files, spec)
+        return next((each for each in copies if each.model.satisfies(spec.load_options)), None)
+
+    def find_outgrown(self, files: ModelFiles, spec: ModelSpec) -> PoolEntry | None:
+        """Find a copy that differs from what the spec asks for only in its smaller context."""
+        copies = self._copies(files, spec)
+        return next((each for each in copies if each.model.is_outgrown_by(spec.load_options)), None)
+
+    @contextmanager
+    def replacing(self, old: PoolEntry) -> Iterator[Callable[[PoolEntry], None]]:
+        """Keep an entry's owners past its eviction. Yields the function that adds its successor."""
+
+        def add_successor(new: PoolEntry) -> None:
+            new.spec, new.owners, new.sources = old.spec, old.owners, old.sources | new.sources
+            new.model.inherit_default_size(old.model)
+            self.add(new)
+
+        self._being_replaced.append(old)
+        try:
+            yield add_successor
+        finally:
+            self._being_replaced.remove(old)
 
     def assign_source(
         self, entry: PoolEntry, source: str, files: ModelFiles, *, take_owners: bool
@@ -87,6 +108,15 @@ class ModelRegistry:
         """Wake the loads that wait for room, so that they choose their victims again."""
         self.changed.set()
         self.changed = asyncio.Event()
+
+    def _copies(self, files: ModelFiles, spec: ModelSpec) -> Iterator[PoolEntry]:
+        """Yield the entries of these files that do the spec's task, the newest first."""
+        for entry in reversed(self._entries):
+            model = entry.model
+            same_task = model.only_embeds or (model.type == "embedding") == spec.embeds
+            same_draft = not spec.draft_model or model.files.draft == files.draft
+            if model.files == files and same_draft and same_task:
+                yield entry
 
     def _replacement_for(self, entry: PoolEntry) -> PoolEntry | None:
         """A later load of the same path that has newer content, or can serve the same requests."""

@@ -1,6 +1,7 @@
 """Fitting and offloading on a device with little memory: `make test-rpc-gpu`."""
 
 import os
+import socket
 import subprocess
 from contextlib import closing
 
@@ -249,6 +250,36 @@ def test_an_answer_goes_on_on_the_cpu_when_its_gpu_is_lost(add_gpu, spawn, large
     resumed = fold([*chunks, *stream])
     assert client.status().models[0].device == "CPU"
     assert resumed == fold(chat(client, say("Go on"), **keywords))
+
+
+def test_a_larger_context_gets_the_gpu_memory_of_its_pinned_copy(add_gpu, spawn, connect, large):
+    gpu, client = add_gpu(200), spawn(None)
+    alone = client.reload(large["dense"], context_window_size=16384).plan
+    client.unload()
+    lowered = client.reload(large["dense"], pinned=True).context_size
+    assert connect(client.endpoint).reload(large["dense"], context_window_size=16384).plan == alone
+    assert_used_as_planned(gpu, alone.devices[0])
+    loads = client.status().counters.loads
+    assert client.reload(large["dense"], pinned=True).context_size == lowered < 16384
+    assert client.status().counters.loads == loads
+
+
+def test_a_suspension_frees_the_gpu_in_mid_answer(add_gpu, spawn, large):
+    gpu, client = add_gpu(128), spawn(None)
+    plan, budget = client.reload(large["dense"]).plan, client.status().memory_budget
+    keywords = FIXED | {"max_tokens": 300}
+    chunks = take(stream := chat(client, say("Go on"), **keywords), 5)
+    assert_used_as_planned(gpu, plan.devices[0])
+    with client.suspend():
+        assert gpu.used_bytes == 0
+        # The server takes one connection at a time, so a worker that asked it anything would hang.
+        with socket.create_connection(("127.0.0.1", gpu.port)):
+            status = client.status()
+            assert (status.device.startswith("RPC0"), status.memory_budget) == (True, budget)
+            assert client.models.retrieve(large["dense"]).plan is None
+            assert client.get_gpu_vendor() == "other"
+    assert fold([*chunks, *stream]) == fold(chat(client, say("Go on"), **keywords))
+    assert [each.plan for each in client.status().models] == [plan]
 
 
 def test_show_says_what_goes_where(add_gpu, large):

@@ -8,6 +8,7 @@ import pytest
 
 from stoker_engine.backend.native_log import start_backend
 from stoker_engine.decoding.loop import DecodeLoop
+from stoker_engine.models.loading import ModelLoader
 from stoker_engine.pool.entry import ModelSpec
 from stoker_engine.pool.pool import ModelPool
 from stoker_engine.store.store import Store
@@ -51,7 +52,7 @@ class PoolDriver:
         async with self.use(name, *arguments, **keywords) as model:
             return model
 
-    async def start_queued(self, name, owner="other"):
+    async def start_queued(self, name, owner="other", **options):
         """Start a request that must wait, and return its task once it has reported `queue`."""
         queued = asyncio.Event()
 
@@ -59,7 +60,7 @@ class PoolDriver:
             if stage == "queue":
                 queued.set()
 
-        task = asyncio.create_task(self.request(name, owner, report))
+        task = asyncio.create_task(self.request(name, owner, report, **options))
         await queued.wait()
         return task
 
@@ -114,6 +115,70 @@ async def test_a_larger_context_replaces_the_smaller_copy_once_that_is_idle(star
         assert driver.loaded == "aa"
     assert [info.context_size for info in driver.pool.describe()] == [512]
     assert await driver.request("a", context_window_size=256) is larger
+
+
+async def size_of(start_pool, context_size):
+    return (await start_pool().request("a", context_window_size=context_size)).memory_bytes
+
+
+async def test_a_larger_context_takes_over_the_memory_and_the_pin_of_its_copy(start_pool):
+    driver = start_pool(max_bytes=await size_of(start_pool, 1024))
+    async with driver.use("a", "operator", context_window_size=256, pinned=True):
+        growing = await driver.start_queued("a", context_window_size=1024)
+        assert [info.context_size for info in driver.pool.describe()] == [256]
+    larger = await growing
+    assert (driver.loaded, larger.context_size) == ("a", 1024)
+    assert await driver.request("a", "operator", context_window_size=256) is larger
+    with pytest.raises(ModelLoadError, match="pinned a"):
+        await driver.request("b", context_window_size=1024)
+
+
+async def test_a_context_that_cannot_fit_leaves_the_smaller_copy_serving(start_pool):
+    driver = start_pool(max_bytes=await size_of(start_pool, 256))
+    small = await driver.request("a", context_window_size=256)
+    with pytest.raises(ModelLoadError, match="does not fit"):
+        await driver.request("a", context_window_size=2048)
+    assert (await driver.request("a", context_window_size=256), driver.loads) == (small, 1)
+
+
+async def test_a_failed_replacement_restores_the_copy_and_is_not_tried_again(
+    start_pool, monkeypatch
+):
+    def load(loader, *arguments):
+        if loader._options.context_window_size > 512:
+            raise ModelLoadError("Another program has taken the memory")
+        return real_load(loader, *arguments)
+
+    real_load, driver = ModelLoader.load, start_pool(max_models=1)
+    monkeypatch.setattr(ModelLoader, "load", load)
+    await driver.request("a", "operator", context_window_size=256, pinned=True)
+    for _ in range(3):
+        with pytest.raises(ModelLoadError, match="has taken the memory"):
+            await driver.request("a", context_window_size=1024)
+        assert ([info.context_size for info in driver.pool.describe()], driver.loads) == ([256], 2)
+    assert (await driver.request("a", context_window_size=512)).context_size == 512
+    with pytest.raises(ModelLoadError, match="a are pinned"):
+        await driver.request("b")
+
+
+async def test_a_replacement_outlasts_its_request_and_drops_the_pin_of_a_lost_owner(
+    start_pool,
+):
+    def leave_at_load(stage, *_):
+        if stage == "load":
+            growing.cancel()
+            driver.pool.release_owner("operator")
+
+    driver = start_pool(max_models=1)
+    await driver.request("a", "operator", context_window_size=256, pinned=True)
+    growing = asyncio.create_task(
+        driver.request("a", report=leave_at_load, context_window_size=512)
+    )
+    with pytest.raises(asyncio.CancelledError):
+        await growing
+    assert (await driver.request("a", context_window_size=256)).context_size == 512
+    await driver.request("b")
+    assert (driver.loaded, driver.loads) == ("b", 3)
 
 
 async def test_the_least_recently_used_model_is_evicted(start_pool):
