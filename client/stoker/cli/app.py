@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from stoker.cli import bench, doctor, launch, ps, run, serve, store, suspend, terminal
+from stoker.cli import batch, bench, doctor, launch, ps, run, serve, store, suspend, terminal
 from stoker.cli.terminal import ExitCode
 from stoker_protocol import errors
 
@@ -31,7 +31,7 @@ app = typer.Typer(
 )
 for command in (
     *(run.run, store.pull, store.ls, store.show, store.rm, ps.ps, ps.cancel, ps.unload),
-    *(suspend.suspend, suspend.resume),
+    *(batch.batch, suspend.suspend, suspend.resume),
     *(serve.serve, serve.worker, serve.gateway, serve.keygen, doctor.doctor, bench.bench),
 ):
     app.command()(command)

@@ -14,6 +14,7 @@ from stoker.cli import terminal
 from stoker.cli.progress import ProgressDisplay
 from stoker.core.transport import resolve_address
 from stoker_protocol.messages import Request
+from stoker_protocol.options import CatalogueEntry
 from stoker_protocol.settings import Address
 
 T = TypeVar("T")
@@ -65,6 +66,15 @@ def load_model(client: stoker.Client, model: str, options: dict[str, Any]) -> st
     for warning in info.warnings:
         terminal.print_warning(warning)
     return info
+
+
+def load_entry(
+    client: stoker.Client, model: str, options: dict[str, Any]
+) -> tuple[CatalogueEntry, stoker.ModelInfo]:
+    """Like `load_model`, and also return the entry with which a gateway serves that model."""
+    info = load_model(client, model, options)
+    loaded_with = client._connection.state.options[info.model_id]
+    return CatalogueEntry(model, info.model_id, loaded_with), info
 
 
 def admin_request(client: stoker.Client, request: Callable[..., Request], returns: type[T]) -> T:

@@ -21,7 +21,6 @@ from stoker.config.file import ApiKey, Config, HttpConfig
 from stoker.core.logs import start_logging
 from stoker.gateway.listener import open_listener
 from stoker_protocol.errors import ConfigError, ModelNotFoundError, WorkerUnavailableError
-from stoker_protocol.options import CatalogueEntry
 from stoker_protocol.service import SystemdNotifier
 
 _MIN_CONTEXT_SIZE = 32_768
@@ -86,11 +85,10 @@ def _private_gateway(
     with ExitStack() as stack:
         client = stack.enter_context(clients.connect_or_spawn(offline=offline))
         name = name or _default_model(client)
-        info, connection = clients.load_model(client, name, model_options), client._connection
-        entry = CatalogueEntry(name, info.model_id, connection.state.options[info.model_id])
+        entry, info = clients.load_entry(client, name, model_options)
         key = ApiKey("launch", secrets.token_urlsafe())
         config = Config(http=HttpConfig("127.0.0.1:0", [key], drain_seconds=0))
-        listener, upstream = open_listener(config), WorkerUpstream(connection, [entry])
+        listener, upstream = open_listener(config), WorkerUpstream(client._connection, [entry])
         notifier = SystemdNotifier(enabled=False)
         server = GatewayServer(listener, config, upstream, notifier, on_tick=lambda: None)
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"

@@ -46,7 +46,7 @@ class ProgressDisplay:
                 terminal.print_note(progress.text)
 
     def _draw(self, progress: Progress) -> None:
-        bars = self._bars = self._bars or _start_bars()
+        bars = self._bars = self._bars or start_bars()
         if progress.stage not in self._tasks:
             self._tasks[progress.stage] = bars.add_task(
                 terminal.escape_controls(progress.text), size=""
@@ -68,7 +68,7 @@ class ProgressDisplay:
                 self._bars.stop()
 
 
-def _start_bars() -> "Bars":
+def start_bars() -> "Bars":
     from rich import progress
     from rich.console import Console
     from rich.table import Column
