@@ -50,7 +50,7 @@ lint: install
 
 bench: install
 	@$(SYNC) --group bench --group ray
-	for each in race host throughput gateway sharing recovery side_work gui ingress scale offload; do $(BIN)/python -m bench.$$each || exit; done
+	for each in race host throughput gateway sharing recovery suspension side_work gui ingress scale offload; do $(BIN)/python -m bench.$$each || exit; done
 
 chaos: install
 	$(BIN)/python -m bench.chaos
