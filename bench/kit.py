@@ -42,7 +42,7 @@ def model_path() -> Path:
 @cache
 def vocabulary() -> Vocabulary:
     start_backend()
-    return Weights([model_path()], ChatOptions(), Placement()).vocabulary
+    return Weights([model_path()], ChatOptions(), Placement(), no_alloc=True).vocabulary
 
 
 def passage(rng: random.Random, tokens: int) -> str:
