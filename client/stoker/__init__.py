@@ -25,12 +25,14 @@ if TYPE_CHECKING:
     from stoker_protocol.errors import (
         AbortedError,
         AccessDeniedError,
+        AnswerNotFoundError,
         ConfigError,
         ContextWindowSizeExceededError,
         DownloadError,
         InternalError,
         InvalidAnswerError,
         InvalidRequestError,
+        JournalError,
         ModelChangedError,
         ModelLoadError,
         ModelNotFoundError,
@@ -47,6 +49,7 @@ if TYPE_CHECKING:
     from stoker_protocol.rerank import RerankResponse
     from stoker_protocol.results import (
         DeviceUse,
+        DurableAnswer,
         GenerateProgress,
         LoadPlan,
         ModelInfo,
@@ -59,6 +62,7 @@ if TYPE_CHECKING:
 __all__ = [
     "AbortedError",
     "AccessDeniedError",
+    "AnswerNotFoundError",
     "AsyncClient",
     "AsyncConversation",
     "AsyncStream",
@@ -74,10 +78,12 @@ __all__ = [
     "CreateEmbeddingResponse",
     "DeviceUse",
     "DownloadError",
+    "DurableAnswer",
     "GenerateProgress",
     "InternalError",
     "InvalidAnswerError",
     "InvalidRequestError",
+    "JournalError",
     "LoadPlan",
     "ModelChangedError",
     "ModelInfo",

@@ -56,6 +56,14 @@ class StreamNotFoundError(StokerError, LookupError):
     """The worker has no such stream for this client. The client can resume it with a new Init."""
 
 
+class AnswerNotFoundError(StokerError, LookupError):
+    """No durable answer has this name. It may have expired or been deleted."""
+
+
+class JournalError(StokerError, OSError):
+    """The journal of durable answers is full, damaged or cannot be opened."""
+
+
 class StateLostError(StokerError):
     """The worker's raw sequence does not match `position`. Send the whole sequence again."""
 

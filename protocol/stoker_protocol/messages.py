@@ -5,7 +5,14 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from stoker_protocol.embeddings import EmbeddingRequest
-from stoker_protocol.options import AppConfig, ChatOptions, LogLevel, Name, SamplerOptions
+from stoker_protocol.options import (
+    AnswerName,
+    AppConfig,
+    ChatOptions,
+    LogLevel,
+    Name,
+    SamplerOptions,
+)
 from stoker_protocol.requests import ChatCompletionRequest, CompletionRequest
 from stoker_protocol.rerank import RerankRequest
 from stoker_protocol.results import (
@@ -26,6 +33,8 @@ MAX_REASON_LENGTH = 200
 
 Id = Annotated[str, Meta(min_length=1, max_length=256)]
 Count = Annotated[int, Meta(ge=0)]
+Namespace = Annotated[str, Meta(max_length=256)]
+"""Divides one identity's durable answers, as the gateway does for its API keys."""
 
 
 class ResumedChoice(CamelStruct):
@@ -81,6 +90,11 @@ class GenerationParams(ModelParams):
 
     chat_opts: ChatOptions | None = None
     resume: Resume | None = None
+    # The rest apply to a durable request.
+    namespace: Namespace = ""
+    metadata: str | None = None
+    detach: bool = False
+    """Whether to reply with the `DurableAnswer` once it is journaled, and read none of it."""
 
 
 class ChatParams(GenerationParams, kw_only=True):
@@ -221,6 +235,39 @@ class PullParams(StreamParams, omit_defaults=True):
     gather_seconds: Annotated[float, Meta(ge=0, le=1)] = 0.0
 
 
+class NamespaceParams(CamelStruct, omit_defaults=True, kw_only=True):
+    """The parameters of `listResumableSessions`."""
+
+    namespace: Namespace = ""
+
+
+class AnswerParams(NamespaceParams):
+    """Parameters that name a durable answer."""
+
+    session_id: AnswerName
+    id: Id | None = None
+    """With this, a later answer of the same name counts as not found."""
+
+
+class RecoverOptions(CamelStruct):
+    """The options of `resumeChatCompletion`."""
+
+    continue_generation: bool = False
+
+
+class RecoverParams(AnswerParams):
+    """The parameters of `resumeChatCompletion`."""
+
+    options: RecoverOptions | None = None
+
+
+class AttachParams(AnswerParams):
+    """The durable answer to stream, and how many of its chunks to skip."""
+
+    after: Annotated[int, Meta(ge=0, lt=2**53)] = 0
+    stream_id: Id | None = None
+
+
 class Request(CamelStruct, tag_field="kind", kw_only=True, omit_defaults=True):
     """The envelope of every message from a client to the worker."""
 
@@ -292,6 +339,46 @@ class CloseStream(Request, tag="closeStream"):
     """Frees a stream, and cancels it if it has not ended."""
 
     content: StreamParams
+
+
+class CompletionStreamReturn(CloseStream, tag="completionStreamReturn"):
+    """WebLLM's name for `closeStream`."""
+
+
+class ListAnswers(Request, tag="listResumableSessions"):
+    """Lists the durable answers of the client's identity."""
+
+    content: NamespaceParams | None = None
+
+
+class GetAnswer(Request, tag="getResumableSession"):
+    """Describes one durable answer."""
+
+    content: AnswerParams
+
+
+class RecoverAnswer(Request, tag="resumeChatCompletion"):
+    """Returns a durable answer's text, as it is now or once it has ended."""
+
+    content: RecoverParams
+
+
+class AttachInit(Request, tag="resumeChatCompletionStreamInit"):
+    """Opens a stream of a durable answer's chunks, and continues the answer if it is paused."""
+
+    content: AttachParams
+
+
+class CancelAnswer(Request, tag="cancelResumableSession"):
+    """Ends a durable answer, and keeps its text."""
+
+    content: AnswerParams
+
+
+class DeleteAnswer(Request, tag="deleteResumableSession"):
+    """Stops a durable answer, and removes it from the journal."""
+
+    content: AnswerParams
 
 
 class CloseClient(Request, tag="closeClient"):
@@ -456,6 +543,13 @@ WorkerRequest = (
     | CompletionStreamNextChunk
     | InterruptGenerate
     | CloseStream
+    | CompletionStreamReturn
+    | ListAnswers
+    | GetAnswer
+    | RecoverAnswer
+    | AttachInit
+    | CancelAnswer
+    | DeleteAnswer
     | CloseClient
     | KeepAlive
     | SetLogLevel

@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 MAX_TEMPLATE_LENGTH = 200_000
 
 Name = Annotated[str, Meta(min_length=1, max_length=4096)]
+AnswerName = Annotated[str, Meta(min_length=1, max_length=256)]
 Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 StopString = Annotated[str, Meta(min_length=1)]

@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from stoker_protocol.completions import ToolCall
 from stoker_protocol.formats import Function, NamedToolChoice, ResponseFormat, Tool, ToolChoice
-from stoker_protocol.options import Name, Positive, Priority, Sampling
+from stoker_protocol.options import AnswerName, Name, Positive, Priority, Sampling
 
 _MAX_PREDICTION_LENGTH = 2**21
 
@@ -113,6 +113,8 @@ class GenerationRequest(Sampling, kw_only=True):
     priority: Priority | None = None
     response_format: ResponseFormat | None = None
     prediction: Prediction | None = None
+    durable: AnswerName | None = None
+    """The name under which the answer is journaled, so that it outlives its client."""
 
     @property
     def include_usage(self) -> bool:

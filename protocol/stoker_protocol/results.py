@@ -2,7 +2,7 @@
 
 from typing import Any, Generic, Literal, TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from stoker_protocol.options import LoraAdapter, ModelType, SamplerOptions
 
@@ -19,6 +19,7 @@ Capability = Literal[
     "embeddings",
     "rerank",
 ]
+AnswerStatus = Literal["running", "paused", "completed", "cancelled", "failed"]
 C = TypeVar("C")
 
 
@@ -182,6 +183,40 @@ class ChunkBatch(CamelStruct, Generic[C]):
 
     chunks: list[C]
     done: bool
+
+
+class DurableAnswer(CamelStruct, kw_only=True):
+    """An answer in the journal. Where WebLLM has the same field, the wire uses its key."""
+
+    name: str = field(name="sessionId")
+    id: str
+    """The `uuid` of the request that began it. A name can be used again after a deletion."""
+    model_id: str
+    chat: bool
+    """Whether it answers a chat, and not a text completion."""
+    choices: int
+    status: AnswerStatus = "running"
+    """It is `paused` if its worker has gone, and no other has continued it yet."""
+    resumable: bool = True
+    """Whether it is running, or attaching to it would make it run."""
+    reason: str | None = None
+    """Why it failed."""
+    chunks: int = 0
+    tokens: int = field(default=0, name="emittedTokens")
+    created: float
+    expires: float = 0.0
+    """Like `created`, in Unix seconds."""
+    metadata: str | None = None
+    """What its client asked to keep with it. A list of answers leaves this out."""
+
+
+class RecoveredAnswer(DurableAnswer, kw_only=True):
+    """The reply to `resumeChatCompletion`."""
+
+    recovered_text: str
+    """The first choice's content so far."""
+    response: Any
+    """The whole response, once the answer has been completed or cancelled."""
 
 
 class QueueStatus(CamelStruct):

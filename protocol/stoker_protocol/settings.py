@@ -67,6 +67,14 @@ class CacheSettings(Struct, frozen=True, forbid_unknown_fields=True):
     max_disk_bytes: Annotated[int, Meta(ge=0)] = 4 * 2**30
 
 
+class JournalSettings(Struct, frozen=True, forbid_unknown_fields=True):
+    """The limits of the journal of durable answers."""
+
+    max_bytes: Annotated[int, Meta(ge=2**16)] = 2**30
+    ttl_seconds: Annotated[float, Meta(gt=0, le=2**32)] = 7 * 86_400.0
+    """How long an answer is kept after its last chunk."""
+
+
 class PoolSettings(Struct, frozen=True, forbid_unknown_fields=True):
     """The limits on how many models stay loaded, and for how long."""
 
@@ -93,6 +101,7 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
     limits: Limits = field(default_factory=Limits)
     cache: CacheSettings = field(default_factory=CacheSettings)
     cache_folder: str
+    journal: JournalSettings = field(default_factory=JournalSettings)
     pool: PoolSettings = field(default_factory=PoolSettings)
     plugins: list[PluginSpec] = []
     speculation: bool = True

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Self, TypeVar, Unpack, overload
 
+from stoker.api.answers import AsyncAnswers
 from stoker.api.conversation import AsyncConversation
 from stoker.api.keywords import (
     ActKeywords,
@@ -50,6 +51,7 @@ class AsyncClient:
         self.completions = AsyncCompletions(factory)
         self.embeddings = AsyncEmbeddings(factory)
         self.models = AsyncModels(factory)
+        self.answers = AsyncAnswers(factory)
 
     @overload
     async def reload(

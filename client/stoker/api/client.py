@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Self, TypeVar, Unpack, overload
 
+from stoker.api.answers import Answers
 from stoker.api.async_client import AsyncClient
 from stoker.api.conversation import Conversation
 from stoker.api.keywords import (
@@ -52,6 +53,7 @@ class Client:
         self.completions = Completions(factory)
         self.embeddings = Embeddings(factory)
         self.models = Models(factory)
+        self.answers = Answers(factory)
         self.aio = AsyncClient(factory, self.close)
         atexit.register(self.close)
 

@@ -4,8 +4,9 @@ import copy
 from collections.abc import Awaitable, Iterable, Mapping
 from typing import Any, Generic, Literal, Self, TypeVar, Unpack, overload
 
+from stoker.api.keywords import AttachKeywords
 from stoker.api.keywords import ConversationKeywords as Keywords
-from stoker.api.streams import AsyncStream, Stream
+from stoker.api.streams import AsyncStream, Stream, open_async_stream, open_stream
 from stoker.config.paths import StrPath
 from stoker.conversation.manager import AsyncConversationManager, ConversationManager
 from stoker_protocol.completions import ChatCompletion, ChatCompletionChunk
@@ -31,6 +32,11 @@ class _ConversationBase(Generic[K]):
         """The messages that the sliding window no longer sends to the model."""
         return copy.deepcopy(self._manager.history.dropped)
 
+    @property
+    def pending_answer(self) -> str | None:
+        """The name of a durable answer that has not been read to its end. `resume` streams it."""
+        return self._manager.pending_answer
+
 
 class Conversation(_ConversationBase[ConversationManager]):
     """A chat from `client.conversation()`. Any thread may use it, one turn at a time."""
@@ -55,7 +61,7 @@ class Conversation(_ConversationBase[ConversationManager]):
     ) -> Stream[ChatCompletionChunk]:
         """Like `send`, but return a stream at once. Its text is kept however the stream ends."""
         turn = self._manager.send(content, tool_results, True, keywords)
-        return Stream(self._manager.connection, turn)
+        return open_stream(self._manager.connection, turn)
 
     @overload
     def regenerate(
@@ -68,7 +74,11 @@ class Conversation(_ConversationBase[ConversationManager]):
     def regenerate(self, *, stream: bool = False, **keywords: Unpack[Keywords]) -> Any:
         """Replace the last answer, or answer the last message if it has none."""
         turn = self._manager.regenerate(stream, keywords)
-        return Stream(self._manager.connection, turn) if stream else turn.wait()
+        return open_stream(self._manager.connection, turn) if stream else turn.wait()
+
+    def resume(self, **keywords: Unpack[AttachKeywords]) -> Stream[ChatCompletionChunk]:
+        """Stream the pending answer from its first chunk, as the last message."""
+        return Stream(self._manager.connection, self._manager.resume(keywords))
 
     def edit(self, index: int, content: Content) -> None:
         """Replace the content of `messages[index]`, and remove all later messages."""
@@ -79,7 +89,10 @@ class Conversation(_ConversationBase[ConversationManager]):
         self._manager.save(path)
 
     def load(self, path: StrPath) -> Self:
-        """Replace the history, system prompt included, with a saved one."""
+        """Replace the history, system prompt included, with a saved one.
+
+        If it was saved during a durable answer, the last message goes on growing.
+        """
         self._manager.load(path)
         return self
 
@@ -106,7 +119,7 @@ class AsyncConversation(_ConversationBase[AsyncConversationManager]):
         **keywords: Unpack[Keywords],
     ) -> AsyncStream[ChatCompletionChunk]:
         turn = await self._manager.send(content, tool_results, True, keywords)
-        return AsyncStream(self._manager.connection, turn)
+        return await open_async_stream(self._manager.connection, turn)
 
     @overload
     async def regenerate(
@@ -118,7 +131,12 @@ class AsyncConversation(_ConversationBase[AsyncConversationManager]):
     ) -> AsyncStream[ChatCompletionChunk]: ...
     async def regenerate(self, *, stream: bool = False, **keywords: Unpack[Keywords]) -> Any:
         turn = await self._manager.regenerate(stream, keywords)
-        return AsyncStream(self._manager.connection, turn) if stream else await turn.wait_async()
+        if stream:
+            return await open_async_stream(self._manager.connection, turn)
+        return await turn.wait_async()
+
+    async def resume(self, **keywords: Unpack[AttachKeywords]) -> AsyncStream[ChatCompletionChunk]:
+        return AsyncStream(self._manager.connection, (await self._manager.ready()).resume(keywords))
 
     def edit(self, index: int, content: Content) -> Awaitable[None]:
         """Awaiting the result is optional, because every later call waits for the edit."""

@@ -49,7 +49,15 @@ class ReloadKeywords(SamplingKeywords, total=False):
     ttl_seconds: float | None
 
 
-class GenerationKeywords(SamplingKeywords, total=False):
+class AttachKeywords(TypedDict, total=False):
+    """The keywords of every call that reads an answer."""
+
+    on_token: Callable[[Token], object] | None
+    on_progress: Callable[[Progress], object] | None
+    timeout: float | None
+
+
+class GenerationKeywords(SamplingKeywords, AttachKeywords, total=False):
     """The keywords that chat and text completions share."""
 
     model: ModelName | None
@@ -59,11 +67,9 @@ class GenerationKeywords(SamplingKeywords, total=False):
     stream_options: Mapping[str, bool] | None
     priority: Priority | None
     prediction: Mapping[str, Any] | None
+    durable: str | None
     user: str | None
     extra_body: Mapping[str, Any] | None
-    on_token: Callable[[Token], object] | None
-    on_progress: Callable[[Progress], object] | None
-    timeout: float | None
 
 
 class TurnKeywords(GenerationKeywords, total=False):

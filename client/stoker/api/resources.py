@@ -10,7 +10,7 @@ from stoker.api.keywords import (
     EmbeddingKeywords,
     ParseKeywords,
 )
-from stoker.api.streams import AsyncStream, Stream
+from stoker.api.streams import AsyncStream, Stream, open_async_stream, open_stream
 from stoker.api.typed_output import ParseRequest
 from stoker.core.arguments import ModelName
 from stoker.core.async_support import bridge_callback, bridge_callbacks, start_with_images
@@ -38,7 +38,7 @@ class _Resource:
 
     def _create(self, kind: type[Body], stream: bool | None, keywords: Mapping[str, Any]) -> Any:
         generation = self._factory.generate(kind, {**keywords, "stream": stream})
-        return Stream(self._factory.connection, generation) if stream else generation.wait()
+        return open_stream(self._factory.connection, generation) if stream else generation.wait()
 
 
 class ChatCompletions(_Resource):
@@ -105,7 +105,7 @@ class _AsyncResource:
         start = partial(self._factory.generate, kind)
         generation = await start_with_images(self._factory.connection, request, start)
         if stream:
-            return AsyncStream(self._factory.connection, generation)
+            return await open_async_stream(self._factory.connection, generation)
         return await generation.wait_async()
 
 

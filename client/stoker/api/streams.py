@@ -1,11 +1,12 @@
 """A streamed answer, to iterate with `for` or `async for`."""
 
 from collections.abc import AsyncIterator, Awaitable, Generator, Iterator
-from typing import Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from stoker.core.call import CallConnection
 from stoker.core.cancellation import join_scope, raise_if_cancelled
 from stoker.core.channels import ChannelClosedError
+from stoker.core.durable import DurableCall
 from stoker.core.generation import GenerationCall
 
 C = TypeVar("C")
@@ -131,6 +132,23 @@ class AsyncStream(_StreamBase, Generic[C]):
 
     async def __aexit__(self, *_: object) -> None:
         self.close()
+
+
+def open_stream(connection: CallConnection, generation: GenerationCall) -> Stream[Any]:
+    """Wait for a durable answer to be journaled, so that the app may then exit at any moment."""
+    stream = Stream[Any](connection, generation)
+    if isinstance(generation, DurableCall):
+        generation.wait_until_journaled()
+    return stream
+
+
+async def open_async_stream(
+    connection: CallConnection, generation: GenerationCall
+) -> AsyncStream[Any]:
+    stream = AsyncStream[Any](connection, generation)
+    if isinstance(generation, DurableCall):
+        await generation.wait_until_journaled_async()
+    return stream
 
 
 class _AsyncStreamIterator(AsyncIterator[C]):

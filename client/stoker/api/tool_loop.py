@@ -110,6 +110,9 @@ class ToolLoop:
             raise InvalidRequestError("`max_rounds` must be 1 or more", param="max_rounds")
         if keywords.get("stream") or keywords.get("n") not in (None, 1):
             raise InvalidRequestError("`act` follows one answer, which `on_token` can watch")
+        if keywords.get("durable"):
+            message = "`act` runs tools in this process, so it cannot be `durable`"
+            raise InvalidRequestError(message, param="durable")
         self._watch = watch
         self._tools = [*map(_Tool, functions)]
         self._messages: list[dict[str, Any]] = to_plain_messages(messages)

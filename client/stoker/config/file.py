@@ -38,7 +38,14 @@ from stoker_protocol.options import (
     with_defaults,
 )
 from stoker_protocol.service import LogFormat
-from stoker_protocol.settings import CacheSettings, Limits, PoolSettings, Seconds, WorkerSettings
+from stoker_protocol.settings import (
+    CacheSettings,
+    JournalSettings,
+    Limits,
+    PoolSettings,
+    Seconds,
+    WorkerSettings,
+)
 
 FORMAT_VERSION = 1
 
@@ -108,6 +115,7 @@ class Config(Struct, forbid_unknown_fields=True):
     plugins: list[Name] = []
     pool: PoolSettings = field(default_factory=PoolSettings)
     cache: CacheSettings = field(default_factory=CacheSettings)
+    journal: JournalSettings = field(default_factory=JournalSettings)
     supervisor: SupervisorConfig = field(default_factory=SupervisorConfig)
     http: HttpConfig = field(default_factory=HttpConfig)
 
@@ -175,6 +183,7 @@ class Config(Struct, forbid_unknown_fields=True):
             models=self.models,
             limits=self.limits,
             cache=self.cache,
+            journal=self.journal,
             pool=self.pool,
             plugins=[*map(locate_plugin, dict.fromkeys(self.plugins))],
             cache_folder=str((cache_in or home) / "cache"),

@@ -12,11 +12,20 @@ from stoker.core.arguments import to_plain, to_plain_messages
 from stoker_protocol.codec import validate
 from stoker_protocol.errors import ConfigError, InvalidRequestError
 from stoker_protocol.files import write_private
+from stoker_protocol.messages import Id
+from stoker_protocol.options import AnswerName
 from stoker_protocol.requests import Message, without_ignored_fields
 
 PlainMessage = dict[str, Any]
 
 _SYSTEM_ROLES = ("system", "developer")
+
+
+class PendingAnswer(msgspec.Struct, frozen=True):
+    """Names a durable answer that has not been read to its end."""
+
+    name: AnswerName
+    id: Id
 
 
 @dataclass(frozen=True)
@@ -28,6 +37,8 @@ class History:
     """Where the sliding window starts. Of earlier messages, only system prompts are sent."""
     extra_keys: Mapping[str, Any] = field(default_factory=dict)
     """The top-level keys that an app added to the file that this was loaded from."""
+    pending_answer: PendingAnswer | None = None
+    """The answer that will take the place of the last message. A change of messages drops it."""
 
     @classmethod
     def of(cls, system: str | None, messages: Iterable[object] | None) -> Self:
@@ -61,7 +72,7 @@ class History:
         return replace(self, window_start=window_start)
 
     def with_appended(self, *messages: PlainMessage) -> "History":
-        return replace(self, messages=self.messages + messages)
+        return replace(self, messages=self.messages + messages, pending_answer=None)
 
     def with_input(self, content: object, tool_results: Mapping[str, object] | None) -> "History":
         """Append tool results, a user message, or both."""
@@ -77,7 +88,7 @@ class History:
             kept = kept[:-1]
         if all(each["role"] in _SYSTEM_ROLES for each in kept):
             raise InvalidRequestError("The conversation has no message to answer yet")
-        return replace(self, messages=kept)
+        return replace(self, messages=kept, pending_answer=None)
 
     def with_edit(self, index: int, content: object) -> "History":
         """Replace one message's content, and remove all later messages."""
@@ -91,7 +102,7 @@ class History:
         message = {key: value for key, value in self.messages[index].items() if key not in stale}
         messages = self.messages[:index] + validate_messages([message | {"content": content}])
         window_start = self.window_start if index >= self.window_start else 0
-        return replace(self, messages=messages, window_start=window_start)
+        return replace(self, messages=messages, window_start=window_start, pending_answer=None)
 
     def _tool_messages(self, results: Mapping[str, object]) -> list[PlainMessage]:
         calls = self.messages[-1].get("tool_calls") if self.messages else None
@@ -129,6 +140,8 @@ def _as_text(result: object) -> str:
 
 
 VERSION = 1
+# This is a key of the unfinished message, so that it lapses when any program changes the chat.
+_PENDING_KEY = "stoker_pending_answer"
 
 
 class _FileHeader(msgspec.Struct):
@@ -147,6 +160,8 @@ class _HistoryFile(_FileHeader):
 def save_history(history: History, path: StrPath) -> None:
     """Write the history atomically, so that a failure leaves the old file intact."""
     saved = _HistoryFile(VERSION, list(history.messages), history.window_start)
+    if pending := history.pending_answer:
+        saved.messages[-1] = saved.messages[-1] | {_PENDING_KEY: msgspec.structs.asdict(pending)}
     document = {"version": VERSION, **history.extra_keys, **msgspec.structs.asdict(saved)}
     text = json.dumps(document, ensure_ascii=False, indent=2) + "\n"
     target = absolute(path).resolve()  # Write through a symlink instead of replacing it.
@@ -177,4 +192,9 @@ def _decode(data: bytes) -> History:
     history = History(validate_messages(saved.messages), saved.window_start, extra_keys)
     if saved.window_start not in (0, *history.turn_starts):
         raise ValueError(f"`window_start` is {saved.window_start}, where no user message is")
+    last = history.messages[-1] if history.messages else {}
+    if _PENDING_KEY in last and last["role"] == "assistant":
+        history.without_answer()  # This raises if there is nothing to answer.
+        pending = msgspec.convert(last.pop(_PENDING_KEY), PendingAnswer)
+        return replace(history, pending_answer=pending)
     return history

@@ -5,20 +5,24 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, TypeVar, get_args
 
 from stoker.config.paths import StrPath
 from stoker.conversation.history import History, load_history, save_history, without_extra_keys
-from stoker.conversation.turn import OnDropped, Turn
+from stoker.conversation.turn import DurableTurn, OnDropped, Turn
 from stoker.core.arguments import to_plain
 from stoker.core.async_support import run_on_thread
-from stoker.core.call import InterruptWatch, LocalCall
+from stoker.core.call import InterruptWatch, LocalCall, new_id
 from stoker.core.call_factory import CallFactory
+from stoker.core.durable import describing_body
 from stoker.core.generation import GenerationCall
 from stoker.core.images import encode_images, find_images
 from stoker_protocol.errors import InvalidRequestError, StokerError
+from stoker_protocol.messages import AnswerParams, CancelAnswer
 from stoker_protocol.requests import ChatCompletionRequest
+from stoker_protocol.results import DurableAnswer
 
 T = TypeVar("T")
 
@@ -55,6 +59,8 @@ class ConversationManager:
         self._bridge = bridge
         self._latest: History | Turn = history
         """The history, or the most recent turn, which provides the history."""
+        self._unread: tuple[Turn, History] | None = None
+        """The turn that `load` started, and the history that it loaded."""
         self._lock = threading.Lock()
 
     @property
@@ -63,6 +69,11 @@ class ConversationManager:
         if isinstance(latest, History):
             return latest
         return latest.final_history or self._on_io_thread(latest.current_history)
+
+    @property
+    def pending_answer(self) -> str | None:
+        pending = (self._unread_history() or self.history).pending_answer
+        return pending.name if pending else None
 
     def send(
         self,
@@ -81,6 +92,21 @@ class ConversationManager:
     def edit(self, index: int, content: object) -> None:
         with self._between_turns() as history:
             self._latest = history.with_edit(index, content)
+            self._cancel_pending(history)
+
+    def resume(self, keywords: Mapping[str, Any]) -> GenerationCall:
+        """Stream the pending answer from its start, in place of the turn that `load` started."""
+        with self._lock:
+            if self._unread and (loaded := self._unread_history()):
+                self._unread[0].cancel()
+                self._latest = loaded
+        with self._between_turns() as history:
+            options = {
+                k: self._defaults[k] for k in ("timeout", *_CALLBACKS) if k in self._defaults
+            }
+            options |= keywords
+            options |= {name: self._bridge(options.get(name)) for name in _CALLBACKS}
+            return self._pick_up(history, options, stream=True)
 
     def replace(self, history: History) -> None:
         with self._between_turns():
@@ -91,7 +117,37 @@ class ConversationManager:
 
     def load(self, path: StrPath) -> None:
         saved = load_history(path)
-        self.replace(saved if self._slides else saved.with_window_start(0))
+        with self._between_turns():
+            self._latest = saved = saved if self._slides else saved.with_window_start(0)
+            if saved.pending_answer:
+                self._unread = (self._pick_up(saved, {}, stream=False), saved)
+
+    def _unread_history(self) -> History | None:
+        return self._unread[1] if self._unread and self._unread[0] is self._latest else None
+
+    def _pick_up(self, history: History, keywords: Mapping[str, Any], *, stream: bool) -> Turn:
+        if (pending := history.pending_answer) is None:
+            raise InvalidRequestError("The conversation has no pending answer")
+        body = describing_body(pending.name)
+        body.stream = stream
+        call_type = partial(
+            DurableTurn,
+            before=replace(history, pending_answer=None),
+            prompted=history.without_answer(),
+            slides=False,
+            on_dropped=None,
+            has_reader=stream,
+        )
+        turn = self._factory.attach(body, pending.id, 0, keywords, call_type)
+        assert isinstance(turn, Turn)
+        self._latest = turn
+        return turn
+
+    def _cancel_pending(self, history: History) -> None:
+        """The conversation has moved on, so nobody will read the rest of that answer."""
+        if pending := history.pending_answer:
+            request = partial(CancelAnswer, AnswerParams(pending.name, pending.id))
+            self._factory.ask(request, DurableAnswer, None)
 
     def _start(
         self, before: History, prompted: History, stream: bool, keywords: Mapping[str, Any]
@@ -103,13 +159,20 @@ class ConversationManager:
             "messages": [*map(without_extra_keys, prompted.window.values())],
             "stream": stream,
         }
+        if "durable" not in keywords and isinstance(prefix := request.get("durable"), str):
+            request["durable"] = f"{prefix}/{new_id()}"  # Each turn needs a name of its own.
         on_dropped = self._bridge(self._on_dropped)
         call_type = partial(
-            Turn, before=before, prompted=prompted, slides=self._slides, on_dropped=on_dropped
+            DurableTurn if request.get("durable") else Turn,
+            before=before,
+            prompted=prompted,
+            slides=self._slides,
+            on_dropped=on_dropped,
         )
         turn = self._factory.generate(ChatCompletionRequest, request, call_type)
         assert isinstance(turn, Turn)
         self._latest = turn
+        self._cancel_pending(before)
         return turn
 
     @contextmanager
@@ -124,9 +187,10 @@ class ConversationManager:
             ):
                 yield final_history
             else:
+                stream = "the stream of `resume()`" if self._unread_history() else "its stream"
                 raise InvalidRequestError(
                     "The conversation is still answering."
-                    " Read its stream to the end, interrupt it or close it first."
+                    f" Read {stream} to the end, interrupt it or close it first."
                 )
 
     def _on_io_thread(self, function: Callable[[], T]) -> T:
@@ -140,6 +204,8 @@ class ConversationManager:
 
 def _reject_unsupported(keywords: Mapping[str, Any]) -> None:
     extra = keywords.get("extra_body")
+    if isinstance(extra, Mapping) and "durable" in extra:
+        raise InvalidRequestError("Give a conversation `durable` as a keyword", param="durable")
     for given in (keywords, extra if isinstance(extra, Mapping) else {}):
         if given.get("n") not in (None, 1):
             raise InvalidRequestError("A conversation keeps one answer, so `n` is 1", param="n")
@@ -170,6 +236,11 @@ class AsyncConversationManager:
     def history(self) -> History:
         self._changes.wait()
         return self._initialised_manager().history
+
+    @property
+    def pending_answer(self) -> str | None:
+        self._changes.wait()
+        return self._initialised_manager().pending_answer
 
     async def ready(self) -> ConversationManager:
         """Wait for all queued changes, and return the wrapped manager."""

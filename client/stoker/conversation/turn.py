@@ -6,17 +6,26 @@ The I/O thread owns a turn, so the history stays correct even if the app never r
 import copy
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import msgspec
 
-from stoker.conversation.history import History, PlainMessage
+from stoker.conversation.history import History, PendingAnswer, PlainMessage
 from stoker.core.call import CallConnection
 from stoker.core.channels import CallbackThread
+from stoker.core.durable import DurableCall
 from stoker.core.generation import GenerationCall
+from stoker.core.logs import log
 from stoker_protocol.chunks import ChunkAccumulator
 from stoker_protocol.completions import ChatCompletion, ChatCompletionChunk, Chunk, ToolCall
-from stoker_protocol.errors import ContextWindowSizeExceededError, StokerError
+from stoker_protocol.errors import (
+    AbortedError,
+    ContextWindowSizeExceededError,
+    RequestTimeoutError,
+    StokerError,
+    WorkerUnavailableError,
+)
 from stoker_protocol.requests import ChatCompletionRequest, Message, TextPart
 from stoker_protocol.results import StreamInfo
 
@@ -118,7 +127,7 @@ class Turn(GenerationCall):
         sent = dict(zip(self._windowed.window, self._chat.messages, strict=True))
         self._chat.messages = [sent[i] for i in shorter.window]
         self._windowed = shorter
-        self._close_stream()
+        self._discard_stream()
         return True
 
     def _report_dropped(self) -> None:
@@ -135,6 +144,40 @@ class Turn(GenerationCall):
         if not message.tool_calls:
             message.content = message.content or ""
         return message.model_dump()
+
+
+class DurableTurn(DurableCall, Turn):
+    """A turn whose history names its answer until that has ended, so it can be picked up."""
+
+    def __init__(self, *arguments: Any, has_reader: bool = True, **options: Any) -> None:
+        """Without a reader, a failure goes to the log."""
+        super().__init__(*arguments, **options)
+        self._has_reader, self._answer_ended = has_reader, False
+
+    def current_history(self) -> History:
+        history = super().current_history()
+        if self.final_history or self._answer_ended or not self._request_sent:
+            return history
+        pending = PendingAnswer(self._chat.durable or "", self.answer_id or self.uuid)
+        return replace(history, pending_answer=pending)
+
+    def finish_if_abandoned(self) -> History | None:
+        if self._cancel_requested or self._suspended:
+            self.end()
+        return self.final_history
+
+    def _on_chunks(self, chunks: list[Chunk]) -> None:
+        self._answer_ended = any(chunk.usage for chunk in chunks)
+        super()._on_chunks(chunks)
+
+    def _set_final_history(self, error: StokerError | None) -> None:
+        """These errors end only the reading, and the answer goes on."""
+        if isinstance(error, AbortedError | RequestTimeoutError | WorkerUnavailableError):
+            error = None if self.answer_id else error
+        if error and not self._has_reader and not self.final_history:
+            log.warning("The conversation keeps the part of its answer that was saved: %s", error)
+        self._answer_ended |= error is not None
+        super()._set_final_history(error)
 
 
 def _has_complete_arguments(call: ToolCall) -> bool:

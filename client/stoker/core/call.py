@@ -107,6 +107,10 @@ class Call(Generic[T]):
         if error or not self.ended:  # A call that has ended can still have callbacks to discard.
             self._connection.post(partial(self.abandon, error))
 
+    def reject(self, error: StokerError) -> None:
+        """Fail a call that no I/O thread will ever run."""
+        self.results.close(error)
+
     def resume_from(self, earlier: Any) -> None:
         """Before starting, take over the progress of a call whose connection has closed."""
 

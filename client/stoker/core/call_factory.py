@@ -18,6 +18,7 @@ from stoker.core.arguments import (
 )
 from stoker.core.call import Call, ControlCall, OnProgress
 from stoker.core.connection import Connection
+from stoker.core.durable import DurableCall
 from stoker.core.generation import GenerationCall, Token
 from stoker.core.unary import AtMostOnceCall, ForwardCall, ModelCall, ReloadCall, UnaryCall
 from stoker_protocol import messages as m
@@ -45,21 +46,34 @@ class CallFactory:
         self,
         kind: type[Body],
         arguments: Mapping[str, Any],
-        call_type: Callable[..., GenerationCall] = GenerationCall,
+        call_type: Callable[..., GenerationCall] | None = None,
     ) -> GenerationCall:
         """Start a chat or text completion. `call_type` can be a subclass of `GenerationCall`."""
         fields = dict(arguments)
-        callbacks = {
-            name: check_callback(name, fields.pop(name, None))
-            for name in ("on_token", "on_progress")
-        }
-        timeout = check_seconds(fields.pop("timeout", None))
+        options = _pop_call_options(fields)
         body = build_request_body(fields, kind)
         body.model = self._model_id(body.model)
-        generation = call_type(
-            self.connection, body, state=self._state, timeout=timeout, **callbacks
-        )
+        call_type = call_type or (DurableCall if body.durable else GenerationCall)
+        generation = call_type(self.connection, body, state=self._state, **options)
         return self._submit(generation, None if body.model else "chat")
+
+    def attach(
+        self,
+        body: Body,
+        answer_id: str,
+        after: int,
+        keywords: Mapping[str, Any],
+        call_type: Callable[..., DurableCall] = DurableCall,
+    ) -> DurableCall:
+        """Start to read the durable answer that `body` describes."""
+        options = _pop_call_options(unknown := dict(keywords))
+        for name in unknown:
+            raise InvalidRequestError(f"A journaled answer takes no `{name}`", param=name)
+        after = validate(
+            to_plain({"sessionId": body.durable, "after": after}), m.AttachParams
+        ).after
+        options |= {"state": self._state, "answer_id": answer_id, "after": after}
+        return self._submit(call_type(self.connection, body, **options))
 
     def generate_text(
         self,
@@ -269,3 +283,10 @@ class CallFactory:
         if catalogue and any(entry.model_id == name for entry in catalogue.model_list):
             return name
         return locate_model(name)
+
+
+def _pop_call_options(fields: dict[str, Any]) -> dict[str, Any]:
+    """Remove and check the keywords that belong to the call, and not to its request."""
+    names = ("on_token", "on_progress")
+    callbacks = {name: check_callback(name, fields.pop(name, None)) for name in names}
+    return callbacks | {"timeout": check_seconds(fields.pop("timeout", None))}

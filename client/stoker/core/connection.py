@@ -97,7 +97,7 @@ class Connection:
         For a call that names no model, `default` says which kind of default model it needs.
         """
         if os.getpid() != self._pid:
-            return call.results.close(AbortedError("A client cannot be used after a fork"))
+            return call.reject(AbortedError("A client cannot be used after a fork"))
         with self._close_lock:
             if self._close_reason is None:
                 return self.post(partial(self.start, call, default))

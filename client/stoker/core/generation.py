@@ -123,6 +123,9 @@ class GenerationCall(ComputeCall[Any]):
             pull = m.PullParams(self.uuid, self._resume_state.chunk_count, self._gather_seconds)
             return m.NextChunk(pull, uuid=new_id(), client_id=self.client_id)
         self._needs_close = True
+        return self._init_request()
+
+    def _init_request(self) -> m.ChatStreamInit | m.CompletionStreamInit:
         model, options = self._bound_model()
         resume = self._resume_state.to_resume(self.crashes)
         shared = (model or self._resume_state.model, options, resume)
@@ -135,7 +138,10 @@ class GenerationCall(ComputeCall[Any]):
     def on_return(self, content: object) -> None:
         if self._stream_open:
             self.clear_crashes()
-            self._on_chunks(msgspec.convert(content, self._batch_type).chunks)
+            batch = msgspec.convert(content, self._batch_type)
+            self._on_chunks(batch.chunks)
+            if batch.done:  # An answer that is attached to at its very end has no last chunk.
+                self.end()
         else:
             self._resume_state.accept(msgspec.convert(content, StreamInfo))
             self._stream_open = self._is_running = self.accepted = True
@@ -221,6 +227,10 @@ class GenerationCall(ComputeCall[Any]):
             self._needs_close = False
             self._close_call = self._send_control(partial(m.CloseStream, m.StreamParams(self.uuid)))
 
+    def _discard_stream(self) -> None:
+        """Give up the answer before its first chunk, in order to send a changed request."""
+        self._close_stream()
+
     def _send_control(self, request: Callable[..., m.Request]) -> ControlCall[None]:
         request = partial(request, client_id=self.client_id)
         call = ControlCall(self._connection, request, NoneType, on_success=self._post_send_next)
@@ -233,6 +243,8 @@ class ResumeState:
 
     def __init__(self, body: Body) -> None:
         self.chunk_count = 0
+        self.corrects_usage = True
+        """This is false where the last chunk's usage already covers the whole answer."""
         self._body = body
         self._info: StreamInfo | None = None
         self._choices: list[ResumedChoice] = []
@@ -266,9 +278,9 @@ class ResumeState:
             received.finished |= choice.finish_reason is not None
             if choice.tokens and not self._time_to_first_token:
                 self._time_to_first_token = time.monotonic() - self._start_time
-        if chunk.usage and self._info:
+        self._final_usage = usage = chunk.usage
+        if usage and self._info and self.corrects_usage:
             # The worker of a resumed generation saw only part of it, so correct its usage.
-            usage = self._final_usage = chunk.usage
             usage.prompt_tokens = usage.prompt_tokens or self._info.prompt_tokens
             usage.total_tokens = usage.prompt_tokens + usage.completion_tokens
             usage.completion_tokens_details.reasoning_tokens = self._reasoning_tokens

@@ -50,7 +50,8 @@ _FORMAT_FIELDS = {
 def read_request(body: Fields, kind: type[R], ignore: Ignore) -> R:
     """Return the request that a body means, and pass the names of its unused parts to `ignore`."""
     fields = {k: v for k, v in body.items() if v is not None and k not in _INERT_FIELDS}
-    known = kind.__struct_fields__
+    # Over HTTP, only a background response is durable, since only it can be asked for again.
+    known = [name for name in kind.__struct_fields__ if name != "durable"]
     spellings = _rename_aliases(fields, known)
     if kind is ChatCompletionRequest:
         _read_old_functions(fields)

@@ -179,6 +179,18 @@ class BaseBridge(Generic[J]):
         arguments = (self._pump.client, _snapshot(messages), _snapshot(content), options)
         return self._start(partial(tasks.chat, *arguments), {}, ordered=True)
 
+    def resume(
+        self,
+        conversation: Conversation,
+        *,
+        batch_tokens: int | None = None,
+        batch_seconds: float | None = None,
+        timeout: float | None = None,
+    ) -> J:
+        """Stream a conversation's `pending_answer` from its start, as `chat` would."""
+        options = {"timeout": timeout, "batch_tokens": batch_tokens, "batch_seconds": batch_seconds}
+        return self._start(partial(tasks.resume, conversation, options), {}, ordered=True)
+
     def run(self, function: Callable[..., object], /, *arguments: Any, **keywords: Any) -> J:
         """Call any function on another thread. Its `on_...` callbacks run on the UI thread.
 

@@ -1,6 +1,6 @@
 """Runs each GUI job on its own thread, and queues its events for the UI thread.
 
-`load`, `chat` and `run` are the three kinds of work. They run on the task's thread, and may block.
+`load`, `chat`, `resume` and `run` are the work. They run on the task's thread, and may block.
 A task must hold no widget or slot: if its thread dropped the last reference to one, the toolkit's
 object would be destroyed off the UI thread.
 """
@@ -162,11 +162,24 @@ def chat(
     keywords: dict[str, Any],
     task: BackgroundTask,
 ) -> object:
+    return _relay(partial(_open_stream, client, history, content), keywords, task)
+
+
+def resume(conversation: Conversation, keywords: dict[str, Any], task: BackgroundTask) -> object:
+    return _relay(lambda given: conversation.resume(**given), keywords, task)
+
+
+def _relay(
+    open_stream: Callable[[dict[str, Any]], Stream[ChatCompletionChunk]],
+    keywords: dict[str, Any],
+    task: BackgroundTask,
+) -> object:
+    """Post a stream's chunks, and return its whole answer."""
     _reject_reserved_keywords(keywords)
     task.batcher = Batcher(keywords.pop("batch_tokens"), keywords.pop("batch_seconds"))
     keywords["on_progress"] = partial(task.post, "progress")
     accumulator, answer = ChunkAccumulator(), None
-    with _open_stream(client, history, content, keywords) as stream:
+    with open_stream(keywords) as stream:
         task.set_interrupt(stream.interrupt)
         task.next_may_start = True
         for chunk in stream:

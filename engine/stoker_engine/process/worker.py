@@ -89,6 +89,7 @@ class Worker:
             formatter = LogFormatter(self._settings.log_format)
             print(formatter.announcement(logging.ERROR, f"error: {error}"), file=sys.stderr)
             self._exit(CANNOT_START)
+        spawn(server.state.answers.maintain)
         self._announce_ready()
         Thread(target=_report_unsupported_gpu, name="gpu-check", daemon=True).start()
 
@@ -123,7 +124,8 @@ class Worker:
                 _crash(server, f"Computing has made no progress for {watchdog.quiet_seconds:.0f} s")
             last_step = loop.step
             self._tell_supervisor(ALIVE)
-            idle_seconds = 0.0 if len(state.sessions) else idle_seconds + _TICK_SECONDS
+            in_use = len(state.sessions) or state.answers.runs
+            idle_seconds = 0.0 if in_use else idle_seconds + _TICK_SECONDS
             if settings.idle_seconds is not None and idle_seconds > settings.idle_seconds:
                 self._exit(IDLE)
         _crash(server, "The decode loop has failed")

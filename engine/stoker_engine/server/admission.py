@@ -54,6 +54,11 @@ class AdmissionControl:
         if count > (limit := self._max_unanswered):
             raise OverloadedError(f"This client has {limit} unanswered requests", limit=limit)
 
+    def check_streams(self, open_streams: int) -> None:
+        if open_streams >= (limit := self._limits.max_streams_per_client):
+            message = f"The limit of {limit} open streams for this client is reached"
+            raise OverloadedError(f"{message} (max_streams_per_client)", limit=limit)
+
     def check_sampling(self, sampling: Sampling, choices: int = 1) -> None:
         stops = sampling.stop_strings
         longest_stop = max(map(len, stops), default=0)
@@ -71,9 +76,7 @@ class AdmissionControl:
     ) -> Callable[[], None]:
         """Admit a generation, and return the function that releases its place in the queue."""
         self.check_sampling(body, body.choice_count)
-        if open_streams >= (limit := self._limits.max_streams_per_client):
-            message = f"The limit of {limit} open streams for this client is reached"
-            raise OverloadedError(f"{message} (max_streams_per_client)", limit=limit)
+        self.check_streams(open_streams)
         return self._choices.acquire(client, body.choice_count)
 
     def reserve_bytes(self, client: Hashable, size: int) -> Callable[[], None]:

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, Final, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Final, Generic, NamedTuple, TypeVar
 
 import anyio
 
@@ -25,15 +25,18 @@ from stoker_engine.server.quarantine import Quarantine
 from stoker_engine.server.request import PendingRequest
 from stoker_engine.server.router import ClientKey
 from stoker_engine.server.session import Session, SessionTable
-from stoker_engine.server.stream import StreamBuffer
+from stoker_engine.server.stream import ChunkBuffer, StreamBuffer
 from stoker_engine.server.suspension import Suspensions
 from stoker_engine.store.files import ModelFiles
 from stoker_engine.store.store import Store
 from stoker_protocol.client_state import DefaultModel
-from stoker_protocol.errors import AbortedError
+from stoker_protocol.errors import AbortedError, InvalidRequestError
 from stoker_protocol.model_names import RepoName
 from stoker_protocol.results import ModelInfo
 from stoker_protocol.settings import WorkerSettings
+
+if TYPE_CHECKING:
+    from stoker_engine.server.durable.answers import DurableAnswers
 
 Params = TypeVar("Params")
 
@@ -45,6 +48,9 @@ _REMEMBERED_CANCELLATIONS = 1024
 
 class ServerState:
     """Everything that all clients' requests share."""
+
+    answers: "DurableAnswers"
+    """The server sets this, as it needs the rest of the state."""
 
     def __init__(self, settings: WorkerSettings, decode_loop: DecodeLoop, *, remote: bool) -> None:
         """`remote` says that clients may be other people than the worker's own user."""
@@ -165,7 +171,7 @@ class RequestContext(LoadContext, Generic[Params]):
         """What a request that names no model gets, from the reloads that were sent before it."""
         self.deferred_start: Callable[[], object] | None = None
         """Starts a request that names no model, and is waiting for an earlier `reload`."""
-        self.stream: StreamBuffer | None = None
+        self.stream: ChunkBuffer | None = None
         self.cancel_scope: anyio.CancelScope | None = None
 
     @property
@@ -176,13 +182,17 @@ class RequestContext(LoadContext, Generic[Params]):
     def awaits_reload(self) -> bool:
         return self.default_model is not None and self.default_model.pending
 
-    def reply_from(self, stream: StreamBuffer) -> None:
-        """Make this request the owner of a generation, which will answer it."""
-        streams, stream_id = self.session.streams, self.request.uuid
+    def reply_from(self, stream: ChunkBuffer, stream_id: str | None = None) -> None:
+        """Make this request the owner of a stream, which will answer it."""
+        streams, stream_id = self.session.streams, stream_id or self.request.uuid
         self.stream = streams[stream_id] = stream
         if not stream.streamed:
             stream.on_end.append(lambda: streams.pop(stream_id, None))
         stream.attach(self.request)
+
+    def check_stream_id(self, stream_id: str) -> None:
+        if stream_id in self.session.streams:
+            raise InvalidRequestError("Another open request has this uuid", param="uuid")
 
     def record_last_answer(self) -> None:
         """Make this request's generation the one that `getMessage` and `runtimeStatsText` show."""

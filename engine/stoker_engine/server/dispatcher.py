@@ -54,7 +54,8 @@ class Dispatcher:
         if not (handler.queued or handler.has_effects):
             return False
         # A resumed Init differs from the original, so a generation is recognised by uuid alone.
-        if isinstance(context.params, m.GenerationParams) and request.uuid in session.streams:
+        opens_stream = isinstance(context.params, m.GenerationParams | m.AttachParams)
+        if opens_stream and request.uuid in session.streams:
             self._server.admission.check_unanswered(len(session.unanswered))
             (stream := session.streams[request.uuid]).attach(request)
             if stream.streamed:

@@ -98,8 +98,7 @@ class GenerationTask:
     ) -> "GenerationTask":
         """Create the generation that answers this request."""
         request = context.request
-        if request.uuid in context.session.streams:
-            raise InvalidRequestError("Another open request has this uuid", param="uuid")
+        context.check_stream_id(request.uuid)
         options |= {"stream_id": request.uuid, "received": request.received}
         task = cls(context, context.model, body, **options)
         context.reply_from(task.stream)

@@ -12,6 +12,7 @@ from stoker_engine.runtime.logs import TRACE, log, request_extra
 from stoker_engine.server.catalogue import Catalogue
 from stoker_engine.server.context import LoadContext, ServerState
 from stoker_engine.server.dispatcher import SHUTTING_DOWN, Dispatcher
+from stoker_engine.server.durable.answers import DurableAnswers
 from stoker_engine.server.request import PendingRequest
 from stoker_engine.server.request_decoder import RequestDecoder
 from stoker_engine.server.router import Peer, Router
@@ -31,6 +32,7 @@ class Server:
     def __init__(self, settings: WorkerSettings, decode_loop: DecodeLoop, tasks: TaskGroup) -> None:
         self._router = router = Router(settings)
         self.state = ServerState(settings, decode_loop, remote=router.binding.remote)
+        self.state.answers = DurableAnswers(self.state, tasks)
         self.operator_models = OperatorModels(self.state)
         self._dispatcher = Dispatcher(self.state, tasks, self._check_drained)
         self._drained = anyio.Event()
@@ -48,6 +50,9 @@ class Server:
             if not self._is_allowed(session.key[0]):
                 session.fail_unanswered(AccessDeniedError(_KEY_REVOKED))
                 self.state.sessions.end(session)
+        for run in self.state.answers.runs:
+            if not self._is_allowed(run.entry.identity.owner):
+                self.state.answers.cancel_soon(run.entry)
 
     def tick(self, seconds: float) -> None:
         """Do the periodic work. `seconds` have passed since the last call."""

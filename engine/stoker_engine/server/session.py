@@ -15,7 +15,7 @@ from stoker_engine.scheduling.proposer import OutputHistory
 from stoker_engine.server.admission import SharedLimit
 from stoker_engine.server.request import PendingRequest, RequestDeduplicator
 from stoker_engine.server.router import ClientKey, Peer
-from stoker_engine.server.stream import StreamBuffer
+from stoker_engine.server.stream import ChunkBuffer, StreamBuffer
 from stoker_protocol.client_state import ConversationState, LastAnswers, ReloadHistory
 from stoker_protocol.errors import AbortedError, StokerError, StreamNotFoundError
 from stoker_protocol.model_names import ModelAliases, canonical_name
@@ -58,7 +58,7 @@ class Session:
     deduplicator: RequestDeduplicator = field(default_factory=RequestDeduplicator)
     queued: dict["RequestContext[Any]", None] = field(default_factory=dict)
     """The admitted requests whose work has not finished, oldest first."""
-    streams: dict[str, StreamBuffer] = field(default_factory=dict)
+    streams: dict[str, ChunkBuffer] = field(default_factory=dict)
     """The generations that the client can name, by uuid. Some of them may have ended."""
     open_streams: set[StreamBuffer] = field(default_factory=set)
     """The generations that have not ended, including those that a plugin's engine started."""
@@ -123,7 +123,7 @@ class Session:
                 start, context.deferred_start = context.deferred_start, None
                 start()
 
-    def find_stream(self, stream_id: str | None) -> StreamBuffer:
+    def find_stream(self, stream_id: str | None) -> ChunkBuffer:
         """None means the client's latest stream."""
         if stream := self.streams.get(stream_id or self.latest_stream):
             return stream

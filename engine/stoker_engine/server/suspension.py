@@ -104,7 +104,7 @@ class Suspensions:
         text, now = describe_suspensions(self.active), time.monotonic()
         for request in requests:
             params = getattr(request.message, "content", None)
-            if isinstance(params, m.ModelParams | m.ReloadParams | m.StreamParams):
+            if isinstance(params, m.ModelParams | m.ReloadParams | m.StreamParams | m.AttachParams):
                 model = name if isinstance(name := getattr(params, "model_id", ""), str) else ""
                 progress = Progress(0, now - request.received, text, "queue", model, suspended=True)
                 request.notify(m.InitProgressCallback(request.uuid, progress), droppable=True)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from stoker_engine.server.context import RequestContext
-from stoker_engine.server.handlers import conversation, generation, models, worker
+from stoker_engine.server.handlers import answers, conversation, generation, models, worker
 from stoker_protocol import messages as m
 
 
@@ -35,6 +35,13 @@ HANDLERS: dict[type[m.Request], Handler] = {
     m.CompletionStreamNextChunk: Handler(generation.pull_one_chunk),
     m.InterruptGenerate: Handler(generation.interrupt),
     m.CloseStream: Handler(generation.close_stream),
+    m.CompletionStreamReturn: Handler(generation.close_stream),
+    m.ListAnswers: Handler(answers.list_answers, queued=True),
+    m.GetAnswer: Handler(answers.describe, queued=True),
+    m.RecoverAnswer: Handler(answers.recover, queued=True),
+    m.AttachInit: Handler(answers.attach, queued=True),
+    m.CancelAnswer: Handler(answers.cancel, queued=True),
+    m.DeleteAnswer: Handler(answers.delete, queued=True, has_effects=True),
     m.Embed: Handler(generation.embed, queued=True),
     m.Rerank: Handler(generation.rerank, queued=True),
     m.Tokenize: Handler(generation.tokenize, queued=True),

@@ -9,7 +9,7 @@ from stoker_engine.server.inference import GenerationTask
 from stoker_protocol import messages as m
 from stoker_protocol.codec import validate
 from stoker_protocol.completions import Chunk, Completion
-from stoker_protocol.errors import AbortedError, StateLostError
+from stoker_protocol.errors import AbortedError, InvalidRequestError, StateLostError
 from stoker_protocol.plugins import LogitProcessor
 from stoker_protocol.requests import (
     ChatCompletionRequest,
@@ -26,6 +26,8 @@ def generate(context: RequestContext[m.GenerateParams]) -> Awaitable[None]:
     params, conversation, request = context.params, context.conversation, context.request
     fields = conversation.build_request(params.input, params.gen_config or {})
     body = validate(without_ignored_fields(fields), ChatCompletionRequest)
+    if body.durable:
+        raise InvalidRequestError("The built-in chat cannot be `durable`", param="durable")
     task = GenerationTask.for_request(context, body)
     task.stream.convert_response = partial(conversation.record_answer, fields)
     context.record_last_answer()

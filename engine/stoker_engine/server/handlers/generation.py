@@ -9,6 +9,7 @@ import anyio
 from stoker_engine.models.embedding import PoolingModel
 from stoker_engine.models.model import GenerativeModel, LoadedModel
 from stoker_engine.server.context import REPLY_LATER, RequestContext
+from stoker_engine.server.handlers import answers
 from stoker_engine.server.inference import (
     GenerationTask,
     apply_engine,
@@ -32,7 +33,9 @@ _MAX_TOKENIZED_LENGTH = 2**22
 _CompletionContext = RequestContext[m.ChatParams | m.CompletionParams]
 
 
-def open_stream(context: _CompletionContext) -> Awaitable[None]:
+def open_stream(context: _CompletionContext) -> Awaitable[object]:
+    if context.params.request.durable:
+        return answers.create(context, streamed=True)
     task = _create_task(context, streamed=True)
     session, uuid = context.session, context.request.uuid
     session.latest_stream = uuid
@@ -42,12 +45,16 @@ def open_stream(context: _CompletionContext) -> Awaitable[None]:
     return task.run()
 
 
-def complete(context: _CompletionContext) -> Awaitable[None]:
+def complete(context: _CompletionContext) -> Awaitable[object]:
+    if context.params.request.durable:
+        return answers.create(context, streamed=False)
     return _create_task(context, streamed=False).run()
 
 
 def _create_task(context: _CompletionContext, *, streamed: bool) -> GenerationTask:
     body, resume = context.params.request, context.params.resume
+    if context.params.detach:
+        raise InvalidRequestError("Only a `durable` request can detach", param="detach")
     task = GenerationTask.for_request(context, body, resume=resume, streamed=streamed)
     context.record_last_answer()
     return task

@@ -3,7 +3,8 @@
 import os
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -55,7 +56,9 @@ def get_status(context: RequestContext[None]) -> Status:
         catalogue=list(server.catalogue.entries),
         ready=server.models_loaded and not (server.stalled or server.draining or suspensions),
         clients=len(server.sessions),
-        streams=sum(len(session.open_streams) for session in server.sessions),
+        streams=sum(
+            len(each.open_streams) for each in (*server.sessions, *server.answers.sessions)
+        ),
         queue=server.decode_loop.queue_status(),
         counters=server.decode_loop.counters,
         suspensions=suspensions,
@@ -113,17 +116,26 @@ def cancel_request(context: RequestContext[m.CancelParams]) -> OpenRequest:
         ids = [request.full_id for request, _ in matches]
         message = f"{len(ids)} open requests match {prefix}, such as {ids[0]} and {ids[1]}"
         raise InvalidRequestError(message, param="requestId", matches=ids)
-    [(request, session)] = matches
+    [(request, cancel)] = matches
     log.info("%s: cancelled by the owner", request.id)
-    context.server.cancelled.append((session.key, request.id))
-    session.interrupt(request.id)
+    cancel()
     return request
 
 
-def _open_requests(server: ServerState) -> Iterator[tuple[OpenRequest, Session]]:
+def _cancel(server: ServerState, session: Session, uuid: str) -> None:
+    server.cancelled.append((session.key, uuid))
+    session.interrupt(uuid)
+
+
+def _label(client: str) -> str:
+    return f"{zlib.crc32(client.encode()):08x}"
+
+
+def _open_requests(server: ServerState) -> Iterator[tuple[OpenRequest, Callable[[], object]]]:
+    """Yield each request with the function that cancels it."""
     now = time.monotonic()
     for session in server.sessions:
-        client = f"{zlib.crc32(repr(session.key).encode()):08x}"
+        client = _label(repr(session.key))
         for context in (each for each in session.queued if not each.finished):
             request, stream = context.request, context.stream
             described = OpenRequest(
@@ -134,7 +146,18 @@ def _open_requests(server: ServerState) -> Iterator[tuple[OpenRequest, Session]]
                 age_seconds=now - request.received,
                 tokens=stream.token_count if stream else 0,
             )
-            yield described, session
+            yield described, partial(_cancel, server, session, request.uuid)
+    for run in server.answers.runs:
+        answer = run.entry.answer
+        described = OpenRequest(
+            id=f"durable-{answer.id}",  # A request that reads the answer may have the plain id.
+            client=_label(run.entry.client),
+            kind="durable",
+            model_id=answer.model_id,
+            age_seconds=max(time.time() - answer.created, 0),
+            tokens=answer.tokens,
+        )
+        yield described, partial(server.answers.cancel_soon, run.entry)
 
 
 def _model_name(context: RequestContext[Any]) -> str | None:
