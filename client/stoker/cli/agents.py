@@ -38,6 +38,7 @@ class Agent(NamedTuple):
 
     package: str
     set_up: Callable[[ServedModel], Setup]
+    min_context_size: int = 32_768
 
 
 def _claude(model: ServedModel) -> Setup:
@@ -104,7 +105,8 @@ def _opencode(model: ServedModel) -> Setup:
 
 
 AGENTS = {
-    "claude": Agent("@anthropic-ai/claude-code", _claude),
+    # It compacts 13,000 tokens before its limit, which in 32,768 is just after its first request.
+    "claude": Agent("@anthropic-ai/claude-code", _claude, min_context_size=65_536),
     "codex": Agent("@openai/codex", _codex),
     "opencode": Agent("opencode-ai", _opencode),
 }

@@ -23,7 +23,6 @@ from stoker.gateway.listener import open_listener
 from stoker_protocol.errors import ConfigError, ModelNotFoundError, WorkerUnavailableError
 from stoker_protocol.service import SystemdNotifier
 
-_MIN_CONTEXT_SIZE = 32_768
 _HTTP_TIMEOUT_SECONDS = 10
 
 
@@ -67,7 +66,7 @@ def launch(
     else:
         server = nullcontext(_find_at_gateway(url, api_key.strip() or "unused", model))
     with server as served:
-        _check_model(served)
+        _check_model(served, AGENTS[agent].min_context_size)
         code = _run_agent(program, invocation.args, AGENTS[agent].set_up(served))
     raise Exit(code)
 
@@ -151,13 +150,13 @@ def _list_models(url: str, api_key: str) -> list[_ListedModel]:
         raise WorkerUnavailableError(f"Cannot list the models at {url}: {cause}") from None
 
 
-def _check_model(model: ServedModel) -> None:
+def _check_model(model: ServedModel, min_context_size: int) -> None:
     if "chat" not in model.capabilities:
         raise stoker.InvalidRequestError(f"{model.name} cannot chat, so no agent can use it")
-    if model.context_size < _MIN_CONTEXT_SIZE:
+    if model.context_size < min_context_size:
         terminal.print_warning(
-            f"The context is {model.context_size:,} tokens, and an agent's first request can take"
-            f" 12,000. Give it {_MIN_CONTEXT_SIZE:,} or more with --context."
+            f"The context is {model.context_size:,} tokens, which leaves this agent little room"
+            f" after its own prompt. Give it {min_context_size:,} or more with --context."
         )
 
 
