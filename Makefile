@@ -5,8 +5,9 @@ BIN := .venv/bin
 # Only llama_installer installs llama-cpp-python, so no sync replaces the build that it chose.
 SYNC := $(UV) sync --locked --inexact --no-install-package llama-cpp-python
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+AGENTS := @anthropic-ai/claude-code@2.1.358 @openai/codex@0.177.3 opencode-ai@1.19.5
 
-.PHONY: install install-client demo test test-gpu test-rpc-gpu test-packaging test-ray lint bench chaos
+.PHONY: install install-client demo test test-gpu test-rpc-gpu test-packaging test-ray test-agents lint bench chaos
 
 # uv's cache is tried first, offline. Behind a package mirror that sends no ETag, an online sync
 # would download every package again for every clone.
@@ -41,6 +42,10 @@ test-packaging: install
 test-ray: install
 	@$(SYNC) --group ray
 	$(BIN)/pytest -m ray tests/client/cluster/test_ray.py
+
+test-agents: install
+	npm install --prefix .tools/agents --save-exact --no-audit --no-fund $(AGENTS)
+	PATH="$(CURDIR)/.tools/agents/node_modules/.bin:$$PATH" $(BIN)/pytest -m agents -rP tests/end_to_end/test_agents.py
 
 lint: install
 	$(BIN)/ruff check .
