@@ -33,8 +33,8 @@ from stoker_protocol.options import ChatOptions
 
 _BLOCK_BYTES = 128 * 2**10
 _ITEMS_PER_PIECE = 64
-# The structs that can hold long lists. Encoding them field by field is correct only because none
-# of them omits or renames a field.
+# The structs that can hold long lists. They are encoded field by field, so none of them may rename
+# a field, and `_pieces` must know each field that they omit.
 _CONTAINERS = (
     CompletionBase,
     ChatChoice,
@@ -107,7 +107,10 @@ async def encode_in_blocks(value: object) -> list[bytes]:
 
 def _pieces(value: object) -> Iterator[bytes]:
     if isinstance(value, _CONTAINERS):
-        yield from _pieces(msgspec.structs.asdict(value))
+        fields = msgspec.structs.asdict(value)
+        if fields.get("matched_stop") is None:
+            fields.pop("matched_stop", None)
+        yield from _pieces(fields)
     elif isinstance(value, dict) and value:
         for i, (name, each) in enumerate(value.items()):
             yield (b"," if i else b"{") + encode(name) + b":"
