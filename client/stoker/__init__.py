@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from stoker.api.suspension import AsyncSuspensionHold, SuspensionHold
     from stoker.api.tool_loop import Outcome
     from stoker.core.generation import Token
+    from stoker.core.worker_state import WorkerState
     from stoker_protocol.completions import (
         ChatCompletion,
         ChatCompletionChunk,
@@ -52,6 +53,7 @@ if TYPE_CHECKING:
         DurableAnswer,
         GenerateProgress,
         LoadPlan,
+        ModelDetails,
         ModelInfo,
         Progress,
         Status,
@@ -86,6 +88,7 @@ __all__ = [
     "JournalError",
     "LoadPlan",
     "ModelChangedError",
+    "ModelDetails",
     "ModelInfo",
     "ModelLoadError",
     "ModelNotFoundError",
@@ -107,6 +110,7 @@ __all__ = [
     "Token",
     "Usage",
     "WorkerCrashedError",
+    "WorkerState",
     "WorkerUnavailableError",
     "connect",
     "shared",
@@ -119,6 +123,7 @@ _MODULES = (
     "stoker.api.client",
     "stoker.api.conversation",
     "stoker.core.generation",
+    "stoker.core.worker_state",
     "stoker.api.launch",
     "stoker.api.streams",
     "stoker.api.suspension",

@@ -36,6 +36,7 @@ class Job(QObject, BaseJob):
 class Bridge(QObject, BaseBridge[Job]):
     """Runs a client's calls without blocking the UI thread, until `parent` is destroyed."""
 
+    state_changed = Signal(object)
     worker_lost = Signal()
     worker_back = Signal()
 

@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVarTuple
 
 from stoker.api.client import Client
 from stoker.core.generation import Token
+from stoker.core.worker_state import WorkerState
 from stoker.gui.bridge import BaseBridge, BaseJob, EventPump, emit
 from stoker_protocol.results import Progress
 
@@ -57,6 +58,7 @@ class Bridge(BaseBridge[Job]):
     """Runs a client's calls without blocking the UI thread, until `widget` is destroyed."""
 
     def __init__(self, widget: tkinter.Misc, client: Client) -> None:
+        self.state_changed: _Signal[WorkerState] = _Signal(self)
         self.worker_lost: _Signal[()] = _Signal(self)
         self.worker_back: _Signal[()] = _Signal(self)
         self._widget = widget

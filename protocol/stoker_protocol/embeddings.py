@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from stoker_protocol.completions import ResponseStruct
-from stoker_protocol.options import Name, Positive
+from stoker_protocol.options import Name, Positive, Priority
 from stoker_protocol.requests import Texts, split_texts
 
 MAX_INPUTS = 2048
@@ -19,6 +19,7 @@ class EmbeddingRequest(Struct, omit_defaults=True, forbid_unknown_fields=True):
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Positive | None = None
     truncate: bool = False
+    priority: Priority | None = None
 
     def __post_init__(self) -> None:
         if (count := len(self.inputs)) > MAX_INPUTS:

@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from stoker_protocol.completions import ResponseStruct
 from stoker_protocol.embeddings import MAX_INPUTS, EmbeddingUsage
-from stoker_protocol.options import Name, Positive
+from stoker_protocol.options import Name, Positive, Priority
 
 
 class RerankRequest(Struct, omit_defaults=True, forbid_unknown_fields=True):
@@ -21,6 +21,7 @@ class RerankRequest(Struct, omit_defaults=True, forbid_unknown_fields=True):
     truncate: bool = False
     max_tokens_per_doc: Positive | None = None
     """Truncates each document to this length, and implies `truncate`."""
+    priority: Priority | None = None
 
 
 class RerankResult(ResponseStruct):

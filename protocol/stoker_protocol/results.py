@@ -287,12 +287,19 @@ class StoredModel(CamelStruct):
     """In Unix seconds."""
     vision: bool = False
     fits: bool | None = None
+    """Whether the worker can load it. A list of models judges this by size alone."""
     loaded: ModelInfo | None = None
     """The most recently loaded copy in the worker's memory, under any of the model's names."""
     plan: LoadPlan | None = None
-    """How a stored model is or would be loaded. A list of models leaves this out."""
+    """How the model is or would be loaded. A list of models leaves this out."""
     load_error: str | None = None
-    """Why a stored model has no plan."""
+    """Why the model has no plan: what a download, an import or a load would refuse."""
+    model_type: ModelType | None = None
+    capabilities: list[Capability] = []
+    """What it can do. A list of models leaves this out, as it takes the tokenizer to find out."""
+    details: ModelDetails | None = None
+    quantizations: list[str] = []
+    """Each `:QUANT` that its repository offers, or that its checkpoint can be imported as."""
 
 
 class OpenRequest(CamelStruct):

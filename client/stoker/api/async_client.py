@@ -32,6 +32,7 @@ from stoker.core.async_support import (
 from stoker.core.call import Call, InterruptWatch, OnProgress
 from stoker.core.call_factory import CallFactory
 from stoker.core.images import find_images
+from stoker.core.worker_state import WorkerState
 from stoker_protocol import messages as m
 from stoker_protocol.options import LogLevel
 from stoker_protocol.requests import ChatCompletionRequest
@@ -219,6 +220,9 @@ class AsyncClient:
 
     async def resume(self, *, timeout: float | None = None) -> list[Suspension]:
         return await self._factory.ask(m.ResumeWorker, list[Suspension], timeout).wait_async()
+
+    def on_state(self, callback: Callable[[WorkerState], object]) -> Callable[[], None]:
+        return self._factory.connection.subscribe_to_state(bridge_callback(callback))
 
     async def close(self) -> None:
         import anyio.to_thread

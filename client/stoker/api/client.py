@@ -28,6 +28,7 @@ from stoker.core.call import InterruptWatch, OnProgress
 from stoker.core.call_factory import CallFactory
 from stoker.core.cancellation import raise_if_cancelled
 from stoker.core.connection import Connection
+from stoker.core.worker_state import WorkerState
 from stoker_protocol import messages as m
 from stoker_protocol.errors import AbortedError
 from stoker_protocol.options import LogLevel
@@ -233,6 +234,13 @@ class Client:
     def resume(self, *, timeout: float | None = None) -> list[Suspension]:
         """End every suspension, whichever client began it, and return those that have ended."""
         return self._factory.ask(m.ResumeWorker, list[Suspension], timeout).wait()
+
+    def on_state(self, callback: Callable[[WorkerState], object]) -> Callable[[], None]:
+        """Run `callback` with the worker's current state, and then with each change of it.
+
+        Returns a function that unsubscribes it.
+        """
+        return self._connection.subscribe_to_state(callback)
 
     def on_worker_lost(self, callback: Callable[[], object]) -> Callable[[], None]:
         """Run `callback` whenever the worker is lost. Returns a function that unsubscribes it."""

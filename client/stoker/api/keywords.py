@@ -126,6 +126,7 @@ class EmbeddingKeywords(TypedDict, total=False):
     encoding_format: Literal["float", "base64"] | None
     dimensions: int | None
     truncate: bool | None
+    priority: Priority | None
     user: str | None
     extra_body: Mapping[str, Any] | None
     on_progress: Callable[[Progress], object] | None
@@ -139,6 +140,7 @@ class RerankKeywords(TypedDict, total=False):
     top_n: int | None
     normalize: bool | None
     truncate: bool | None
+    priority: Priority | None
     max_tokens_per_doc: int | None
     on_progress: Callable[[Progress], object] | None
     timeout: float | None

@@ -82,6 +82,8 @@ class Call(Generic[T]):
         """The part of `seconds_waiting` during which no worker was connected."""
         self.suspension_notice: str | None = None
         """Says why, if the call waits for a suspension to end. `timeout` then does not apply."""
+        self.progress: Progress | None = None
+        """The latest progress of the request that has not yet been answered."""
         self._connection = connection
         self._on_progress = on_progress
         self._callbacks = (

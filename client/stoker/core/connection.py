@@ -14,6 +14,7 @@ from stoker.core.client_state import ClientState
 from stoker.core.logs import fill_standard_streams, log
 from stoker.core.transport import Transport
 from stoker.core.unary import ReloadCall
+from stoker.core.worker_state import StateSubscription, WorkerState, current_state
 from stoker_protocol import messages as m
 from stoker_protocol.client_state import DefaultModel, ModelKind
 from stoker_protocol.errors import (
@@ -60,6 +61,9 @@ class Connection:
         self._restore_call: ReloadCall | None = None
         """The `reload` that the connection itself sent to restore the client's models."""
         self._subscribers: list[tuple[WorkerEvent, Callable[[], object]]] = []
+        self._state_subscriptions: dict[StateSubscription, None] = {}
+        self._rejection: StokerError | None = None
+        """Why no worker could be started or used, until one is connected."""
         self._event_thread: CallbackThread | None = None
         self._was_online = False
         self._close_reason: StokerError | None = None
@@ -112,6 +116,14 @@ class Connection:
 
         self._subscribers.append(subscription)
         return unsubscribe
+
+    def subscribe_to_state(self, callback: Callable[[WorkerState], object]) -> Callable[[], None]:
+        """Run `callback` with the current state and each new one. Returns what unsubscribes it."""
+        self._state_subscriptions[subscription := StateSubscription(callback)] = None
+        self.post(lambda: None)  # Wake the I/O thread.
+        if self._close_reason and not self._thread.is_alive():
+            callback(WorkerState("stopped", self._close_reason.message))
+        return partial(self._state_subscriptions.pop, subscription, None)
 
     def shut_down(self, reason: StokerError) -> None:
         """Stop the I/O thread, and fail all open and future calls with `reason`."""
@@ -193,7 +205,9 @@ class Connection:
                 for each in (call, *waiting):
                     each.seconds_waiting = each.seconds_offline = 0.0
                     each.suspension_notice = progress.text if progress.suspended else None
+                    each.progress = progress
                     each.on_progress(progress)
+                self._publish_state()
             case m.Throw(content=ErrorInfo(name="WorkerUnavailableError")):
                 self.drop_request(call)
                 call.on_unavailable()
@@ -201,7 +215,7 @@ class Connection:
                 self.drop_request(call)
                 call.on_throw(error_named(thrown.name, thrown.message, thrown.details))
             case m.Return(content=content) | m.Heartbeat(content=content):
-                call.suspension_notice = None
+                call.suspension_notice = call.progress = None
                 self.drop_request(call)
                 try:
                     call.on_return(content)
@@ -218,6 +232,7 @@ class Connection:
 
     def on_online(self, *, new_worker: bool, stopped: bool) -> None:
         self.restarts += new_worker
+        self._rejection = None
         open_calls = list(self._calls)
         self._restore_state()
         for call in open_calls:
@@ -228,6 +243,7 @@ class Connection:
         self._was_online = True
 
     def on_rejected(self, error: StokerError) -> None:
+        self._rejection = error
         for call in list(self._calls):
             call.end(error)
 
@@ -249,8 +265,23 @@ class Connection:
         log.info("The worker is %s", event)
         for subscribed, callback in self._subscribers:
             if subscribed == event:
-                self._event_thread = self._event_thread or CallbackThread()
-                self._event_thread.send(callback)
+                self._send_event(callback)
+
+    def _publish_state(self) -> None:
+        if not (subscriptions := self._state_subscriptions.copy()):
+            return
+        if error := self._close_reason or self._rejection:
+            state = WorkerState("stopped", error.message)
+        else:
+            state = current_state(self._transport, self._calls, was_online=self._was_online)
+        for each in subscriptions:
+            if each.state != state:
+                each.state = state
+                self._send_event(partial(each.callback, state))
+
+    def _send_event(self, callback: Callable[[], object]) -> None:
+        self._event_thread = self._event_thread or CallbackThread()
+        self._event_thread.send(callback)
 
     def _run(self) -> None:
         try:
@@ -266,6 +297,7 @@ class Connection:
                     self._tick(elapsed)
                 self._transport.receive()
                 self._run_commands()
+                self._publish_state()
         except Exception as cause:
             log.exception("The client's I/O thread failed")
             self.shut_down(InternalError(f"The client failed: {cause!r}"))
@@ -275,6 +307,7 @@ class Connection:
             for call in list(self._calls):
                 call.abandon(self._close_reason)
             self._commands.close()
+            self._publish_state()
             if self._event_thread:
                 self._event_thread.close()
 

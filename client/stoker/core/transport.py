@@ -158,7 +158,7 @@ class Transport:
         self._ping_uuid: str | None = None
         self._silent_seconds = 0.0
         """The time since the last frame arrived, or since the socket was opened or closed."""
-        self._silence_at_ping = 0.0
+        self._silence_at_ping = self._seconds_since_ping = 0.0
         self._last_disconnect: DisconnectReason | None = None
         self._heartbeat: HeartbeatInfo | None = None
         self.online = False
@@ -229,6 +229,7 @@ class Transport:
     def tick(self, seconds: float, *, busy: bool) -> None:
         """Advance the timers, and reconnect, disconnect or ping if that is due."""
         self._silent_seconds += seconds
+        self._seconds_since_ping += seconds
         if self._dealer is None:
             if self._silent_seconds >= _RECONNECT_SECONDS:
                 self._connect()
@@ -239,7 +240,9 @@ class Transport:
                 self._connect()
         elif self._heartbeat and self._ping_uuid is None:
             interval = _BUSY_PING_SECONDS if busy else _IDLE_PING_SECONDS
-            if self._silent_seconds >= min(interval, self._heartbeat.lease_seconds / 4):
+            # Only a heartbeat tells that a suspension has ended, however many other frames arrive.
+            is_due = self.suspensions and self._seconds_since_ping >= _BUSY_PING_SECONDS
+            if is_due or self._silent_seconds >= min(interval, self._heartbeat.lease_seconds / 4):
                 self._send_ping()
 
     def lease_may_have_expired(self, paused_seconds: float) -> bool:
@@ -293,6 +296,7 @@ class Transport:
 
     def _send_ping(self) -> None:
         self._ping_uuid, self._silence_at_ping = new_id(), self._silent_seconds
+        self._seconds_since_ping = 0.0
         lost_worker = (
             self._heartbeat and not self.online and KeepAliveParams(self._heartbeat.worker_id)
         )

@@ -133,6 +133,8 @@ class RequestHandler:
         connection: Connection,
     ) -> Call[Any]:
         call: Call[Any]
+        if not isinstance(body, TokenCountRequest):
+            body.priority = body.priority or caller.priority
         if isinstance(body, EmbeddingRequest):
             call = CompactEmbedding(connection, body, options)
         elif isinstance(body, RerankRequest):
@@ -143,7 +145,6 @@ class RequestHandler:
             call = UnaryCall[Any](connection, Tokenize, params, list)
             call.finish = lambda tokens: TokenCount(len(tokens))
         else:
-            body.priority = body.priority or caller.priority
             state = ClientState(options={body.model or "": options})
             gather = _GATHER_SECONDS_ALONE if self._open_requests == 1 else _GATHER_SECONDS_SHARED
             call = CompactGeneration(connection, body, state=state, gather_seconds=gather)

@@ -41,9 +41,11 @@ class EventPump:
         self._worker_events: deque[Event] = deque()
         self._delivering: set[BackgroundTask] = set()
         self.closed = False
+        post = self._worker_events.append
         self._subscriptions = [
-            client.on_worker_lost(partial(self._worker_events.append, Event("worker_lost"))),
-            client.on_worker_back(partial(self._worker_events.append, Event("worker_back"))),
+            client.on_state(lambda state: post(Event("state_changed", (state,)))),
+            client.on_worker_lost(partial(post, Event("worker_lost"))),
+            client.on_worker_back(partial(post, Event("worker_back"))),
         ]
         set_timer(_IDLE_MILLISECONDS)
 
@@ -160,6 +162,11 @@ class BaseBridge(Generic[J]):
         """Load a model, and finish with its `ModelInfo`. Later loads and chats wait for it."""
         work = partial(tasks.load, self._pump.client, model, {**options})
         return self._start(work, {}, ordered=True)
+
+    def pull(self, model: ModelName, *, timeout: float | None = None) -> J:
+        """Download a model, and finish with its `StoredModel`. No other job waits for it."""
+        work = partial(tasks.pull, self._pump.client, model, timeout)
+        return self._start(work, {}, ordered=False)
 
     def chat(
         self,

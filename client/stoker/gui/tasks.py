@@ -1,6 +1,6 @@
 """Runs each GUI job on its own thread, and queues its events for the UI thread.
 
-`load`, `chat`, `resume` and `run` are the work. They run on the task's thread, and may block.
+The work is `load`, `pull`, `chat`, `resume` or `run`. It runs on the task's thread, and may block.
 A task must hold no widget or slot: if its thread dropped the last reference to one, the toolkit's
 object would be destroyed off the UI thread.
 """
@@ -152,6 +152,12 @@ def load(client: Client, model: ModelName, options: dict[str, Any], task: Backgr
     factory = client._factory
     call = factory.reload(model, options, partial(task.post, "progress"), timeout)
     task.set_interrupt(partial(factory.interrupt_generate, call.uuid))
+    return call.wait()
+
+
+def pull(client: Client, model: ModelName, timeout: float | None, task: BackgroundTask) -> object:
+    call = client._factory.pull_model(model, partial(task.post, "progress"), timeout)
+    task.set_interrupt(partial(client._factory.interrupt_generate, call.uuid))
     return call.wait()
 
 

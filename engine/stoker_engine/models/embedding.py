@@ -14,6 +14,7 @@ from stoker_engine.backend.weights import Weights
 from stoker_engine.models.model import LoadedModel
 from stoker_engine.runtime.compute_lock import ComputeLock
 from stoker_engine.runtime.jobs import ProgressCallback
+from stoker_engine.scheduling.sequence import RANKS
 from stoker_engine.store.files import ModelFiles
 from stoker_protocol.codec import Encoding
 from stoker_protocol.embeddings import (
@@ -27,10 +28,13 @@ from stoker_protocol.errors import (
     InternalError,
     InvalidRequestError,
 )
+from stoker_protocol.options import Priority
 
 # Attention is computed between all tokens of a batch. On a CPU, that cost soon outweighs the gain
 # from batching.
 _CPU_BATCH_TOKENS = 256
+# Work of a lower priority takes one turn in eight, so that it never starves.
+_SKIPPED_TURNS = 7
 _FOREIGN_IDS_HINT = (
     ". Token ids must be this model's own, so send text if they are another tokenizer's."
     " LangChain's OpenAIEmbeddings sends tiktoken's unless `check_embedding_ctx_length=False`."
@@ -47,31 +51,53 @@ class PoolingModel(LoadedModel):
         self._resources.callback(self._context.close)
         self._batch_size = size if weights.gpu_layers else min(size, _CPU_BATCH_TOKENS)
         self._context_lock = ComputeLock()
+        self._ranks: dict[object, int] = {}
+        """The rank of each running request's priority. Each thread writes only its own."""
 
     def tokenize(self, text: str) -> list[int]:
         return self.vocabulary.encode(text, parse_special=False, add_special=True)
 
     def _compute(
-        self, sequences: list[list[int]], compute_lock: ComputeLock, report: ProgressCallback
+        self,
+        sequences: list[list[int]],
+        priority: Priority | None,
+        compute_lock: ComputeLock,
+        report: ProgressCallback,
     ) -> Iterator[NDArray[np.float32]]:
         """Yield each sequence's vector. The computation takes turns with the decode loop."""
         total, done = sum(map(len, sequences)), 0
+        rank, request = RANKS[priority or "normal"], object()
+
+        def is_outranked() -> bool:
+            return min(self._ranks.copy().values()) < rank
+
+        def turns_to_skip() -> int:
+            """A batch keeps the context until it ends, so it hurries if a higher priority waits."""
+            return _SKIPPED_TURNS if priority == "background" and not is_outranked() else 0
 
         def pause() -> None:
             report("prefill", done, total)
-            compute_lock.yield_if_contended()
+            compute_lock.yield_if_contended(1 + turns_to_skip())
 
-        for batch in self._batches(sequences):
-            report("prefill", done, total)
-            # Concurrent requests alternate, one batch at a time.
-            with self._context_lock, compute_lock:
-                # The request may have been cancelled while it waited.
+        self._ranks[request] = rank
+        try:
+            for batch in self._batches(sequences):
                 report("prefill", done, total)
-                vectors = self._context.encode(batch, pause)
-            if not np.isfinite(vectors).all():
-                raise InternalError("The model's output is not a number. Its file may be damaged.")
-            yield from vectors
-            done += sum(map(len, batch))
+                # Concurrent requests of one priority alternate, one batch at a time.
+                with self._context_lock:
+                    self._context_lock.yield_turns(_SKIPPED_TURNS if is_outranked() else 0)
+                    with compute_lock:
+                        compute_lock.yield_turns(turns_to_skip())
+                        # The request may have been cancelled while it waited.
+                        report("prefill", done, total)
+                        vectors = self._context.encode(batch, pause)
+                if not np.isfinite(vectors).all():
+                    message = "The model's output is not a number. Its file may be damaged."
+                    raise InternalError(message)
+                yield from vectors
+                done += sum(map(len, batch))
+        finally:
+            del self._ranks[request]
 
     def _batches(self, sequences: list[list[int]]) -> Iterator[list[list[int]]]:
         batch: list[list[int]] = []
@@ -112,7 +138,7 @@ class EmbeddingModel(PoolingModel):
                 report("prefill", 0, 0)
             sequences.append(self._input_tokens(index, item, size, request.truncate))
         total, data = sum(map(len, sequences)), list[Embedding]()
-        for vector in self._compute(sequences, compute_lock, report):
+        for vector in self._compute(sequences, request.priority, compute_lock, report):
             value: Any = _format_vector(vector, request)
             value = Raw(encoding.encode(value)) if encoding else value
             data.append(Embedding(len(data), value))

@@ -40,7 +40,8 @@ class RerankerModel(PoolingModel):
     ) -> RerankResponse:
         """Score a request's documents. Each, together with the query, has at most `size` tokens."""
         sequences, truncated = self._tokenize_pairs(request, size, report)
-        scores = [float(each[0]) for each in self._compute(sequences, compute_lock, report)]
+        outputs = self._compute(sequences, request.priority, compute_lock, report)
+        scores = [float(each[0]) for each in outputs]
         best_first = sorted(range(len(scores)), key=scores.__getitem__, reverse=True)
         if request.normalize and not self._weights.scores_are_probabilities:
             scores = [(1 + math.tanh(each / 2)) / 2 for each in scores]  # The logistic function.

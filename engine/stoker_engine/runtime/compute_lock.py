@@ -50,9 +50,15 @@ class ComputeLock:
     def note_progress(self) -> None:
         self.progress += 1
 
-    def yield_if_contended(self) -> None:
+    def yield_if_contended(self, turns: int = 1) -> None:
         """If the holder's time slice is over, let the waiting threads run, and then reacquire."""
         self.note_progress()
         if self.contended and time.monotonic() - self._acquired_at > _TIME_SLICE_SECONDS:
-            self.__exit__()
-            self.__enter__()
+            self.yield_turns(turns)
+
+    def yield_turns(self, turns: int) -> None:
+        """Go to the end of the queue this many times, or until no other thread waits."""
+        for _ in range(turns):
+            if self.contended:
+                self.__exit__()
+                self.__enter__()

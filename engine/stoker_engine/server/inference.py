@@ -190,7 +190,7 @@ async def compute_embeddings(
             model.context_size_for(spec.options),
             context.server.decode_loop.compute_lock,
         )
-        async with context.session.embed_threads:
+        async with context.session.embed_threads[body.priority or "normal"]:
             work = partial(model.embed, body, spec.name, size, compute_lock, encoding)
             return await run_cancellable(work, context.report)
 
@@ -198,7 +198,8 @@ async def compute_embeddings(
 async def rerank_documents(
     context: LoadContext, spec: ModelSpec, body: RerankRequest
 ) -> RerankResponse:
-    async with context.use_model(spec) as (model, _), context.session.embed_threads:
+    threads = context.session.embed_threads[body.priority or "normal"]
+    async with context.use_model(spec) as (model, _), threads:
         if not isinstance(model, RerankerModel):
             message = f"{spec.name} is {model.description}, and not a reranker"
             raise InvalidRequestError(message, param="model")

@@ -1,5 +1,6 @@
 """What the worker keeps for each client, for as long as the client's lease lasts."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
@@ -78,7 +79,10 @@ class Session:
 
     # Each client has its own thread limits, so that its flood of requests delays no other client.
     prepare_threads: anyio.CapacityLimiter = field(default_factory=lambda: anyio.CapacityLimiter(2))
-    embed_threads: anyio.CapacityLimiter = field(default_factory=lambda: anyio.CapacityLimiter(2))
+    embed_threads: defaultdict[str, anyio.CapacityLimiter] = field(
+        default_factory=lambda: defaultdict(lambda: anyio.CapacityLimiter(2))
+    )
+    """By priority, so that a client's query does not wait for its own indexing."""
     store_threads: ThreadQuota = field(default_factory=lambda: ThreadQuota(8))
     plugin_threads: ThreadQuota = field(default_factory=lambda: ThreadQuota(64))
 

@@ -10,7 +10,7 @@ import pytest
 
 import stoker
 from tests import tiny_models
-from tests.kit import ENDLESS, HELLO, chat, fold, kill
+from tests.kit import ENDLESS, HELLO, chat, eventually, fold, kill
 from tests.tiny_models import CLS, END, SEP, START
 
 DOCUMENTS = ["one", "a second text", "", "y " * 300]
@@ -150,3 +150,24 @@ def test_a_large_request_lets_a_chat_run_survives_a_crash_and_can_be_stopped(spa
         client.interrupt_generate()
         with pytest.raises(stoker.AbortedError):
             running.result()
+
+
+@pytest.mark.parametrize("priorities", [("background", None), (None, "interactive")])
+def test_a_request_overtakes_those_of_a_lower_priority(faults, spawn, rerankers, priorities):
+    """Each document is one batch. At one priority, the requests would take a batch each in turn."""
+    faults(seconds_per_embedding=0.06)
+    client, done = spawn(rerankers["bge"]), [0, 0]
+
+    def run(index):
+        def on_progress(progress):
+            done[index] = (progress.completed or 0) / (progress.total or 1) * 200
+
+        scores(client, MANY_DOCUMENTS[:200], priority=priorities[0], on_progress=on_progress)
+
+    with ThreadPoolExecutor() as pool:
+        pool.map(run, range(2))
+        eventually(lambda: all(done))
+        before = sum(done)
+        scores(client, MANY_DOCUMENTS[:24], priority=priorities[1])
+        assert sum(done) - before < 24
+        client.interrupt_generate()
