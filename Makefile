@@ -44,6 +44,7 @@ test-ray: install
 	$(BIN)/pytest -m ray tests/client/cluster/test_ray.py
 
 test-agents: install
+	@mkdir -p .tools/agents
 	npm install --prefix .tools/agents --save-exact --no-audit --no-fund $(AGENTS)
 	PATH="$(CURDIR)/.tools/agents/node_modules/.bin:$$PATH" $(BIN)/pytest -m agents -rP tests/end_to_end/test_agents.py
 
