@@ -59,6 +59,8 @@ class GatewayProcess(GatewayClient):
 
     def __init__(self, *arguments, **options):
         command = [*STOKER, *map(str, arguments), "--http", "127.0.0.1:0"]
+        if arguments[0] == "serve" and "--standby" not in arguments:
+            command.append("--no-standby")  # Its start would cost each test a second.
         self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options)
         self._early_lines = []  # The worker may log before the gateway has started.
         while not (line := self.process.stderr.readline()).startswith("Serving http"):

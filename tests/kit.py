@@ -93,6 +93,11 @@ def kill(client, number=signal.SIGKILL):
     os.kill(client.status().pid, number)
 
 
+def standby_of(client):
+    """Wait until the worker's standby is ready, and return its process id."""
+    return eventually(lambda: client.status().standby_pid, seconds=50)
+
+
 def loaded(client):
     """The file stems of the worker's loaded models."""
     return [Path(each.model_id).stem for each in client.status().models]

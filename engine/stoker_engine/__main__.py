@@ -3,10 +3,19 @@
 import gc
 import os
 import sys
+import threading
 
 from stoker_engine.process.supervisor_pipe import SupervisorPipe
 from stoker_engine.runtime.logs import start_logging
 from stoker_protocol.settings import SETTINGS_VARIABLE, WorkerSettings
+
+_STANDBY_NICENESS = 10
+
+
+def _import_at_low_priority() -> None:
+    """Imports are most of a standby's start, which must not slow the active worker's streams."""
+    os.nice(_STANDBY_NICENESS)
+    import stoker_engine.process.worker  # noqa: F401
 
 
 def main() -> None:
@@ -26,6 +35,10 @@ def main() -> None:
     sys.setswitchinterval(0.0002)
 
     gc.disable()  # What the imports create lives as long as the process.
+    if settings.standby and sys.platform == "linux":
+        # A priority cannot be raised again, but on Linux it belongs to one thread.
+        (importer := threading.Thread(target=_import_at_low_priority)).start()
+        importer.join()
     import asyncio
 
     import anyio

@@ -266,6 +266,8 @@ class Status(CamelStruct):
     counters: Counters
     suspensions: list[Suspension] = []
     """While there are any, the worker holds no device memory and is not `ready`."""
+    standby_pid: int | None = None
+    """The process that is ready to take over from this worker, if there is one."""
 
 
 class StoredModel(CamelStruct):

@@ -26,9 +26,20 @@ _VARIABLE_LENGTH = 16_000
 
 # The lines that a supervised worker writes to its standard output.
 ALIVE = b"alive\n"
+BUSY = b"busy\n"
+"""A heartbeat like `ALIVE`, from a worker that has had work since its last one."""
 READY = b"ready\n"
 MODELS = b"models "
-"""This prefix is followed by the catalogue that the worker has just loaded, as JSON."""
+"""Answers new settings. This prefix is followed by the catalogue that now applies, as JSON."""
+MIRROR = b"mirror "
+"""This prefix is followed by the models for a standby to load. The supervisor forwards the line."""
+STANDING_BY = b"standing by\n"
+"""A standby's answer to `MIRROR`."""
+
+# The lines that a worker reads. Any other line holds new settings, and an empty one means stop.
+TAKE_OVER = b"take over\n"
+STANDBY_PID = b"standby "
+"""This prefix is followed by the process id of the standby that is ready, or by 0."""
 
 CANNOT_START = 78
 """The exit code for a bad endpoint or model, which a restart would not fix."""
@@ -115,6 +126,13 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
     insecure: bool = False
     supervised: bool = False
     check_only: bool = False
+    standby: bool = False
+    """Whether this worker binds the endpoint only once it is told to take over."""
+    keeps_standby: bool = False
+    """Whether the supervisor keeps a standby beside the active worker."""
+    standby_loads_all: bool = False
+    listener_store: tuple[int, int] | None = None
+    """The descriptors of a socket pair in which each worker leaves its listening socket."""
     stall_seconds: Seconds = 10.0
     """How long a computation may make no progress before the worker counts as hung."""
     drain_seconds: float = 0.0
@@ -156,9 +174,10 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
             raise ConfigError("The worker's own key changes only with a restart")
         if self.models and not new.models:
             raise ConfigError(NO_MODEL_LEFT)
-        return structs.replace(
-            self, models=new.models, allowed_clients=new.allowed_clients, operators=new.operators
-        )
+        return structs.replace(self.with_keys_of(new), models=new.models)
+
+    def with_keys_of(self, new: "WorkerSettings") -> "WorkerSettings":
+        return structs.replace(self, allowed_clients=new.allowed_clients, operators=new.operators)
 
     def needing_restart(self, new: "WorkerSettings") -> list[str]:
         """Return the config keys of the settings that differ in `new`."""

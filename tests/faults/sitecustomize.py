@@ -8,7 +8,7 @@ import re
 import resource
 import time
 
-CRASH, HANG, CRASH_LATE = 1, 2, 3
+CRASH, HANG, CRASH_LATE, SPIN = 1, 2, 3, 4
 
 
 def follow_script(tokens, generated, rows):
@@ -58,6 +58,9 @@ def install():
             os.abort()
         if fault == HANG:
             time.sleep(3600)
+        spin_until = time.monotonic() + 4 * (fault == SPIN)
+        while time.monotonic() < spin_until:
+            pass
         follow_script(sequence.tokens, self.choices[sequence].generated, arguments[0])
         return advance(self, sequence, *arguments)
 

@@ -33,15 +33,18 @@ def spawn(
     plugins: Iterable[StrPath] = (),
     timeout: float = DEFAULT_TIMEOUT,
     config: StrPath | Mapping[str, Any] | None = None,
+    standby: bool = False,
 ) -> Client:
     """Start a private, supervised worker. This returns at once, and calls wait for the worker.
 
     The worker's log goes to `log_file`, or else to standard error. `timeout` is how long a call
     waits while there is no worker. `config` is a config file, or a mapping of the same shape.
-    `plugins` are modules, or .py files, for the worker to load.
+    `plugins` are modules, or .py files, for the worker to load. `standby` keeps a second process
+    ready, which takes over at once if the worker dies.
     """
     check_can_spawn()
     options = read_config(config)
+    options.supervisor.standby = _check_flag("standby", standby) or options.supervisor.standby
     options.offline |= offline
     options.plugins += [plugins] if isinstance(plugins, str) else [os.fspath(p) for p in plugins]
     root = paths.find_home(home)
@@ -76,20 +79,22 @@ def shared(
     idle_seconds: float = 300,
     timeout: float = DEFAULT_TIMEOUT,
     disk_cache: bool = True,
+    standby: bool = False,
 ) -> Client:
     """Attach to this user's shared worker, which starts on demand. This returns at once.
 
     A worker that this client starts stops after `idle_seconds` with no client. Its config is
-    `shared.toml` in the home folder, if that exists.
+    `shared.toml` in the home folder, if that exists. With `standby`, it gets a second process that
+    is ready to take over.
 
     The worker writes prompts and answers, as tokens and KV state, to `cache` in the home folder.
     They stay there after it stops, and `stoker cache clear` deletes them. With `disk_cache=False`,
     the client uses a second shared worker, which never writes them.
     """
-    if not isinstance(disk_cache, bool):
-        raise ConfigError(f"`disk_cache` must be True or False, not {disk_cache!r}")
+    _check_flag("disk_cache", disk_cache)
     root = paths.find_home(home)
     options = read_config(path if (path := root / "shared.toml").exists() else None)
+    options.supervisor.standby = _check_flag("standby", standby) or options.supervisor.standby
     env_endpoint = None if home else os.environ.get("STOKER_ENDPOINT")
     if disk_cache:
         endpoint = (
@@ -156,6 +161,12 @@ def find_addresses(
     if len(public) not in (1, len(endpoints)):
         raise ConfigError(f"There are {len(public)} server keys for {len(endpoints)} endpoints")
     return [Address(*each, secret) for each in zip(endpoints, cycle(public))]
+
+
+def _check_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ConfigError(f"`{name}` must be True or False, not {value!r}")
+    return value
 
 
 def _as_list(value: Any) -> list[Any]:

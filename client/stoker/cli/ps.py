@@ -112,6 +112,7 @@ def _format_snapshot(snapshot: _WorkerSnapshot) -> str:
     used = sum(model.memory_bytes for model in status.models)
     summary: list[tuple[object, ...]] = [
         ("worker", f"pid {status.pid}, on {status.device}"),
+        *([("standby", f"pid {status.standby_pid}")] if status.standby_pid else []),
         ("memory", f"{format_bytes(used)} of {format_bytes(status.memory_budget)}"),
         ("clients", status.clients),
         ("queue", f"{queue.running} running, {queue.waiting} waiting, {queue.paused} paused"),

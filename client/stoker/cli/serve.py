@@ -98,6 +98,9 @@ def serve(
     log_format: Format = None,
     plugin: Plugins = None,
     chat_template: TemplateOverride = None,
+    standby: Annotated[
+        bool | None, Option(help="Keep a second worker ready to take over. It is on by default.")
+    ] = None,
     check: Annotated[bool, Option("--check", help="Check the config and exit.")] = False,
 ) -> None:
     """Run a worker, and restart it if it dies. With --http, also serve the OpenAI API."""
@@ -108,6 +111,8 @@ def serve(
         _apply_worker_flags(config, bind, key, allow, operator, plugin, insecure, offline)
         _apply_http_flags(config, http, api_key, allow_host, cors_origin, tls_cert, tls_key)
         apply_logging_flags(config, log_level, log_format)
+        chosen = config.supervisor.standby if standby is None else standby
+        config.supervisor.standby = chosen is not False
         return config
 
     if check:

@@ -57,6 +57,10 @@ class SupervisorConfig(Struct, forbid_unknown_fields=True):
     """The restarts in a minute that have no delay. Each further one doubles the delay."""
     max_backoff_seconds: Seconds = 10.0
     hang_seconds: Annotated[float, Meta(ge=1, le=86_400)] = 10.0
+    standby: bool | None = None
+    """Whether a second process is kept ready to take over. Only `stoker serve` defaults to one."""
+    standby_loads_all: bool = False
+    """Whether the standby also loads the models of which it needs a copy, on a GPU or in RAM."""
 
 
 class ApiKey(Struct, forbid_unknown_fields=True):
@@ -198,6 +202,8 @@ class Config(Struct, forbid_unknown_fields=True):
             insecure=self.insecure,
             supervised=supervised,
             stall_seconds=self.supervisor.hang_seconds,
+            keeps_standby=supervised and bool(self.supervisor.standby),
+            standby_loads_all=self.supervisor.standby_loads_all,
         )
 
 

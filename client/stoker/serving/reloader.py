@@ -20,9 +20,14 @@ class ConfigReloader:
         running: Config,
         used: Collection[str] = Config.__struct_fields__,
         on_signal: Callable[[], object] = lambda: None,
+        handed_over: Collection[str] = (),
     ) -> None:
-        """`used` names the top-level settings and tables that this process reads."""
+        """`used` names the top-level settings and tables that this process reads.
+
+        `handed_over` names the settings and tables that a new worker applies without a restart.
+        """
         self._read, self._running, self._used = read, running, used
+        self._reloadable = {*_RELOADABLE, *handed_over}
         self._has_models = bool(running.models)
         self._requested = False
         self.subscribers: list[Callable[[Config], None]] = []
@@ -50,6 +55,9 @@ class ConfigReloader:
             subscriber(config)
         self._has_models = bool(config.models)
         log.info("The config is reloaded")
-        changed = (n for n in changed_settings(self._running, config) if n not in _RELOADABLE)
-        if names := [name for name in changed if name.partition(".")[0] in self._used]:
+        if names := [*filter(self._needs_restart, changed_settings(self._running, config))]:
             log.warning("These changed settings need a restart: %s", ", ".join(names))
+
+    def _needs_restart(self, name: str) -> bool:
+        table = name.partition(".")[0]
+        return table in self._used and not {name, table} & self._reloadable

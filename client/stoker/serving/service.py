@@ -5,6 +5,7 @@ import socket
 import subprocess
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from queue import Empty, SimpleQueue
 
 import msgspec
@@ -20,7 +21,15 @@ from stoker.supervision.process import worker_command
 from stoker.supervision.supervisor import Supervisor, endpoint_lock
 from stoker_protocol.errors import AbortedError, ConfigError
 from stoker_protocol.service import SystemdNotifier
-from stoker_protocol.settings import CANNOT_START, Address, WorkerSettings, check_endpoint
+from stoker_protocol.settings import CANNOT_START, Address, Limits, WorkerSettings, check_endpoint
+
+# The settings that only the worker reads, so that a hand-over to a new worker applies them.
+_HANDED_OVER = (
+    *("offline", "drain_seconds", "threads", "speculation", "plugins", "pool", "cache"),
+    *("supervisor.hang_seconds", "supervisor.standby", "supervisor.standby_loads_all"),
+)
+_GATEWAY_LIMITS = ("max_frame_bytes", "max_nesting")
+_WORKER_LIMITS = [f"limits.{n}" for n in Limits.__struct_fields__ if n not in _GATEWAY_LIMITS]
 
 
 class Service:
@@ -36,9 +45,13 @@ class Service:
         self._notifier = SystemdNotifier()
         # Unlike `threading.Event`, a `SimpleQueue` is safe to use in a signal handler.
         self._wakeups: SimpleQueue[None] = SimpleQueue()
-        self._reloader = ConfigReloader(read_config, config, on_signal=self._wake)
+        self._reloader = ConfigReloader(
+            read_config, config, on_signal=self._wake, handed_over=[*_HANDED_OVER, *_WORKER_LIMITS]
+        )
         self._reloader.subscribers.append(self._reconfigure_worker)
-        self._stopping = self._skip_drain = False
+        self._stopping = self._skip_drain = self._upgrade_requested = False
+        if hasattr(signal, "SIGUSR2"):
+            signal.signal(signal.SIGUSR2, self._request_upgrade)
 
     def run(self) -> int:
         """Serve until SIGTERM or SIGINT, or until no worker can start. Return the exit code."""
@@ -117,8 +130,15 @@ class Service:
         if self._wakeups.empty():
             self._wakeups.put(None)
 
+    def _request_upgrade(self, *_: object) -> None:
+        self._upgrade_requested = True
+        self._wake()
+
     def _update(self) -> None:
         self._reloader.reload_if_requested()
+        if self._upgrade_requested:
+            self._upgrade_requested = False
+            self._supervisor.upgrade()
         if self._supervisor.ready.is_set():
             self._notifier.ready()
         if self._supervisor.healthy:
@@ -138,14 +158,29 @@ class Service:
         return msgspec.structs.replace(settings, allowed_clients=allowed)
 
     def _reconfigure_worker(self, config: Config) -> None:
-        """Only keys and models are checked, so that no other setting can block a revocation."""
+        """No fault in another setting may block the revocation of a key."""
         allowed, operators = config.client_keys(reloading=True)
-        if self._settings.secret_key and not allowed:
+        running = self._settings
+        if running.secret_key and not allowed:
             log.warning("The allow-list is empty, so every ZeroMQ client is refused")
-        settings = msgspec.structs.replace(
-            self._settings, models=config.models, operators=operators
-        )
-        self._supervisor.reconfigure(self._with_clients(settings, allowed))
+        settings = msgspec.structs.replace(running, models=config.models)
+        try:
+            new = config.for_own_worker(running.endpoint, Path(running.home))
+        except ConfigError as error:
+            log.error("Only the keys and the models are reloaded: %s", error)
+        else:
+            limits = {name: getattr(running.limits, name) for name in _GATEWAY_LIMITS}
+            settings = msgspec.structs.replace(
+                new,
+                secret_key=running.secret_key,
+                insecure=running.insecure,
+                log_level=running.log_level,
+                log_format=running.log_format,
+                limits=msgspec.structs.replace(new.limits, **limits),
+            )
+        settings = msgspec.structs.replace(settings, operators=operators)
+        self._settings = self._with_clients(settings, allowed)
+        self._supervisor.reconfigure(self._settings)
 
 
 def check_config(config: Config) -> None:

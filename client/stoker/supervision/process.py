@@ -1,6 +1,7 @@
 """Starts one worker process, and talks to it over its standard streams."""
 
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -14,7 +15,17 @@ import msgspec
 from stoker.core.logs import fill_standard_streams
 from stoker_protocol.errors import WorkerUnavailableError
 from stoker_protocol.options import CatalogueEntry
-from stoker_protocol.settings import MODELS, READY, WorkerSettings
+from stoker_protocol.settings import (
+    ALIVE,
+    BUSY,
+    MIRROR,
+    MODELS,
+    READY,
+    STANDBY_PID,
+    STANDING_BY,
+    TAKE_OVER,
+    WorkerSettings,
+)
 
 _LOG_TAIL_LINES = 20
 _STOP_TIMEOUT_SECONDS = 1.0
@@ -75,7 +86,7 @@ class WorkerProcess:
     def __init__(
         self, settings: WorkerSettings, write_log: Callable[[str], object], changed: threading.Event
     ) -> None:
-        """`changed` is set when the worker becomes ready, reports new models, or exits."""
+        """`changed` is set when the worker reports anything but a heartbeat, or exits."""
         arguments, environment = worker_command(settings)
         self._process = subprocess.Popen(
             arguments,
@@ -83,14 +94,26 @@ class WorkerProcess:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
+            pass_fds=settings.listener_store or (),
             # Keep the terminal's Ctrl-C from the worker: the app may use it to stop one answer.
-            start_new_session=True,
+            # Linux applies a starting standby's low priority only within a session (autogroup).
+            start_new_session=not settings.keeps_standby,
+            process_group=0 if settings.keeps_standby else None,
             creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
         )
         self.pid = self._process.pid
+        self.settings = settings
         self.heartbeats = 0
         self.ready = False
+        self.busy = True
         self.models = settings.models
+        self.mirror: bytes | None = None
+        """The line in which an active worker last listed the models for its standby."""
+        self.standing_by = False
+        """Whether a standby has loaded the last models that it was sent."""
+        self._mirror_sent: bytes | None = None
+        self._standby_pid: int | None = None
+        self._reloads_sent = self._reloads_done = 0
         self.log_tail: deque[str] = deque(maxlen=_LOG_TAIL_LINES)
         self._stdout_closed = False
         self._readers = [
@@ -109,6 +132,10 @@ class WorkerProcess:
         return not self._stdout_closed and self._process.poll() is None
 
     @property
+    def reloading(self) -> bool:
+        return self._reloads_done < self._reloads_sent
+
+    @property
     def suspended(self) -> bool:
         """Whether SIGSTOP or a debugger has stopped the worker."""
         import psutil  # This import is slow, and would delay every start.
@@ -124,15 +151,28 @@ class WorkerProcess:
     def drain(self) -> None:
         """Ask the worker to drain. Windows has no SIGTERM, so there it is told to stop at once."""
         if os.name == "nt":
-            return self.send_line(b"")
+            return self._send(b"\n")
         self._process.terminate()
 
-    def send_line(self, line: bytes) -> None:
-        """Send new settings as a line of JSON, or an empty line to stop the worker."""
-        assert self._process.stdin
-        with suppress(OSError, ValueError):
-            self._process.stdin.write(line + b"\n")
-            self._process.stdin.flush()
+    def reload(self, new: WorkerSettings) -> None:
+        """Send the worker the keys and the models of these settings."""
+        self._reloads_sent += 1
+        settings = msgspec.structs.replace(self.settings.with_keys_of(new), models=new.models)
+        self._send(msgspec.json.encode(settings) + b"\n")
+
+    def announce_standby(self, pid: int | None) -> None:
+        if pid != self._standby_pid:
+            self._standby_pid = pid
+            self._send(STANDBY_PID + b"%d\n" % (pid or 0))
+
+    def send_mirror(self, line: bytes) -> None:
+        """One line at most is unanswered, so that a frozen standby cannot fill the pipe."""
+        if line != self._mirror_sent and (self.standing_by or self._mirror_sent is None):
+            self._mirror_sent, self.standing_by = line, False
+            self._send(line)
+
+    def take_over(self) -> None:
+        self._send(TAKE_OVER)
 
     def stop(self) -> int:
         """Ask the worker to stop, escalating to SIGTERM and SIGKILL. Return its exit code."""
@@ -150,18 +190,31 @@ class WorkerProcess:
             reader.join(_STOP_TIMEOUT_SECONDS)
         return process.returncode
 
+    def _send(self, line: bytes) -> None:
+        assert self._process.stdin
+        with suppress(OSError, ValueError):
+            self._process.stdin.write(line)
+            self._process.stdin.flush()
+
     def _read_status(self, changed: threading.Event) -> None:
         assert self._process.stdout
         with self._process.stdout as lines:
             for line in lines:
                 self.heartbeats += 1
+                if line in (ALIVE, BUSY):
+                    self.busy = line == BUSY
+                    continue
                 if line == READY:
                     self.ready = True
-                    changed.set()
+                elif line == STANDING_BY:
+                    self.standing_by = True
+                elif line.startswith(MIRROR) and line.endswith(b"\n"):
+                    self.mirror = line
                 elif line.startswith(MODELS) and line.endswith(b"\n"):
                     encoded = line.removeprefix(MODELS)
                     self.models = msgspec.json.decode(encoded, type=list[CatalogueEntry])
-                    changed.set()
+                    self._reloads_done += 1
+                changed.set()
         self._stdout_closed = True
         changed.set()
 
@@ -171,3 +224,9 @@ class WorkerProcess:
             for line in lines:
                 self.log_tail.append(text := line.decode(errors="replace").rstrip())
                 write_log(text)
+
+
+def describe_exit(code: int) -> str:
+    if code < 0:
+        return f"was ended by signal {-code} ({signal.strsignal(-code)})"
+    return f"exited with code {code}"

@@ -145,6 +145,8 @@ class LlamaContext:
         # An abort would leave a recurrent state partly updated, which cannot be undone.
         self.interruptible = self.on_cpu and not weights.recurrent
         self.can_truncate = not weights.recurrent and not weights.sliding_window
+        # DeepSeek V4, whose window only the log shows, aborts the process on a partial copy.
+        self.saves_ranges = self.can_truncate and not window_cache
         self.can_roll_back = not weights.recurrent
         # With a sliding window, a second batch could overwrite cells that a rollback would need.
         self._splits_batches = self.on_cpu and self.can_truncate
@@ -286,6 +288,20 @@ class LlamaContext:
         data = (_pointer(state), len(state))
         size = native.llama_state_seq_set_data_ext(self._handle, *data, slot, flags)
         return bool(size == len(state))
+
+    def save_range(self, slot: int, spare: int, start: int, end: int) -> NDArray[np.uint8]:
+        """Save some positions of a slot. The empty slot `spare` shares their cells meanwhile."""
+        native.llama_memory_seq_cp(self._memory, slot, spare, start, end)
+        state = self.save(spare)
+        self.truncate(spare, 0)
+        return state
+
+    def restore_range(self, slot: int, spare: int, start: int, state: NDArray[np.uint8]) -> bool:
+        """Replace a slot's positions from `start` on with a state from `save_range`."""
+        if restored := self.truncate(slot, start) and self.restore(spare, state):
+            native.llama_memory_seq_cp(self._memory, spare, slot, -1, -1)
+        self.truncate(spare, 0)
+        return restored
 
     def close(self) -> None:
         native.llama_batch_ext_free(self._batch)

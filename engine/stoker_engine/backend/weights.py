@@ -80,7 +80,10 @@ class Weights:
             params.no_alloc, params.load_mode = True, native.LLAMA_LOAD_MODE_NONE
         # llama.cpp keeps pointers into these.
         self._params = (params, overrides, _set_placement(params, placement))
-        self.handle = handle = _load(paths, params)
+        handle, buffers = _load(paths, params)
+        self.handle = handle
+        self.is_mapped = buffers == {"CPU_Mapped"}
+        """Whether all weights are read straight from the files' pages, which processes share."""
         try:
             if native.llama_model_has_encoder(handle) or native.llama_model_is_diffusion(handle):
                 raise ModelLoadError(f"{paths[0]} is not a model that generates text left to right")
@@ -179,14 +182,15 @@ def _set_placement(params: Any, placement: Placement) -> object:
     return devices, split, overrides
 
 
-def _load(paths: Sequence[Path], params: Any) -> native.llama_model_p:
+def _load(paths: Sequence[Path], params: Any) -> tuple[native.llama_model_p, set[str]]:
+    """Return the model, and the types of the buffers that hold its weights."""
     names: Any = (c_char_p * len(paths))(*map(os.fsencode, paths))
     with capture_log() as captured:
         handle: native.llama_model_p | None = native.llama_model_load_from_splits(
             names, len(paths), params
         )
     if handle:
-        return handle
+        return handle, set(re.findall(r"(\S+) model buffer size", captured.text))
     reason = captured.reason.removeprefix("error loading model: ")
     if re.search("failed to read|file bounds|end of file|remaining", reason):
         reason = f"the file is truncated or damaged ({reason})"

@@ -99,11 +99,13 @@ _Sampled = dict[_Job, list[ChoiceDelta] | StokerError]
 class DecodeLoop:
     """Advances the generations of all loaded models, one step at a time."""
 
-    def __init__(self, post: Callable[[Command], object], disk: DiskCache | None) -> None:
-        """`post` runs a function on the event loop."""
+    def __init__(
+        self, post: Callable[[Command], object], disk: DiskCache | None, *, standby: bool = False
+    ) -> None:
+        """`post` runs a function on the event loop. With a `standby`, states are saved sooner."""
         self._post = post
         self._commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
-        self._offloader = disk and KVOffloader(disk, self._commands.put)
+        self._offloader = disk and KVOffloader(disk, self._commands.put, standby=standby)
         self._no_yield_until = self._no_delay_until = 0.0
         self._jobs: dict[GenerationListener, _Job] = {}
         self._job_of: dict[Sequence, _Job] = {}
@@ -330,8 +332,7 @@ class DecodeLoop:
             # A later prompt may continue from the end of this prompt, or from that of its answer.
             at_an_end = not job or job.generation.choices[sequence].generated == 1 + sequence.forced
             at_boundary = at_an_end or len(slot.tokens) in sequence.checkpoints
-            if at_boundary or part.samples:
-                self._offloader.save(step.model, sequence, slot, at_boundary=at_boundary)
+            self._offloader.save(step.model, part, at_boundary=at_boundary)
 
     def _spend_credit(self, job: _Job, chunks: list[Chunk]) -> list[Chunk]:
         job.credit -= len(chunks)

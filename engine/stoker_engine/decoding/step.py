@@ -48,6 +48,7 @@ class Step:
         self._depth = sum(each.size * len(each.slot.tokens) for each in slices) // self._tokens
         self._rank = min(each.sequence.rank for each in slices)
         expected = model.cost_model.expected_seconds(self._tokens, self._depth)
+        self.expected_seconds = expected
 
         # An image's tokens can share one position, so a part of an image cannot be rolled back.
         has_image = any(each.tokens[0] < 0 for each in slices)

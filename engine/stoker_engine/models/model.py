@@ -7,6 +7,7 @@ from stoker_engine.backend.context import BatchEntry, LlamaContext
 from stoker_engine.backend.devices import find_gpus, gpu_backends
 from stoker_engine.backend.draft_model import draft_options, draft_placement, draft_shape
 from stoker_engine.backend.fitting import Fit
+from stoker_engine.backend.lazy_memory import install_lazy_buffers
 from stoker_engine.backend.mtp import MtpContext
 from stoker_engine.backend.vocabulary import read_metadata_group
 from stoker_engine.backend.weights import Weights
@@ -64,6 +65,13 @@ class LoadedModel:
     def close(self) -> None:
         self._resources.close()
         self._weights.close()
+
+    @property
+    def is_shareable(self) -> bool:
+        """Whether another process can load it with no copy of any weights, and no KV memory."""
+        is_plain = not (self.files.projector or self.files.adapters or self.options.draft_model)
+        is_lazy = install_lazy_buffers() is not None
+        return is_plain and is_lazy and self._weights.is_mapped and not self._has_gpu
 
     def satisfies(self, options: ChatOptions) -> bool:
         """Whether a request with these options can use this model without a reload."""

@@ -27,12 +27,18 @@ class MemoryBudget:
     """The limits on the total size and the number of loaded models."""
 
     def __init__(self, settings: PoolSettings) -> None:
+        self._settings = settings
+        self._max_models = settings.max_models or 2**31
+        self.measure()
+
+    def measure(self, held_on_gpus: int = 0) -> None:
+        """Set the limits from the free memory, and from what this pool's models hold on GPUs."""
+        settings = self._settings
         gpus = choose_gpus(find_gpus(), ChatOptions())
-        on_gpus, on_host = sum(map(usable_bytes, gpus)), available_memory()
+        on_gpus, on_host = sum(map(usable_bytes, gpus)) + held_on_gpus, available_memory()
         unified = any(gpu.shares_host_memory for gpu in gpus)
         in_ram = usable_host_bytes(on_host) if gpus else 0
         total = max(on_gpus, in_ram) if unified else on_gpus + in_ram
-        self._max_models = settings.max_models or 2**31
         self.bytes = settings.max_bytes or int(_USABLE_FRACTION * (on_gpus or on_host))
         self.ceiling = settings.max_bytes or max(total, self.bytes)
         """The limit for a model that is too large for the GPUs, and is partly kept in RAM."""

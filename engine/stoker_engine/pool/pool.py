@@ -51,6 +51,10 @@ class ModelPool:
         self._load_queue = LoadQueue(self._registry, self.budget, store, settings.threads)
         self._fetches: SharedJobs[ModelFiles] = SharedJobs()
 
+    @property
+    def entries(self) -> list[PoolEntry]:
+        return [*self._registry]
+
     def describe(self) -> list[ModelInfo]:
         return [entry.describe() for entry in self._registry]
 

@@ -27,13 +27,13 @@ class SupervisorPipe:
             # This ends even a worker that is frozen when its app is killed.
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
-    def listen(self, on_stop: Callable[[], object], on_settings: Callable[[bytes], object]) -> None:
-        """Each input line holds new settings. An empty line or the end of input means stop."""
+    def listen(self, on_stop: Callable[[], object], on_line: Callable[[bytes], object]) -> None:
+        """Pass on each input line. An empty line or the end of input means stop."""
 
         def read_lines() -> None:
             with open(self._input, "rb", closefd=False) as lines:
-                while line := lines.readline().strip():
-                    on_settings(line)
+                while (line := lines.readline()).strip():
+                    on_line(line)
             on_stop()
             time.sleep(_SECONDS_TO_STOP)
             os._exit(0)

@@ -20,10 +20,14 @@ from stoker_engine.backend.devices import gpu_backends
 from stoker_engine.backend.native_log import start_backend
 from stoker_engine.decoding.disk_cache import DiskCache
 from stoker_engine.decoding.loop import DecodeLoop
+from stoker_engine.pool.pool import ModelPool
+from stoker_engine.process.standby import PoolMirror, describe_mirror
 from stoker_engine.process.supervisor_pipe import SupervisorPipe
 from stoker_engine.process.watchdog import Watchdog
 from stoker_engine.runtime.logs import log
+from stoker_engine.server.context import ServerState
 from stoker_engine.server.server import Server
+from stoker_engine.store.store import Store
 from stoker_protocol.errors import StokerError
 from stoker_protocol.gpus import (
     BINDING,
@@ -34,20 +38,25 @@ from stoker_protocol.gpus import (
 from stoker_protocol.service import LogFormatter, SystemdNotifier
 from stoker_protocol.settings import (
     ALIVE,
+    BUSY,
     CANNOT_START,
     IDLE,
+    MIRROR,
     MODELS,
     READY,
+    STANDBY_PID,
+    STANDING_BY,
+    TAKE_OVER,
     SUSPENDED,
     WorkerSettings,
 )
 
 _TICK_SECONDS = 0.25
 _SECONDS_TO_FLUSH, _SECONDS_TO_FLUSH_IF_SUSPENDED = 0.6, 0.2
+_DISK_SCAN_SECONDS = 5.0  # A standby keeps up with the disk cache, so a take-over reads little.
 
 
 async def run(settings: WorkerSettings, supervisor_pipe: SupervisorPipe | None) -> None:
-    start_backend()
     async with anyio.create_task_group() as tasks:
         await Worker(settings, supervisor_pipe, tasks).start()
     os._exit(1)  # The worker's tasks end only if something has gone wrong.
@@ -67,19 +76,24 @@ class Worker:
         self._notifier = SystemdNotifier(enabled=supervisor_pipe is None)
         folder, caching = Path(settings.cache_folder), settings.cache
         self._disk = DiskCache(folder, caching.max_disk_bytes) if caching.disk else None
-        self._decode_loop = DecodeLoop(self._post, self._disk)
+        self._decode_loop = DecodeLoop(self._post, self._disk, standby=settings.keeps_standby)
         self._server: Server | None = None
+        self._last_progress, self._last_mirror = 0, b""
+        self._input: asyncio.Queue[bytes] = asyncio.Queue()
 
     async def start(self) -> None:
         spawn = self._tasks.start_soon
+        if self._supervisor_pipe:
+            on_line = partial(self._post, self._input.put_nowait)
+            self._supervisor_pipe.listen(partial(self._post, self._exit), on_line)
         try:
-            self._server = server = Server(self._settings, self._decode_loop, self._tasks)
+            open_pool = (await self._stand_by()).take_pool if self._settings.standby else self._new_pool
+            start_backend()
+            self._server = server = Server(self._settings, self._decode_loop, open_pool, self._tasks)
             self._on_signal("SIGINT", self._exit)
             self._on_signal("SIGTERM", partial(spawn, self._drain, server))
             self._on_signal("SIGHUP", partial(spawn, self._reload_config, server))
-            if self._supervisor_pipe:
-                on_settings = partial(self._post, spawn, self._apply_settings, server)
-                self._supervisor_pipe.listen(partial(self._post, self._exit), on_settings)
+            spawn(self._read_input, server)
             spawn(self._run_timer, server)
             spawn(self._exit_when_suspended, server)
             if server.state.suspensions.active:  # No service manager would wait for the models.
@@ -96,6 +110,37 @@ class Worker:
     def _announce_ready(self) -> None:
         self._notifier.ready()
         self._tell_supervisor(READY)
+
+    def _new_pool(self) -> ModelPool:
+        store = Store(Path(self._settings.home), offline=self._settings.offline)
+        return ModelPool(store, self._decode_loop, self._settings)
+
+    async def _stand_by(self) -> PoolMirror:
+        """Follow the active worker until the take-over."""
+        mirror = PoolMirror(self._new_pool)
+
+        async def follow(models: bytes) -> None:
+            await mirror.follow(models)
+            self._tell_supervisor(STANDING_BY)
+
+        line = b""
+        while line != TAKE_OVER:
+            line = b""
+            with anyio.move_on_after(_DISK_SCAN_SECONDS):
+                line = await self._input.get()
+            if line.startswith(MIRROR):
+                self._tasks.start_soon(follow, line.removeprefix(MIRROR))
+            if self._disk:
+                self._disk.scan()
+        self._tasks.start_soon(mirror.release)
+        return mirror
+
+    async def _read_input(self, server: Server) -> None:
+        while line := await self._input.get():
+            if line.startswith(STANDBY_PID):
+                server.state.standby_pid = int(line.removeprefix(STANDBY_PID)) or None
+            else:
+                self._tasks.start_soon(self._apply_settings, server, line)
 
     def _on_signal(self, name: str, action: Callable[[], object]) -> None:
         if number := getattr(signal, name, None):
@@ -123,12 +168,22 @@ class Worker:
             elif self._supervisor_pipe:
                 _crash(server, f"Computing has made no progress for {watchdog.quiet_seconds:.0f} s")
             last_step = loop.step
-            self._tell_supervisor(ALIVE)
+            self._send_heartbeat(state)
             in_use = len(state.sessions) or state.answers.runs
             idle_seconds = 0.0 if in_use else idle_seconds + _TICK_SECONDS
             if settings.idle_seconds is not None and idle_seconds > settings.idle_seconds:
                 self._exit(IDLE)
         _crash(server, "The decode loop has failed")
+
+    def _send_heartbeat(self, state: ServerState) -> None:
+        """Say too whether a standby's start would be in the way, and which models it needs."""
+        if self._supervisor_pipe:
+            progress, mirror = self._decode_loop.compute_lock.progress, describe_mirror(state)
+            is_busy = progress != self._last_progress or any(each.queued for each in state.sessions)
+            self._tell_supervisor(BUSY if is_busy else ALIVE)
+            if mirror != self._last_mirror:
+                self._tell_supervisor(MIRROR + mirror + b"\n")
+            self._last_progress, self._last_mirror = progress, mirror
 
     async def _drain(self, server: Server) -> None:
         """Finish the open requests and exit. A second SIGTERM exits at once."""
@@ -155,12 +210,13 @@ class Worker:
             server.set_allowed_keys(new.allowed_clients, new.operators)
             await server.operator_models.replace(new.models)
         except StokerError as error:
-            return log.error("The models are not reloaded: %s", error)
-        self._settings = new
-        log.info("The keys and the models are reloaded")
-        if names := new.needing_restart(requested):
-            log.warning("These changed settings need a restart: %s", ", ".join(names))
-        self._tell_supervisor(MODELS + msgspec.json.encode(new.models) + b"\n")
+            log.error("The models are not reloaded: %s", error)
+        else:
+            self._settings = new
+            log.info("The keys and the models are reloaded")
+            if names := new.needing_restart(requested):
+                log.warning("These changed settings need a restart: %s", ", ".join(names))
+        self._tell_supervisor(MODELS + msgspec.json.encode(self._settings.models) + b"\n")
 
     async def _exit_when_suspended(self, server: Server) -> None:
         """Free the device by ending this process. With no supervisor, it starts the next itself."""

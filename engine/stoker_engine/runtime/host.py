@@ -1,6 +1,7 @@
 """The cores and memory that this process may use, container limits included."""
 
 import os
+import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -88,6 +89,13 @@ def out_of_memory_kills() -> int:
         if "oom_kill" in counters:
             return int(counters["oom_kill"])
     return 0
+
+
+def other_threads_sleep() -> bool:
+    """Whether no other thread of this process runs, or waits for a core or a disk. Linux only."""
+    tasks = Path("/proc/self/task").glob("*")
+    others = (each for each in tasks if each.name != str(threading.get_native_id()))
+    return {_read(each / "stat").rpartition(") ")[2][:1] for each in others} == {"S"}
 
 
 def _own_cgroups() -> Iterator[Path]:

@@ -1,6 +1,7 @@
 """Tracks which tokens each of a context's slots holds, so that no prefix is computed twice."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import compress, count
 from operator import ne
@@ -159,6 +160,15 @@ class PrefixCache:
             slot.is_checkpoint = not self._kv.can_truncate
             if not restore(slot.id):
                 self._evict(slot)
+
+    @contextmanager
+    def spare_id(self, keep: Slot | None = None) -> Iterator[int]:
+        """Lend an empty slot's id, to be returned empty. `keep` is not evicted for it."""
+        spare = self._take_id(keep)
+        try:
+            yield spare
+        finally:
+            self._free.append(spare)
 
     def release(self, slot: Slot, *, keep: bool = True) -> None:
         self._drop_backup(slot)

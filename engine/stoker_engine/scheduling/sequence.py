@@ -61,6 +61,8 @@ class Sequence:
     """How many tokens its recurrent state lost with a rejected draft. They are decoded again."""
     saved_tokens: int = 0
     """How many tokens are known to be on disk."""
+    segment_starts: list[int] = field(default_factory=list)
+    """Where each of the files that hold those tokens starts."""
     last_step: int = 0
     """The step in which it last ran, or else began to wait."""
     times_overtaken: int = 0

@@ -1,6 +1,7 @@
 """Binds the socket, and restricts who can connect with file permissions or CURVE keys."""
 
 import os
+import socket as sockets
 from collections.abc import Callable, Collection
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -32,6 +33,51 @@ class Binding:
     release: Callable[[], None]
     restore_file: Callable[[], None]
     """Creates the socket file or address file again, if it has been deleted."""
+    on_listening: Callable[[int], None]
+    """Takes the descriptor of each listening socket that ZeroMQ reports."""
+
+
+class ListenerStore:
+    """Keeps the listening socket open from one worker to the next.
+
+    A client that reconnects just after a crash then waits in that socket's queue, and is accepted
+    as soon as the next worker is there. The descriptor is kept as an unread message in a socket
+    pair, which the supervisor holds open and gives to each worker.
+    """
+
+    def __init__(self, descriptors: tuple[int, int] | None, path: Path | None) -> None:
+        """`path` is the socket's file, if it has one."""
+        self._ends = [sockets.socket(fileno=each) for each in descriptors or ()]
+        self._path = path
+        for end in self._ends:
+            end.setblocking(False)
+
+    def bind(self, socket: Socket, endpoint: str) -> None:
+        """Bind to the last worker's listening socket, or else to a new one."""
+        if (descriptor := self._take()) is None:
+            socket.bind(endpoint)
+            return
+        socket.use_fd = descriptor
+        socket.bind(endpoint)
+        socket.use_fd = -1
+
+    def keep(self, descriptor: int) -> None:
+        if self._ends:
+            sockets.send_fds(self._ends[0], [self._file_id()], [descriptor])
+
+    def _take(self) -> int | None:
+        if self._ends:
+            with suppress(BlockingIOError):
+                file_id, [descriptor], *_ = sockets.recv_fds(self._ends[1], 64, 1)
+                if file_id == self._file_id():
+                    return descriptor
+                os.close(descriptor)  # Its file is gone, so no client can reach it.
+        return None
+
+    def _file_id(self) -> bytes:
+        with suppress(OSError):
+            return b"%d" % self._path.stat().st_ino if self._path else b"no file"
+        return b"deleted"
 
 
 def bind(socket: Socket, settings: WorkerSettings) -> Binding:
@@ -39,6 +85,9 @@ def bind(socket: Socket, settings: WorkerSettings) -> Binding:
     scheme, _, place = endpoint.partition("://")
     remote = check_endpoint(settings) or settings.secret_key is not None
     restore_file = _nothing
+    # With an address file, each worker has a new port and new keys.
+    descriptors = None if scheme == "file" else settings.listener_store
+    store = ListenerStore(descriptors, Path(place) if scheme == "ipc" else None)
     with ExitStack() as stack:
         try:
             if settings.secret_key:
@@ -48,18 +97,20 @@ def bind(socket: Socket, settings: WorkerSettings) -> Binding:
                     socket, settings.address_host, Path(place), stack
                 )
             elif scheme == "ipc":
-                restore_file = _bind_ipc(socket, Path(place), stack)
+                restore_file = _bind_ipc(socket, Path(place), store, stack)
             else:
                 socket.ipv6 = place.startswith("[")
-                socket.bind(endpoint.replace("://localhost:", "://127.0.0.1:"))
+                store.bind(socket, endpoint.replace("://localhost:", "://127.0.0.1:"))
                 endpoint = socket.getsockopt_string(zmq.LAST_ENDPOINT)
         except (zmq.ZMQError, OSError) as cause:
             reason = zmq.strerror(cause.errno) if cause.errno else cause
             raise ConfigError(f"Cannot bind {endpoint}: {reason}") from None
-        return Binding(endpoint, remote, allowed, stack.pop_all().close, restore_file)
+        return Binding(endpoint, remote, allowed, stack.pop_all().close, restore_file, store.keep)
 
 
-def _bind_ipc(socket: Socket, path: Path, stack: ExitStack) -> Callable[[], None]:
+def _bind_ipc(
+    socket: Socket, path: Path, store: ListenerStore, stack: ExitStack
+) -> Callable[[], None]:
     if not zmq.has("ipc") or os.name == "nt":
         raise ConfigError("This system has no ipc sockets. Use tcp://127.0.0.1:PORT.")
     if len(os.fsencode(path)) > zmq.IPC_PATH_MAX_LEN:
@@ -72,7 +123,7 @@ def _bind_ipc(socket: Socket, path: Path, stack: ExitStack) -> Callable[[], None
     def create() -> None:
         previous_umask = os.umask(0o177)
         try:
-            socket.bind(f"ipc://{path}")
+            store.bind(socket, f"ipc://{path}")
         finally:
             os.umask(previous_umask)
 

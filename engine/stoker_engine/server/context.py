@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Final, Generic, NamedTuple, TypeVar
 
 import anyio
@@ -28,7 +27,6 @@ from stoker_engine.server.session import Session, SessionTable
 from stoker_engine.server.stream import ChunkBuffer, StreamBuffer
 from stoker_engine.server.suspension import Suspensions
 from stoker_engine.store.files import ModelFiles
-from stoker_engine.store.store import Store
 from stoker_protocol.client_state import DefaultModel
 from stoker_protocol.errors import AbortedError, InvalidRequestError
 from stoker_protocol.model_names import RepoName
@@ -52,15 +50,16 @@ class ServerState:
     answers: "DurableAnswers"
     """The server sets this, as it needs the rest of the state."""
 
-    def __init__(self, settings: WorkerSettings, decode_loop: DecodeLoop, *, remote: bool) -> None:
+    def __init__(
+        self, settings: WorkerSettings, decode_loop: DecodeLoop, open_pool: Callable[[], ModelPool], *, remote: bool
+    ) -> None:
         """`remote` says that clients may be other people than the worker's own user."""
         self.settings, self.decode_loop, self.remote = settings, decode_loop, remote
         self.worker_id = uuid.uuid4().hex
         self.exit_log = ExitLog(settings.exit_log, self.worker_id)
         self.suspensions = Suspensions(settings.suspension_file)
         self.operator_keys = frozenset(settings.operators)
-        store = Store(Path(settings.home), offline=settings.offline)
-        self.pool = ModelPool(store, decode_loop, settings)
+        self.pool = open_pool()
         self.catalogue = Catalogue(settings.models, remote=remote)
         self.plugins = PluginRegistry(settings.plugins, self.pool.aliases_of)
         self.sessions = SessionTable(settings, self.pool, self.worker_id, remote=remote)
@@ -72,6 +71,7 @@ class ServerState:
         self.gpu_backends = devices.gpu_backends()
         self.models_loaded = not settings.models
         """Whether the operator's models have been loaded."""
+        self.standby_pid: int | None = None
         self.stalled = False
         self.draining = False
 

@@ -59,7 +59,8 @@ class Router:
         # because reconnecting is what makes it send its settings again.
         socket.heartbeat_ivl = int(limits.lease_seconds * 1000 / 6)
         socket.heartbeat_timeout = int(limits.lease_seconds * 1000 / 2)
-        self._monitor = socket.get_monitor_socket(zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
+        events = zmq.EVENT_LISTENING | zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED
+        self._monitor = socket.get_monitor_socket(events)
         self._connections: dict[int, list[Peer]] = {}
         self._peers: dict[bytes, Peer] = {}
         self._peers_with_backlog: set[Peer] = set()
@@ -132,6 +133,8 @@ class Router:
                 self._remove_peer(peer)
             if event["event"] == zmq.EVENT_ACCEPTED:
                 self._connections[event["value"]] = []
+            elif event["event"] == zmq.EVENT_LISTENING:
+                self.binding.on_listening(event["value"])
 
     def _remove_peer(self, peer: Peer) -> None:
         if peer.alive:

@@ -1,6 +1,7 @@
 """Connects the socket to the dispatcher, and keeps the operator's models loaded."""
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -8,6 +9,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from stoker_engine.decoding.loop import DecodeLoop
+from stoker_engine.pool.pool import ModelPool
 from stoker_engine.runtime.logs import TRACE, log, request_extra
 from stoker_engine.server.catalogue import Catalogue
 from stoker_engine.server.context import LoadContext, ServerState
@@ -29,9 +31,11 @@ _KEY_REVOKED = "This client's key is no longer allowed"
 class Server:
     """Serves clients from the moment that it is constructed."""
 
-    def __init__(self, settings: WorkerSettings, decode_loop: DecodeLoop, tasks: TaskGroup) -> None:
+    def __init__(
+        self, settings: WorkerSettings, decode_loop: DecodeLoop, open_pool: Callable[[], ModelPool], tasks: TaskGroup
+    ) -> None:
         self._router = router = Router(settings)
-        self.state = ServerState(settings, decode_loop, remote=router.binding.remote)
+        self.state = ServerState(settings, decode_loop, open_pool, remote=router.binding.remote)
         self.state.answers = DurableAnswers(self.state, tasks)
         self.operator_models = OperatorModels(self.state)
         self._dispatcher = Dispatcher(self.state, tasks, self._check_drained)

@@ -181,7 +181,8 @@ def test_a_stream_has_anthropics_events_and_survives_a_killed_worker(scripted, s
 
 def test_a_silent_stream_pings_and_a_failed_one_ends_in_an_error(serve, faults):
     faults(seconds_per_step=0.01)
-    gateway = serve(toml="[http]\ndrain_seconds = 0").wait_until_ready()
+    toml = "http.drain_seconds = 0\nsupervisor.hang_seconds = 1000"
+    gateway = serve(toml=toml).wait_until_ready()
     body = {"messages": HELLO, "max_tokens": 8000, "temperature": 0, "stream": True}
     response = gateway.open("/v1/messages", body).getresponse()
     (worker,) = psutil.Process(gateway.process.pid).children()

@@ -239,7 +239,8 @@ def test_no_input_loads_a_model_and_a_zero_keep_alive_unloads_it(sdk):
 
 def test_a_silent_stream_has_no_blank_line_and_a_failed_one_ends_in_an_error(serve, faults):
     faults(seconds_per_step=0.01)
-    gateway = serve(toml="[http]\ndrain_seconds = 0").wait_until_ready()
+    toml = "http.drain_seconds = 0\nsupervisor.hang_seconds = 1000"
+    gateway = serve(toml=toml).wait_until_ready()
     body = {"messages": HELLO, "options": {"temperature": 0}}
     response = gateway.open("/api/chat", body).getresponse()
     assert response.headers["content-type"] == "application/x-ndjson"

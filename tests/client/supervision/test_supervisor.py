@@ -1,6 +1,7 @@
 """The supervisor of a private worker: restarts, hang detection and cleanup."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -75,6 +76,17 @@ def test_a_decode_loop_that_has_stopped_is_replaced(spawn, faults):
     eventually(lambda: is_gone(pid))
     hanging.close()
     assert fold(chat(client, **LONG)).usage[1] == 900
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only there are the threads' states read")
+def test_an_overdue_step_is_a_hang_early_only_if_nothing_runs(spawn, faults, home):
+    client = spawn(config={"supervisor": {"hang_seconds": 10}}, log_file=home / "log")
+    pid = client.status().pid
+    client.completions.create(prompt="\x04", max_tokens=1)  # This step computes for 4 s.
+    assert client.status().pid == pid
+    with client.completions.create(prompt="\x02", stream=True):
+        eventually(lambda: is_gone(pid))
+    eventually(lambda: re.search(r"no progress for \d s", (home / "log").read_text()))
 
 
 def test_a_request_that_hangs_the_worker_fails(spawn, faults):

@@ -16,6 +16,7 @@ import pytest
 from stoker_engine.backend.context import BatchEntry, Patches
 from stoker_engine.backend.interruption import AbortSignal
 from stoker_engine.backend.native_log import start_backend
+from stoker_engine.decoding import kv_offloader
 from stoker_engine.decoding.disk_cache import DiskCache
 from stoker_engine.decoding.loop import DecodeLoop
 from stoker_engine.models.loading import ModelLoader
@@ -144,7 +145,7 @@ class RandomUsers:
         self._model, self._bodies, self._dice = model, [*bodies], dice
         self._isolated = False
         self.readers, self.done = [], threading.Event()
-        self.loop = DecodeLoop(self._after_step, disk)
+        self.loop = DecodeLoop(self._after_step, disk, standby=True)
         self._submit(math.inf)
 
     def _after_step(self, deliver):
@@ -198,6 +199,7 @@ def test_every_answer_equals_the_same_request_run_alone(
     monkeypatch.setattr(
         "stoker_engine.models.model.ModelProposer", partial(ModelProposer, clock=lambda: 0.0)
     )
+    monkeypatch.setattr(kv_offloader, "_UNSAVED_LIMIT_WITH_STANDBY", (3, 0))
     passes, run_pass = Counter(), ModelProposer._run_pass
 
     def count_pass(proposer, streams):

@@ -88,6 +88,25 @@ def test_a_saved_answer_does_not_displace_the_state_before_it(ask_new_worker, ea
     assert ask_new_worker(long_chat(), model=each_model)[1] > 600
 
 
+def test_a_chat_is_saved_in_segments_that_its_branches_share(ask_new_worker, home):
+    def size(file):
+        return file.stat().st_size
+
+    first = say("x" * 2000)
+    longer = [*first, {"role": "assistant", "content": "y" * 150}, *say("Go on")]
+    branch = say("x" * 1900 + "z" * 200)
+    cold = [ask_new_worker(each, toml="cache.disk = false")[0] for each in (longer, branch)]
+    ask_new_worker(first, longer, branch)
+    files = sorted((home / "cache").iterdir(), key=size)
+    assert sum(map(size, files)) < 1.3 * 2000 * 1024  # A token's state takes 1 KiB.
+    for messages, expected in zip((longer, branch), cold, strict=True):
+        assert ask_new_worker(messages) == (expected, expected.usage[0] - 1)
+    for segment in (each for each in files if each.read_bytes().startswith(b"stoker-segment-1")):
+        segment.write_bytes(segment.read_bytes()[:-1])
+    answer, cached = ask_new_worker(longer)
+    assert (answer, 0 < cached < 2100) == (cold[0], True)
+
+
 def test_a_damaged_or_foreign_entry_is_a_miss(ask_new_worker, home, models):
     cold = ask_new_worker(long_chat())
     [file] = (home / "cache").iterdir()
@@ -135,8 +154,8 @@ def test_a_state_over_a_gibibyte_is_saved_and_read_back(tmp_path):
     disk.write(b"k" * 32, [1] * 100, 0, state)
     disk.flush(100)
     restarted = DiskCache(tmp_path, 2**32)
-    length, entry = restarted.find(b"k" * 32, [1] * 120)
-    restarted.read(entry, results.put)
-    restored = results.get(timeout=100)
-    entry.path.unlink()
+    length, chain = restarted.find(b"k" * 32, [1] * 120)
+    restarted.read(chain, results.put)
+    [restored] = results.get(timeout=100)
+    chain[0].path.unlink()
     assert (length, len(restored), restored[-1]) == (100, len(state), 7)

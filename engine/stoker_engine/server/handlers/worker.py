@@ -62,6 +62,7 @@ def get_status(context: RequestContext[None]) -> Status:
         queue=server.decode_loop.queue_status(),
         counters=server.decode_loop.counters,
         suspensions=suspensions,
+        standby_pid=server.standby_pid,
     )
 
 
