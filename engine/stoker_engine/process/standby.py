@@ -8,6 +8,7 @@ import msgspec
 
 from stoker_engine.backend.fitting import HOST
 from stoker_engine.backend.native_log import start_backend
+from stoker_engine.models.model import GenerativeModel
 from stoker_engine.pool.entry import ModelSpec
 from stoker_engine.pool.pool import ModelPool
 from stoker_engine.runtime.logs import log
@@ -58,6 +59,7 @@ class PoolMirror:
         self._held: dict[bytes, AsyncExitStack] = {}
         """Holds each model as a request would, by its description. That is its owner too."""
         self._lock = anyio.Lock()
+        self._has_taken_over = False
 
     async def follow(self, mirror: bytes) -> None:
         """Load and unload models, to match a list from `describe_mirror`."""
@@ -76,6 +78,7 @@ class PoolMirror:
 
     def take_pool(self) -> ModelPool:
         """Return the pool for the server to use. The old worker's memory is free by now."""
+        self._has_taken_over = True
         if self._pool:
             uses = (use for entry in self._pool.entries for use in entry.model.plan.devices)
             self._pool.budget.measure(sum(use.total_bytes for use in uses if use.device != HOST))
@@ -105,6 +108,8 @@ class PoolMirror:
         if model.context_size < mirrored.context_size:
             # The active worker's memory was in the way, so a load after the take-over gets more.
             return await self._unload(key)
+        if isinstance(model, GenerativeModel) and not self._has_taken_over:
+            model.context.clear()  # The load's warm-up has touched a huge page in every layer.
         # This compiles the chat template, and starts the thread that will prepare requests.
         await anyio.to_thread.run_sync(model.capabilities, options)
 

@@ -46,8 +46,8 @@ from stoker_protocol.settings import (
     READY,
     STANDBY_PID,
     STANDING_BY,
-    TAKE_OVER,
     SUSPENDED,
+    TAKE_OVER,
     WorkerSettings,
 )
 
@@ -87,9 +87,13 @@ class Worker:
             on_line = partial(self._post, self._input.put_nowait)
             self._supervisor_pipe.listen(partial(self._post, self._exit), on_line)
         try:
-            open_pool = (await self._stand_by()).take_pool if self._settings.standby else self._new_pool
+            open_pool = (
+                (await self._stand_by()).take_pool if self._settings.standby else self._new_pool
+            )
             start_backend()
-            self._server = server = Server(self._settings, self._decode_loop, open_pool, self._tasks)
+            self._server = server = Server(
+                self._settings, self._decode_loop, open_pool, self._tasks
+            )
             self._on_signal("SIGINT", self._exit)
             self._on_signal("SIGTERM", partial(spawn, self._drain, server))
             self._on_signal("SIGHUP", partial(spawn, self._reload_config, server))

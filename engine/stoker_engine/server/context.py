@@ -51,7 +51,12 @@ class ServerState:
     """The server sets this, as it needs the rest of the state."""
 
     def __init__(
-        self, settings: WorkerSettings, decode_loop: DecodeLoop, open_pool: Callable[[], ModelPool], *, remote: bool
+        self,
+        settings: WorkerSettings,
+        decode_loop: DecodeLoop,
+        open_pool: Callable[[], ModelPool],
+        *,
+        remote: bool,
     ) -> None:
         """`remote` says that clients may be other people than the worker's own user."""
         self.settings, self.decode_loop, self.remote = settings, decode_loop, remote

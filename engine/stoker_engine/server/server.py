@@ -32,7 +32,11 @@ class Server:
     """Serves clients from the moment that it is constructed."""
 
     def __init__(
-        self, settings: WorkerSettings, decode_loop: DecodeLoop, open_pool: Callable[[], ModelPool], tasks: TaskGroup
+        self,
+        settings: WorkerSettings,
+        decode_loop: DecodeLoop,
+        open_pool: Callable[[], ModelPool],
+        tasks: TaskGroup,
     ) -> None:
         self._router = router = Router(settings)
         self.state = ServerState(settings, decode_loop, open_pool, remote=router.binding.remote)

@@ -48,7 +48,9 @@ def test_a_reload_never_disables_authentication_or_drops_every_model(start, conf
         assert "names no model" in gateway.logged("not reloaded")
         assert (gateway.model_ids(**OLD), gateway.fetch("/v1/models").status) == (["tiny"], 401)
 
-    gateway.reload(config, "limits.max_n = 2\nlimits.max_nesting = 9\nhttp.tls_cert = 'absent'\n" + tiny)
+    gateway.reload(
+        config, "limits.max_n = 2\nlimits.max_nesting = 9\nhttp.tls_cert = 'absent'\n" + tiny
+    )
     gateway.logged("No API key is left")
     assert [gateway.fetch("/v1/models", **each).status for each in (OLD, {})] == [401, 401]
     changed = ["limits.max_nesting", *["limits.max_n"] * (kind == "gateway"), "http.tls_cert"]

@@ -128,7 +128,7 @@ def test_an_upgrade_and_a_reload_fail_no_request(serve, connect, tmp_path, flag)
     with under_load(gateway):
         plugin.write_text(PLUGIN.format(22))
         gateway.process.send_signal(signal.SIGUSR2)
-        eventually(lambda: client.call_plugin("version") == 22)
+        eventually(lambda: client.custom_request("version") == 22)
 
         upgraded = client.status().pid
         gateway.reload(config, f"limits.max_n = 2\n{text}")
@@ -138,5 +138,5 @@ def test_an_upgrade_and_a_reload_fail_no_request(serve, connect, tmp_path, flag)
         (broken := tmp_path / "broken.py").write_text("raise ValueError('typo')")
         gateway.reload(config, text.replace(str(plugin), str(broken)))
         gateway.logged("the earlier settings apply again")
-        assert client.call_plugin("version") == 22
+        assert client.custom_request("version") == 22
         assert gateway.chat(n=3, max_tokens=1).status == 400
