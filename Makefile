@@ -60,3 +60,4 @@ bench: install
 
 chaos: install
 	$(BIN)/python -m bench.chaos
+	$(BIN)/python -m bench.soak

@@ -6,7 +6,7 @@ import signal
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 
 import stoker
 from tests.kit import Wire, chat, eventually, fold, is_idle, say, take
@@ -38,18 +38,24 @@ class Chaos:
     def run(self, kills, requests):
         """Run for this many more kills and requests, then wait until the worker is idle."""
         kills, requests = self.faults["kill"] + kills, self.outcomes.total() + requests
+        with self.clients() as failed:
+            rng = random.Random(self._seed - 1)
+            while self.faults["kill"] < kills or self.outcomes.total() < requests:
+                if failed.wait(rng.uniform(0, 1.2)):
+                    break
+                if self.faults["kill"] < kills:
+                    self._inject_fault(rng)
+
+    @contextmanager
+    def clients(self):
+        """Run the clients during the block. The event is set early if one of them fails."""
         done = threading.Event()
         self._seed += 1000
         with ThreadPoolExecutor(self._clients) as pool:
             seeds = range(self._seed, self._seed + self._clients)
             clients = [pool.submit(self._run_client, seed, done) for seed in seeds]
-            rng = random.Random(self._seed - 1)
             try:
-                while self.faults["kill"] < kills or self.outcomes.total() < requests:
-                    if done.wait(rng.uniform(0, 1.2)):
-                        break
-                    if self.faults["kill"] < kills:
-                        self._inject_fault(rng)
+                yield done
             finally:
                 done.set()
             for client in clients:

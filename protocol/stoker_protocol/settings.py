@@ -38,6 +38,8 @@ STANDING_BY = b"standing by\n"
 
 # The lines that a worker reads. Any other line holds new settings, and an empty one means stop.
 TAKE_OVER = b"take over\n"
+HAND_OVER = b"hand over\n"
+"""Tells the active worker to exit, as soon as that fails no request."""
 STANDBY_PID = b"standby "
 """This prefix is followed by the process id of the standby that is ready, or by 0."""
 

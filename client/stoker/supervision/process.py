@@ -18,6 +18,7 @@ from stoker_protocol.options import CatalogueEntry
 from stoker_protocol.settings import (
     ALIVE,
     BUSY,
+    HAND_OVER,
     MIRROR,
     MODELS,
     READY,
@@ -106,6 +107,7 @@ class WorkerProcess:
         self.heartbeats = 0
         self.ready = False
         self.busy = True
+        self.hands_over = False
         self.models = settings.models
         self.mirror: bytes | None = None
         """The line in which an active worker last listed the models for its standby."""
@@ -170,6 +172,11 @@ class WorkerProcess:
         if line != self._mirror_sent and (self.standing_by or self._mirror_sent is None):
             self._mirror_sent, self.standing_by = line, False
             self._send(line)
+
+    def hand_over(self) -> None:
+        if not self.hands_over:
+            self.hands_over = True
+            self._send(HAND_OVER)
 
     def take_over(self) -> None:
         self._send(TAKE_OVER)

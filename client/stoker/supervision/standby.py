@@ -59,12 +59,13 @@ class Standby:
             process.send_mirror(active.mirror)
 
     def promote(self, settings: WorkerSettings) -> WorkerProcess | None:
-        """Make the standby the active worker, if it has these settings. It may still be starting.
+        """Make the standby the active worker, if it has started and has these settings.
 
-        The settings hold the allowed keys, so a standby with other settings must never serve.
+        One that is still starting has a low priority, so a new process can be faster. The settings
+        hold the allowed keys, so a standby with other settings must never serve.
         """
         process = self._process
-        if process and process.running and settings == self._settings:
+        if process and process.running and process.heartbeats and settings == self._settings:
             self._process = None
             process.take_over()
         else:

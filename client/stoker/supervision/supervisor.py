@@ -158,7 +158,7 @@ class Supervisor:
         worker = self._start_process(self._next_settings)
         successor = None
         while True:
-            is_hand_over = self._watch(worker, successor)
+            self._watch(worker, successor)
             self.healthy = False
             code = worker.stop()
             if self._stopping.is_set() or self._draining or code == IDLE:
@@ -177,6 +177,7 @@ class Supervisor:
             if successor and not worker.ready:
                 self._successor = None
                 self._warn("The new worker has failed, so the earlier settings apply again")
+            is_hand_over = code == 0 and worker.hands_over
             if code == 0 and not is_hand_over:
                 self._standby.reset()  # An operator who stops a worker expects the installed code.
             successor, ended = self._successor, f"Worker {worker.pid} {describe_exit(code)}."
@@ -204,8 +205,8 @@ class Supervisor:
             settings = msgspec.structs.replace(settings, listener_store=descriptors)
         return WorkerProcess(settings, self._forward_log, self._wakeup)
 
-    def _watch(self, worker: WorkerProcess, successor: WorkerSettings | None) -> bool:
-        """Monitor the worker until it exits, hangs or must stop. True if it must hand over.
+    def _watch(self, worker: WorkerProcess, successor: WorkerSettings | None) -> None:
+        """Monitor the worker until it exits, hangs or must stop.
 
         `successor` holds this worker's settings if they are new, and apply once it is ready.
         """
@@ -233,9 +234,8 @@ class Supervisor:
                 draining = True
                 self._standby.reset()
                 worker.drain()
-            if worker.ready and not draining and self._update_standby(worker, seconds):
-                return True
-        return False
+            if worker.ready and not draining:
+                self._update_standby(worker, seconds)
 
     def _end_frozen(self, worker: WorkerProcess, monitor: HeartbeatMonitor) -> None:
         self._warn(f"Worker {worker.pid} has been silent for {monitor.silent_seconds:.0f} s")
@@ -256,8 +256,7 @@ class Supervisor:
             self._standby.reset()
             self._successor = msgspec.structs.replace(self._successor or self._settings)
 
-    def _update_standby(self, worker: WorkerProcess, seconds: float) -> bool:
-        """Return whether a successor is ready to take over."""
+    def _update_standby(self, worker: WorkerProcess, seconds: float) -> None:
         standby, replacing = self._standby, self._successor is not None
         if (replacing or self._settings.keeps_standby) and not worker.reloading:
             standby.update(worker, self._next_settings, seconds, urgent=replacing)
@@ -266,7 +265,8 @@ class Supervisor:
             standby.reset()
             self._warn(f"No new worker starts, so worker {worker.pid} stays, with its settings")
         worker.announce_standby(None if replacing else standby.pid)
-        return replacing and standby.pid is not None and not worker.reloading
+        if replacing and standby.pid and not worker.reloading:
+            worker.hand_over()
 
     def _record_crash(self, reason: str) -> None:
         """Append to the exit log, from which the next worker tells clients of the crash."""

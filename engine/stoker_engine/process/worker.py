@@ -40,6 +40,7 @@ from stoker_protocol.settings import (
     ALIVE,
     BUSY,
     CANNOT_START,
+    HAND_OVER,
     IDLE,
     MIRROR,
     MODELS,
@@ -143,6 +144,8 @@ class Worker:
         while line := await self._input.get():
             if line.startswith(STANDBY_PID):
                 server.state.standby_pid = int(line.removeprefix(STANDBY_PID)) or None
+            elif line == HAND_OVER:
+                self._tasks.start_soon(self._hand_over, server)
             else:
                 self._tasks.start_soon(self._apply_settings, server, line)
 
@@ -195,6 +198,13 @@ class Worker:
             self._notifier.stopping()
             with anyio.move_on_after(self._settings.drain_seconds):
                 await server.drain()
+        self._exit()
+
+    async def _hand_over(self, server: Server) -> None:
+        """Clients resume every request on the next worker, except for a call to a plugin."""
+        with anyio.move_on_after(self._settings.drain_seconds):
+            while server.runs_plugin_call:  # noqa: ASYNC110
+                await anyio.sleep(_TICK_SECONDS)
         self._exit()
 
     async def _reload_config(self, server: Server) -> None:

@@ -21,7 +21,7 @@ from stoker_engine.server.router import Peer, Router
 from stoker_engine.server.session import Session
 from stoker_protocol.codec import Encoding, throw
 from stoker_protocol.errors import AccessDeniedError, StokerError
-from stoker_protocol.messages import WorkerRequest
+from stoker_protocol.messages import CustomRequest, WorkerRequest
 from stoker_protocol.options import CatalogueEntry, ChatOptions, with_defaults
 from stoker_protocol.settings import WorkerSettings
 
@@ -77,6 +77,11 @@ class Server:
         self.state.draining = True
         self._check_drained()
         await self._drained.wait()
+
+    @property
+    def runs_plugin_call(self) -> bool:
+        requests = (each.request for session in self.state.sessions for each in session.queued)
+        return any(isinstance(each.message, CustomRequest) for each in requests)
 
     def close(self) -> None:
         """Tell the clients, so that they resume on the next worker and do not count a crash."""

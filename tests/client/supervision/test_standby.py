@@ -17,8 +17,10 @@ from tests.kit import chat, eventually, fold, is_gone, kill, standby_of, take
 
 LONG = {"seed": 3, "max_tokens": 900, "ignore_eos": True}
 PLUGIN = """
+import time
+
 def register(registry):
-    registry.add_handler("version", lambda _: {})
+    registry.add_handler("version", lambda seconds: time.sleep(seconds or 0) or {})
 """
 
 
@@ -122,15 +124,16 @@ def test_an_upgrade_and_a_reload_fail_no_request(serve, connect, tmp_path, flag)
     (plugin := tmp_path / "versioned.py").write_text(PLUGIN.format(1))
     gateway, client = serve(flag, toml=f'plugins = ["{plugin}"]').wait_until_ready(), connect()
     config = tmp_path / "stoker.toml"
-    text = config.read_text()
+    text, first = config.read_text(), client.status().pid
     if flag == "--standby":
         standby_of(client)
     with under_load(gateway):
         plugin.write_text(PLUGIN.format(22))
         gateway.process.send_signal(signal.SIGUSR2)
-        eventually(lambda: client.custom_request("version") == 22)
+        assert client.custom_request("version", 4) == 1  # The old worker waits for this call.
+        upgraded = eventually(lambda: (pid := client.status().pid) != first and pid)
+        assert client.custom_request("version") == 22
 
-        upgraded = client.status().pid
         gateway.reload(config, f"limits.max_n = 2\n{text}")
         eventually(lambda: (status := client.status()).ready and status.pid != upgraded)
         assert gateway.chat(n=3, max_tokens=1).status == 400

@@ -1,0 +1,53 @@
+"""The kill soak: 2,000 kills of a worker that has a standby, while clients check every answer."""
+
+import os
+import random
+import signal
+import tempfile
+import time
+from pathlib import Path
+
+import stoker
+from tests import chaos, tiny_models
+from tests.kit import eventually
+
+KILLS = int(os.environ.get("BENCH_KILLS", "2000"))
+SEED = int(os.environ.get("BENCH_SEED", "0"))
+SECONDS = float(os.environ.get("BENCH_SECONDS", "inf"))
+
+
+def kill_next(client: stoker.Client, rng: random.Random) -> bool:
+    """Kill a worker that has answers open. Return whether its standby was ready."""
+    waits = rng.random() < 0.75  # Otherwise the standby is still starting, or there is none.
+
+    def victim() -> stoker.Status | None:
+        status = client.status()
+        return status if status.streams and (status.standby_pid or not waits) else None
+
+    status = eventually(victim, seconds=60)
+    time.sleep(rng.uniform(0, 0.05))
+    os.kill(status.pid, signal.SIGKILL)
+    eventually(lambda: client.status().pid != status.pid, seconds=60)
+    return bool(status.standby_pid)
+
+
+def main() -> None:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        stoker.spawn(home=folder, config=chaos.CONFIG, standby=True) as client,
+    ):
+        kinds = tiny_models.KINDS.values()
+        models = [tiny_models.write(Path(folder) / f"{kind}.gguf", kind) for kind in kinds]
+        run, rng = chaos.Chaos(client, models, SEED, clients=4), random.Random(SEED)
+        deadline, take_overs = time.monotonic() + SECONDS, []
+        with run.clients() as failed:
+            while len(take_overs) < KILLS and time.monotonic() < deadline and not failed.is_set():
+                take_overs.append(kill_next(client, rng))
+    print(
+        f"{len(take_overs)} kills, {sum(take_overs)} with a standby ready."
+        f" {run.outcomes.total()} requests, all as in a clean run: {dict(run.outcomes)}"
+    )
+
+
+if __name__ == "__main__":
+    main()
