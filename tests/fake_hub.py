@@ -21,7 +21,7 @@ class FakeHub(ThreadingHTTPServer):
         self.revisions = {"main": COMMIT}
         self.downloads = []
         """The file name and start offset of each download."""
-        self.connections = 0
+        self.connections = self.sent_bytes = 0
         self.drop_after = None
         """The number of body bytes after which each connection is closed."""
         self.damage = False
@@ -73,7 +73,10 @@ class _HubHandler(BaseHTTPRequestHandler):
         if self.command == "GET" and self.server.stall == "body":
             self._send(200, body, headers, len(body) // 2)
             return self._stall()
-        self._send(206 if start else 200, body[start:], headers, self.server.drop_after)
+        end = re.search(r"-(\d+)", self.headers.get("Range", ""))
+        part = body[start : int(end[1]) + 1 if end else None]
+        self.server.sent_bytes += len(part) if self.command == "GET" else 0
+        self._send(206 if start or end else 200, part, headers, self.server.drop_after)
 
     do_HEAD = do_GET
 

@@ -10,8 +10,21 @@ import msgspec
 
 from stoker_protocol.errors import InvalidRequestError, RequestTooLargeError, StokerError
 from stoker_protocol.messages import Request, Throw, WorkerRequest, WorkerResponse
-from stoker_protocol.options import KvCacheType, LogLevel, ModelType, Priority
-from stoker_protocol.requests import Role, without_ignored_fields
+from stoker_protocol.options import (
+    OPTION_SYNONYMS,
+    ChatOptions,
+    KvCacheType,
+    LogLevel,
+    ModelType,
+    Priority,
+    Sampling,
+)
+from stoker_protocol.requests import (
+    ChatCompletionRequest,
+    CompletionRequest,
+    Role,
+    without_ignored_fields,
+)
 from stoker_protocol.results import ErrorInfo
 from stoker_protocol.settings import Limits
 from stoker_protocol.value_limits import MAX_VALUES, refuse_too_many, too_many
@@ -155,7 +168,18 @@ def validate(value: object, kind: type[T]) -> T:
         text = text.replace("Object contains unknown field", "Stoker does not support the field")
         if text.startswith("Invalid enum") and (enum := _ENUMS.get(param.rpartition(".")[2])):
             text += f". Choose from {', '.join(get_args(enum))}"
+        if field and field[1] == "unknown":
+            is_body = kind in (ChatCompletionRequest, CompletionRequest)
+            text += _option_advice(field[2], in_request=is_body and not path)
         raise InvalidRequestError(text, param=param or None) from None
+
+
+def _option_advice(unknown: str, *, in_request: bool) -> str:
+    option = OPTION_SYNONYMS.get(unknown, unknown)
+    is_load_option = option in {*ChatOptions.__struct_fields__} - {*Sampling.__struct_fields__}
+    if in_request and is_load_option:
+        return f". Pass `{option}` when the model is loaded, to `reload`."
+    return f". Did you mean `{option}`?" if option != unknown else ""
 
 
 def check_shape(value: object, max_nesting: int) -> None:

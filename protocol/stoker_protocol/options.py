@@ -116,6 +116,22 @@ class ChatOptions(Sampling, kw_only=True):
             self.lora_adapters = [LoraAdapter(rename(each.name), each.scale) for each in adapters]
 
 
+_OTHER_OPTION_NAMES = {
+    "context_window_size": "num_ctx n_ctx ctx_size context_length context_size max_model_len",
+    "gpu_layers": "num_gpu n_gpu_layers ngl",
+    "cpu_expert_layers": "n_cpu_moe cpu_moe",
+    "flash_attention": "flash_attn",
+    "kv_cache_type": "cache_type_k cache_type_v kv_cache_dtype",
+    "max_tokens": "num_predict n_predict max_new_tokens max_output_tokens",
+    "repetition_penalty": "repeat_penalty",
+    "ttl_seconds": "keep_alive ttl",
+}
+OPTION_SYNONYMS = {
+    other: name for name, others in _OTHER_OPTION_NAMES.items() for other in others.split()
+}
+"""The option that errors suggest for a name from Ollama, llama.cpp, LM Studio or vLLM."""
+
+
 class CatalogueEntry(Struct, omit_defaults=True, forbid_unknown_fields=True):
     """Gives an id and default options to a model, a plugin engine or a pair of models."""
 

@@ -289,7 +289,7 @@ class StoredModel(CamelStruct):
     """In Unix seconds."""
     vision: bool = False
     fits: bool | None = None
-    """Whether the worker can load it. A list of models judges this by size alone."""
+    """Whether the worker can load it. A list of models only estimates the memory for this."""
     loaded: ModelInfo | None = None
     """The most recently loaded copy in the worker's memory, under any of the model's names."""
     plan: LoadPlan | None = None

@@ -17,9 +17,11 @@ from prompt_toolkit.output import create_output
 from prompt_toolkit.shortcuts import CompleteStyle
 
 import stoker
-from stoker.cli import terminal
+from stoker.cli import clients, terminal
 from stoker.cli.answer import AnswerPrinter, StartStream
+from stoker.cli.options import parse_assignment
 from stoker.cli.prompt import find_image, message_content
+from stoker.cli.store import describe_model
 from stoker.config import paths
 
 _FENCE = '"""'
@@ -48,7 +50,11 @@ class InteractiveChat:
         system: str | None,
         images: list[Path],
         defaults: dict[str, Any],
+        model: str,
+        options: dict[str, Any],
     ) -> None:
+        """`defaults` go with each turn, and `options` are those that `model` was loaded with."""
+        self._model, self._options = model, options
         self._printer, self._system, self._pending_images = printer, system, images
         self._client, self._defaults = client, defaults
         self._dropped: list[dict[str, Any]] = []
@@ -60,6 +66,8 @@ class InteractiveChat:
             "/image": _SlashCommand(self._attach, "Send an image with the next message", "FILE"),
             "/save": _SlashCommand(self._save, "Save the chat to a file", "FILE"),
             "/load": _SlashCommand(self._load, "Continue a saved chat", "FILE"),
+            "/set": _SlashCommand(self._set_option, "Set a load or sampling option", "NAME VALUE"),
+            "/show": _SlashCommand(self._show, "Describe the model and the options that are set"),
             "/stats": _SlashCommand(self._toggle_stats, "Show or hide token counts and speeds"),
             "/help": _SlashCommand(self._help, "Show this help"),
             "/bye": _SlashCommand(self._exit, "Exit"),
@@ -101,7 +109,9 @@ class InteractiveChat:
         command.action(*filter(None, [argument]))
 
     def _answer(self, start_stream: StartStream) -> None:
-        ending = self._printer.print(start_stream)
+        # A chat's sliding window needs `max_tokens`, to keep that much room for the answer.
+        self._printer.max_tokens = limit = self._options.get("max_tokens")
+        ending = self._printer.print(partial(start_stream, max_tokens=limit))
         if ending.finish_reason == "abort" and not ending.interrupted:
             terminal.print_warning("The worker's owner cancelled the answer.")
         if self._dropped:
@@ -131,6 +141,32 @@ class InteractiveChat:
     def _load(self, path: str) -> None:
         messages = self._conversation.load(path).messages
         terminal.print_note(f"Loaded {terminal.format_count(len(messages), 'message')}.")
+
+    def _set_option(self, argument: str) -> None:
+        """Ollama's users write `/set parameter NAME VALUE`."""
+        if not (found := re.fullmatch(r"(?s)(?:parameter\s+)?([\w-]+)[\s=]+(.+)", argument)):
+            raise stoker.ConfigError("Usage: /set NAME VALUE. The value null unsets an option.")
+        if found[1] == "system":
+            return self._set_system(found[2])
+        name, value = parse_assignment(f"{found[1]}={found[2]}")
+        options = {k: v for k, v in (self._options | {name: value}).items() if v is not None}
+        clients.load_model(self._client, self._model, options)
+        self._options = options
+        terminal.print_note(f"Unset {name}." if value is None else f"Set {name} to {value}.")
+
+    def _show(self) -> None:
+        rows = describe_model(self._client.models.retrieve(self._model))
+        # These two rows describe the loaded copy, whose defaults the chat's options replace.
+        rows = [row for row in rows if row[0] not in ("context", "sampling")]
+        info = self._client.reload(self._model, **self._options)
+        chosen = " ".join(f"{name}={value!s:.60}" for name, value in self._options.items())
+        rows += [
+            ("context", info.context_size),
+            ("sampling", terminal.format_sampling(info.sampling)),
+            ("options", chosen),
+            ("system", self._system),
+        ]
+        terminal.print_note(terminal.format_table(row for row in rows if row[1]) + "\n")
 
     def _toggle_stats(self) -> None:
         self._printer.show_stats = not self._printer.show_stats

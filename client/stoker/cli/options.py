@@ -44,10 +44,10 @@ ModelOptions = Annotated[
 def parse_model_options(assignments: list[str] | None, **flags: object) -> dict[str, Any]:
     """Combine the `-o NAME=VALUE` assignments with dedicated flags, which take precedence."""
     given_flags = {name: value for name, value in flags.items() if value is not None}
-    return dict(map(_parse_assignment, assignments or [])) | given_flags
+    return dict(map(parse_assignment, assignments or [])) | given_flags
 
 
-def _parse_assignment(assignment: str) -> tuple[str, object]:
+def parse_assignment(assignment: str) -> tuple[str, object]:
     name, equals, text = assignment.partition("=")
     name = name.replace("-", "_")
     if not equals:

@@ -66,14 +66,12 @@ def run(
         seed=seed,
     )
     defaults: dict[str, Any] = {
-        # A chat's sliding window needs `max_tokens`, to keep that much room for the answer.
-        "max_tokens": model_options.get("max_tokens"),
         "response_format": None if schema is None else read_response_format(schema),
         "reasoning_effort": "none" if no_think else None,
     }
     images = [*map(find_image, image or [])]
     prompt_input = PromptInput.read(" ".join(prompt or []), stdin)
-    printer = AnswerPrinter(stats, as_json, defaults["max_tokens"])
+    printer = AnswerPrinter(stats, as_json, model_options.get("max_tokens"))
     with clients.connect_or_spawn(offline=offline) as client:
         info = clients.load_model(client, model, model_options)
         if prompt_input is None:
@@ -81,7 +79,8 @@ def run(
 
             if sampling := terminal.format_sampling(info.sampling):
                 terminal.print_note(f"Sampling with {sampling}.")
-            return InteractiveChat(client, printer, system, images, defaults).run()
+            chat = InteractiveChat(client, printer, system, images, defaults, model, model_options)
+            return chat.run()
         content = message_content(prompt_input.final_text(), images)
         conversation = client.conversation(system, **defaults)
         ending = printer.print(partial(conversation.stream, content))

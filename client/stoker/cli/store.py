@@ -6,9 +6,9 @@ from contextlib import suppress
 import msgspec
 import typer
 
-from stoker import LoadPlan, ModelInfo, StoredModel
+from stoker import LoadPlan, ModelDetails, ModelInfo, StoredModel
 from stoker.cli import clients, options, terminal
-from stoker.cli.gguf_header import GgufSummary, read_summary
+from stoker.cli.gguf_header import read_summary
 from stoker.cli.progress import ProgressDisplay
 from stoker.cli.terminal import format_bytes
 from stoker.config import paths
@@ -44,24 +44,33 @@ def show(
     """Describe a model without downloading or loading it."""
     with clients.connect_or_spawn(offline=offline) as client:
         entry = client.models.retrieve(model)
-    summary = read_summary(entry.path) if entry.path else None
     if as_json:
+        summary = read_summary(entry.path) if entry.path else None
         return terminal.print_json(msgspec.to_builtins(entry) | {"header": summary})
+    terminal.print_line(terminal.format_table(describe_model(entry)))
+
+
+def describe_model(entry: StoredModel) -> list[tuple[str, object]]:
+    summary = read_summary(entry.path) if entry.path else None
     not_stored = f"no, {format_bytes(entry.download_size)} to download"
     rows = [
         ("name", entry.id),
-        *(_summary_rows(summary) if summary else []),
+        ("type", entry.model_type),
+        ("capabilities", ", ".join(entry.capabilities)),
+        *(_details_rows(entry.details) if entry.details else []),
+        ("quantizations", ", ".join(entry.quantizations)),
+        ("license", summary and summary.license),
         ("size", format_bytes(entry.size)),
         ("stored", entry.path or ("yes" if entry.stored else not_stored)),
         ("modified", _age(entry)),
         ("vision", "yes" if entry.vision else "no"),
-        ("fits in memory", "yes" if entry.fits else "no"),
+        ("fits in memory", "yes" if entry.fits else None if entry.load_error else "no"),
         ("cannot load", entry.load_error),
         *(_plan_rows(entry.plan) if entry.plan else []),
         ("loaded", _describe_loaded(entry.loaded) if entry.loaded else ""),
         ("sampling", entry.loaded and terminal.format_sampling(entry.loaded.sampling)),
     ]
-    terminal.print_line(terminal.format_table(row for row in rows if row[1]))
+    return [row for row in rows if row[1]]
 
 
 def rm(models: options.Models) -> None:
@@ -107,15 +116,13 @@ def _age(model: StoredModel) -> str:
     return f"{terminal.format_duration(time.time() - model.modified)} ago" if model.modified else ""
 
 
-def _summary_rows(summary: GgufSummary) -> list[tuple[str, object]]:
-    millions = (summary.parameters or 0) / 1e6
-    parameters = f"{millions / 1e3:.1f}B" if millions >= 999 else f"{millions:.3g}M"
+def _details_rows(details: ModelDetails) -> list[tuple[str, object]]:
+    millions = details.parameter_count / 1e6
     return [
-        ("architecture", summary.architecture),
-        ("parameters", summary.parameters and parameters),
-        ("quantization", summary.quantization),
-        ("trained context", summary.trained_context),
-        ("license", summary.license),
+        ("architecture", details.architecture),
+        ("parameters", f"{millions / 1e3:.1f}B" if millions >= 999 else f"{millions:.3g}M"),
+        ("quantization", details.quantization),
+        ("trained context", details.trained_context_size),
     ]
 
 

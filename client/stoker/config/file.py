@@ -247,5 +247,5 @@ def _explain_unknown_key(problem: str) -> str:
     if (unknown := re.match(pattern, problem)) is None:
         return problem
     advice = suggest_config_key(unknown[1], re.sub(r"\[\d+\]", "", unknown[2] or ""), Config)
-    problem = problem.replace("Stoker does not support the field", "there is no setting")
+    problem = unknown[0].replace("Stoker does not support the field", "there is no setting")
     return f"{problem}. {advice}" if advice else problem

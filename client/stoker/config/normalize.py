@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from stoker_protocol.errors import ConfigError
+from stoker_protocol.options import OPTION_SYNONYMS
 
 T = TypeVar("T")
 
@@ -50,7 +51,8 @@ def suggest_name(given: str, known: Iterable[str]) -> str | None:
     import difflib
 
     names = sorted(known)
-    close = difflib.get_close_matches(given, names, n=1, cutoff=0.7)
+    close = [name for name in names if name == OPTION_SYNONYMS.get(given)]
+    close += difflib.get_close_matches(given, names, n=1, cutoff=0.7)
     close += [name for name in names if given in name.split("_") or name.startswith(given)]
     return f"Did you mean `{close[0]}`?" if close else None
 
@@ -61,6 +63,8 @@ def suggest_config_key(key: str, table: str, document: type[msgspec.Struct]) -> 
     for name, keys in tables.items():
         if key in keys:
             return f"It belongs in [{name}]." if name else "It belongs above every table."
+    if (option := OPTION_SYNONYMS.get(key)) and option not in tables.get(table, ()):
+        return f"Did you mean `{option}`? {suggest_config_key(option, table, document)}"
     return suggest_name(key, tables.get(table, ()))
 
 

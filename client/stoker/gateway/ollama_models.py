@@ -16,7 +16,14 @@ from stoker.gateway.upstream import DEFAULT_TAG, Upstream
 from stoker_protocol.codec import decode_json
 from stoker_protocol.completions import Chunk
 from stoker_protocol.options import CatalogueEntry
-from stoker_protocol.results import Capability, ModelInfo, Progress, Stage, StoredModel
+from stoker_protocol.results import (
+    Capability,
+    ModelDetails,
+    ModelInfo,
+    Progress,
+    Stage,
+    StoredModel,
+)
 from stoker_protocol.settings import Limits
 
 # Some clients fail on a name that Ollama does not have, so the other capabilities are left out.
@@ -30,9 +37,6 @@ _CAPABILITIES: dict[Capability, str] = {
 }
 # The pool does not schedule evictions. Clients show a time this far away as "forever".
 _NO_EXPIRY = "2262-01-01T00:00:00Z"
-# Only a load reveals a model's details. Editors ask about every model, so large ones are not loaded
-# just for that. Most embedding models, which must not be taken for chat models, are smaller.
-_MAX_BYTES_TO_LOAD_FOR_SHOW = 2**30
 _STARTED_AT = time.time()
 
 
@@ -89,19 +93,18 @@ class ShowAdapter(OllamaAdapter):
         """Clients size their prompts by the context, so this is the one that requests will get."""
         entry = await self.upstream.find_model(name)
         info = await self.upstream.model_info(entry)
-        stored = None if info else (await self.upstream.downloads()).get(entry.model_id)
-        if stored and stored.size > _MAX_BYTES_TO_LOAD_FOR_SHOW:
-            capabilities = ["completion", "tools", *(["vision"] if stored.vision else [])]
-        else:
-            info = info or await self.upstream.load(entry)
-            capabilities = [v for name, v in _CAPABILITIES.items() if name in info.capabilities]
+        # Editors ask about every model, so a download is described without loading it.
+        stored = None if info else await self.upstream.describe_download(entry.model_id)
+        model: ModelInfo | StoredModel = stored or info or await self.upstream.load(entry)
+        capabilities = [v for name, v in _CAPABILITIES.items() if name in model.capabilities]
+        context_size = _context_size(model)
         return {
             "modelfile": "",
-            "parameters": f"num_ctx {info.context_size}" if info else "",
+            "parameters": f"num_ctx {context_size}" if context_size else "",
             # Continue looks for `.Suffix` here to learn whether a model can fill in the middle.
             "template": "{{ .Prompt }}" + ("{{ .Suffix }}" if "insert" in capabilities else ""),
-            "details": _details(info),
-            "model_info": _metadata(info),
+            "details": _details(model.details),
+            "model_info": _metadata(model.details, context_size),
             "capabilities": capabilities,
             "modified_at": _modified_at(stored),
         }
@@ -192,13 +195,12 @@ def _summary(entry: CatalogueEntry, info: ModelInfo | None, stored: StoredModel 
         "model": name,
         "size": stored.size if stored else info.details.size if info and info.details else 0,
         "digest": info.digest if info else _digest_of(name),
-        "details": _details(info),
+        "details": _details(model.details if (model := info or stored) else None),
     }
 
 
-def _details(info: ModelInfo | None) -> Json:
+def _details(details: ModelDetails | None) -> Json:
     """Every key is always present, because Zed refuses the whole list if one is missing."""
-    details = info and info.details
     count = details.parameter_count if details else 0
     size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.2f}M"
     return {
@@ -211,14 +213,20 @@ def _details(info: ModelInfo | None) -> Json:
     }
 
 
-def _metadata(info: ModelInfo | None) -> Json:
+def _context_size(model: ModelInfo | StoredModel) -> int | None:
+    if isinstance(model, ModelInfo):
+        return model.context_size
+    return model.plan.context_size if model.plan else None
+
+
+def _metadata(details: ModelDetails | None, context_size: int | None) -> Json:
     """Return the GGUF keys that clients read."""
-    if not (info and (details := info.details)):
+    if not details:
         return {}
     return {
         "general.architecture": details.architecture,
         "general.parameter_count": details.parameter_count,
-        f"{details.architecture}.context_length": info.context_size,
+        f"{details.architecture}.context_length": context_size or details.trained_context_size,
         f"{details.architecture}.embedding_length": details.embedding_size,
     }
 

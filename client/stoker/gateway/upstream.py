@@ -26,7 +26,14 @@ from stoker_protocol.errors import (
     WorkerCrashedError,
     WorkerUnavailableError,
 )
-from stoker_protocol.messages import EvictModel, GetStatus, PullModel, ReloadParams, StoreParams
+from stoker_protocol.messages import (
+    DescribeModel,
+    EvictModel,
+    GetStatus,
+    PullModel,
+    ReloadParams,
+    StoreParams,
+)
 from stoker_protocol.model_names import RepoName
 from stoker_protocol.options import CatalogueEntry, ChatOptions, with_defaults
 from stoker_protocol.results import Capability, ModelInfo, Status, StoredModel
@@ -110,6 +117,10 @@ class Upstream(ABC):
         """Return, by id, the stored models that callers may use besides those of `models`."""
         return {}
 
+    async def describe_download(self, model_id: str) -> StoredModel | None:
+        """Return the capabilities and the load plan of one of `downloads`, without loading it."""
+        return None
+
     async def pull(self, name: str, on_progress: OnProgress) -> None:
         """Download a model for callers to use. A model that is already served needs nothing."""
         if not any(name in (m.model_id, m.model_id + DEFAULT_TAG) for m in await self.models()):
@@ -183,6 +194,13 @@ class WorkerUpstream(Upstream):
             return {}
         models = await CallFactory(self.connection).list_models(None).wait_async()
         return {each.id: each for each in models if each.stored and RepoName.parse(each.id)}
+
+    async def describe_download(self, model_id: str) -> StoredModel | None:
+        if model_id not in await self.downloads():
+            return None
+        call = UnaryCall(self.connection, DescribeModel, StoreParams(model_id), StoredModel)
+        self.connection.submit(call)
+        return await call.wait_async()
 
     async def load(self, entry: CatalogueEntry, options: ChatOptions | None = None) -> ModelInfo:
         info = await self._reload(entry, options)

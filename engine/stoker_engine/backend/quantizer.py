@@ -8,24 +8,21 @@ import threading
 from collections.abc import Generator
 from pathlib import Path
 
+from stoker_engine.runtime.children import module_command
 from stoker_engine.runtime.host import usable_cores
 from stoker_engine.runtime.jobs import REPORT_INTERVAL
 from stoker_protocol.errors import DownloadError, ModelLoadError
 
 _TENSOR_LINE = re.compile(r"^\[ *(\d+)/ *(\d+)\]", re.MULTILINE)
 _ERROR_LINE = re.compile(r"failed to quantize: (.+)")
-_NICENESS = 5
 _BUFFER_BYTES = 2**28
 
 
 def quantize(source: Path, target: Path, quant: str) -> Generator[float, None, None]:
     """Quantise a GGUF file, and yield the fraction done at intervals. Closing this cancels it."""
-    # In a PyInstaller bundle, `sys.executable` is the app, whose hook takes a flag instead of -m.
-    bundle_flag = getattr(sys, "stoker_module_flag", None)
-    python = [sys.executable, bundle_flag] if bundle_flag else [sys.executable, "-P", "-m"]
     lines: list[str] = []
     with subprocess.Popen(
-        [*python, __name__, source, target, quant],
+        [*module_command(__name__), source, target, quant],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -60,8 +57,6 @@ def _main(source: str, target: str, quant: str) -> int:
         os._exit(1)
 
     threading.Thread(target=exit_with_parent, daemon=True).start()
-    if sys.platform != "win32":
-        os.nice(_NICENESS)  # Running generations come first.
     native.llama_backend_init()
     params = native.llama_model_quantize_default_params()
     params.ftype = getattr(native, f"LLAMA_FTYPE_MOSTLY_{quant}")

@@ -13,6 +13,7 @@ from stoker_engine.backend.vocabulary import read_metadata_group
 from stoker_engine.backend.weights import Weights
 from stoker_engine.grammar.compiler import GrammarCompiler
 from stoker_engine.models.draft_model import DraftModel
+from stoker_engine.models.facts import text_capabilities
 from stoker_engine.models.mtp_drafter import MtpDrafter
 from stoker_engine.models.sampling_defaults import SAMPLING_PREFIX, read_sampling_defaults
 from stoker_engine.prompt.builder import PromptBuilder
@@ -25,7 +26,6 @@ from stoker_engine.scheduling.drafting import DraftCostModel
 from stoker_engine.scheduling.model_proposer import Drafter, ModelProposer
 from stoker_engine.scheduling.scheduler import Scheduler
 from stoker_engine.store.files import ModelFiles
-from stoker_protocol.errors import StokerError
 from stoker_protocol.options import ChatOptions, ModelType
 from stoker_protocol.results import Capability, ModelInfo
 
@@ -213,19 +213,8 @@ class GenerativeModel(LoadedModel):
         return info
 
     def capabilities(self, options: ChatOptions) -> list[Capability]:
-        try:
-            template = self.prompt_builder.with_template(options.chat_template).capabilities
-        except StokerError:  # The model has no chat template that works.
-            template = None
-        found: dict[Capability, object] = {
-            "completion": True,
-            "chat": template,
-            "tools": template,  # If a template knows no tools, the prompt describes them.
-            "reasoning": template and template.reasoning,
-            "vision": self.image_encoder.available,
-            "fill_in_the_middle": self.vocabulary.fim_ids,
-        }
-        return [name for name, present in found.items() if present]
+        vision = self.image_encoder.available
+        return text_capabilities(self._weights, options.chat_template, vision=vision)
 
     def adjust_threads(self, *, was_idle: bool) -> None:
         """Use no more threads than there are free cores, unless the operator set the number."""

@@ -12,6 +12,7 @@ from stoker_engine.models.model import LoadedModel
 from stoker_engine.runtime.jobs import ProgressCallback, ThreadQuota
 from stoker_engine.store.files import ModelFiles, open_gguf
 from stoker_engine.store.store import Store
+from stoker_protocol.errors import ModelLoadError
 from stoker_protocol.model_names import canonical_name
 from stoker_protocol.options import ChatOptions, LoraAdapter, ModelType
 from stoker_protocol.results import ModelInfo
@@ -60,10 +61,14 @@ class ModelSpec:
     def draft_model(self) -> str | None:
         return self.load_options.draft_model
 
-    def stored_files(self, store: Store, path: Path) -> ModelFiles:
+    def stored_files(self, store: Store, path: Path, projector: Path | None = None) -> ModelFiles:
         """The model at this path, with those of its other files that need no download."""
         adapters, draft = store.stored_adapters(self.adapters), store.stored_draft(self.draft_model)
-        return replace(open_gguf(path), adapters=adapters, draft=draft)
+        return replace(open_gguf(path, projector), adapters=adapters, draft=draft)
+
+    def check_type(self, found: ModelType) -> None:
+        if self.type not in (None, found) and (self.type, found) != ("LLM", "VLM"):
+            raise ModelLoadError(f"{self.name} has the `model_type` {found}, not {self.type}")
 
     def fetch(self, store: Store, report: ProgressCallback) -> ModelFiles:
         return store.fetch(self.source, report, self.integrity, self.adapters, self.draft_model)

@@ -92,8 +92,8 @@ class ModelPool:
             return False
         return True
 
-    async def plan_load(self, spec: ModelSpec, path: Path) -> LoadPlan:
-        """Plan the load of a stored model, as if only the pinned models were loaded."""
+    async def plan_load(self, spec: ModelSpec, path: Path, projector: Path | None) -> LoadPlan:
+        """Plan the load of a model or its preview, as if only the pinned models were loaded."""
         budget = self.budget.available_bytes(spec.name, MemoryEstimate(0, 0), [*self._registry])
         reclaimable: Counter[str] = Counter()
         for entry in (each for each in self._registry if not each.pinned):
@@ -103,7 +103,7 @@ class ModelPool:
                 reclaimable[use.device] += use.context_bytes if is_host else use.total_bytes
 
         def plan() -> LoadPlan:
-            files = spec.stored_files(self.store, path)
+            files = spec.stored_files(self.store, path, projector)
             return spec.loader(files).fit(budget, reclaimable).plan
 
         return await run_on_new_thread(plan)
@@ -261,5 +261,4 @@ def _check_compatible(model: LoadedModel, spec: ModelSpec) -> None:
             f"Only the operator may change how {spec.name} is loaded. Its context is"
             f" {model.context_size} tokens."
         )
-    if spec.type not in (None, model.type) and (spec.type, model.type) != ("LLM", "VLM"):
-        raise ModelLoadError(f"{spec.name} has the `model_type` {model.type}, not {spec.type}")
+    spec.check_type(model.type)

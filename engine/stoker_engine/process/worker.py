@@ -27,7 +27,7 @@ from stoker_engine.process.watchdog import Watchdog
 from stoker_engine.runtime.logs import log
 from stoker_engine.server.context import ServerState
 from stoker_engine.server.server import Server
-from stoker_engine.store.store import Store
+from stoker_engine.store.background import BackgroundStore
 from stoker_protocol.errors import StokerError
 from stoker_protocol.gpus import (
     BINDING,
@@ -117,7 +117,7 @@ class Worker:
         self._tell_supervisor(READY)
 
     def _new_pool(self) -> ModelPool:
-        store = Store(Path(self._settings.home), offline=self._settings.offline)
+        store = BackgroundStore(Path(self._settings.home), offline=self._settings.offline)
         return ModelPool(store, self._decode_loop, self._settings)
 
     async def _stand_by(self) -> PoolMirror:

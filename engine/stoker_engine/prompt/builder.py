@@ -65,15 +65,7 @@ class PromptBuilder:
 
     @cached_property
     def capabilities(self) -> TemplateCapabilities:
-        if not self._template_source:
-            raise InvalidRequestError(
-                "This model has no chat template. Set `chat_template`, or use a text completion."
-            )
-        bos, eos = map(self._vocabulary.token_text, (self._vocabulary.bos, self._vocabulary.eos))
-        end_tokens = [*map(self._vocabulary.token_text, self._vocabulary.end_ids)]
-        return TemplateCapabilities(
-            ChatTemplate(self._template_source, bos, eos), self._vocabulary.specials, end_tokens
-        )
+        return probe_template(self._template_source, self._vocabulary)
 
     def build(self, body: Body, created: int, context_size: int, scope: str) -> Iterator[Prompt]:
         """Yield a chat's one prompt, or each prompt of a text completion."""
@@ -166,6 +158,16 @@ class PromptBuilder:
         if bos is None or not self._vocabulary.adds_bos or tokens[:1] == [bos]:
             return tokens
         return [bos, *tokens]
+
+
+def probe_template(source: str | None, vocabulary: Vocabulary) -> TemplateCapabilities:
+    if not source:
+        raise InvalidRequestError(
+            "This model has no chat template. Set `chat_template`, or use a text completion."
+        )
+    bos, eos = map(vocabulary.token_text, (vocabulary.bos, vocabulary.eos))
+    end_tokens = [*map(vocabulary.token_text, vocabulary.end_ids)]
+    return TemplateCapabilities(ChatTemplate(source, bos, eos), vocabulary.specials, end_tokens)
 
 
 def _check_length(prompt: Prompt, context_size: int, param: str) -> Prompt:

@@ -28,14 +28,16 @@ def usable_cores() -> int:
 
 
 def _spare_cpu_seconds() -> float:
-    """The CPU time so far that other programs did not use: idle time plus this process's time."""
+    """The CPU time so far that this process has used, or could have had.
+
+    That includes the time of processes with a lowered priority, such as an import.
+    """
     times = psutil.cpu_times(percpu=True)
     allowed = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
     if allowed and allowed[-1] < len(times):
         times = [times[cpu] for cpu in allowed]
-    unused = (
-        getattr(cpu_time, kind, 0.0) for cpu_time in times for kind in ("idle", "iowait", "steal")
-    )
+    kinds = ("idle", "iowait", "steal", *(["nice"] if psutil.Process().nice() <= 0 else []))
+    unused = (getattr(cpu_time, kind, 0.0) for cpu_time in times for kind in kinds)
     return time.process_time() + sum(unused)
 
 

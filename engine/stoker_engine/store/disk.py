@@ -90,6 +90,15 @@ def require_space(folder: Path, needed: int, what: str) -> None:
         )
 
 
+def lack_of_space(folder: Path, needed: int, what: str) -> str | None:
+    """The message with which `require_space` would refuse, if it would."""
+    try:
+        require_space(folder, needed, what)
+    except DownloadError as error:
+        return error.message
+    return None
+
+
 @contextmanager
 def locked(folder: Path, report: ProgressCallback) -> Iterator[None]:
     """Hold a folder's inter-process lock. `report` is called during the wait, and can cancel it.

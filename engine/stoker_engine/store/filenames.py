@@ -12,6 +12,19 @@ _QUANT_LABEL = re.compile(
     r"(?:^|[-._/])((?:UD-)?(?:[IT]?Q\d\w*|B?FP?(?:16|32)|MXFP4\w*))(?=[-./]|$)", re.I
 )
 DEFAULT_IMPORT_QUANT = "Q8_0"
+# A K-quant mixes several tensor types. These are its average bits per weight in Llama 3 8B.
+K_QUANT_BITS = {
+    "Q6_K": 6.6,
+    "Q5_K_M": 5.7,
+    "Q5_K_S": 5.6,
+    "Q4_K_M": 4.9,
+    "Q4_K_S": 4.7,
+    "Q3_K_L": 4.3,
+    "Q3_K_M": 4.0,
+    "Q3_K_S": 3.7,
+    "Q2_K": 3.2,
+}
+IMPORT_QUANTS = ("Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", *K_QUANT_BITS, "F16", "BF16", "F32")
 _PREFERRED_QUANTS = ("Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0")
 _FALLBACK_BITS = "4567893210"
 _PREFERRED_PROJECTOR_TYPES = ("F16", "FP16", "BF16", "F32", "Q8_0")
@@ -59,6 +72,12 @@ def choose_gguf(name: RepoName, filenames: list[str]) -> tuple[str | None, list[
         )
     files, label = split_names(file), _label(file)
     return label if by_label.get(label) in files else None, files
+
+
+def offered_quants(filenames: list[str]) -> list[str]:
+    """Each `:QUANT` that selects one of a repository's GGUF models."""
+    labels = {_label(each) for each in _model_files(filenames)}
+    return sorted(each for each in labels if RepoName.parse(f"owner/repo:{each}"))
 
 
 def _fallback_rank(label: str) -> tuple[int, str]:

@@ -71,6 +71,26 @@ class HubRepository:
         """The hash that a download is checked against. The hub has one for large files only."""
         return self._file_metadata(filename).sha256
 
+    def read(self, filename: str, start: int, count: int) -> bytes:
+        """Fetch a part of a file, with a range request."""
+        url, end = self._file_metadata(filename).url, start + count
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{end - 1}"}
+
+        def request() -> bytes:
+            with hub.get_session().stream(
+                "GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_SECONDS
+            ) as response:
+                hub.hf_raise_for_status(response)
+                # A server that ignores the range sends the whole file, of which the start is read.
+                skipped, data = 0 if response.status_code == 206 else start, bytearray()
+                for block in response.iter_bytes():
+                    data += block
+                    if len(data) >= skipped + count:
+                        return bytes(data[skipped : skipped + count])
+            raise DownloadError(f"The hub sent only a part of {filename}. Try again.")
+
+        return self._call_hub(request)
+
     def remaining_bytes(self, filenames: list[str], folder: Path) -> int:
         """The bytes that `download` would fetch."""
         return sum(

@@ -42,6 +42,11 @@ class CachedRepository:
     def sha256(self, filename: str) -> str | None:
         return listed_sha256(self._snapshot / filename)
 
+    def read(self, filename: str, start: int, count: int) -> bytes:
+        with (self._snapshot / filename).open("rb") as file:
+            file.seek(start)
+            return file.read(count)
+
     def remaining_bytes(self, filenames: list[str], folder: Path) -> int:
         return 0
 

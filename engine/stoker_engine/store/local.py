@@ -11,6 +11,7 @@ from stoker_engine.runtime.jobs import ProgressCallback
 from stoker_engine.store import disk
 from stoker_engine.store.filenames import (
     DEFAULT_IMPORT_QUANT,
+    IMPORT_QUANTS,
     find_local_projector,
     imported_projector_path,
     is_projector,
@@ -23,6 +24,7 @@ from stoker_engine.store.files import (
     split_names,
 )
 from stoker_engine.store.integrity import HashCache, Integrity
+from stoker_engine.store.preview import Preview
 from stoker_protocol.errors import InvalidRequestError, ModelLoadError, ModelNotFoundError
 from stoker_protocol.model_names import is_gguf
 from stoker_protocol.results import StoredModel
@@ -39,23 +41,8 @@ class LocalFile:
         files = self._open()
         return replace(files, digest=self._hash_cache.digest(files.all_paths, integrity, report))
 
-    def aliases(self) -> set[str]:
-        return set()
-
-    def describe(self, report: ProgressCallback) -> StoredModel:
-        files = self._open()
-        model = describe_files(files.id, files.paths, files.projector)
-        model.path = files.id
-        return model
-
-    def delete(self, report: ProgressCallback) -> None:
-        if not os.path.exists(self._path):
-            raise ModelNotFoundError(f"The model file does not exist: {self._path}")
-        raise InvalidRequestError(
-            f"{self._path} is a file. Stoker deletes only what it downloaded or imported, by id."
-        )
-
-    def _open(self) -> ModelFiles:
+    def stored_files(self) -> tuple[Path, Path | None]:
+        """The first file and the projector. They are not opened, and may not exist."""
         if is_projector(self._path.name):
             raise ModelLoadError(
                 f"{self._path} is a vision projector, not a model. Name the model's file, and the"
@@ -74,6 +61,26 @@ class LocalFile:
                 first, projector = real, real_projector
         elif real.name == first.name and not first.is_symlink():
             first = real
+        return first, projector
+
+    def aliases(self) -> set[str]:
+        return set()
+
+    def describe(self, report: ProgressCallback) -> StoredModel:
+        files = self._open()
+        model = describe_files(files.id, files.paths, files.projector)
+        model.path = files.id
+        return model
+
+    def delete(self, report: ProgressCallback) -> None:
+        if not os.path.exists(self._path):
+            raise ModelNotFoundError(f"The model file does not exist: {self._path}")
+        raise InvalidRequestError(
+            f"{self._path} is a file. Stoker deletes only what it downloaded or imported, by id."
+        )
+
+    def _open(self) -> ModelFiles:
+        first, projector = self.stored_files()
         return replace(open_gguf(first, projector), id=str(first))
 
 
@@ -129,6 +136,10 @@ class LocalCheckpoint:
             files, digest=self._hash_cache.digest(files.all_paths, None, report), id=self._id
         )
 
+    def stored_files(self) -> tuple[Path, Path | None] | None:
+        target = self._import_path()
+        return (target, _existing_projector(target)) if target.exists() else None
+
     def aliases(self) -> set[str]:
         return {self._id, f"{self._source}:{self._quant}"}
 
@@ -139,7 +150,17 @@ class LocalCheckpoint:
 
         estimate = estimate_folder(self._source, self._quant)
         estimate.require_importable(self._id)
-        return StoredModel(self._id, estimate.size, False, 0, vision=estimate.vision)
+        model = StoredModel(self._id, estimate.size, False, 0, vision=estimate.vision)
+        model.quantizations = [*IMPORT_QUANTS]
+        return model
+
+    def preview(self, folder: Path, report: ProgressCallback) -> Preview:
+        from stoker_engine.store.importer.convert import estimate_folder, preview_folder
+
+        model = self.describe(report)
+        needed = estimate_folder(self._source, self._quant).disk_space
+        model.load_error = disk.lack_of_space(self._folder, needed, self._id)
+        return preview_folder(model, self._source, self._quant, folder)
 
     def delete(self, report: ProgressCallback) -> None:
         pattern = f"*/*{Path(self._filename).stem}.*"
@@ -172,7 +193,9 @@ class LocalCheckpoint:
         return self._folder / disk.short_hash(state) / self._filename
 
     def _describe(self, target: Path) -> StoredModel:
-        return describe_files(self._id, [target], _existing_projector(target))
+        model = describe_files(self._id, [target], _existing_projector(target))
+        model.quantizations = [*IMPORT_QUANTS]
+        return model
 
     def _first_weights(self) -> Path:
         from stoker_engine.store.importer.convert import estimate_folder

@@ -6,6 +6,7 @@ from pathlib import Path
 from urllib.parse import quote, unquote
 
 from stoker_engine.store import disk
+from stoker_engine.store.filenames import IMPORT_QUANTS
 from stoker_engine.store.files import describe_files
 from stoker_protocol.errors import ModelLoadError
 from stoker_protocol.model_names import RepoName
@@ -35,6 +36,12 @@ class Reference(disk.Record):
     """The snapshot folder in the Hugging Face cache that holds `files`, if they are used there."""
     cached_projector: str | None = None
     """The snapshot folder that holds `projector`, if it is used there."""
+    quantizations: list[str] = []
+    """The repository's GGUF models when this one was fetched. Version 0.1.0 did not record them."""
+
+    @property
+    def offered_quants(self) -> list[str]:
+        return [*IMPORT_QUANTS] if self.imported else self.quantizations
 
     @property
     def filenames(self) -> list[str]:
@@ -88,7 +95,9 @@ class RepoFolder:
 
     def describe(self, reference: Reference) -> StoredModel:
         name = self.listed_id(reference)
-        return describe_files(name, self.paths(reference), self.projector(reference))
+        model = describe_files(name, self.paths(reference), self.projector(reference))
+        model.quantizations = reference.offered_quants
+        return model
 
     def listed_id(self, reference: Reference) -> str:
         """A model that was fetched under several revisions is listed under one of them."""

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,9 +16,11 @@ from stoker_engine.store.filenames import (
     choose_gguf,
     find_repository_projector,
     imported_projector_path,
+    offered_quants,
 )
 from stoker_engine.store.files import ModelFiles, open_gguf
 from stoker_engine.store.integrity import HashCache, Integrity
+from stoker_engine.store.preview import Preview, copy_header
 from stoker_engine.store.references import Reference, RepoFolder
 from stoker_protocol.errors import (
     DownloadError,
@@ -66,22 +69,53 @@ class RemoteModel:
     def describe(self, report: ProgressCallback) -> StoredModel:
         if stored := self._repo_folder.read_if_complete(self._name):
             return self._repo_folder.describe(stored)
+        return self._describe_unstored(self._connect(report))
+
+    def stored_files(self) -> tuple[Path, Path | None] | None:
+        if stored := self._repo_folder.read_if_complete(self._name):
+            return self._repo_folder.paths(stored)[0], self._repo_folder.projector(stored)
+        return None
+
+    def preview(self, folder: Path, report: ProgressCallback) -> Preview:
+        from stoker_engine.store.hub_cache import CachedRepository
+
         repository = self._connect(report)
+        model = self._describe_unstored(repository)
+        _, reference = self._select_files(repository, self._name)
+        if reference.imported:
+            from stoker_engine.store.importer.convert import preview_repository
+
+            return preview_repository(model, repository, self._import_quant, folder)
+        try:
+            for name in reference.filenames:
+                snapshot = next(self._snapshots_with(repository, [name]), None)
+                read = partial((CachedRepository(snapshot) if snapshot else repository).read, name)
+                copy_header(name, repository.size(name), read, folder / name)
+        except ModelLoadError as error:
+            model.load_error = error.message
+            return Preview(model)
+        projector = folder / reference.projector if reference.projector else None
+        return Preview(model, folder / reference.files[0], projector)
+
+    def _describe_unstored(self, repository: "Repository") -> StoredModel:
         _, reference = self._select_files(repository, self._name)
         if reference.imported:
             estimate = _estimate(repository, self._import_quant)
             estimate.require_importable(reference.id)
-            size, vision = estimate.size, estimate.vision
+            size, vision, written = estimate.size, estimate.vision, estimate.disk_space
             groups = [[name] for name in _large_files(repository, estimate)]
             folder = self._repo_folder.checkpoint_folder(reference)
         else:
             size, vision = sum(map(repository.size, reference.filenames)), bool(reference.projector)
             groups = [reference.files, reference.filenames[len(reference.files) :]]
-            folder = self._commit_folder(reference)
+            folder, written = self._commit_folder(reference), 0
         uncached = (group for group in groups if not any(self._snapshots_with(repository, group)))
         remaining = sum(repository.remaining_bytes(group, folder) for group in uncached)
         name = self._repo_folder.listed_id(reference)
-        return StoredModel(name, size, False, remaining, vision=vision)
+        model = StoredModel(name, size, False, remaining, vision=vision)
+        model.load_error = disk.lack_of_space(folder, remaining + written, name)
+        model.quantizations = reference.offered_quants
+        return model
 
     def delete(self, report: ProgressCallback) -> None:
         if self._repo_folder.folder.exists():
@@ -170,6 +204,7 @@ class RemoteModel:
         if quant is None or RepoName.parse(str(listed_name)) is None:
             listed_name = replace(name, quant=None, file=files[0])
         reference = Reference(str(listed_name), repository.commit, files, projector, not chosen)
+        reference.quantizations = offered_quants(repository.filenames)
         return listed_name, reference
 
     def _equivalent_names(

@@ -7,14 +7,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from stoker_engine.runtime.jobs import ProgressCallback
 from stoker_engine.store.filenames import DEFAULT_IMPORT_QUANT
 from stoker_engine.store.files import AdapterFile, ModelFiles, open_gguf
 from stoker_engine.store.integrity import HashCache, Integrity
 from stoker_engine.store.local import LocalCheckpoint, LocalFile
+from stoker_engine.store.preview import Preview
 from stoker_engine.store.references import RepoFolder
 from stoker_engine.store.remote import CONVERT_ADAPTER_ADVICE, RemoteModel
+from stoker_engine.store.suggestions import unknown_name_error
 from stoker_protocol.errors import DownloadError, ModelLoadError, ModelNotFoundError, StokerError
 from stoker_protocol.model_names import RepoName, is_gguf
 from stoker_protocol.options import LoraAdapter
@@ -28,8 +31,8 @@ class Store:
     """
 
     def __init__(self, home: Path, *, offline: bool) -> None:
+        self.home, self.offline = home, offline
         self._root = home / "models"
-        self._offline = offline
         self._hash_cache = HashCache(self._root / "hashes")
 
     def fetch(
@@ -50,6 +53,8 @@ class Store:
                 draft = self.fetch(draft_model, report)
         with self._translate_errors(f"store {name}"):
             model = self._resolve(name)
+            if not model.stored_files():
+                self._obtain(name, report, integrity)
             files = model.fetch(report, expected)
             if isinstance(model, LocalFile) and (listed := self._stored_model_at(files.paths[0])):
                 model, files = self._resolve(listed.id), replace(files, id=listed.id)
@@ -91,16 +96,26 @@ class Store:
                 return self._stored_model_at(Path(described.id).resolve()) or described
             return described
 
+    @contextmanager
+    def preview(self, name: str, report: ProgressCallback) -> Iterator[Preview]:
+        """Describe a model, with files that last for the block. No weights are fetched."""
+        with self._translate_errors(f"look up {name}"):
+            files = self._resolve(name).stored_files()
+        if files:
+            yield Preview(self.describe(name, report), *files)
+            return
+        with TemporaryDirectory(prefix="stoker-preview-", ignore_cleanup_errors=True) as folder:
+            yield self._write_preview(name, Path(folder), report)
+
     def may_download(self, name: str) -> bool:
-        return isinstance(self._resolve(name), RemoteModel) and not self._offline
+        return isinstance(self._resolve(name), RemoteModel) and not self.offline
 
     def stored_path(self, name: str) -> Path | None:
         """The first file of the model that `delete` would remove, if it is completely stored."""
         with suppress(StokerError, OSError):
-            found = Store(self._root.parent, offline=True)._resolve(name)
-            model = None if isinstance(found, LocalFile) else found.describe(lambda *_: None)
-            if model and model.path:
-                return Path(model.path).resolve()
+            model = self._resolve(name)
+            if not isinstance(model, LocalFile) and (files := model.stored_files()):
+                return files[0].resolve()
         return None
 
     def delete(self, name: str, report: ProgressCallback) -> None:
@@ -113,6 +128,15 @@ class Store:
             for folder in self._root.glob("hub/*/*/"):
                 models += RepoFolder(folder).list_models()
         return sorted(models, key=lambda model: model.id.lower())
+
+    def _obtain(self, name: str, report: ProgressCallback, integrity: str | None) -> None:
+        """Lets a subclass download or import a model elsewhere, before `fetch` would do it here."""
+
+    def _write_preview(self, name: str, folder: Path, report: ProgressCallback) -> Preview:
+        with self._translate_errors(f"look up {name}"):
+            model = self._resolve(name)
+            assert not isinstance(model, LocalFile)
+            return model.preview(folder, report)
 
     def _fetch_adapter(self, name: str, report: ProgressCallback) -> ModelFiles:
         with self._translate_part_errors("LoRA adapter", name):
@@ -165,14 +189,11 @@ class Store:
         if os.path.exists(path) or (is_gguf(name) and not is_url):
             return LocalFile(path, self._hash_cache)
         if repo:
-            return RemoteModel(self._root / "hub", repo, self._hash_cache, offline=self._offline)
+            return RemoteModel(self._root / "hub", repo, self._hash_cache, offline=self.offline)
         for source, quant in candidates:
             if (removed := self._checkpoint(source, quant)).is_imported():
                 return removed
-        raise ModelNotFoundError(
-            f"There is no model {name!r}. Give a .gguf file, a checkpoint folder, a Hugging Face"
-            " `owner/repo[:QUANT]`, the URL of a .gguf file on Hugging Face, or a catalogue id."
-        )
+        raise unknown_name_error(name, [each.id for each in self.list_models() if each.stored])
 
     def _checkpoint(self, source: Path, quant: str) -> LocalCheckpoint:
         return LocalCheckpoint(self._root / "local", source, quant, self._hash_cache)

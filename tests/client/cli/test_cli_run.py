@@ -194,6 +194,25 @@ def test_input_that_comes_during_the_answer_fails_the_command(command, models):
     assert b"too late" in process.stderr.read()
 
 
+def test_a_chat_sets_and_shows_options_and_keeps_its_history(terminal, models, tmp_path):
+    child = terminal(models["dense"], *REPEAT_A_FLAGS)
+    for keys, expected in [
+        ("/set max_tokens 3", "Set max_tokens to 3"),
+        ("one", "aaa"),
+        ("/set parameter num_ctx 600", "Did you mean `context_window_size`"),
+        ("/set temperature -1", "temperature"),
+        ("/set context_window_size=600", "Set context_window_size to 600"),
+        ("/set max_tokens 5", "Set max_tokens to 5"),
+        ("/show", r"(?s)architecture +llama.*\ncontext +600.*max_tokens=5"),
+        ("two", "aaaaa"),
+        (f"/save {tmp_path / 'chat.json'}", "Saved"),
+    ]:
+        enter(child, keys)
+        child.expect(expected)
+    messages = json.loads((tmp_path / "chat.json").read_text())["messages"]
+    assert [each["content"] for each in messages] == ["one", "aaa", "two", "aaaaa"]
+
+
 def test_a_chat_supports_line_editing_ctrl_c_and_slash_commands(terminal, models, tmp_path):
     child = terminal(models["dense"], *REPEAT_A_FLAGS)
     for keys in ("forgotten", "/clear", "ello\x01H", '"""\rone\rtwo"""', "a\x1b\rb"):

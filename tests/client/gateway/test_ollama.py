@@ -309,6 +309,9 @@ def test_where_the_config_allows_it_a_pulled_model_is_served(serve, request, mod
     *_, full, last = sdk.pull("hf.co/acme/tiny:q8_0", stream=True)
     assert (full.completed, last.status) == (full.total, "success")
     assert [each.model for each in sdk.list().models] == ["tiny:latest", "acme/tiny:Q8_0"]
+    shown = sdk.show("acme/tiny")
+    assert (sdk.list().models[1].details.family, shown.details.family) == ("lfm2", "lfm2")
+    assert ("tools" in shown.capabilities, "num_ctx" in shown.parameters) == (True, True)
     assert [*loaded(sdk)] == ["tiny"]
     assert sdk.generate("hf.co/acme/tiny:latest", "Hi", options={"num_predict": 1}).done
     assert sdk.show("acme/tiny").details.family == "lfm2"

@@ -137,9 +137,8 @@ def test_the_wait_that_the_hub_asks_for_is_reported_and_can_be_cancelled(fake_hu
 
 def test_a_stalled_download_times_out(fake_hub, spawn):
     client, fake_hub.stall = spawn(None), "body"
-    client.models.retrieve("acme/tiny")  # The worker imports the hub's client.
     with pytest.raises(stoker.RequestTimeoutError):
-        client.models.pull("acme/tiny", timeout=2)
+        client.models.pull("acme/tiny", timeout=6)  # The child process must start within this.
     assert fake_hub.disconnected.wait(20)
 
 

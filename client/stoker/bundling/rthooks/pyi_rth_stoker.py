@@ -1,4 +1,4 @@
-"""A runtime hook that lets a bundled app's executable act as Stoker's worker, quantiser or daemon.
+"""A runtime hook that lets a bundled app's executable act as any of Stoker's own processes.
 
 A bundle has no separate interpreter, so Stoker starts the app's executable with a flag. This hook
 runs before the app's script. If it sees the flag, it runs the requested module instead.
@@ -12,7 +12,8 @@ def _run_requested_module() -> None:
     import traceback
 
     flag = vars(sys)["stoker_module_flag"] = "--stoker-module"  # `module_command` reads this.
-    modules = ("stoker_engine", "stoker_engine.backend.quantizer", "stoker.supervision.daemon")
+    children = ("stoker_engine.store.background", "stoker_engine.backend.quantizer")
+    modules = ("stoker_engine", *children, "stoker.supervision.daemon")
     match sys.argv[1:]:
         case [given, module, *_] if given == flag and module in modules:
             del sys.argv[1:3]

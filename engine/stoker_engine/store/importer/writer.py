@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
@@ -16,6 +17,7 @@ from stoker_engine.backend.quantizer import quantize
 from stoker_engine.runtime.jobs import ProgressCallback
 from stoker_engine.store.disk import sync_and_rename, unquantised_path
 from stoker_engine.store.importer.checkpoint import Array, Checkpoint
+from stoker_engine.store.preview import extend_sparsely
 
 
 @dataclass(frozen=True)
@@ -59,9 +61,24 @@ class GgufOutput:
 
     def write_partial(self) -> Generator[int, None, None]:
         """Write the file under its temporary name, and yield each tensor's size once written."""
-        file_type = "ALL_F32" if self._quant == "F32" else f"MOSTLY_{self._quant}"
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        with closing(gguf.GGUFWriter(self.partial, self._contents.gguf_name)) as writer:
+        with self._begin(self.partial, self._quant) as writer:
+            for tensor, kind in self._tensors:
+                writer.write_tensor_data(gguf.quantize(tensor.read(), kind))
+                yield _size_of(tensor, kind)
+
+    def write_preview(self, label: str | None = None) -> None:
+        """Write the file without reading any tensor. `label` replaces its quantisation's name."""
+        with self._begin(self.path, label or self._quant) as writer:
+            padded = partial(GGUFWriter.ggml_pad, n=writer.data_alignment)
+        sizes = [self.path.stat().st_size, *(_size_of(*each) for each in self._tensors)]
+        extend_sparsely(self.path, sum(map(padded, sizes)))
+
+    @contextmanager
+    def _begin(self, path: Path, quant: str) -> Iterator[GGUFWriter]:
+        """Write the header."""
+        file_type = "ALL_F32" if quant == "F32" else f"MOSTLY_{quant}"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with closing(gguf.GGUFWriter(path, self._contents.gguf_name)) as writer:
             writer.add_file_type(gguf.LlamaFileType[file_type])
             writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
             self._contents.write_metadata(writer)
@@ -71,9 +88,7 @@ class GgufOutput:
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
             writer.write_ti_data_to_file()
-            for tensor, kind in self._tensors:
-                writer.write_tensor_data(gguf.quantize(tensor.read(), kind))
-                yield _size_of(tensor, kind)
+            yield writer
 
 
 class KQuantOutput:
