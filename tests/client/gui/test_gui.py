@@ -452,19 +452,20 @@ def test_a_stopped_embedding_stops_computing(ui, bridge, client, models, open_wi
     assert isinstance(thread_outcome.get(timeout=20), stoker.AbortedError)
 
 
-def test_a_stopped_pull_stops_downloading(ui, spawn, monkeypatch, cleanup):
+def test_a_pull_holds_up_no_chat_and_can_be_stopped(ui, spawn, monkeypatch, cleanup):
     hub = cleanup.enter_context(closing(FakeHub()))
-    hub.repos["acme/big"] = {"big-Q8_0.gguf": b"GGUF" + bytes(2**27)}
+    hub.repos["acme/big"], hub.stall = {"big-Q8_0.gguf": b"GGUF" + bytes(2**20)}, "body"
     monkeypatch.setenv("HF_ENDPOINT", hub.url)
-    client, reports = spawn(None), []
-    wire = cleanup.enter_context(closing(Wire(client.endpoint)))
-    job = ui.Bridge(ui.parent, client).run(
-        client.models.pull, "acme/big", on_progress=reports.append
-    )
-    ui.until(lambda: any(each.stage == "download" for each in reports))
-    job.stop()
-    eventually(lambda: wire.call("listRequests") == [])
-    assert client.models.list() == []
+    client, states = spawn(), []
+    bridge = ui.Bridge(ui.parent, client)
+    bridge.state_changed.connect(lambda state: states.append(state.name))
+    pull = ui.record(bridge.pull("acme/big"))
+    ui.until(lambda: any(each.completed for each in pull["progress"]))
+    assert ui.outcome(bridge.chat(HELLO, max_tokens=3, **LETTERS)).usage.completion_tokens == 3
+    pull.job.stop()
+    assert isinstance(pull.outcome(), stoker.AbortedError)
+    assert hub.disconnected.wait(20)
+    assert ([each.stored for each in client.models.list()], states) == ([False], ["ready"])
 
 
 def test_a_stream_that_a_run_returned_outlives_its_job(ui, bridge, client):

@@ -120,6 +120,7 @@ def test_only_the_projector_of_a_cached_split_model_is_downloaded(hub, cache, sp
     client = spawn(None)
     size = (folder / projector).stat().st_size
     assert client.models.retrieve("acme/tiny").download_size == size
+    hub.downloads.clear()  # That has read the projector's header.
     assert client.reload("acme/tiny").digest == client.reload(folder / parts[0]).digest
     assert hub.downloads == [(projector, 0)]
 
