@@ -118,6 +118,20 @@ def faults(monkeypatch):
     return configure
 
 
+@pytest.fixture(scope="module")
+def obedient(models):
+    """A client whose worker follows `kit.script`. The tests of one file share it."""
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        tempfile.TemporaryDirectory(prefix="stoker") as folder,
+    ):
+        patch.setenv("PYTHONPATH", str(FAULTS), prepend=os.pathsep)
+        with stoker.spawn(home=folder, offline=True) as spawned:
+            spawned.reload(models["dense"])
+            patch.undo()
+            yield spawned
+
+
 @pytest.fixture
 def spawn(cleanup, models):
     """Starts a private worker with a model loaded, and returns its client."""

@@ -76,6 +76,16 @@ def script(*tokens):
     return say(f"<<{' '.join(map(str, ids))}>>")
 
 
+def saying(*tokens):
+    """The text of `script`, for a message or a tool's result."""
+    return script(*tokens)[0]["content"]
+
+
+def call_to(name, **arguments):
+    """A tool call in the generic syntax."""
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
 def take(stream, count):
     return [next(stream) for _ in range(count)]
 

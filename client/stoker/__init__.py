@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from stoker.api.tool_loop import Outcome
     from stoker.core.generation import Token
     from stoker.core.worker_state import WorkerState
+    from stoker.structured.typed_output import Partial
     from stoker_protocol.completions import (
         ChatCompletion,
         ChatCompletionChunk,
@@ -94,6 +95,7 @@ __all__ = [
     "ModelNotFoundError",
     "Outcome",
     "OverloadedError",
+    "Partial",
     "PluginError",
     "Progress",
     "RequestTimeoutError",
@@ -127,6 +129,7 @@ _MODULES = (
     "stoker.api.launch",
     "stoker.api.streams",
     "stoker.api.suspension",
+    "stoker.structured.typed_output",
     "stoker_protocol.completions",
     "stoker_protocol.embeddings",
     "stoker_protocol.errors",

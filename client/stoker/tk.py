@@ -3,13 +3,10 @@
 import tkinter
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Generic, TypeVarTuple
+from typing import TYPE_CHECKING, Generic, TypeVarTuple
 
 from stoker.api.client import Client
-from stoker.core.generation import Token
-from stoker.core.worker_state import WorkerState
-from stoker.gui.bridge import BaseBridge, BaseJob, EventPump, emit
-from stoker_protocol.results import Progress
+from stoker.gui.bridge import BaseBridge, BaseJob, EventPump, T, emit
 
 __all__ = ["Bridge", "Job"]
 
@@ -39,28 +36,35 @@ class _Signal(Generic[*Ts]):
                 tkinter.CallWrapper(slot, None, self._bridge._widget)(*arguments)
 
 
-class Job(BaseJob):
-    """One call of a bridge. Its last signal is `finished` or `failed`."""
+if TYPE_CHECKING:
+    Job = BaseJob
+else:
 
-    def __init__(self, bridge: "Bridge") -> None:
-        self.progress: _Signal[Progress] = _Signal(bridge)
-        self.tokens: _Signal[list[Token]] = _Signal(bridge)
-        self.reasoning: _Signal[str] = _Signal(bridge)
-        self.text: _Signal[str] = _Signal(bridge)
-        self.finished: _Signal[Any] = _Signal(bridge)
-        self.failed: _Signal[Exception] = _Signal(bridge)
+    class Job(BaseJob[T]):
+        """One call of a bridge. Its last signal is `finished` or `failed`."""
 
-    def _has_failure_slot(self) -> bool:
-        return bool(self.failed._slots)
+        def __init__(self, bridge: "Bridge") -> None:
+            self.progress = _Signal(bridge)
+            self.tokens = _Signal(bridge)
+            self.reasoning = _Signal(bridge)
+            self.text = _Signal(bridge)
+            self.partial = _Signal(bridge)
+            self.finished = _Signal(bridge)
+            self.failed = _Signal(bridge)
+
+        def _has_failure_slot(self) -> bool:
+            return bool(self.failed._slots)
 
 
-class Bridge(BaseBridge[Job]):
+class Bridge(BaseBridge):
     """Runs a client's calls without blocking the UI thread, until `widget` is destroyed."""
 
+    _job_class = Job
+
     def __init__(self, widget: tkinter.Misc, client: Client) -> None:
-        self.state_changed: _Signal[WorkerState] = _Signal(self)
-        self.worker_lost: _Signal[()] = _Signal(self)
-        self.worker_back: _Signal[()] = _Signal(self)
+        self.state_changed = _Signal(self)
+        self.worker_lost = _Signal(self)
+        self.worker_back = _Signal(self)
         self._widget = widget
         _interpreters.add(widget.tk)
         self._timer = ""
@@ -70,9 +74,6 @@ class Bridge(BaseBridge[Job]):
         tag = f"stoker{id(self)}"
         widget.bindtags((tag, *widget.bindtags()))
         widget.tk.call("bind", tag, "<Destroy>", widget.register(self._close))
-
-    def _new_job(self) -> Job:
-        return Job(self)
 
     def _set_timer(self, milliseconds: int) -> None:
         self._widget.tk.call("after", "cancel", self._timer)

@@ -1,6 +1,6 @@
 """OpenAI's embeddings: the request and the response."""
 
-from typing import Literal
+from typing import TYPE_CHECKING, Generic, Literal
 
 from msgspec import Struct
 
@@ -9,6 +9,15 @@ from stoker_protocol.options import Name, Positive, Priority
 from stoker_protocol.requests import Texts, split_texts
 
 MAX_INPUTS = 2048
+
+if TYPE_CHECKING:  # `typing.TypeVar` has `default` only from Python 3.13.
+    from typing_extensions import TypeVar
+
+    Vector = TypeVar("Vector", bound=list[float] | str, covariant=True, default=list[float] | str)
+else:
+    from typing import TypeVar
+
+    Vector = TypeVar("Vector", bound=list[float] | str)
 
 
 class EmbeddingRequest(Struct, omit_defaults=True, forbid_unknown_fields=True):
@@ -30,11 +39,11 @@ class EmbeddingRequest(Struct, omit_defaults=True, forbid_unknown_fields=True):
         return split_texts(self.input, "input")
 
 
-class Embedding(ResponseStruct):
+class Embedding(ResponseStruct, Generic[Vector]):
     """The vector for one input."""
 
     index: int
-    embedding: list[float] | str
+    embedding: Vector
     """With `base64`, little-endian float32."""
     object: Literal["embedding"] = "embedding"
 
@@ -46,10 +55,10 @@ class EmbeddingUsage(ResponseStruct):
     total_tokens: int
 
 
-class CreateEmbeddingResponse(ResponseStruct):
+class CreateEmbeddingResponse(ResponseStruct, Generic[Vector]):
     """The response to an embeddings request."""
 
     model: str
-    data: list[Embedding]
+    data: list[Embedding[Vector]]
     usage: EmbeddingUsage
     object: Literal["list"] = "list"

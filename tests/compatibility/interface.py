@@ -136,6 +136,7 @@ def _function(function):
             offers.append("*arguments")
         elif each.kind is each.VAR_KEYWORD and get_origin(each.annotation) is Unpack:
             (keywords,) = get_args(each.annotation)
+            keywords = get_origin(keywords) or keywords
             offers += keywords.__annotations__
             requires += keywords.__required_keys__
         elif each.kind is each.VAR_KEYWORD:

@@ -9,6 +9,7 @@ from stoker.api.conversation import AsyncConversation
 from stoker.api.keywords import (
     ActKeywords,
     ConversationKeywords,
+    Format,
     Messages,
     ReloadKeywords,
     RerankKeywords,
@@ -17,7 +18,7 @@ from stoker.api.keywords import (
 from stoker.api.resources import AsyncChatResource, AsyncCompletions, AsyncEmbeddings, AsyncModels
 from stoker.api.streams import Done
 from stoker.api.suspension import AsyncSuspensionHold
-from stoker.api.tool_loop import Outcome, ToolFunction, ToolLoop
+from stoker.api.tool_loop import Outcome, ToolLoop
 from stoker.conversation.history import History
 from stoker.conversation.manager import AsyncConversationManager, ConversationManager, Overflow
 from stoker.conversation.turn import OnDropped
@@ -26,13 +27,13 @@ from stoker.core.async_support import (
     bridge_callback,
     bridge_callbacks,
     run_on_thread,
-    run_tool,
     start_with_images,
 )
 from stoker.core.call import Call, InterruptWatch, OnProgress
 from stoker.core.call_factory import CallFactory
 from stoker.core.images import find_images
 from stoker.core.worker_state import WorkerState
+from stoker.structured.tools import MAX_ROUNDS, Approve, ToolFunction, Toolset
 from stoker_protocol import messages as m
 from stoker_protocol.options import LogLevel
 from stoker_protocol.requests import ChatCompletionRequest
@@ -91,7 +92,8 @@ class AsyncClient:
         messages: Messages,
         tools: Iterable[ToolFunction],
         *,
-        max_rounds: int = 8,
+        approve: Approve | None = None,
+        max_rounds: int = MAX_ROUNDS,
         **keywords: Unpack[ActKeywords],
     ) -> Outcome:
         """Like `Client.act`. Async tools are awaited, and other tools run on a thread."""
@@ -100,7 +102,7 @@ class AsyncClient:
         with InterruptWatch(self._factory.connection) as watch:
             copied, _ = find_images(messages)
             loop = await run_on_thread(
-                partial(ToolLoop, watch, copied, tools, max_rounds, keywords)
+                lambda: ToolLoop(watch, copied, Toolset(tools, approve, max_rounds), keywords)
             )
             while loop.outcome is None:
                 await anyio.lowlevel.checkpoint_if_cancelled()
@@ -108,8 +110,7 @@ class AsyncClient:
                     self._factory.generate, ChatCompletionRequest, bridge_callbacks(loop.request)
                 )
                 for invocation in loop.invocations(await watch.start(start_round).wait_async()):
-                    with invocation.catching_errors():
-                        invocation.result = await run_tool(invocation.run)
+                    await invocation.run_async()
             return loop.outcome
 
     def conversation(
@@ -119,7 +120,7 @@ class AsyncClient:
         messages: Messages | None = None,
         overflow: Overflow = "error",
         on_dropped: OnDropped | None = None,
-        **defaults: Unpack[ConversationKeywords],
+        **defaults: Unpack[ConversationKeywords[Format]],
     ) -> AsyncConversation:
         manager = ConversationManager(
             self._factory, History(), overflow, on_dropped, defaults, bridge_callback

@@ -12,6 +12,7 @@ from stoker.api.conversation import Conversation
 from stoker.api.keywords import (
     ActKeywords,
     ConversationKeywords,
+    Format,
     Messages,
     ReloadKeywords,
     RerankKeywords,
@@ -19,7 +20,7 @@ from stoker.api.keywords import (
 )
 from stoker.api.resources import ChatResource, Completions, Embeddings, Models
 from stoker.api.suspension import SuspensionHold
-from stoker.api.tool_loop import Outcome, ToolFunction, ToolLoop
+from stoker.api.tool_loop import Outcome, ToolLoop
 from stoker.conversation.history import History
 from stoker.conversation.manager import ConversationManager, Overflow
 from stoker.conversation.turn import OnDropped
@@ -29,6 +30,7 @@ from stoker.core.call_factory import CallFactory
 from stoker.core.cancellation import raise_if_cancelled
 from stoker.core.connection import Connection
 from stoker.core.worker_state import WorkerState
+from stoker.structured.tools import MAX_ROUNDS, Approve, ToolFunction, Toolset
 from stoker_protocol import messages as m
 from stoker_protocol.errors import AbortedError
 from stoker_protocol.options import LogLevel
@@ -99,18 +101,17 @@ class Client:
         messages: Messages,
         tools: Iterable[ToolFunction],
         *,
-        max_rounds: int = 8,
+        approve: Approve | None = None,
+        max_rounds: int = MAX_ROUNDS,
         **keywords: Unpack[ActKeywords],
     ) -> Outcome:
         """Answer a chat, and run each tool that the model calls. The tools run on this thread."""
         with InterruptWatch(self._connection) as watch:
-            loop = ToolLoop(watch, messages, tools, max_rounds, keywords)
+            loop = ToolLoop(watch, messages, Toolset(tools, approve, max_rounds), keywords)
             while loop.outcome is None:
                 start_round = partial(self._factory.generate, ChatCompletionRequest, loop.request)
                 for invocation in loop.invocations(watch.start(start_round).wait()):
-                    with invocation.catching_errors():
-                        invocation.result = invocation.run()
-                    invocation.reject_coroutine()
+                    invocation.run()
             return loop.outcome
 
     def conversation(
@@ -120,7 +121,7 @@ class Client:
         messages: Messages | None = None,
         overflow: Overflow = "error",
         on_dropped: OnDropped | None = None,
-        **defaults: Unpack[ConversationKeywords],
+        **defaults: Unpack[ConversationKeywords[Format]],
     ) -> Conversation:
         """Start a chat that keeps its history. `defaults` apply to each of its turns."""
         history = History.of(system, messages)

@@ -2,15 +2,19 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal, Required, TypedDict
+from typing import Any, Generic, Literal, Required, TypedDict, TypeVar
 
 from stoker.core.arguments import ModelName
 from stoker.core.generation import Token
+from stoker.structured.tools import Approve, ToolFunction
 from stoker_protocol.completions import ChatMessage
 from stoker_protocol.options import KvCacheType, Priority
 from stoker_protocol.results import Progress
 
 Messages = Iterable[Mapping[str, Any] | ChatMessage]
+Format = Mapping[str, Any] | None
+F = TypeVar("F")
+"""A turn's `response_format`, which is a `Format` or a type. It decides what the turn returns."""
 
 
 class SamplingKeywords(TypedDict, total=False):
@@ -87,24 +91,46 @@ class ParseKeywords(TurnKeywords, total=False):
     messages: Required[Messages]
 
 
-class ActKeywords(TurnKeywords, total=False):
-    """The keywords of `act` and `generate`."""
+class ToolChoiceKeywords(TurnKeywords, total=False):
+    """The keywords that say which tools the model may call."""
 
-    response_format: Mapping[str, Any] | None
     tool_choice: Literal["auto", "none", "required"] | Mapping[str, Any] | None
     allowed_tools: Sequence[str] | None
     parallel_tool_calls: bool | None
 
 
-class ConversationKeywords(ActKeywords, total=False):
-    """The keywords of a conversation and of each of its turns."""
+class ActKeywords(ToolChoiceKeywords, total=False):
+    """The keywords of `act` and `generate`."""
 
-    tools: Iterable[Mapping[str, Any]] | None
+    response_format: Format
 
 
-class ChatCreateKeywords(ParseKeywords, ConversationKeywords, total=False):
+class ChatCreateKeywords(ParseKeywords, ActKeywords, total=False):
     """The keywords of `chat.completions.create`."""
 
+    tools: Iterable[Mapping[str, Any]] | None
+    continue_final_message: bool | None
+
+
+class ConversationKeywords(ToolChoiceKeywords, Generic[F], total=False):
+    """The keywords of a conversation and of each of its turns."""
+
+    response_format: F
+    tools: Iterable[Mapping[str, Any]] | Iterable[ToolFunction] | None
+    approve: Approve | None
+    max_rounds: int
+
+
+class RegenerateKeywords(ConversationKeywords[F], total=False):
+    """The keywords of `Conversation.regenerate`."""
+
+    excerpts: str | Iterable[str] | None
+
+
+class SendKeywords(RegenerateKeywords[F], total=False):
+    """The keywords of `Conversation.send` and `Conversation.stream`."""
+
+    tool_results: Mapping[str, object] | None
     continue_final_message: bool | None
 
 
@@ -119,11 +145,10 @@ class CompletionKeywords(GenerationKeywords, total=False):
 
 
 class EmbeddingKeywords(TypedDict, total=False):
-    """The keywords of `embeddings.create`."""
+    """The keywords of `embeddings.create`, other than the one that decides its result's type."""
 
     input: Required[str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]]]
     model: ModelName | None
-    encoding_format: Literal["float", "base64"] | None
     dimensions: int | None
     truncate: bool | None
     priority: Priority | None

@@ -11,12 +11,12 @@ from stoker.api.keywords import (
     ParseKeywords,
 )
 from stoker.api.streams import AsyncStream, Stream, open_async_stream, open_stream
-from stoker.api.typed_output import ParseRequest
 from stoker.core.arguments import ModelName
 from stoker.core.async_support import bridge_callback, bridge_callbacks, start_with_images
 from stoker.core.call import OnProgress
 from stoker.core.call_factory import CallFactory
 from stoker.core.cancellation import raise_if_cancelled
+from stoker.structured.typed_output import AnswerParser, Partial
 from stoker_protocol.completions import (
     ChatCompletion,
     ChatCompletionChunk,
@@ -24,10 +24,19 @@ from stoker_protocol.completions import (
     CompletionChunk,
 )
 from stoker_protocol.embeddings import CreateEmbeddingResponse
+from stoker_protocol.errors import InvalidRequestError
 from stoker_protocol.requests import Body, ChatCompletionRequest, CompletionRequest
 from stoker_protocol.results import StoredModel
 
 T = TypeVar("T")
+
+
+def _parse_request(parser: AnswerParser[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
+    for name, default in (("n", 1), ("tools", [])):
+        if keywords.get(name) not in (None, default):
+            message = f"`parse` returns one object, so `{name}` needs `create` or a conversation"
+            raise InvalidRequestError(message, param=name)
+    return {**keywords, "response_format": parser.response_format}
 
 
 class _Resource:
@@ -36,9 +45,17 @@ class _Resource:
     def __init__(self, factory: CallFactory) -> None:
         self._factory = factory
 
-    def _create(self, kind: type[Body], stream: bool | None, keywords: Mapping[str, Any]) -> Any:
+    def _create(
+        self,
+        kind: type[Body],
+        stream: bool | None,
+        keywords: Mapping[str, Any],
+        parser: AnswerParser[Any] | None = None,
+    ) -> Any:
         generation = self._factory.generate(kind, {**keywords, "stream": stream})
-        return open_stream(self._factory.connection, generation) if stream else generation.wait()
+        if stream:
+            return open_stream(self._factory.connection, generation, parser)
+        return parser.read(generation.wait()) if parser else generation.wait()
 
 
 class ChatCompletions(_Resource):
@@ -56,10 +73,31 @@ class ChatCompletions(_Resource):
         """Answer a chat. With `stream=True`, this returns at once."""
         return self._create(ChatCompletionRequest, stream, keywords)
 
-    def parse(self, *, response_format: type[T], **keywords: Unpack[ParseKeywords]) -> T:
-        """Answer with an instance of a msgspec Struct, a dataclass or a Pydantic model."""
-        parser = ParseRequest(response_format, keywords)
-        return parser.read(self._create(ChatCompletionRequest, False, parser.keywords))
+    @overload
+    def parse(
+        self,
+        *,
+        response_format: type[T],
+        stream: Literal[False] | None = None,
+        **keywords: Unpack[ParseKeywords],
+    ) -> T: ...
+    @overload
+    def parse(
+        self, *, response_format: type[T], stream: Literal[True], **keywords: Unpack[ParseKeywords]
+    ) -> Stream[Partial[T]]: ...
+    def parse(
+        self,
+        *,
+        response_format: type[T],
+        stream: bool | None = None,
+        **keywords: Unpack[ParseKeywords],
+    ) -> Any:
+        """Answer with an instance of a msgspec Struct, a dataclass or a Pydantic model.
+
+        With `stream=True`, this returns at once, and the stream has the object as it grows.
+        """
+        parser = AnswerParser(response_format)
+        return self._create(ChatCompletionRequest, stream, _parse_request(parser, keywords), parser)
 
 
 class Completions(_Resource):
@@ -81,8 +119,22 @@ class Completions(_Resource):
 class Embeddings(_Resource):
     """`client.embeddings`: text embeddings."""
 
-    def create(self, **keywords: Unpack[EmbeddingKeywords]) -> CreateEmbeddingResponse:
-        return self._factory.embed(keywords).wait()
+    @overload
+    def create(
+        self,
+        *,
+        encoding_format: Literal["float"] | None = None,
+        **keywords: Unpack[EmbeddingKeywords],
+    ) -> CreateEmbeddingResponse[list[float]]: ...
+    @overload
+    def create(
+        self, *, encoding_format: Literal["base64"], **keywords: Unpack[EmbeddingKeywords]
+    ) -> CreateEmbeddingResponse[str]: ...
+    def create(
+        self, *, encoding_format: str | None = None, **keywords: Unpack[EmbeddingKeywords]
+    ) -> Any:
+        request = {**keywords, "encoding_format": encoding_format}
+        return self._factory.embed(request).wait()
 
 
 class ChatResource:
@@ -99,14 +151,19 @@ class _AsyncResource:
         self._factory = factory
 
     async def _create(
-        self, kind: type[Body], stream: bool | None, keywords: Mapping[str, Any]
+        self,
+        kind: type[Body],
+        stream: bool | None,
+        keywords: Mapping[str, Any],
+        parser: AnswerParser[Any] | None = None,
     ) -> Any:
         request = bridge_callbacks(keywords) | {"stream": stream}
         start = partial(self._factory.generate, kind)
         generation = await start_with_images(self._factory.connection, request, start)
         if stream:
-            return await open_async_stream(self._factory.connection, generation)
-        return await generation.wait_async()
+            return await open_async_stream(self._factory.connection, generation, parser)
+        answer = await generation.wait_async()
+        return parser.read(answer) if parser else answer
 
 
 class AsyncChatCompletions(_AsyncResource):
@@ -125,9 +182,28 @@ class AsyncChatCompletions(_AsyncResource):
     ) -> Any:
         return await self._create(ChatCompletionRequest, stream, keywords)
 
-    async def parse(self, *, response_format: type[T], **keywords: Unpack[ParseKeywords]) -> T:
-        parser = ParseRequest(response_format, keywords)
-        return parser.read(await self._create(ChatCompletionRequest, False, parser.keywords))
+    @overload
+    async def parse(
+        self,
+        *,
+        response_format: type[T],
+        stream: Literal[False] | None = None,
+        **keywords: Unpack[ParseKeywords],
+    ) -> T: ...
+    @overload
+    async def parse(
+        self, *, response_format: type[T], stream: Literal[True], **keywords: Unpack[ParseKeywords]
+    ) -> AsyncStream[Partial[T]]: ...
+    async def parse(
+        self,
+        *,
+        response_format: type[T],
+        stream: bool | None = None,
+        **keywords: Unpack[ParseKeywords],
+    ) -> Any:
+        parser = AnswerParser(response_format)
+        request = _parse_request(parser, keywords)
+        return await self._create(ChatCompletionRequest, stream, request, parser)
 
 
 class AsyncCompletions(_AsyncResource):
@@ -150,8 +226,22 @@ class AsyncCompletions(_AsyncResource):
 class AsyncEmbeddings(_AsyncResource):
     """`client.aio.embeddings`: text embeddings."""
 
-    async def create(self, **keywords: Unpack[EmbeddingKeywords]) -> CreateEmbeddingResponse:
-        return await self._factory.embed(bridge_callbacks(keywords)).wait_async()
+    @overload
+    async def create(
+        self,
+        *,
+        encoding_format: Literal["float"] | None = None,
+        **keywords: Unpack[EmbeddingKeywords],
+    ) -> CreateEmbeddingResponse[list[float]]: ...
+    @overload
+    async def create(
+        self, *, encoding_format: Literal["base64"], **keywords: Unpack[EmbeddingKeywords]
+    ) -> CreateEmbeddingResponse[str]: ...
+    async def create(
+        self, *, encoding_format: str | None = None, **keywords: Unpack[EmbeddingKeywords]
+    ) -> Any:
+        request = {**keywords, "encoding_format": encoding_format}
+        return await self._factory.embed(bridge_callbacks(request)).wait_async()
 
 
 class AsyncChatResource:

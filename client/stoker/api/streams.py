@@ -3,19 +3,30 @@
 from collections.abc import AsyncIterator, Awaitable, Generator, Iterator
 from typing import Any, Generic, Self, TypeVar
 
+from stoker.conversation.tool_turn import ToolTurn
 from stoker.core.call import CallConnection
 from stoker.core.cancellation import join_scope, raise_if_cancelled
 from stoker.core.channels import ChannelClosedError
 from stoker.core.durable import DurableCall
 from stoker.core.generation import GenerationCall
+from stoker.structured.typed_output import AnswerParser
 
 C = TypeVar("C")
+
+Generation = GenerationCall | ToolTurn
 
 
 class _StreamBase:
     """Counts a stream's readers, and suspends its generation when the last loop ends."""
 
-    def __init__(self, connection: CallConnection, generation: GenerationCall) -> None:
+    def __init__(
+        self,
+        connection: CallConnection,
+        generation: Generation,
+        parser: AnswerParser[Any] | None = None,
+    ) -> None:
+        """With a `parser`, the stream has partial objects in place of chunks."""
+        self._parser = parser
         self._connection = connection
         self._generation = generation
         self._suspended = False
@@ -31,9 +42,9 @@ class _StreamBase:
     def _interrupt(self) -> None:
         self._connection.post(self._generation.interrupt)
 
-    def _close(self) -> None:
-        self._generation.results.close(discard=True)
-        self._generation.cancel()
+    def _item(self, chunk: Any) -> Any:
+        """Return what the app gets for a chunk, or None to skip it."""
+        return self._parser.add(chunk) if self._parser else chunk
 
     def _add_reader(self) -> None:
         # The reader's cancel scope may not be the one that started it.
@@ -65,17 +76,19 @@ class Stream(_StreamBase, Generic[C]):
 
     def close(self) -> None:
         """Free the worker, and discard whatever has not been read."""
-        self._close()
+        self._generation.close()
 
     def __next__(self) -> C:
         self._add_reader()
         try:
-            chunk: C = self._generation.results.get()
+            item: C | None = None
+            while item is None:
+                item = self._item(self._generation.read())
         except ChannelClosedError:
             raise StopIteration from None
         finally:
             self._readers.pop()
-        return chunk
+        return item
 
     def __iter__(self) -> Iterator[C]:
         self._add_reader()
@@ -109,7 +122,7 @@ class AsyncStream(_StreamBase, Generic[C]):
 
     def close(self) -> Done:
         """Free the worker, and discard whatever has not been read."""
-        self._close()
+        self._generation.close()
         return Done()
 
     aclose = close
@@ -117,12 +130,14 @@ class AsyncStream(_StreamBase, Generic[C]):
     async def __anext__(self) -> C:
         self._add_reader()
         try:
-            chunk: C = await self._generation.results.aget()
+            item: C | None = None
+            while item is None:
+                item = self._item(await self._generation.read_async())
         except ChannelClosedError:
             raise StopAsyncIteration from None
         finally:
             self._readers.pop()
-        return chunk
+        return item
 
     def __aiter__(self) -> AsyncIterator[C]:
         return _AsyncStreamIterator(self)
@@ -134,18 +149,20 @@ class AsyncStream(_StreamBase, Generic[C]):
         self.close()
 
 
-def open_stream(connection: CallConnection, generation: GenerationCall) -> Stream[Any]:
+def open_stream(
+    connection: CallConnection, generation: Generation, parser: AnswerParser[Any] | None
+) -> Stream[Any]:
     """Wait for a durable answer to be journaled, so that the app may then exit at any moment."""
-    stream = Stream[Any](connection, generation)
+    stream = Stream[Any](connection, generation, parser)
     if isinstance(generation, DurableCall):
         generation.wait_until_journaled()
     return stream
 
 
 async def open_async_stream(
-    connection: CallConnection, generation: GenerationCall
+    connection: CallConnection, generation: Generation, parser: AnswerParser[Any] | None
 ) -> AsyncStream[Any]:
-    stream = AsyncStream[Any](connection, generation)
+    stream = AsyncStream[Any](connection, generation, parser)
     if isinstance(generation, DurableCall):
         await generation.wait_until_journaled_async()
     return stream

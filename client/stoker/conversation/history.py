@@ -21,11 +21,14 @@ PlainMessage = dict[str, Any]
 _SYSTEM_ROLES = ("system", "developer")
 
 
-class PendingAnswer(msgspec.Struct, frozen=True):
+class PendingAnswer(msgspec.Struct, frozen=True, omit_defaults=True):
     """Names a durable answer that has not been read to its end."""
 
     name: AnswerName
     id: Id
+    content_offset: int = 0
+    reasoning_offset: int = 0
+    """If the answer continues a message, the offsets say where in that message it starts."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ class History:
     """The top-level keys that an app added to the file that this was loaded from."""
     pending_answer: PendingAnswer | None = None
     """The answer that will take the place of the last message. A change of messages drops it."""
+    excerpts: tuple[str, ...] = ()
+    """Texts that the prompt has in front of the last user message. They are never saved."""
 
     @classmethod
     def of(cls, system: str | None, messages: Iterable[object] | None) -> Self:
@@ -60,6 +65,24 @@ class History:
         }
 
     @property
+    def prompt(self) -> list[PlainMessage]:
+        """The window as a request has it: with the excerpts, and without the app's own keys."""
+        sent = {i: without_extra_keys(each) for i, each in self.window.items()}
+        if self.excerpts:
+            question = sent[self.turn_starts[-1]]
+            text, content = "".join(f"{each}\n\n" for each in self.excerpts), question["content"]
+            is_text = isinstance(content, str)
+            question["content"] = (
+                text + content if is_text else [{"type": "text", "text": text}, *content]
+            )
+        return list(sent.values())
+
+    @property
+    def system(self) -> str | None:
+        has_system = self.messages and self.messages[0]["role"] in _SYSTEM_ROLES
+        return text_of(self.messages[0]) if has_system else None
+
+    @property
     def dropped(self) -> list[PlainMessage]:
         window = self.window
         return [each for i, each in enumerate(self.messages) if i not in window]
@@ -71,6 +94,45 @@ class History:
     def with_window_start(self, window_start: int) -> "History":
         return replace(self, window_start=window_start)
 
+    def with_system(self, system: str | None) -> "History":
+        """Replace, add or remove the first message, and keep the rest of the chat."""
+        old = self.messages[:1] if self.system is not None else ()
+        first = old[0] if old else {"role": "system"}
+        new = () if system is None else validate_messages([first | {"content": system}])
+        window_start = self.window_start and self.window_start + len(new) - len(old)
+        return replace(self, messages=new + self.messages[len(old) :], window_start=window_start)
+
+    def with_excerpts(self, excerpts: object) -> "History":
+        if excerpts is None:
+            return self
+        is_one = isinstance(excerpts, str)
+        texts = validate(
+            to_plain({"excerpts": [excerpts] if is_one else excerpts}), _Excerpts
+        ).excerpts
+        if texts and not self.turn_starts:
+            raise InvalidRequestError("`excerpts` need a user message", param="excerpts")
+        return replace(self, excerpts=tuple(texts))
+
+    def with_metadata(self, updates: Mapping[int, Mapping[str, Any]]) -> "History":
+        """Add to the `metadata` of the messages at these indices."""
+        if not updates:
+            return self
+        messages = [
+            each | {"metadata": {**metadata_of(each), **updates[i]}} if i in updates else each
+            for i, each in enumerate(self.messages)
+        ]
+        return replace(self, messages=tuple(messages))
+
+    def with_answer(self) -> "History":
+        """End with an answer, even an empty one, as many chat templates need roles to alternate."""
+        if self.messages and self.messages[-1]["role"] in ("user", "tool"):
+            return self.with_appended({"role": "assistant", "content": ""})
+        return self
+
+    def with_last(self, message: PlainMessage) -> "History":
+        """Replace the last message."""
+        return replace(self, messages=(*self.messages[:-1], message), pending_answer=None)
+
     def with_appended(self, *messages: PlainMessage) -> "History":
         return replace(self, messages=self.messages + messages, pending_answer=None)
 
@@ -79,7 +141,26 @@ class History:
         new = [] if tool_results is None else self._tool_messages(tool_results)
         if content is not None or not new:
             new.append({"role": "user", "content": content})
-        return self.with_appended(*validate_messages(new))
+        excerpts = self.excerpts if content is None else ()
+        return replace(self.with_appended(*validate_messages(new)), excerpts=excerpts)
+
+    def to_continue(self) -> "History":
+        """Check that the last message is an answer that can go on, and make it plain text."""
+        last = self.messages[-1] if self.messages else {}
+        if last.get("role") != "assistant" or last.get("tool_calls"):
+            reason = "Only an answer without tool calls can be continued, and it must come last"
+            raise InvalidRequestError(reason, param="continue_final_message")
+        return self.with_last(last | {"content": text_of(last)})
+
+    def before_pending(self, pending: PendingAnswer) -> "History":
+        """Remove from the last message all that the pending answer wrote."""
+        last = self.messages[-1]
+        start = _without_answer_keys(last) | {"content": text_of(last)[: pending.content_offset]}
+        if pending.reasoning_offset:
+            start["reasoning_content"] = (last.get("reasoning_content") or "")[
+                : pending.reasoning_offset
+            ]
+        return self.with_last(start)
 
     def without_answer(self) -> "History":
         """Remove the last message if it is an answer."""
@@ -92,17 +173,23 @@ class History:
 
     def with_edit(self, index: int, content: object) -> "History":
         """Replace one message's content, and remove all later messages."""
+        index = self.position(index)
+        message = _without_answer_keys(self.messages[index]) | {"content": content}
+        return replace(
+            self,
+            messages=self.messages[:index] + validate_messages([message]),
+            window_start=self.window_start if index >= self.window_start else 0,
+            pending_answer=None,
+            excerpts=self.excerpts if self.excerpts and index > self.turn_starts[-1] else (),
+        )
+
+    def position(self, index: int) -> int:
+        """Check an index of `messages`, and count it from the start."""
         count = len(self.messages)
         if not isinstance(index, int) or not -count <= index < count:
             reason = f"There is no message at {index!r}: the conversation has {count}"
             raise InvalidRequestError(reason, param="index")
-        index %= count
-        # The calls and the reasoning belong to the answer that is being replaced.
-        stale = ("tool_calls", "reasoning_content")
-        message = {key: value for key, value in self.messages[index].items() if key not in stale}
-        messages = self.messages[:index] + validate_messages([message | {"content": content}])
-        window_start = self.window_start if index >= self.window_start else 0
-        return replace(self, messages=messages, window_start=window_start, pending_answer=None)
+        return index % count
 
     def _tool_messages(self, results: Mapping[str, object]) -> list[PlainMessage]:
         calls = self.messages[-1].get("tool_calls") if self.messages else None
@@ -120,6 +207,12 @@ class _MessageList(msgspec.Struct):
     messages: list[Message]
 
 
+class _Excerpts(msgspec.Struct):
+    """Wraps excerpts for validation, so that an error's path starts with `excerpts`."""
+
+    excerpts: list[str]
+
+
 def validate_messages(messages: Iterable[object]) -> tuple[PlainMessage, ...]:
     """Copy an app's messages as plain data. Raises if a request could not carry one of them."""
     copied = to_plain_messages(messages)
@@ -133,6 +226,35 @@ def without_extra_keys(message: Any) -> Any:
     if not isinstance(message, dict):
         return message
     return {key: value for key, value in message.items() if key in Message.__struct_fields__}
+
+
+def _without_answer_keys(message: PlainMessage) -> PlainMessage:
+    """Remove the calls and the reasoning, which belong to an answer that is being replaced."""
+    return {
+        k: value for k, value in message.items() if k not in ("tool_calls", "reasoning_content")
+    }
+
+
+def text_of(message: PlainMessage) -> str:
+    content = message.get("content") or ""
+    return (
+        content if isinstance(content, str) else "".join(each.get("text", "") for each in content)
+    )
+
+
+def metadata_of(owner: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a message's or a file's `metadata`, unless the app keeps no dict under that key."""
+    return metadata if isinstance(metadata := owner.get("metadata"), dict) else {}
+
+
+def to_metadata(metadata: object) -> dict[str, Any]:
+    """Copy an app's metadata as it will be after a save and a load."""
+    try:
+        copied = json.loads(json.dumps(to_plain(metadata), allow_nan=False))
+        return msgspec.convert(copied, dict[str, Any])
+    except (TypeError, ValueError) as cause:
+        reason = f"`metadata` must be a dict that JSON can hold: {cause}"
+        raise InvalidRequestError(reason, param="metadata") from None
 
 
 def _as_text(result: object) -> str:
@@ -157,12 +279,15 @@ class _HistoryFile(_FileHeader):
     window_start: int = 0
 
 
-def save_history(history: History, path: StrPath) -> None:
+def save_history(history: History, metadata: Mapping[str, Any], path: StrPath) -> None:
     """Write the history atomically, so that a failure leaves the old file intact."""
     saved = _HistoryFile(VERSION, list(history.messages), history.window_start)
     if pending := history.pending_answer:
-        saved.messages[-1] = saved.messages[-1] | {_PENDING_KEY: msgspec.structs.asdict(pending)}
-    document = {"version": VERSION, **history.extra_keys, **msgspec.structs.asdict(saved)}
+        saved.messages[-1] = saved.messages[-1] | {_PENDING_KEY: msgspec.to_builtins(pending)}
+    app_keys = dict(history.extra_keys)
+    if metadata or metadata_of(app_keys):
+        app_keys["metadata"] = to_metadata(metadata)
+    document = {"version": VERSION, **app_keys, **msgspec.structs.asdict(saved)}
     text = json.dumps(document, ensure_ascii=False, indent=2) + "\n"
     target = absolute(path).resolve()  # Write through a symlink instead of replacing it.
     target.parent.mkdir(parents=True, exist_ok=True)

@@ -17,6 +17,7 @@ from stoker.core.channels import CallbackThread
 from stoker.core.durable import DurableCall
 from stoker.core.generation import GenerationCall
 from stoker.core.logs import log
+from stoker.structured.typed_output import AnswerParser
 from stoker_protocol.chunks import ChunkAccumulator
 from stoker_protocol.completions import ChatCompletion, ChatCompletionChunk, Chunk, ToolCall
 from stoker_protocol.errors import (
@@ -31,9 +32,14 @@ from stoker_protocol.results import StreamInfo
 
 OnDropped = Callable[[list[PlainMessage]], object]
 
+_TEXT_KEYS = ("content", "reasoning_content")
+
 
 class Turn(GenerationCall):
     """A generation that appends its answer to a history, and slides the window if necessary."""
+
+    parser: AnswerParser[Any] | None = None
+    """Decodes the answer, if its `response_format` is a type. Only the reader uses it."""
 
     def __init__(
         self,
@@ -44,22 +50,27 @@ class Turn(GenerationCall):
         prompted: History,
         slides: bool,
         on_dropped: OnDropped | None,
+        continues: bool = False,
         **options: Any,
     ) -> None:
         """`prompted` is the history to answer, and `body` holds its window.
 
-        If the request fails before its first token, the history is rolled back to `before`.
+        If the request fails before its first token, the history is rolled back to `before`. With
+        `continues`, the answer extends the last message of `prompted`.
         """
         super().__init__(connection, body, **options)
         self.final_history: History | None = None
         """Set once, before the caller is told that the turn has ended. Any thread may read it."""
+        self.tool_calls: list[ToolCall] = []
+        """The calls that the answer ended in order to make. It is set before `final_history`."""
         self._chat = body
+        self._continues = continues
         self._before = before
         self._prompted = self._windowed = prompted
         self._may_slide = slides
         self._on_dropped = on_dropped
         self._received = ChunkAccumulator()
-        self._has_token = False
+        self.has_token = False
         if slides and on_dropped and not self._callbacks:
             self._callbacks = CallbackThread(self._post_send_next)
 
@@ -67,12 +78,15 @@ class Turn(GenerationCall):
         """Return the history as it would be if the turn ended now."""
         if self.final_history:
             return self.final_history
-        if self._has_token:
+        if self.has_token and self._continues:
+            return self._windowed.with_last(
+                _joined(self._prompted.messages[-1], self._partial_answer())
+            )
+        if self.has_token:
             return self._windowed.with_appended(self._partial_answer())
-        if len(self._prompted.messages) < len(self._before.messages):
+        if self._continues or len(self._prompted.messages) < len(self._before.messages):
             return self._before  # `regenerate` keeps the old answer until the new one starts.
-        # Add an empty answer, since many chat templates reject two user messages in a row.
-        return self._prompted.with_appended({"role": "assistant", "content": ""})
+        return self._prompted.with_answer()
 
     def finish_if_abandoned(self) -> History | None:
         """End the turn if the app has interrupted it or left its loop. Returns `final_history`."""
@@ -105,18 +119,20 @@ class Turn(GenerationCall):
         super().abandon(error)
 
     def _on_chunks(self, chunks: list[Chunk]) -> None:
-        if not self._has_token and any(each.tokens for c in chunks for each in c.choices):
-            self._has_token = True
+        if not self.has_token and any(each.tokens for c in chunks for each in c.choices):
+            self.has_token = True
             self._report_dropped()
         for chunk in chunks:
-            if self._received.add(chunk):
+            if isinstance(answer := self._received.add(chunk), ChatCompletion):
+                if answer.choices[0].finish_reason == "tool_calls":
+                    self.tool_calls = answer.choices[0].message.tool_calls or []
                 self._set_final_history(None)
         super()._on_chunks(chunks)
 
     def _set_final_history(self, error: StokerError | None) -> None:
         if not self.final_history:
             self.final_history = (
-                self._before if error and not self._has_token else self.current_history()
+                self._before if error and not self.has_token else self.current_history()
             )
 
     def _slide(self, prompt_tokens: int, limit: int) -> bool:
@@ -158,7 +174,9 @@ class DurableTurn(DurableCall, Turn):
         history = super().current_history()
         if self.final_history or self._answer_ended or not self._request_sent:
             return history
-        pending = PendingAnswer(self._chat.durable or "", self.answer_id or self.uuid)
+        start = self._prompted.messages[-1] if self._continues else {}
+        offsets = (len(start.get(key) or "") for key in _TEXT_KEYS)
+        pending = PendingAnswer(self._chat.durable or "", self.answer_id or self.uuid, *offsets)
         return replace(history, pending_answer=pending)
 
     def finish_if_abandoned(self) -> History | None:
@@ -178,6 +196,11 @@ class DurableTurn(DurableCall, Turn):
             log.warning("The conversation keeps the part of its answer that was saved: %s", error)
         self._answer_ended |= error is not None
         super()._set_final_history(error)
+
+
+def _joined(start: PlainMessage, rest: PlainMessage) -> PlainMessage:
+    texts = {key: (start.get(key) or "") + (rest.get(key) or "") for key in _TEXT_KEYS}
+    return start | rest | {key: text for key, text in texts.items() if text}
 
 
 def _has_complete_arguments(call: ToolCall) -> bool:

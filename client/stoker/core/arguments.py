@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterable, Mapping
+from types import FunctionType, GenericAlias, MethodType
 from typing import Any, TypeVar
 
 import msgspec
@@ -45,6 +46,11 @@ def to_plain(value: object) -> Any:
 
 
 def _encode_hook(value: Any) -> object:
+    if isinstance(value, type | GenericAlias | FunctionType | MethodType):
+        raise TypeError(
+            f"A request cannot hold {value.__name__} itself. `parse` takes a class, `act` takes"
+            " functions, and a conversation takes both."
+        )
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, Mapping):

@@ -32,7 +32,8 @@ async def run_tool(function: Callable[[], object]) -> object:
     """Call a function on a thread, and await its result if that is a coroutine."""
     import anyio.lowlevel
 
-    result = await run_on_thread(function)
+    # The list hides a coroutine from trio, which refuses one as the result of a thread.
+    [result] = await run_on_thread(lambda: [function()])
     if not isinstance(result, Awaitable):
         return result
     try:

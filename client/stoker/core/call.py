@@ -5,6 +5,7 @@ The I/O thread owns every call. Other threads use only `wait`, `wait_async` and 
 
 import os
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, Generic, Protocol, Self, TypeVar
@@ -141,6 +142,13 @@ class Call(Generic[T]):
     def on_progress(self, progress: Progress) -> None:
         if self._on_progress:
             self._deliver(self._on_progress, progress)
+
+    def send_deferred(self, *, interrupted: bool) -> None:
+        """Release a call that `InterruptWatch.start` held back."""
+        self.deferred = False
+        if interrupted:
+            self.interrupt()
+        self._connection.send_next(self)
 
     def on_unavailable(self) -> None:
         """A draining worker has rejected the request, so keep it for the next worker."""
@@ -282,6 +290,8 @@ class InterruptWatch(Call[None]):
         super().__init__(connection, None)
         self._connection = connection
         self._interrupted = False
+        self.stopped: Future[None] = Future()
+        """Done once the work has been interrupted or cancelled, or has ended."""
 
     def __enter__(self) -> Self:
         self._connection.submit(self)
@@ -292,7 +302,7 @@ class InterruptWatch(Call[None]):
 
     def was_interrupted(self) -> bool:
         """Whether an interrupt has occurred so far. Raises `AbortedError` on a closed client."""
-        self._connection.submit(lookup := LocalCall(self._connection, lambda: self._interrupted))
+        self._connection.submit(lookup := LocalCall(self._connection, self.stopped.done))
         return lookup.results.get()
 
     def start(self, create_call: Callable[[], C]) -> C:
@@ -302,7 +312,7 @@ class InterruptWatch(Call[None]):
             call = create_call()
         finally:
             _start_deferred.reset(token)
-        self._connection.post(partial(self._send_deferred, call))
+        self._connection.post(lambda: call.send_deferred(interrupted=self._interrupted))
         return call
 
     # The methods below run on the I/O thread.
@@ -313,9 +323,12 @@ class InterruptWatch(Call[None]):
 
     def interrupt(self) -> None:
         self._interrupted = True
+        self._set_stopped()
 
-    def _send_deferred(self, call: Call[Any]) -> None:
-        call.deferred = False
-        if self._interrupted:
-            call.interrupt()
-        self._connection.send_next(call)
+    def end(self, error: StokerError | None = None) -> None:
+        super().end(error)
+        self._set_stopped()
+
+    def _set_stopped(self) -> None:
+        if not self.stopped.done():
+            self.stopped.set_result(None)

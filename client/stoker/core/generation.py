@@ -98,6 +98,18 @@ class GenerationCall(ComputeCall[Any]):
         self._resume_state, self._accumulator = earlier._resume_state, earlier._accumulator
         self.accepted, self._gather_seconds = earlier.accepted, earlier._gather_seconds
 
+    def read(self) -> Any:
+        """Return the stream's next chunk, or raise `ChannelClosedError`. Any thread may read."""
+        return self.results.get()
+
+    async def read_async(self) -> Any:
+        return await self.results.aget()
+
+    def close(self) -> None:
+        """Discard the unread chunks, and cancel the call. Any thread may do this."""
+        self.results.close(discard=True)
+        self.cancel()
+
     def on_start(self) -> None:
         """Fix the model now, so that a later `reload` cannot change it during the answer."""
         self._bound_model = self._state.bind_model(self._body.model)

@@ -8,16 +8,32 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, Generic, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypeVarTuple, Unpack, overload
 
 from stoker.api.client import Client
 from stoker.api.conversation import Content, Conversation
-from stoker.api.keywords import ConversationKeywords, Messages, ReloadKeywords
+from stoker.api.keywords import F, Format, Messages, ReloadKeywords, SendKeywords
 from stoker.core.arguments import ModelName
+from stoker.core.generation import Token
 from stoker.core.logs import log
+from stoker.core.worker_state import WorkerState
 from stoker.gui import tasks
 from stoker.gui.tasks import FINAL_SIGNALS, BackgroundTask, Event
+from stoker.structured.typed_output import Partial
+from stoker_protocol.completions import ChatCompletion
 from stoker_protocol.errors import AbortedError
+from stoker_protocol.results import ModelInfo, Progress, StoredModel
+
+if TYPE_CHECKING:  # `typing.TypeVar` has `default` only from Python 3.13.
+    from typing_extensions import TypeVar
+
+    T = TypeVar("T", default=Any)
+else:
+    from typing import TypeVar
+
+    T = TypeVar("T")
+P = ParamSpec("P")
+Ts = TypeVarTuple("Ts")
 
 _BUSY_MILLISECONDS = 8
 _IDLE_MILLISECONDS = 100
@@ -115,15 +131,34 @@ class BridgeLoadKeywords(ReloadKeywords, total=False):
     timeout: float | None
 
 
-class BridgeChatKeywords(ConversationKeywords, total=False):
+class BridgeChatKeywords(SendKeywords[F], total=False):
     """The keyword arguments of `Bridge.chat`."""
 
-    tool_results: Mapping[str, object] | None
+    batch_tokens: int | None
+    batch_seconds: float | None
 
 
-class BaseJob:
-    """The toolkit-independent part of a `Job`, which turns its task's events into signals."""
+class TypedSignal(Protocol[*Ts]):
+    """What an app can do with a signal in either toolkit."""
 
+    def connect(self, slot: Callable[[*Ts], object], /) -> object: ...
+    def disconnect(self, slot: Callable[[*Ts], object], /) -> object: ...
+
+
+class BaseJob(Generic[T]):
+    """The toolkit-independent part of a `Job`, which turns its task's events into signals.
+
+    Type checkers see this class as each toolkit's `Job`, because `BaseBridge` cannot be generic in
+    a class that is itself generic.
+    """
+
+    progress: TypedSignal[Progress]
+    tokens: TypedSignal[list[Token]]
+    reasoning: TypedSignal[str]
+    text: TypedSignal[str]
+    partial: TypedSignal[Partial[T]]
+    finished: TypedSignal[T]
+    failed: TypedSignal[Exception]
     _task: BackgroundTask
 
     def stop(self) -> None:
@@ -138,10 +173,19 @@ class BaseJob:
                 log.error("A job failed, and nothing is connected to `failed`", exc_info=error)
         if signal in FINAL_SIGNALS:
             self._emit_final(event)
+        elif signal == "approve":
+            self._ask(callbacks[signal], *arguments)
         elif signal in callbacks:
             callbacks[signal](*arguments)
         else:
             emit(self, event)
+
+    def _ask(self, approve: Callable[..., object], decision: Any, *call: Any) -> None:
+        """Pass the app's decision to the task's thread, which waits for it."""
+        try:
+            decision.set_result(not self._task.stopped and approve(*call))
+        except Exception as error:
+            decision.set_exception(error)
 
     def _has_failure_slot(self) -> bool:
         raise NotImplementedError
@@ -150,41 +194,58 @@ class BaseJob:
         emit(self, event)
 
 
-J = TypeVar("J", bound=BaseJob)
-
-
-class BaseBridge(Generic[J]):
+class BaseBridge:
     """The toolkit-independent part of a `Bridge`: the calls that start jobs."""
 
+    state_changed: TypedSignal[WorkerState]
+    worker_lost: TypedSignal[()]
+    worker_back: TypedSignal[()]
     _pump: EventPump
+    _job_class: Callable[..., BaseJob[Any]]
 
-    def load(self, model: ModelName, **options: Unpack[BridgeLoadKeywords]) -> J:
+    def load(self, model: ModelName, **options: Unpack[BridgeLoadKeywords]) -> BaseJob[ModelInfo]:
         """Load a model, and finish with its `ModelInfo`. Later loads and chats wait for it."""
         work = partial(tasks.load, self._pump.client, model, {**options})
         return self._start(work, {}, ordered=True)
 
-    def pull(self, model: ModelName, *, timeout: float | None = None) -> J:
+    def pull(self, model: ModelName, *, timeout: float | None = None) -> BaseJob[StoredModel]:
         """Download a model, and finish with its `StoredModel`. No other job waits for it."""
         work = partial(tasks.pull, self._pump.client, model, timeout)
         return self._start(work, {}, ordered=False)
 
+    @overload
     def chat(
         self,
         messages: Messages | Conversation,
         content: Content | None = None,
-        *,
-        batch_tokens: int | None = None,
-        batch_seconds: float | None = None,
-        **keywords: Unpack[BridgeChatKeywords],
-    ) -> J:
-        """Stream an answer, and finish with its `ChatCompletion`.
+        **keywords: Unpack[BridgeChatKeywords[Format]],
+    ) -> BaseJob[ChatCompletion]: ...
+    @overload
+    def chat(
+        self,
+        messages: Messages | Conversation,
+        content: Content | None = None,
+        **keywords: Unpack[BridgeChatKeywords[type[T]]],
+    ) -> BaseJob[T]: ...
+    def chat(
+        self,
+        messages: Messages | Conversation,
+        content: Content | None = None,
+        **keywords: Unpack[BridgeChatKeywords[Any]],
+    ) -> BaseJob[Any]:
+        """Stream an answer, and finish with what `Conversation.send` would return.
 
         With a conversation, `content` is the next user message. Without `content`, the last
-        answer is regenerated.
+        answer is regenerated. Tools run on the job's thread, and `approve` on the UI thread.
         """
-        options = {**keywords, "batch_tokens": batch_tokens, "batch_seconds": batch_seconds}
+        defaults = messages._manager.defaults if isinstance(messages, Conversation) else {}
+        approve = keywords.get("approve", defaults.get("approve"))
+        callbacks = {"approve": approve} if callable(approve) else {}
+        options = {k: _snapshot(v) for k, v in keywords.items() if k not in callbacks}
         arguments = (self._pump.client, _snapshot(messages), _snapshot(content), options)
-        return self._start(partial(tasks.chat, *arguments), {}, ordered=True)
+        return self._start(
+            partial(tasks.chat, *arguments, bool(callbacks)), callbacks, ordered=True
+        )
 
     def resume(
         self,
@@ -193,32 +254,35 @@ class BaseBridge(Generic[J]):
         batch_tokens: int | None = None,
         batch_seconds: float | None = None,
         timeout: float | None = None,
-    ) -> J:
+    ) -> BaseJob[ChatCompletion]:
         """Stream a conversation's `pending_answer` from its start, as `chat` would."""
         options = {"timeout": timeout, "batch_tokens": batch_tokens, "batch_seconds": batch_seconds}
         return self._start(partial(tasks.resume, conversation, options), {}, ordered=True)
 
-    def run(self, function: Callable[..., object], /, *arguments: Any, **keywords: Any) -> J:
-        """Call any function on another thread. Its `on_...` callbacks run on the UI thread.
+    def run(
+        self, function: Callable[P, T], /, *arguments: P.args, **keywords: P.kwargs
+    ) -> BaseJob[T]:
+        """Call a function on another thread. Its `on_...` and `approve` run on the UI thread.
 
         Stopping the job cancels the function's open client calls, and its later ones raise
         `AbortedError`.
         """
-        callbacks = {k: v for k, v in keywords.items() if k.startswith("on_") and callable(v)}
+        callbacks = {
+            k: v
+            for k, v in keywords.items()
+            if (k.startswith("on_") or k == "approve") and callable(v)
+        }
         others = {k: v for k, v in keywords.items() if k not in callbacks}
         work = partial(tasks.run, function, arguments, others, [*callbacks])
         return self._start(work, callbacks, ordered=False)
 
     def _start(
         self, work: Callable[[BackgroundTask], object], callbacks: Callbacks, *, ordered: bool
-    ) -> J:
-        job = self._new_job()
+    ) -> BaseJob[Any]:
+        job = self._job_class(self)
         job._task = BackgroundTask(work)
         self._pump.start(job._task, partial(job._on_event, callbacks), ordered=ordered)
         return job
-
-    def _new_job(self) -> J:
-        raise NotImplementedError
 
 
 def emit(source: object, event: Event) -> None:

@@ -9,6 +9,7 @@ import math
 import threading
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,6 +20,8 @@ from stoker.api.streams import Stream
 from stoker.core.arguments import ModelName
 from stoker.core.cancellation import CancelScope
 from stoker.core.generation import Token, tokens_in
+from stoker.core.images import is_sequence
+from stoker.structured.typed_output import Partial, is_type
 from stoker_protocol.chunks import ChunkAccumulator
 from stoker_protocol.completions import ChatCompletionChunk
 from stoker_protocol.errors import AbortedError, InvalidRequestError
@@ -46,8 +49,12 @@ class Batcher:
         self._last_flush = -math.inf
         self._tokens: list[Token] = []
         self._reasoning = self._text = ""
+        self._partial: Partial[Any] | None = None
 
-    def add(self, chunk: ChatCompletionChunk) -> None:
+    def add(self, chunk: ChatCompletionChunk | Partial[Any]) -> None:
+        if isinstance(chunk, Partial):
+            self._partial = chunk
+            return
         self._tokens += tokens_in(chunk)
         for choice in chunk.choices:
             if choice.index == 0:
@@ -61,15 +68,23 @@ class Batcher:
     def is_due(self, now: float) -> bool:
         """The interval is measured from the previous batch, so the first token is due at once."""
         waited = now - self._last_flush
-        return bool(self._tokens) and self._interval < math.inf and waited >= self._interval
+        has_news = bool(self._tokens or self._partial)
+        return has_news and self._interval < math.inf and waited >= self._interval
 
     def flush(self, now: float) -> list[Event]:
-        batch = {"tokens": self._tokens, "reasoning": self._reasoning, "text": self._text}
+        batch = {
+            "tokens": self._tokens,
+            "reasoning": self._reasoning,
+            "text": self._text,
+            "partial": self._partial,
+        }
+        self._partial = None
         self._tokens, self._reasoning, self._text, self._last_flush = [], "", "", now
         return [Event(signal, (value,)) for signal, value in batch.items() if value]
 
 
 FINAL_SIGNALS = ("finished", "failed")
+_AFTER_TOKENS = (*FINAL_SIGNALS, "approve")
 
 
 class BackgroundTask:
@@ -81,9 +96,9 @@ class BackgroundTask:
         self.next_may_start = False
         """Whether the bridge's next load or chat may be launched."""
         self._work = work
-        self._posted: deque[Event | ChatCompletionChunk] = deque()
+        self._posted: deque[Event | ChatCompletionChunk | Partial[Any]] = deque()
         self._ready: deque[Event] = deque()
-        self._stopped = False
+        self.stopped = False
         self._interrupt: Callable[[], object] = lambda: None
 
     # Only the UI thread calls these methods.
@@ -93,7 +108,7 @@ class BackgroundTask:
         threading.Thread(target=self._run, name="stoker-gui", daemon=True).start()
 
     def stop(self) -> None:
-        self._stopped = True
+        self.stopped = True
         if self.launched:
             self._interrupt()
         else:
@@ -104,7 +119,7 @@ class BackgroundTask:
         while self._posted and not self._ready:
             item = self._posted.popleft()
             if isinstance(item, Event):
-                self._ready += self.batcher.flush(now) if item.signal in FINAL_SIGNALS else ()
+                self._ready += self.batcher.flush(now) if item.signal in _AFTER_TOKENS else ()
                 self._ready.append(item)
             else:
                 self.batcher.add(item)
@@ -118,8 +133,13 @@ class BackgroundTask:
     def post(self, signal: str, *arguments: object) -> None:
         self._posted.append(Event(signal, arguments))
 
-    def post_chunk(self, chunk: ChatCompletionChunk) -> None:
+    def post_chunk(self, chunk: ChatCompletionChunk | Partial[Any]) -> None:
         self._posted.append(chunk)
+
+    def approve(self, name: str, arguments: dict[str, Any]) -> Future[Any]:
+        """Stand in for the app's `approve`, which the UI thread calls."""
+        self.post("approve", decision := Future[Any](), name, arguments)
+        return decision
 
     def abort(self) -> None:
         self._post_final("failed", AbortedError("The call was stopped"))
@@ -131,7 +151,7 @@ class BackgroundTask:
         twice, but is never missed.
         """
         self._interrupt = interrupt
-        if self._stopped:
+        if self.stopped:
             interrupt()
 
     def _run(self) -> None:
@@ -166,8 +186,11 @@ def chat(
     history: Messages | Conversation,
     content: Content | None,
     keywords: dict[str, Any],
+    asks_ui: bool,
     task: BackgroundTask,
 ) -> object:
+    if asks_ui:
+        keywords["approve"] = task.approve
     return _relay(partial(_open_stream, client, history, content), keywords, task)
 
 
@@ -180,18 +203,31 @@ def _relay(
     keywords: dict[str, Any],
     task: BackgroundTask,
 ) -> object:
-    """Post a stream's chunks, and return its whole answer."""
+    """Post a stream's chunks, and return its last answer."""
     _reject_reserved_keywords(keywords)
-    task.batcher = Batcher(keywords.pop("batch_tokens"), keywords.pop("batch_seconds"))
+    task.batcher = Batcher(keywords.pop("batch_tokens", None), keywords.pop("batch_seconds", None))
     keywords["on_progress"] = partial(task.post, "progress")
-    accumulator, answer = ChunkAccumulator(), None
     with open_stream(keywords) as stream:
         task.set_interrupt(stream.interrupt)
         task.next_may_start = True
-        for chunk in stream:
-            task.post_chunk(chunk)
-            answer = accumulator.add(chunk)
-    return answer
+        return _post_chunks(stream, task)
+
+
+def _post_chunks(stream: Stream[ChatCompletionChunk], task: BackgroundTask) -> object:
+    # A job reports the chunks as well as the partial objects, so it runs the parser itself.
+    parser, stream._parser = stream._parser, None
+    accumulator, result = ChunkAccumulator(), None
+    for chunk in stream:
+        task.post_chunk(chunk)
+        if parser is None:
+            if answer := accumulator.add(chunk):  # Each round of tool calls is an answer.
+                accumulator, result = ChunkAccumulator(), answer
+        elif any(each.finish_reason == "abort" for each in chunk.choices):
+            raise AbortedError("The answer was stopped before its object was complete")
+        elif grown := parser.add(chunk):
+            task.post_chunk(grown)
+            result = grown.value if grown.done else None
+    return result
 
 
 def run(
@@ -208,7 +244,10 @@ def run(
         scope.cancel()
 
     task.set_interrupt(stop)
-    callbacks = {name: partial(task.post, name) for name in callback_names}
+    callbacks = {
+        name: task.approve if name == "approve" else partial(task.post, name)
+        for name in callback_names
+    }
     return scope.run(lambda: function(*arguments, **keywords, **callbacks))
 
 
@@ -222,10 +261,25 @@ def _open_stream(
         if content is not None:
             message = "`content` needs a conversation. With plain messages, make it the last one."
             raise InvalidRequestError(message, param="content")
-        return client.chat.completions.create(messages=history, stream=True, **keywords)
-    if content is None and "tool_results" not in keywords:
+        if is_sequence(keywords.get("tools")):
+            keywords["tools"] = list(keywords["tools"])
+        if not _needs_conversation(keywords):
+            return client.chat.completions.create(messages=history, stream=True, **keywords)
+        history = client.conversation(messages=history)
+    if (
+        content is None
+        and "tool_results" not in keywords
+        and not keywords.get("continue_final_message")
+    ):
         return history.regenerate(stream=True, **keywords)
     return history.stream(content, **keywords)
+
+
+def _needs_conversation(keywords: dict[str, Any]) -> bool:
+    """Whether a chat has keywords that a conversation takes, and `create` does not."""
+    tools = keywords["tools"] if isinstance(keywords.get("tools"), list) else []
+    has_python = any(map(callable, tools)) or is_type(keywords.get("response_format"))
+    return has_python or bool(keywords.keys() & {"approve", "excerpts", "max_rounds"})
 
 
 def _reject_reserved_keywords(keywords: dict[str, Any]) -> None:

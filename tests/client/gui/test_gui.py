@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import threading
+from concurrent.futures import Future
 from contextlib import closing
 
 import pytest
@@ -19,11 +20,24 @@ from examples import qt_chat
 from stoker.gui.tasks import Batcher
 from tests import ROOT, model_families
 from tests.fake_hub import FakeHub
-from tests.kit import ENDLESS, HELLO, Wire, chat, eventually, is_idle, kill, only, say, script
+from tests.kit import (
+    ENDLESS,
+    HELLO,
+    Wire,
+    call_to,
+    chat,
+    eventually,
+    is_idle,
+    kill,
+    only,
+    say,
+    saying,
+    script,
+)
 from tests.tiny_models import END
 
 LETTERS = {"logit_bias": only("abc"), "seed": 1}
-SIGNALS = ("progress", "tokens", "reasoning", "text", "finished", "failed")
+SIGNALS = ("progress", "tokens", "reasoning", "text", "partial", "finished", "failed")
 
 
 class ToolkitDriver:
@@ -481,3 +495,60 @@ def test_a_chats_images_are_read_off_the_ui_thread(ui, bridge, client):
     image.allowed.set()
     for each in [*map(ui.record, jobs)]:
         assert "missing.png" in str(each.outcome())
+
+
+def test_approval_is_asked_on_the_ui_thread_and_can_come_later(ui, obedient):
+    bridge, ran, asked = ui.Bridge(ui.parent, obedient), [], []
+
+    def ring(times: int):
+        ran.append(threading.current_thread())
+        return saying("Done", END)
+
+    def approve(name, arguments):
+        assert threading.current_thread() is threading.main_thread()
+        asked.append(Future())
+        return asked[-1]
+
+    question = saying("Wait.\n", call_to("ring", times=2), END)
+    conversation = obedient.conversation(tools=[ring], approve=approve)
+    answer = ui.record(bridge.chat(conversation, question, batch_seconds=3600))
+    ui.until(lambda: asked)
+    assert ui.outcome(bridge.run(obedient.tokenize, "a"))
+    assert ("".join(answer["text"]), ran) == ("Wait.", [])
+    asked.pop().set_result(True)
+    assert text_of(answer.outcome()) == "Done"
+    assert ran.pop() is not threading.main_thread()
+
+    for start, ending in [
+        (lambda: bridge.chat(conversation, question), stoker.ChatCompletion),
+        (lambda: bridge.chat(say(question), tools=[ring], approve=approve), stoker.ChatCompletion),
+        (lambda: bridge.run(obedient.act, say(question), [ring], approve=approve), Exception),
+    ]:
+        stopped = ui.record(start())
+        ui.until(lambda: asked)
+        stopped.job.stop()
+        assert isinstance(stopped.outcome(), ending)
+        eventually(lambda: not obedient._connection.calls)
+        asked.pop().set_result(True)
+    assert ran == []
+    failed = ui.outcome(bridge.chat(conversation, question, approve=lambda *_: 1 / 0))
+    assert isinstance(failed, ZeroDivisionError)
+
+
+def test_a_typed_chat_emits_partial_objects_and_finishes_with_the_object(ui, obedient):
+    bridge = ui.Bridge(ui.parent, obedient)
+    answer = ui.record(
+        bridge.chat(script('["ab"]', END), response_format=list[str], batch_tokens=1)
+    )
+    assert answer.outcome() == ["ab"]
+    assert [each.data for each in answer["partial"]] == [[], [""], ["a"], ["ab"], ["ab"]]
+    assert "".join(answer["text"]) == '["ab"]'
+
+    conversation = obedient.conversation(**LETTERS, max_tokens=8000)
+    stopped = ui.record(bridge.chat(conversation, "Hi", response_format=str))
+    ui.until(lambda: stopped["partial"])
+    stopped.job.stop()
+    assert isinstance(stopped.outcome(), stoker.AbortedError)
+    start = conversation.messages[1]["content"]
+    rest = ui.outcome(bridge.chat(conversation, continue_final_message=True, max_tokens=3))
+    assert conversation.messages[1]["content"] == start + text_of(rest)

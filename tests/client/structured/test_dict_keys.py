@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from msgspec import Meta
 
 import stoker
-from stoker.api.typed_output import TypeAdapter
+from stoker.structured.typed_output import TypeAdapter
 from tests.kit import HELLO
 from tests.tiny_models import END
 

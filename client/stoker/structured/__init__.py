@@ -1,0 +1,1 @@
+"""Python types as structured output, and Python functions as tools."""
