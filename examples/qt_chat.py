@@ -1,14 +1,20 @@
-"""A small PySide6 chat: python examples/qt_chat.py [MODEL]. Enter sends, and Escape stops."""
+"""A small PySide6 chat: python examples/qt_chat.py [MODEL]. Enter sends, and Escape stops.
+
+The chat is saved, and its answers are durable: kill the window in mid-answer, open it again, and
+the answer goes on. Ctrl+N begins a new chat.
+"""
 
 import re
 import signal
 import sys
+from pathlib import Path
 
 from PySide6 import QtWidgets as W
-from PySide6.QtCore import Qt
+from PySide6.QtCore import QStandardPaths, Qt
 from PySide6.QtGui import (
     QColor,
     QKeyEvent,
+    QKeySequence,
     QTextCharFormat,
     QTextCursor,
     QTextDocument,
@@ -133,11 +139,17 @@ class Transcript(W.QScrollArea):
     def add(self, row: W.QWidget) -> None:
         self.rows.insertWidget(self.rows.count() - 1, row)
 
+    def clear(self) -> None:
+        for row in self.widget().children():
+            if isinstance(row, W.QWidget):
+                row.deleteLater()
+
 
 class QtChatWindow(W.QWidget):
     """The chat window: a transcript, a progress bar, an input line and a status line."""
 
-    def __init__(self, client: stoker.Client, model: str) -> None:
+    def __init__(self, client: stoker.Client, model: str, file: Path | None = None) -> None:
+        """With a `file`, the chat is kept there, and its answers are durable."""
         super().__init__(objectName="window", windowTitle=f"Stoker: {model}", styleSheet=STYLE)
         self.transcript = Transcript()
         self.notice = label("notice", "The worker stopped and is restarting. Nothing is lost.")
@@ -147,8 +159,8 @@ class QtChatWindow(W.QWidget):
         self.status = label("status", "Starting…")
         self.lay_out()
 
-        self.model = model
-        self.conversation = client.conversation(overflow="slide")
+        self.client, self.model, self.file = client, model, file
+        self.conversation = self.new_conversation()
         self.job: Job | None = None
         self.bridge = Bridge(self, client)
         self.bridge.worker_lost.connect(self.notice.show)
@@ -159,6 +171,14 @@ class QtChatWindow(W.QWidget):
         load.progress.connect(self.show_progress)
         load.finished.connect(lambda info: self.show_status(f"{model} is ready on {info.device}"))
         load.failed.connect(self.show_error)
+        if file and file.exists():
+            self.entry.setReadOnly(True)
+            restore = self.bridge.run(self.conversation.load, file)
+            restore.finished.connect(self.show_saved_chat)
+            restore.failed.connect(lambda error: self.show_error(f"{error}. Ctrl+N replaces it."))
+
+    def new_conversation(self) -> stoker.Conversation:
+        return self.client.conversation(overflow="slide", durable="qt-chat" if self.file else None)
 
     def lay_out(self) -> None:
         row = W.QHBoxLayout()
@@ -175,16 +195,33 @@ class QtChatWindow(W.QWidget):
         self.resize(720, 600)
 
     def send(self) -> None:
-        if self.job or not (question := self.entry.text().strip()):
+        if self.job or self.entry.isReadOnly() or not (question := self.entry.text().strip()):
             return
         self.entry.clear()
+        self.transcript.add(label("question", question))
+        self.follow(job := self.bridge.chat(self.conversation, question, batch_seconds=0.05))
+        # By the time of its first signal, the answer is journaled, and the saved file can name it.
+        for first in (job.progress, job.tokens):
+            first.connect(self.save, Qt.ConnectionType.SingleShotConnection)
+
+    def show_saved_chat(self) -> None:
+        messages, pending = self.conversation.messages, self.conversation.pending_answer
+        for message in messages[:-1] if pending else messages:
+            if message["role"] == "user":
+                self.transcript.add(label("question", message["content"]))
+            else:
+                self.transcript.add(answer := StreamingMarkdown())
+                answer.add(message["content"] or "")
+        if pending:
+            self.follow(self.bridge.resume(self.conversation, batch_seconds=0.05))
+        self.entry.setReadOnly(False)
+
+    def follow(self, job: Job) -> None:
+        self.job = job
         self.button.setText("Stop")
         self.transcript.auto_scroll = True
-        reasoning, answer = StreamingMarkdown("reasoning"), StreamingMarkdown()
-        for row in (label("question", question), reasoning, answer):
-            self.transcript.add(row)
-
-        self.job = job = self.bridge.chat(self.conversation, question, batch_seconds=0.05)
+        self.transcript.add(reasoning := StreamingMarkdown("reasoning"))
+        self.transcript.add(answer := StreamingMarkdown())
         job.progress.connect(self.show_progress)
         job.tokens.connect(lambda _: self.show_status("Answering…"))
         job.reasoning.connect(reasoning.add)
@@ -197,6 +234,17 @@ class QtChatWindow(W.QWidget):
     def end_turn(self) -> None:
         self.job = None
         self.button.setText("Send")
+        self.save()
+
+    def save(self) -> None:
+        if self.file:
+            self.bridge.run(self.conversation.save, self.file).failed.connect(self.show_error)
+
+    def new_chat(self) -> None:
+        self.conversation = self.new_conversation()
+        self.transcript.clear()
+        self.entry.setReadOnly(False)
+        self.save()
 
     def show_progress(self, report: stoker.Progress) -> None:
         self.bar.setRange(0, 100)
@@ -209,7 +257,7 @@ class QtChatWindow(W.QWidget):
         ending = endings.get(answer.choices[0].finish_reason, "")
         self.show_status(f"{ending}{answer.usage.completion_tokens} tokens from {self.model}")
 
-    def show_error(self, error: Exception) -> None:
+    def show_error(self, error: Exception | str) -> None:
         self.notice.hide()
         if not isinstance(error, stoker.AbortedError):
             self.transcript.add(label("error", str(error)))
@@ -222,12 +270,17 @@ class QtChatWindow(W.QWidget):
     def keyPressEvent(self, event: QKeyEvent) -> None:
         if event.key() == Qt.Key.Key_Escape and self.job:
             self.job.stop()
+        elif event.matches(QKeySequence.StandardKey.New) and not self.job:
+            self.new_chat()
 
 
 if __name__ == "__main__":
     with stoker.spawn() as client:
-        app = W.QApplication()
+        app = W.QApplication(applicationName="stoker-qt-chat")
+        folder = QStandardPaths.writableLocation(QStandardPaths.StandardLocation.AppDataLocation)
         signal.signal(signal.SIGINT, lambda *_: app.quit())
-        window = QtChatWindow(client, sys.argv[1] if sys.argv[1:] else MODEL)
+        window = QtChatWindow(
+            client, sys.argv[1] if sys.argv[1:] else MODEL, Path(folder, "chat.json")
+        )
         window.show()
         app.exec()

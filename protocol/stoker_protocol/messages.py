@@ -341,8 +341,10 @@ class CloseStream(Request, tag="closeStream"):
     content: StreamParams
 
 
-class CompletionStreamReturn(CloseStream, tag="completionStreamReturn"):
+class CompletionStreamReturn(Request, tag="completionStreamReturn"):
     """WebLLM's name for `closeStream`."""
+
+    content: StreamParams
 
 
 class ListAnswers(Request, tag="listResumableSessions"):

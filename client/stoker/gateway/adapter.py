@@ -25,6 +25,7 @@ from stoker_protocol.embeddings import CreateEmbeddingResponse, EmbeddingRequest
 from stoker_protocol.options import CatalogueEntry, ChatOptions
 from stoker_protocol.requests import Body, ChatCompletionRequest
 from stoker_protocol.rerank import RerankRequest, RerankResponse
+from stoker_protocol.results import DurableAnswer
 from stoker_protocol.settings import Limits
 
 S = TypeVar("S", bound=Struct)
@@ -56,11 +57,24 @@ class Command:
 
 
 StokerRequest = Body | EmbeddingRequest | RerankRequest | TokenCountRequest
-StokerResult = ChatCompletion | Completion | CreateEmbeddingResponse | RerankResponse | TokenCount
+StokerResult = (
+    ChatCompletion
+    | Completion
+    | CreateEmbeddingResponse
+    | RerankResponse
+    | TokenCount
+    | DurableAnswer
+)
+"""A durable request that is not streamed gets its `DurableAnswer` as soon as it is journaled."""
 
 
 def count_tokens(chat: ChatCompletionRequest) -> TokenCountRequest:
     return TokenCountRequest(chat.model, chat)
+
+
+def journal_namespace(key_name: str) -> str:
+    """The worker sees one identity for the whole gateway, so each API key gets a part of it."""
+    return f"http/{key_name}"
 
 
 class ReadTimeoutError(errors.StokerError):
@@ -96,6 +110,8 @@ _HEADERS_BY_CODE: dict[str | None, dict[str, str]] = {
 _MAX_INLINE_BYTES = 16 * 2**10
 _MAX_ERROR_LENGTH = 8192  # An error can quote a caller's input, which can be megabytes long.
 
+# Without `x-accel-buffering`, nginx would buffer the events.
+STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 IGNORED_HEADER = "x-stoker-ignored"
 # These keep the header under 3 KiB, as nginx by default refuses a response with more than 4.
 _MAX_IGNORED_NAMES, _MAX_IGNORED_NAME_LENGTH = 32, 80
@@ -142,6 +158,8 @@ class Adapter(ABC):
         """The name of the caller's API key. The handler sets it before `parse`."""
         self.load_options: ChatOptions | None = None
         """What the request needs of the loaded model, on top of the operator's options."""
+        self.journal_metadata: str | None = None
+        """What the journal keeps with a durable request's answer."""
         self.usage: Callable[[], Usage] = lambda: Usage.of(0, 0)
         """Returns the usage so far. The prompt is counted once a worker has tokenised it."""
 
@@ -180,6 +198,9 @@ class Adapter(ABC):
                 raise
             param = ".".join(filter(None, [path, error.details["param"]]))
             raise errors.InvalidRequestError(f"{path}: {error.message}", param=param) from None
+
+    async def fetch_references(self, data: bytes) -> None:  # noqa: B027
+        """Fetch whatever `parse` will need for this body from a worker."""
 
     def may_be_slow(self, data: bytes) -> bool:
         """Whether to call `parse` for this body on another thread."""

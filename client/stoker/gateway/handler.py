@@ -14,16 +14,19 @@ from stoker.config.file import Config
 from stoker.core.call import Call, new_id
 from stoker.core.client_state import ClientState
 from stoker.core.connection import Connection
+from stoker.core.durable import DurableCall
 from stoker.core.generation import GenerationCall
 from stoker.core.unary import UnaryCall
 from stoker.gateway.access import ApiKeys, Caller
 from stoker.gateway.adapter import (
+    STREAM_HEADERS,
     Adapter,
     Command,
     HttpError,
     StokerRequest,
     TokenCount,
     TokenCountRequest,
+    journal_namespace,
 )
 from stoker.gateway.encoding import CompactEmbedding, CompactGeneration, encode_in_blocks
 from stoker.gateway.limits import Allocation, BodyReader, Quota
@@ -32,11 +35,18 @@ from stoker.gateway.upstream import Upstream
 from stoker_protocol.completions import Chunk, Usage
 from stoker_protocol.embeddings import EmbeddingRequest
 from stoker_protocol.errors import StokerError
-from stoker_protocol.messages import Rerank, RerankParams, Tokenize, TokenizeParams
+from stoker_protocol.messages import (
+    ChatParams,
+    ChatStreamInit,
+    Rerank,
+    RerankParams,
+    Tokenize,
+    TokenizeParams,
+)
 from stoker_protocol.options import ChatOptions, with_defaults
-from stoker_protocol.requests import GenerationRequest
+from stoker_protocol.requests import ChatCompletionRequest, GenerationRequest
 from stoker_protocol.rerank import RerankRequest, RerankResponse
-from stoker_protocol.results import Capability
+from stoker_protocol.results import Capability, DurableAnswer
 
 # The worker sends a stream's chunks in batches, because on a CPU each message takes time from the
 # model. Ten batches a second still look like a smooth stream.
@@ -46,8 +56,6 @@ _CAPABILITY_BY_REQUEST: dict[type, Capability] = {
     EmbeddingRequest: "embeddings",
     RerankRequest: "rerank",
 }
-# Without `x-accel-buffering`, nginx would buffer the events.
-_STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 
 
 class RequestHandler:
@@ -119,7 +127,7 @@ class RequestHandler:
         self._record_ignored(request, adapter)
         body.model, options = entry.name_and_options
         options = with_defaults(adapter.load_options, options) if adapter.load_options else options
-        make_call = partial(self._make_call, body, options, caller)
+        make_call = partial(self._make_call, body, options, caller, adapter.journal_metadata)
         try:
             await self._upstream.run(body, partial(responder.attempt, make_call))
         finally:
@@ -130,6 +138,7 @@ class RequestHandler:
         body: StokerRequest,
         options: ChatOptions | None,
         caller: Caller,
+        metadata: str | None,
         connection: Connection,
     ) -> Call[Any]:
         call: Call[Any]
@@ -147,7 +156,20 @@ class RequestHandler:
         else:
             state = ClientState(options={body.model or "": options})
             gather = _GATHER_SECONDS_ALONE if self._open_requests == 1 else _GATHER_SECONDS_SHARED
-            call = CompactGeneration(connection, body, state=state, gather_seconds=gather)
+            journaled: dict[str, Any] = {
+                "namespace": journal_namespace(caller.name),
+                "metadata": metadata,
+            }
+            if not body.durable:
+                call = CompactGeneration(connection, body, state=state, gather_seconds=gather)
+            elif body.stream:
+                call = DurableCall(
+                    connection, body, state=state, gather_seconds=gather, **journaled
+                )
+            else:
+                assert isinstance(body, ChatCompletionRequest)
+                chat = ChatParams(body.model, options, request=body, detach=True, **journaled)
+                call = UnaryCall(connection, ChatStreamInit, chat, DurableAnswer)
         # The worker schedules each API key as a separate client.
         call.client_id = f"{self._gateway_id}/{caller.name}"
         return call
@@ -187,7 +209,7 @@ class Responder:
             if isinstance(call, GenerationCall) and call.streamed:
                 return await self._send_stream(call)
             result = await call.wait_async()
-            if not isinstance(result, TokenCount):
+            if not isinstance(result, TokenCount | DurableAnswer):
                 self._embedded_tokens = result.usage.prompt_tokens
             await self._send_json(self.adapter.response(result))
         finally:
@@ -244,7 +266,7 @@ class Responder:
             self._silent = False
         if not self._stream_started:
             self._stream_started = True
-            await self._send_headers({"content-type": self.adapter.stream_type} | _STREAM_HEADERS)
+            await self._send_headers({"content-type": self.adapter.stream_type} | STREAM_HEADERS)
         await self._send({"type": "http.response.body", "body": events, "more_body": not last})
 
     async def _send_headers(self, headers: dict[str, str]) -> None:

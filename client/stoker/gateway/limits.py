@@ -77,6 +77,7 @@ class BodyReader:
         self, request: Request, adapter: Adapter, memory: Allocation
     ) -> StokerRequest | Command:
         data = await self._receive(request, memory)
+        await adapter.fetch_references(data)
         if not adapter.may_be_slow(data):
             return adapter.parse(data, self._limits)
         # Each caller has at most one body waiting for the thread, so that callers take turns.

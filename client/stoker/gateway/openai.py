@@ -24,6 +24,7 @@ from stoker_protocol.completions import (
 from stoker_protocol.embeddings import EmbeddingRequest
 from stoker_protocol.options import CatalogueEntry
 from stoker_protocol.requests import Body, ChatCompletionRequest, CompletionRequest
+from stoker_protocol.results import DurableAnswer
 from stoker_protocol.settings import Limits
 
 C = TypeVar("C", ChatChoice, ChatChunkChoice)
@@ -79,7 +80,7 @@ class OpenAIAdapter(Adapter):
         return request
 
     def response(self, result: StokerResult) -> object:
-        assert not isinstance(result, TokenCount)
+        assert not isinstance(result, TokenCount | DurableAnswer)
         result.model = self.model
         if self._calls and isinstance(result, ChatCompletion):
             result.choices = [*map(self._calls.rewrite, result.choices)]

@@ -78,6 +78,11 @@ class Upstream(ABC):
         """Whether there is a single worker, and its latest heartbeat said that it is suspended."""
         return False
 
+    @property
+    def journal_connection(self) -> Connection | None:
+        """The connection to the worker whose journal has the durable answers, if there is one."""
+        return None
+
     async def status(self) -> Status | None:
         """Return the worker's status, if there is a single worker and it answers."""
         return None
@@ -237,6 +242,10 @@ class WorkerUpstream(Upstream):
     @property
     def suspended(self) -> bool:
         return bool(self.connection.suspensions)
+
+    @property
+    def journal_connection(self) -> Connection:
+        return self.connection
 
     async def status(self) -> Status | None:
         self.restarts = self.connection.restarts

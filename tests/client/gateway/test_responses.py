@@ -342,7 +342,7 @@ def test_what_has_no_effect_is_named_in_a_header(scripted):
 @pytest.mark.parametrize(
     ("fields", "param", "cause"),
     [
-        ({"background": True}, "background", "in the background"),
+        ({"background": True, "store": False}, "store", "must be stored"),
         ({"conversation": "conv_1"}, "conversation", "previous_response_id"),
         ({"input": []}, "input", "no message"),
         ({"input": [user("a"), {"role": "robot"}]}, "input[1].role", "Choose from"),

@@ -358,6 +358,32 @@ def test_an_example_answers_through_a_crash_and_stops(ui, spawn, models):
         assert window.log.get("1.0", "end").split() == ["Hi", text]
 
 
+def test_the_qt_example_goes_on_with_its_answer_when_opened_again(faults, spawn, models, tmp_path):
+    faults(seconds_per_step=0.005)
+    ui, file, options = (
+        QtDriver(),
+        tmp_path / "chat.json",
+        {**ENDLESS, **LETTERS, "max_tokens": 300},
+    )
+    with spawn(None) as killed:
+        window = qt_chat.QtChatWindow(killed, models["dense"], file)
+        window.conversation = killed.conversation(durable="chat", **options)
+        window.entry.setText("Hi")
+        window.send()
+        seen = ui.record(window.job)
+        ui.until(lambda: seen["text"] and file.exists())
+    again = qt_chat.QtChatWindow(spawn(None), models["dense"], file)
+    ui.until(lambda: again.job)
+    text = text_of(ui.record(again.job).outcome())
+    assert (len(text), text.startswith("".join(seen["text"]))) == (300, True)
+    assert again.findChild(qt_chat.StreamingMarkdown, "answer").section.toPlainText() == text
+    ui.until(lambda: text in file.read_text())
+    again.new_chat()
+    ui.until(lambda: text not in file.read_text() and not again.findChild(qt_chat.MarkdownSection))
+    for each in (window, again):
+        ui.destroy(each)
+
+
 def test_the_qt_example_renders_markdown_but_no_html_or_image():
     ui, picture = QtDriver(), ROOT / "docs" / "chat.png"
     html = f'<img src="{picture}"> <b>raw</b>'

@@ -21,7 +21,6 @@ _INERT_FIELDS = ("client_metadata", "max_tool_calls", "stream_options")
 # A chat completion has these, but a response has no form for them, or has its own field.
 _CHAT_ONLY_FIELDS = ("function_call", "functions", "logprobs", "messages", "n")
 _REFUSALS = {
-    "background": "Stoker does not run responses in the background. Use `stream` instead.",
     "conversation": "Stoker keeps no conversations. Use `previous_response_id` instead.",
     "prompt": "Stoker keeps no prompt templates. Use `instructions` and `input` instead.",
 }
@@ -67,7 +66,7 @@ class Translation:
         self.request = request = self._validate()
         self.previous = self._find_previous()
         self.input_items = [*map(self._resolve, _as_items(request.input))]
-        self._items = [*self._history(), *self.input_items]
+        self.items = [*self._history(), *self.input_items]
         self.tools = self._offered_tools()
         """By the name under which the model sees each."""
 
@@ -112,6 +111,8 @@ class Translation:
         if isinstance(fields.get("input"), list):
             fields["input"] = [*map(schema.tag_item, fields["input"])]
         request = validate(fields, ResponsesRequest)
+        if request.background and not request.store:
+            raise InvalidRequestError("A background response must be stored", param="store")
         self._adapter.ignore_unknown(fields.get("text", {}), ("format", "verbosity"), "text.")
         known = ("effort", "summary", "generate_summary")
         self._adapter.ignore_unknown(fields.get("reasoning", {}), known, "reasoning.")
@@ -154,7 +155,7 @@ class Translation:
 
     def _offered_tools(self) -> dict[str, OfferedTool]:
         """A tool among the input items replaces an earlier one of the same name."""
-        added = [each.tools for each in self._items if isinstance(each, schema.AdditionalTools)]
+        added = [each.tools for each in self.items if isinstance(each, schema.AdditionalTools)]
         offered: dict[str, OfferedTool] = {}
         for tools in (self.request.tools, *added):
             in_this_list: dict[str, OfferedTool] = {}
@@ -189,7 +190,7 @@ class Translation:
     def _messages(self) -> list[Json]:
         instructions = self.request.instructions
         messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
-        for item in self._items:
+        for item in self.items:
             match item:
                 case schema.Message("assistant", content):
                     _add_to_answer(messages, "content", _content(content))
@@ -209,8 +210,8 @@ class Translation:
 
 def not_stored(unknown_id: str) -> str:
     return (
-        f"{unknown_id!r:.100} is not stored for this API key. It may have been made with `store`"
-        " false, been deleted or evicted, or been lost when the gateway restarted."
+        f"{unknown_id!r:.100} is not stored for this API key. It may not have finished, or have"
+        " been made with `store` false, deleted, evicted, or lost when the gateway restarted."
     )
 
 

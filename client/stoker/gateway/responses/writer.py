@@ -1,13 +1,72 @@
 """Builds a response's output items, and the events that stream them, from a chat's deltas."""
 
+import re
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
 
+from msgspec import Raw, Struct
+
+from stoker.gateway import openai
+from stoker.gateway.adapter import HttpError
 from stoker.gateway.custom_tools import InputDecoder
-from stoker.gateway.responses.schema import Json, Reasoning, Tool
+from stoker.gateway.encoding import named_event
+from stoker.gateway.responses.schema import Json, Reasoning
 from stoker.gateway.responses.translation import Translation
-from stoker_protocol.completions import Delta, FinishReason, TokenLogprob, Usage
+from stoker_protocol.completions import (
+    ChatCompletionChunk,
+    Delta,
+    FinishReason,
+    TokenLogprob,
+    Usage,
+)
+
+# The fields of a chat request that an error may name, and where the caller wrote each.
+_PARAMS = {
+    "messages": "input",
+    "reasoning_effort": "reasoning.effort",
+    "response_format": "text.format",
+}
+
+
+class _CalledTool(Struct):
+    """How the request named a tool."""
+
+    type: str
+    name: str | None
+    namespace: str | None = None
+
+
+class ResponseHeader(Struct):
+    """All that a response takes from its request. That of a background response is journaled."""
+
+    unique_id: str
+    created_at: int
+    echoed_fields: dict[str, Raw]
+    tools: dict[str, _CalledTool]
+    """By the name under which the model sees each."""
+    summarizes: bool
+    """Most clients show only a summary, so one that asks for it gets the whole reasoning there."""
+    packs_reasoning: bool
+    background: bool
+    model: str = ""
+
+    @classmethod
+    def of(cls, unique_id: str, translation: Translation) -> Self:
+        request = translation.request
+        return cls(
+            unique_id,
+            int(time.time()),
+            translation.echoed_fields(),
+            {
+                flat_name: _CalledTool(tool.type, tool.name, namespace)
+                for flat_name, (tool, namespace) in translation.tools.items()
+            },
+            summarizes=bool(request.reasoning and request.reasoning.summary),
+            packs_reasoning="reasoning.encrypted_content" in request.include,
+            background=request.background,
+        )
 
 
 @dataclass
@@ -31,38 +90,44 @@ class ResponseWriter:
     One item is open at a time. An unstreamed response is written in the same way.
     """
 
-    def __init__(self, request_id: str, translation: Translation) -> None:
-        self.id = f"resp_{request_id}"
+    def __init__(self, header: ResponseHeader) -> None:
+        self.id = f"resp_{header.unique_id}"
         self.output: list[Json] = []
         """The items that are done."""
-        self._request_id, self._tools = request_id, translation.tools
-        request = translation.request
-        # Most clients show only a summary, so one that asks for it gets the whole reasoning there.
-        self._summarizes = bool(request.reasoning and request.reasoning.summary)
-        self._packs_reasoning = "reasoning.encrypted_content" in request.include
+        self._header = header
         self._fields: Json = {
             "id": self.id,
             "object": "response",
-            "created_at": int(time.time()),
-            "status": "in_progress",
+            "created_at": header.created_at,
+            "status": "queued" if header.background else "in_progress",
             **dict.fromkeys(["completed_at", "error", "incomplete_details", "usage"]),
-            "background": False,
+            "background": header.background,
             "truncation": "disabled",
-            **translation.echoed_fields(),
+            **header.echoed_fields,
         }
         self._item: _OpenItem | None = None
+        self._finish_reason: FinishReason = "abort"
         self._event_count = 0
 
     @property
     def response(self) -> Json:
-        return self._fields | {"output": [*self.output]}
+        return self._fields | {"model": self._header.model, "output": [*self.output]}
 
-    def start(self, model: str) -> Iterator[Json]:
+    def start(self) -> Iterator[Json]:
         """Announce the response, unless that has been done."""
         if not self._event_count:
-            self._fields["model"] = model
             yield self._event("response.created", response=self.response)
+            self._fields["status"] = "in_progress"
             yield self.in_progress()
+
+    def add_chunk(self, chunk: ChatCompletionChunk) -> Iterator[Json]:
+        for choice in chunk.choices:
+            is_content = all(token.part == "content" for token in choice.tokens)
+            logprobs = choice.logprobs.content if choice.logprobs and is_content else []
+            yield from self.add(choice.delta, logprobs)
+            self._finish_reason = choice.finish_reason or self._finish_reason
+        if chunk.usage:
+            yield from self.finish(self._finish_reason, chunk.usage)
 
     def in_progress(self) -> Json:
         return self._event("response.in_progress", response=self.response)
@@ -84,19 +149,32 @@ class ResponseWriter:
         yield from self._close_item(status)
         self._fields |= {"status": status, "usage": _usage(usage)}
         if status == "completed":
-            self._fields["completed_at"] = int(time.time())
+            seconds = int(usage.extra.e2e_latency_s)  # Not the clock, which a replay would change.
+            self._fields["completed_at"] = self._header.created_at + seconds
         elif reason == "length":
             self._fields["incomplete_details"] = {"reason": "max_output_tokens"}
+        elif self._header.background:
+            self._fields["status"] = "cancelled"  # The API has no event of that name.
         yield self._event(f"response.{status}", response=self.response)
 
-    def fail(self, error: Json, code: str) -> Iterator[Json]:
+    def fail(self, error: HttpError) -> Iterator[Json]:
         """OpenAI's SDKs raise at the first event, and Codex reads `code` from the second.
 
         The open item is never reported as done, because an agent would run a half-written call.
         """
-        yield self._event("error", **error | {"type": "error"}, error=error)
-        self._fields |= {"status": "failed", "error": {"code": code, "message": error["message"]}}
+        details = error_object(error)
+        event = self._event("error", **details | {"type": "error"}, error=details)
+        if self._header.background and error.status == 503:
+            # The response may yet go on, so the error must not use up its next event's number.
+            yield event | {"sequence_number": event["sequence_number"] - 1}
+            return
+        yield event
+        self.record_failure(error)
         yield self._event("response.failed", response=self.response)
+
+    def record_failure(self, error: HttpError) -> None:
+        code = "server_error" if error.status >= 500 else error.code or "invalid_prompt"
+        self._fields |= {"status": "failed", "error": {"code": code, "message": error.message}}
 
     def _add_reasoning(self, text: str) -> Iterator[Json]:
         if not self._item or self._item.type != "reasoning":
@@ -128,9 +206,9 @@ class ResponseWriter:
 
     def _open_call(self, call_id: str, flat_name: str) -> Iterator[Json]:
         # A plugin's engine can offer the model a function that the request does not have.
-        tool, namespace = self._tools.get(flat_name) or (Tool("function", flat_name), None)
+        tool = self._header.tools.get(flat_name) or _CalledTool("function", flat_name)
         call = {"call_id": call_id, "name": tool.name} | (
-            {"namespace": namespace} if namespace else {}
+            {"namespace": tool.namespace} if tool.namespace else {}
         )
         if tool.type == "custom":
             yield from self._open_item("ctc", {"type": "custom_tool_call", **call, "input": ""})
@@ -141,7 +219,11 @@ class ResponseWriter:
         yield from self._close_item("completed")
         index = len(self.output)
         # The id locates the item in the store, for a later `item_reference`.
-        item = {"id": f"{id_prefix}_{self._request_id}_{index}", **fields, "status": "in_progress"}
+        item = {
+            "id": f"{id_prefix}_{self._header.unique_id}_{index}",
+            **fields,
+            "status": "in_progress",
+        }
         self._item = _OpenItem(item)
         yield self._event("response.output_item.added", output_index=index, item=item)
 
@@ -152,8 +234,8 @@ class ResponseWriter:
         match item.type:
             case "reasoning":
                 part, summary = _part("reasoning_text", text), _part("summary_text", text)
-                done |= {"content": [part], "summary": [summary] if self._summarizes else []}
-                if self._packs_reasoning:
+                done |= {"content": [part], "summary": [summary] if self._header.summarizes else []}
+                if self._header.packs_reasoning:
                     done["encrypted_content"] = Reasoning.pack(text)
                 yield self._part_event("reasoning_text.done", text=text)
                 yield self._part_event("content_part.done", part=part)
@@ -180,7 +262,7 @@ class ResponseWriter:
         return self._item
 
     def _summary_events(self, kind: str, **fields: object) -> Iterator[Json]:
-        if self._summarizes:
+        if self._header.summarizes:
             yield self._item_event(f"reasoning_summary_{kind}", summary_index=0, **fields)
 
     def _part_event(self, kind: str, **fields: object) -> Json:
@@ -193,6 +275,16 @@ class ResponseWriter:
     def _event(self, kind: str, **fields: object) -> Json:
         self._event_count += 1
         return {"type": kind, "sequence_number": self._event_count - 1, **fields}
+
+
+def error_object(error: HttpError) -> Json:
+    field = re.split(r"[.\[]", error.param or "")[0]
+    code, param = error.details.get("code", error.code), _PARAMS.get(field, error.param)
+    return openai.error_body(replace(error, code=code, param=param))["error"]
+
+
+def encode_events(events: Iterable[Json]) -> bytes:
+    return b"".join(map(named_event, events))
 
 
 def _part(kind: str, text: str) -> Json:
