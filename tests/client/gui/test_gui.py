@@ -23,7 +23,6 @@ from tests.fake_hub import FakeHub
 from tests.kit import (
     ENDLESS,
     HELLO,
-    Wire,
     call_to,
     chat,
     eventually,
