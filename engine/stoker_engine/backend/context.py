@@ -276,10 +276,6 @@ class LlamaContext:
         """Remove a slot's tokens from `position` on. Returns false if this model cannot."""
         return bool(native.llama_memory_seq_rm(self._memory, slot, position, -1))
 
-    def clear(self) -> None:
-        """Empty every slot. A KV cache in RAM also returns its pages to Linux."""
-        native.llama_memory_clear(self._memory, True)
-
     def state_size(self, slot: int, flags: int = 0) -> int:
         return int(native.llama_state_seq_get_size_ext(self._handle, slot, flags))
 

@@ -35,6 +35,8 @@ class LazyBuffers:
     """Wraps the CPU's large buffers for the life of the process. ggml calls it on any thread."""
 
     def __init__(self) -> None:
+        self.allows_huge_pages = True
+        """With huge pages, a KV cache's first token takes 4 MiB in every layer."""
         self._libc = ctypes.CDLL(None)
         self._cleared_pages: dict[int, tuple[int, int]] = {}
         """For each cleared buffer, the address and the size of its whole pages."""
@@ -73,6 +75,8 @@ class LazyBuffers:
         pages = (c_void_p(start), c_size_t(stop - start))
         if value == 0 and self._libc.madvise(*pages, mmap.MADV_DONTNEED) == 0:
             self._cleared_pages[buffer] = (start, stop - start)
+            if not self.allows_huge_pages:
+                self._libc.madvise(*pages, mmap.MADV_NOHUGEPAGE)
             ctypes.memset(base, 0, start - base)
             ctypes.memset(stop, 0, end - stop)
         else:

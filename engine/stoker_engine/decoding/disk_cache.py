@@ -38,7 +38,7 @@ _MAGIC = b"stoker-prefix-2\n"
 _SEGMENT_MAGIC = b"stoker-segment-1"
 _HEADER = struct.Struct("<16s32sII")  # Magic, key, count of tokens, shortest usable prefix.
 _CHECKSUM = struct.Struct("<I")  # CRC-32 of all that is before it.
-_MAX_FILES = 2048
+_MAX_FILES, _MAX_MAPPED_FILES = 2048, 64
 _MAX_UNWRITTEN_BYTES = 2**30
 _MIN_FREE_BYTES = 2**30
 # A token bucket limits the writes, so that a busy server does not wear out its disk.
@@ -201,15 +201,17 @@ class DiskCache:
     def _read_chain(self, chain: Chain) -> list[State]:
         states = []
         for entry in chain:
-            if (state := self._read(entry)) is None:
+            if (state := self._read(entry, mapped=len(states) < _MAX_MAPPED_FILES)) is None:
                 break
             states.append(state)
         return states
 
-    def _read(self, entry: DiskEntry) -> State | None:
+    def _read(self, entry: DiskEntry, *, mapped: bool) -> State | None:
+        """Mapping a file saves a copy in fresh memory, but holds a file descriptor."""
         header, end = entry.header, -_CHECKSUM.size
-        with suppress(OSError):
-            data = np.fromfile(entry.path, np.uint8)
+        with suppress(OSError, ValueError):  # An empty file cannot be mapped.
+            path = entry.path
+            data = np.memmap(path, np.uint8, "r") if mapped else np.fromfile(path, np.uint8)
             intact = data[end:].tobytes() == _CHECKSUM.pack(zlib.crc32(data[:end].data))
             if intact and data[: len(header)].tobytes() == header:
                 return data[len(header) : end]

@@ -7,14 +7,17 @@ import anyio
 import msgspec
 
 from stoker_engine.backend.fitting import HOST
+from stoker_engine.backend.lazy_memory import install_lazy_buffers
 from stoker_engine.backend.native_log import start_backend
 from stoker_engine.models.model import GenerativeModel
 from stoker_engine.pool.entry import ModelSpec
 from stoker_engine.pool.pool import ModelPool
 from stoker_engine.runtime.logs import log
 from stoker_engine.server.context import ServerState
+from stoker_protocol.codec import validate
 from stoker_protocol.errors import StokerError
 from stoker_protocol.options import ChatOptions, ModelType
+from stoker_protocol.requests import ChatCompletionRequest
 
 
 class MirroredModel(msgspec.Struct):
@@ -59,7 +62,6 @@ class PoolMirror:
         self._held: dict[bytes, AsyncExitStack] = {}
         """Holds each model as a request would, by its description. That is its owner too."""
         self._lock = anyio.Lock()
-        self._has_taken_over = False
 
     async def follow(self, mirror: bytes) -> None:
         """Load and unload models, to match a list from `describe_mirror`."""
@@ -78,7 +80,6 @@ class PoolMirror:
 
     def take_pool(self) -> ModelPool:
         """Return the pool for the server to use. The old worker's memory is free by now."""
-        self._has_taken_over = True
         if self._pool:
             uses = (use for entry in self._pool.entries for use in entry.model.plan.devices)
             self._pool.budget.measure(sum(use.total_bytes for use in uses if use.device != HOST))
@@ -96,6 +97,8 @@ class PoolMirror:
     async def _load(self, key: bytes, mirrored: MirroredModel) -> None:
         if self._pool is None:
             start_backend()  # This comes late, because it may take memory on a GPU.
+            if buffers := install_lazy_buffers():
+                buffers.allows_huge_pages = False
             self._pool = self._create_pool()
         pool = self._pool
         options = mirrored.options
@@ -108,15 +111,20 @@ class PoolMirror:
         if model.context_size < mirrored.context_size:
             # The active worker's memory was in the way, so a load after the take-over gets more.
             return await self._unload(key)
-        if isinstance(model, GenerativeModel) and not self._has_taken_over:
-            model.context.clear()  # The load's warm-up has touched a huge page in every layer.
-        # This compiles the chat template, and starts the thread that will prepare requests.
-        await anyio.to_thread.run_sync(model.capabilities, options)
+        if isinstance(model, GenerativeModel):
+            await anyio.to_thread.run_sync(_build_a_prompt, model)
 
     async def _unload(self, key: bytes) -> None:
         assert self._pool
         await self._held.pop(key).aclose()
         self._pool.unload(key, None)
+
+
+def _build_a_prompt(model: GenerativeModel) -> None:
+    """The first prompt compiles and probes the chat template, which would slow a take-over."""
+    chat = validate({"messages": [{"role": "user", "content": "Hello"}]}, ChatCompletionRequest)
+    with suppress(StokerError):  # The model has no chat template that works.
+        next(model.prompt_builder.build(chat, 0, model.context_size, ""))
 
 
 def _ignore_progress(*_: object) -> None:
