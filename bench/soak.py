@@ -18,7 +18,7 @@ SECONDS = float(os.environ.get("BENCH_SECONDS", "inf"))
 
 def kill_next(client: stoker.Client, rng: random.Random) -> bool:
     """Kill a worker that has answers open. Return whether its standby was ready."""
-    waits = rng.random() < 0.75  # Otherwise the standby is still starting, or there is none.
+    waits = rng.random() < 0.5  # Otherwise the standby is still starting, or there is none.
 
     def victim() -> stoker.Status | None:
         status = client.status()
