@@ -14,6 +14,7 @@ from tests.kit import eventually
 KILLS = int(os.environ.get("BENCH_KILLS", "2000"))
 SEED = int(os.environ.get("BENCH_SEED", "0"))
 SECONDS = float(os.environ.get("BENCH_SECONDS", "inf"))
+CONFIG = {"log_level": "ERROR", "supervisor": {"immediate_restarts": 10**6}}
 
 
 def kill_next(client: stoker.Client, rng: random.Random) -> bool:
@@ -34,7 +35,7 @@ def kill_next(client: stoker.Client, rng: random.Random) -> bool:
 def main() -> None:
     with (
         tempfile.TemporaryDirectory() as folder,
-        stoker.spawn(home=folder, config=chaos.CONFIG, standby=True) as client,
+        stoker.spawn(home=folder, config=CONFIG, standby=True) as client,
     ):
         kinds = tiny_models.KINDS.values()
         models = [tiny_models.write(Path(folder) / f"{kind}.gguf", kind) for kind in kinds]

@@ -199,7 +199,7 @@ class DiskCache:
             del self._unwritten[entry]
 
     def _read_chain(self, chain: Chain) -> list[State]:
-        states = []
+        states: list[State] = []
         for entry in chain:
             if (state := self._read(entry, mapped=len(states) < _MAX_MAPPED_FILES)) is None:
                 break

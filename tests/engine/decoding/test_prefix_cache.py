@@ -88,14 +88,14 @@ def test_a_saved_answer_does_not_displace_the_state_before_it(ask_new_worker, ea
     assert ask_new_worker(long_chat(), model=each_model)[1] > 600
 
 
-def test_a_chat_is_saved_in_segments_that_its_branches_share(ask_new_worker, home):
+def test_a_chat_is_saved_in_segments_that_its_branches_share(ask_new_worker, client, home):
     def size(file):
         return file.stat().st_size
 
     first = say("x" * 2000)
     longer = [*first, {"role": "assistant", "content": "y" * 150}, *say("Go on")]
     branch = say("x" * 1900 + "z" * 200)
-    cold = [ask_new_worker(each, toml="cache.disk = false")[0] for each in (longer, branch)]
+    cold = [ask(client, each)[0] for each in (longer, branch)]
     ask_new_worker(first, longer, branch)
     files = sorted((home / "cache").iterdir(), key=size)
     assert sum(map(size, files)) < 1.3 * 2000 * 1024  # A token's state takes 1 KiB.
