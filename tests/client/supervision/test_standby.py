@@ -51,8 +51,10 @@ def test_the_standby_follows_the_models_takes_over_and_is_replaced(spawn, models
     client = spawn(standby=True, config={"supervisor": {"immediate_restarts": 100}})
     expected, standby = fold(chat(client, **LONG)), standby_of(client)
     eventually(lambda: models["dense"] in mapped_files(standby))
+    client.reload(models["vision"])  # Its projector's weights are not mapped, so they need a copy.
     client.reload(models["hybrid"])
     eventually(lambda: models["hybrid"] in mapped_files(standby))
+    assert models["vision"] not in mapped_files(standby)
     client.unload(models["hybrid"])
     eventually(lambda: models["hybrid"] not in mapped_files(standby))
     client.reload(models["dense"])

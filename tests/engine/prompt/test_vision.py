@@ -2,6 +2,7 @@ import base64
 import copy
 import ctypes
 import io
+import signal
 from contextlib import closing
 
 import llama_cpp
@@ -134,6 +135,21 @@ def test_an_answer_about_an_image_is_unchanged_by_a_worker_crash(spawn):
     chunks = take(stream, 5)
     kill(client)
     assert fold([*chunks, *stream]) == expected
+
+
+def test_images_that_share_positions_are_restored_from_segments(spawn, tmp_path, home):
+    tiny_models.write_projector(tmp_path / "mmproj-it.gguf", "qwen2vl_merger")
+    client = spawn(tiny_models.write(tmp_path / "it.gguf", "qwen2vl", **tiny_models.VISION_TOKENS))
+    first = with_images(picture(size=(80, 48)), text="x" * 600)
+    second = [*first, *with_images(picture("blue", (48, 96)), text="y" * 70)]
+    logprobs_and_usage(client, first)
+    expected, _ = logprobs_and_usage(client, second)
+    kill(client, signal.SIGTERM)
+    eventually(lambda: not client.status().counters.requests)
+    restored, usage = logprobs_and_usage(client, second)
+    assert restored == pytest.approx(expected, abs=1e-4)
+    assert usage.prompt_tokens_details.cached_tokens == usage.prompt_tokens - 1
+    assert any(each.read_bytes().startswith(b"stoker-segment") for each in home.rglob("*.state"))
 
 
 def captioning_entry(models):
