@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import c_char_p, c_int, c_int64, c_size_t, c_void_p
@@ -13,7 +14,9 @@ from stoker_engine.backend.devices import call_ggml
 from stoker_protocol.errors import ModelLoadError
 
 _GGUF_TYPE_UINT32, GGUF_TYPE_FLOAT32, _GGUF_TYPE_STRING, _GGUF_TYPE_ARRAY = 4, 6, 8, 9
+_GGUF_TYPE_BOOL = 7
 _GETTERS = {
+    _GGUF_TYPE_BOOL: ("gguf_get_val_bool", ctypes.c_bool),
     _GGUF_TYPE_UINT32: ("gguf_get_val_u32", ctypes.c_uint32),
     _GGUF_TYPE_STRING: ("gguf_get_val_str", c_char_p),
     _GGUF_TYPE_ARRAY: ("gguf_get_arr_n", c_size_t),
@@ -30,12 +33,12 @@ class Header(NamedTuple):
     """One file's metadata and its list of tensors. Callers share it, and must not change it."""
 
     values: dict[str, str | int | None]
-    """Every key, with its string, its unsigned integer or its array's length, and else None."""
+    """Every key, with its string, unsigned integer, boolean or array's length, and else None."""
     value_types: dict[str, int]
     """The `gguf_type` of each key."""
     tensor_sizes: dict[str, int]
-    tensor_types: set[int]
-    """Each `ggml_type` that a tensor has."""
+    parameters_by_type: Counter[int]
+    """The number of weights of each `ggml_type`."""
 
 
 def read_header(path: Path) -> Header:
@@ -66,9 +69,9 @@ def read_tokens(path: Path, ids: Iterable[int]) -> list[str]:
         return [read(c_size_t(each)).decode(errors="replace") for each in ids]
 
 
-@lru_cache(16)
+@lru_cache(128)
 def _read_header(path: Path, _version: object) -> Header:
-    header = Header({}, {}, {}, set())
+    header = Header({}, {}, {}, Counter())
     with _open_header(path) as gguf:
         for index in map(c_int64, range(call_ggml("gguf_get_n_kv", c_int64, gguf))):
             key = call_ggml("gguf_get_key", c_char_p, gguf, index).decode(errors="replace")
@@ -77,8 +80,12 @@ def _read_header(path: Path, _version: object) -> Header:
             header.values[key] = value.decode(errors="replace") if type(value) is bytes else value
         for index in map(c_int64, range(call_ggml("gguf_get_n_tensors", c_int64, gguf))):
             name = call_ggml("gguf_get_tensor_name", c_char_p, gguf, index).decode(errors="replace")
-            header.tensor_sizes[name] = call_ggml("gguf_get_tensor_size", c_size_t, gguf, index)
-            header.tensor_types.add(call_ggml("gguf_get_tensor_type", c_int, gguf, index))
+            size = call_ggml("gguf_get_tensor_size", c_size_t, gguf, index)
+            kind = call_ggml("gguf_get_tensor_type", c_int, gguf, index)
+            blocks = size // call_ggml("ggml_type_size", c_size_t, c_int(kind))
+            per_block = call_ggml("ggml_blck_size", c_int64, c_int(kind))
+            header.tensor_sizes[name] = size
+            header.parameters_by_type[kind] += blocks * per_block
     return header
 
 

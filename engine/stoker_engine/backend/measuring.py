@@ -123,7 +123,7 @@ class _Probe:
     ) -> None:
         self._paths, self._options, self.mtp = paths, options, mtp
         self._costs: dict[tuple[Placement, ContextShape], ContextCost] = {}
-        self._overrides = without_tokenizer(paths[0])
+        self._overrides = _without_tokenizer(paths[0])
         self.weights = self._open(Placement())
         self.embeds = embeds or self.weights.embeds
         self.mtp = mtp and not self.embeds
@@ -166,7 +166,7 @@ class _Probe:
         )
 
 
-def without_tokenizer(path: Path) -> Any:
+def _without_tokenizer(path: Path) -> Any:
     """Metadata overrides that keep the vocabulary's size but skip building its tokenizer.
 
     That is most of the time of a `no_alloc` load. None if a tensor's shape may depend on more.

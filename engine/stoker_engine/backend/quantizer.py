@@ -8,7 +8,7 @@ import threading
 from collections.abc import Generator
 from pathlib import Path
 
-from stoker_engine.runtime.children import module_command
+from stoker_engine.runtime.children import lower_priority, module_command
 from stoker_engine.runtime.host import usable_cores
 from stoker_engine.runtime.jobs import REPORT_INTERVAL
 from stoker_protocol.errors import DownloadError, ModelLoadError
@@ -57,6 +57,7 @@ def _main(source: str, target: str, quant: str) -> int:
         os._exit(1)
 
     threading.Thread(target=exit_with_parent, daemon=True).start()
+    lower_priority()
     native.llama_backend_init()
     params = native.llama_model_quantize_default_params()
     params.ftype = getattr(native, f"LLAMA_FTYPE_MOSTLY_{quant}")

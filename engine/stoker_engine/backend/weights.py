@@ -13,13 +13,13 @@ from llama_cpp import llama_cpp as native
 
 from stoker_engine.backend.devices import call_ggml, cpu_features, describe
 from stoker_engine.backend.fitting import Placement
-from stoker_engine.backend.gguf_header import read_header, read_string, read_tensor_sizes
+from stoker_engine.backend.gguf_header import read_header, read_string
 from stoker_engine.backend.lora import LoadedAdapters
+from stoker_engine.backend.model_summary import read_summary
 from stoker_engine.backend.native_log import capture_log
 from stoker_engine.backend.vocabulary import Vocabulary, accent_overrides, read_metadata
 from stoker_protocol.errors import ModelLoadError
 from stoker_protocol.options import ChatOptions
-from stoker_protocol.results import ModelDetails
 
 EXPERT_TENSORS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"
 DOCUMENT_OFFSET_KEY = "stoker.reranker.document_offset"
@@ -28,23 +28,10 @@ DOCUMENT_OFFSET_KEY = "stoker.reranker.document_offset"
 BERT tells a query from a document by a token type embedding, but llama.cpp always adds the query's.
 """
 
-_FTYPE_NAMES = {
-    value: found[1]
-    for name, value in vars(native).items()
-    if (found := re.fullmatch("LLAMA_FTYPE_(?:ALL|MOSTLY)_(.+)", name))
-}
 _FTYPE_GUESSED = 1024
 _FAST_ONLY_IF_REPACKED = {native.GGML_TYPE_Q4_0, native.GGML_TYPE_IQ4_NL, native.GGML_TYPE_MXFP4}
 _POOLING_LAST = str(native.LLAMA_POOLING_TYPE_LAST)
 _POOLING_RANK = str(native.LLAMA_POOLING_TYPE_RANK)
-_CLASSIFIER_TENSORS = ("cls.weight", "cls.output.weight")
-# Embedding models of these architectures have one of those tensors too, as a projection or as a
-# leftover from pretraining.
-_TENSOR_IN_EMBEDDERS = {
-    "modern-bert": "cls.weight",
-    "neo-bert": "cls.weight",
-    "qwen35": "cls.output.weight",
-}
 
 
 class _BufferOverride(Structure):
@@ -87,7 +74,7 @@ class Weights:
         try:
             if native.llama_model_has_encoder(handle) or native.llama_model_is_diffusion(handle):
                 raise ModelLoadError(f"{paths[0]} is not a model that generates text left to right")
-            self.reranks = _is_reranker(handle, paths)
+            self.details, self.embeds, self.reranks = read_summary(paths)
         except ModelLoadError:
             self.close()
             raise
@@ -108,8 +95,6 @@ class Weights:
             test(handle) for test in (native.llama_model_is_recurrent, native.llama_model_is_hybrid)
         )
         self.is_float32 = native.llama_model_ftype(handle) & ~_FTYPE_GUESSED == 0
-        self.embeds = self.reranks or _is_embedding_model(handle)
-        """Whether the model gives one vector for each input. A reranker's is its score."""
         self.causal = _read_hyperparameter(handle, "attention.causal") != "false"
         pooling = _read_hyperparameter(handle, "pooling_type")
         self.pools_last_token = self.causal and pooling in (_POOLING_LAST, _POOLING_RANK)
@@ -117,18 +102,6 @@ class Weights:
     @cached_property
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(self.handle)
-
-    @cached_property
-    def details(self) -> ModelDetails:
-        handle = self.handle
-        return ModelDetails(
-            read_metadata(handle, "general.architecture"),
-            native.llama_model_n_params(handle),
-            _FTYPE_NAMES.get(native.llama_model_ftype(handle) & ~_FTYPE_GUESSED, "unknown"),
-            self.size,
-            self.trained_context,
-            native.llama_model_n_embd_out(handle),
-        )
 
     @property
     def document_offset(self) -> int:
@@ -161,7 +134,8 @@ def _should_repack(paths: Sequence[Path]) -> bool:
     if "AVX512_VNNI" not in cpu_features() or "AMX_INT8" in cpu_features():
         return True
     with suppress(ModelLoadError):  # The load will say what is wrong with the file.
-        return any(read_header(path).tensor_types & _FAST_ONLY_IF_REPACKED for path in paths)
+        types = {kind for path in paths for kind in read_header(path).parameters_by_type}
+        return bool(types & _FAST_ONLY_IF_REPACKED)
     return True
 
 
@@ -200,40 +174,9 @@ def _load(paths: Sequence[Path], params: Any) -> tuple[native.llama_model_p, set
     raise ModelLoadError(f"Cannot load {paths[0]}: {reason}", **captured.details)
 
 
-def _is_reranker(handle: native.llama_model_p, paths: Sequence[Path]) -> bool:
-    """Whether the model gives a relevance score. Raise if it is any other classifier.
-
-    Converters mark these in different ways, and most leave the pooling type unset.
-    """
-    architecture = read_metadata(handle, "general.architecture")
-    pooling = _read_hyperparameter(handle, "pooling_type")
-    has_labels, ranks = bool(native.llama_model_cls_label(handle, 0)), pooling == _POOLING_RANK
-    if not (has_labels or _is_embedding_model(handle)):
-        return False
-    tensors = read_tensor_sizes(paths).keys() & _CLASSIFIER_TENSORS
-    if not (has_labels or ranks):
-        tensors -= {_TENSOR_IN_EMBEDDERS.get(architecture)}
-    # An embedding model may have a dummy label.
-    if not (ranks or tensors or (has_labels and pooling in ("", "0"))):
-        return False
-    output_tensor = "cls.weight" if architecture == "jina-bert-v2" else "cls.output.weight"
-    if output_tensor not in tensors:
-        reason = f"it lacks the tensor `{output_tensor}`, which computes the score"
-    elif (labels := native.llama_model_n_cls_out(handle)) > 1 and not ranks:
-        reason = f"it has {labels} labels, where a reranker has one score"
-    else:
-        return True
-    raise ModelLoadError(f"{paths[0]} is a classifier that Stoker cannot serve: {reason}")
-
-
 def _read_template(handle: native.llama_model_p, name: bytes | None) -> str | None:
     template = native.llama_model_chat_template(handle, name)
     return template.decode(errors="replace") if template else None
-
-
-def _is_embedding_model(handle: native.llama_model_p) -> bool:
-    has_pooling = _read_hyperparameter(handle, "pooling_type") not in ("", "0")
-    return has_pooling or _read_hyperparameter(handle, "attention.causal") == "false"
 
 
 def _read_hyperparameter(handle: native.llama_model_p, key: str) -> str:

@@ -4,41 +4,32 @@ from collections.abc import Sequence
 from contextlib import closing
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
 
 from stoker_engine.backend.fitting import Placement
-from stoker_engine.backend.measuring import without_tokenizer
+from stoker_engine.backend.model_summary import ModelSummary
 from stoker_engine.backend.weights import Weights
 from stoker_engine.prompt.builder import probe_template
 from stoker_engine.prompt.template_check import check_template
 from stoker_engine.store.files import file_state
 from stoker_protocol.errors import StokerError
 from stoker_protocol.options import ChatOptions, ModelType
-from stoker_protocol.results import Capability, ModelDetails
+from stoker_protocol.results import Capability
 
 
-class ModelFacts(NamedTuple):
-    """What a load would report. Callers share it, and must not change it."""
+def model_type(summary: ModelSummary, *, vision: bool, embeds: bool = False) -> ModelType:
+    """`embeds` says that the model is wanted for embeddings even if it could generate text."""
+    if summary.reranks:
+        return "reranker"
+    if summary.embeds or embeds:
+        return "embedding"
+    return "VLM" if vision else "LLM"
 
-    type: ModelType
-    details: ModelDetails
-    capabilities: list[Capability]
 
-
-def read_facts(
-    paths: Sequence[Path],
-    *,
-    vision: bool,
-    embeds: bool = False,
-    template: str | None = None,
-    with_capabilities: bool = True,
-) -> ModelFacts:
-    """Raise for a model that a load would refuse in any amount of memory.
-
-    The capabilities need the tokenizer, which takes ten times as long to open as all the rest.
-    """
-    states = tuple(map(file_state, paths))
-    return _read_facts(tuple(paths), states, vision, embeds, template, with_capabilities)
+def read_capabilities(
+    paths: Sequence[Path], kind: ModelType, template: str | None
+) -> list[Capability]:
+    """Raise for a model that a load would refuse in any amount of memory."""
+    return [*_read_capabilities(tuple(paths), tuple(map(file_state, paths)), kind, template)]
 
 
 def text_capabilities(weights: Weights, template: str | None, *, vision: bool) -> list[Capability]:
@@ -58,26 +49,13 @@ def text_capabilities(weights: Weights, template: str | None, *, vision: bool) -
     return [name for name, present in found.items() if present]
 
 
-@lru_cache(256)
-def _read_facts(
-    paths: tuple[Path, ...],
-    _states: object,
-    vision: bool,
-    embeds: bool,
-    template: str | None,
-    with_capabilities: bool,
-) -> ModelFacts:
+@lru_cache(64)
+def _read_capabilities(
+    paths: tuple[Path, ...], _states: object, kind: ModelType, template: str | None
+) -> list[Capability]:
     if template:
         check_template(template)
-    overrides = None if with_capabilities else without_tokenizer(paths[0])
-    opened = Weights(paths, ChatOptions(), Placement(), no_alloc=True, overrides=overrides)
-    with closing(opened) as weights:
-        kind: ModelType = "VLM" if vision else "LLM"
-        capabilities: list[Capability] = []
-        if weights.reranks:
-            kind, capabilities = "reranker", ["rerank"]
-        elif weights.embeds or embeds:
-            kind, capabilities = "embedding", ["embeddings"]
-        elif with_capabilities:
-            capabilities = text_capabilities(weights, template, vision=vision)
-        return ModelFacts(kind, weights.details, capabilities if with_capabilities else [])
+    with closing(Weights(paths, ChatOptions(), Placement(), no_alloc=True)) as weights:
+        if weights.embeds or kind == "embedding":
+            return ["rerank" if weights.reranks else "embeddings"]
+        return text_capabilities(weights, template, vision=kind == "VLM")

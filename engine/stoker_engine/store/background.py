@@ -28,6 +28,9 @@ from stoker_protocol.results import Stage
 
 T = TypeVar("T")
 
+# Less work than this ends within a second. At a low priority on a busy machine, it would take many.
+_MIN_BACKGROUND_BYTES = 2**24
+
 
 class BackgroundStore(Store):
     """The worker's store, which leaves whatever is not stored yet to a child process."""
@@ -104,6 +107,8 @@ class _Parent:
             raise AbortedError("No one waits for this any more")
         is_due = time.monotonic() - self._reported_at > REPORT_INTERVAL / 2
         if is_due or stage != self._stage or 0 < completed == total:
+            if total >= _MIN_BACKGROUND_BYTES:
+                lower_priority()
             self._stage, self._reported_at = stage, time.monotonic()
             self.send("progress", (stage, completed, total))
 
@@ -119,10 +124,6 @@ def _main() -> None:
     parent = _Parent()
     log.setLevel(level)
     logging.getLogger().addHandler(QueueHandler(parent))  # type: ignore[arg-type]
-    # Starting takes a second of computing, which on a busy machine would become many.
-    import stoker_engine.store.hub  # noqa: F401
-
-    lower_priority()
     try:
         parent.send("result", work(parent.report))
     except StokerError as error:

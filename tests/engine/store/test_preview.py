@@ -161,14 +161,14 @@ def test_a_bad_header_is_refused_with_its_cause(tmp_path, data, cause):
 
 def test_a_pull_runs_beside_chats_in_a_child_whose_death_fails_only_the_pull(served, models):
     (hub, client), progress = served, queue.Queue()
-    hub.repos["acme/slow"] = {"m.gguf": Path(models["dense"]).read_bytes()}
+    hub.repos["acme/slow"] = {"m.gguf": Path(models["dense"]).read_bytes() + bytes(2**24)}
     client.reload(models["dense"])
     worker, hub.stall = psutil.Process(client.status().pid), "body"
     with ThreadPoolExecutor() as pool:
         pull = pool.submit(client.models.pull, "acme/slow", on_progress=progress.put)
         eventually(lambda: progress.get(timeout=30).completed)
         [child] = worker.children()
-        assert child.nice() > worker.nice()
+        assert child.nice() >= 10
         assert fold(chat(client, max_tokens=5, ignore_eos=True)).usage[1] == 5
         child.kill()
         assert isinstance(pull.exception(), stoker.DownloadError)
