@@ -20,7 +20,7 @@ from unittest.mock import MagicMock
 
 import msgspec
 
-MODULES = ("stoker", "stoker.qt", "stoker.tk", "stoker.plugins", "stoker.ray")
+MODULES = ("stoker", "stoker.qt", "stoker.tk", "stoker.plugins", "stoker.ray", "stoker.testing")
 SPECIAL_METHODS = {
     f"__{a}{name}__" for a in ("", "a") for name in ("enter", "exit", "iter", "next")
 }

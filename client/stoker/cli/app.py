@@ -49,9 +49,7 @@ def stoker(
 ) -> None:
     """Run local language models in a worker process."""
     if version:
-        from importlib import metadata
-
-        terminal.print_line(f"stoker {metadata.version('stoker')}")
+        terminal.print_line(" ".join(next(iter(doctor.stoker_versions().items()))))
         raise typer.Exit
     if context.invoked_subcommand is None:
         terminal.print_line(context.get_help())

@@ -24,11 +24,13 @@ from stoker_protocol.gpus import (
     reinstall_command,
 )
 
+Level = Literal["problem", "note"]
+
 
 class Finding(msgspec.Struct):
     """A problem or a note, with a shell command that fixes or diagnoses it if there is one."""
 
-    level: Literal["problem", "note"]
+    level: Level
     text: str
     command: str | None = None
 
@@ -60,10 +62,27 @@ def doctor(as_json: options.Json = False) -> None:
 
 
 def _diagnose() -> DoctorReport:
-    """Start a new worker, because a running one may predate the build or be on another machine."""
     home, gpus = paths.find_home(), find_system_gpus()
-    report = DoctorReport(_versions(), str(home), _free_disk(home), [gpu.name for gpu in gpus])
-    binding_version = report.versions[BINDING]
+    versions = stoker_versions() | {"python": platform.python_version()}
+    report = DoctorReport(versions, str(home), _free_disk(home), [gpu.name for gpu in gpus])
+    if "stoker" not in versions:
+        report.findings.append(Finding("note", "Only the client is installed, and no worker."))
+    else:
+        _check_new_worker(report, gpus)
+        if "stoker-client" in versions:
+            text = (
+                "stoker and stoker-client are both installed, and share their files. After you"
+                " uninstall stoker-client, reinstall stoker."
+            )
+            level: Level = "note" if versions["stoker"] == versions["stoker-client"] else "problem"
+            report.findings.append(Finding(level, text))
+    report.findings += _check_running_worker(report)
+    return report
+
+
+def _check_new_worker(report: DoctorReport, gpus: list[Gpu]) -> None:
+    """Start a new worker, because a running one may predate the build or be on another machine."""
+    report.versions[BINDING] = binding_version = _binding_version()
     try:
         with clients.spawn_private(offline=True) as client:
             status = client.status()
@@ -82,12 +101,10 @@ def _diagnose() -> DoctorReport:
         if gpus and status.device == "CPU":
             finding = explain_unused_gpu(gpus[0], status.gpu_backends, binding_version)
             report.findings.append(finding)
-    report.findings += _check_running_worker(report)
-    return report
 
 
 def explain_unused_gpu(gpu: Gpu, built_backends: list[str], binding_version: str) -> Finding:
-    level: Literal["problem", "note"] = "note" if gpu.is_slow else "problem"
+    level: Level = "note" if gpu.is_slow else "problem"
     if backend := gpu.usable_backend(built_backends):
         text = (
             f"llama.cpp is built for {backend}, but does not find the {gpu.name}. Check its driver,"
@@ -110,16 +127,25 @@ def _check_running_worker(report: DoctorReport) -> Iterator[Finding]:
         yield Finding("problem", terminal.format_error(error))
 
 
-def _versions() -> dict[str, str]:
+def stoker_versions() -> dict[str, str]:
+    """The version of each of Stoker's distributions that is installed, the full one first."""
+    from importlib import metadata
+
+    names = ("stoker", "stoker-client")
+    return {
+        name: metadata.version(name) for name in names if any(metadata.distributions(name=name))
+    }
+
+
+def _binding_version() -> str:
     """If the binding is not installed, give the version that Stoker pins, for the rebuild."""
     from importlib import metadata
 
-    versions = {"stoker": metadata.version("stoker"), "python": platform.python_version()}
     try:
-        return versions | {BINDING: metadata.version(BINDING)}
+        return metadata.version(BINDING)
     except metadata.PackageNotFoundError:
         pin = next(line for line in metadata.requires("stoker") or [] if BINDING in line)
-        return versions | {BINDING: pin.partition("==")[2]}
+        return pin.partition("==")[2]
 
 
 def _free_disk(home: Path) -> int:

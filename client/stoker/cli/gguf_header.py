@@ -21,8 +21,9 @@ class GgufSummary(msgspec.Struct, rename="camel"):
     architecture: str | None
     parameters: int | None
     trained_context: int | None
-    quantization: str | None
     license: str | None
+    quantization: str | None = None
+    """The worker supplies this, since only llama.cpp has the names of the file types."""
 
 
 def read_summary(path: str) -> GgufSummary | None:
@@ -35,8 +36,6 @@ def read_summary(path: str) -> GgufSummary | None:
 
 
 def _parse(data: mmap.mmap) -> GgufSummary:
-    from gguf import LlamaFileType
-
     def read(value_type: int) -> Any:
         if code := _STRUCT_CODES.get(value_type):
             return struct.unpack(f"<{code}", data.read(struct.calcsize(code)))[0]
@@ -56,11 +55,9 @@ def _parse(data: mmap.mmap) -> GgufSummary:
     fields = {read(_STRING): read(read(_UINT32)) for _ in range(field_count)}
     parameters = sum(read_tensor_size() for _ in range(tensor_count))
     architecture = fields.get("general.architecture")
-    quantizations = {kind.value: kind.name.partition("_")[2] for kind in LlamaFileType}
     return GgufSummary(
         architecture,
         parameters if fields.get("split.count", 1) <= 1 else None,
         fields.get(f"{architecture}.context_length"),
-        quantizations.get(fields.get("general.file_type", -1)),
         fields.get("general.license"),
     )

@@ -46,6 +46,8 @@ def show(
         entry = client.models.retrieve(model)
     if as_json:
         summary = read_summary(entry.path) if entry.path else None
+        if summary and entry.details:
+            summary.quantization = entry.details.quantization
         return terminal.print_json(msgspec.to_builtins(entry) | {"header": summary})
     terminal.print_line(terminal.format_table(describe_model(entry)))
 

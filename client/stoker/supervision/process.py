@@ -37,6 +37,11 @@ Command = tuple[list[str], dict[str, str]]
 
 
 def check_can_spawn() -> None:
+    if not find_spec("stoker_engine"):
+        raise WorkerUnavailableError(
+            "Only stoker-client is installed, which can connect to a running worker but cannot"
+            " start one (see Stoker's docs/install.md)"
+        )
     if not find_spec("llama_cpp"):
         raise WorkerUnavailableError(
             "llama-cpp-python is not installed, so Stoker can only connect to a running worker here"

@@ -46,12 +46,30 @@ def hide_the_checkout(monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)
 
 
+def build(project, folder):
+    """The wheel is built from the source distribution, which checks that too."""
+    run(UV, "build", project, "--out-dir", folder)
+    return next(folder.glob("*.whl"))
+
+
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
-    """The wheel is built from the source distribution, which checks that too."""
-    folder = tmp_path_factory.mktemp("dist")
-    run(UV, "build", ROOT, "--out-dir", folder)
-    return next(folder.glob("*.whl"))
+    return build(ROOT, tmp_path_factory.mktemp("dist"))
+
+
+@pytest.fixture(scope="module")
+def light_wheel(tmp_path_factory):
+    return build(ROOT / "client", tmp_path_factory.mktemp("dist"))
+
+
+@pytest.fixture(scope="module")
+def git_url(tmp_path_factory):
+    """A new repository is used, so that uncommitted changes are included."""
+    run("git", "init", repository := tmp_path_factory.mktemp("stoker"))
+    git = ["git", "-C", ROOT, "--git-dir", repository / ".git", "--work-tree", ROOT]
+    run(*git, "add", "--all")
+    run(*git, "-c", "user.name=Test", "-c", "user.email=test@example.com", "commit", "-m", "All")
+    return f"git+{repository.as_uri()}"
 
 
 @pytest.fixture(scope="module")
@@ -115,20 +133,48 @@ def test_an_app_runs_when_stoker_is_installed_from_the_wheel(install, wheel, run
 
 
 @installing
-def test_an_app_runs_when_stoker_is_installed_from_a_git_url(install, run_app, tmp_path):
-    """A new repository is used, so that uncommitted changes are included."""
-    run("git", "init", repository := tmp_path / "stoker")
-    git = ["git", "-C", ROOT, "--git-dir", repository / ".git", "--work-tree", ROOT]
-    run(*git, "add", "--all")
-    run(*git, "-c", "user.name=Test", "-c", "user.email=test@example.com", "commit", "-m", "All")
-    run_app(install(f"git+{repository.as_uri()}") / "python", APPS / "tour.py")
+def test_an_app_runs_when_stoker_is_installed_from_a_git_url(install, run_app, git_url):
+    run_app(install(git_url) / "python", APPS / "tour.py")
 
 
 @installing
-def test_the_documented_client_only_install(install, wheel, endpoint, models, monkeypatch):
-    recipe = (ROOT / "docs/install.md").read_text().replace("\\\n", "")
-    install("--no-deps", wheel)
-    commands = install(*re.search(r"--no-deps \.\npip install (.+)", recipe)[1].split())
+def test_the_light_wheel_is_the_full_one_without_the_engine(wheel, light_wheel):
+    full, light = (
+        {name: each.read(name) for name in each.namelist() if ".dist-info/" not in name}
+        for each in map(zipfile.ZipFile, (wheel, light_wheel))
+    )
+    assert light == {name: full[name] for name in full if not name.startswith("stoker_engine/")}
+    assert any(name.endswith("/LICENSE") for name in zipfile.ZipFile(light_wheel).namelist())
+
+
+@installing
+def test_an_app_is_tested_with_the_light_client_from_a_git_url(install, git_url, tmp_path):
+    commands = install(f"{git_url}#subdirectory=client", "pytest")
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/testing.md").read_text(), re.DOTALL)
+    (tests := tmp_path / "test_app.py").write_text("\n".join(blocks))
+    assert f"{len(blocks)} passed" in run(commands / "pytest", tests).stdout
+
+
+@installing
+def test_stoker_installs_over_the_light_client(install, wheel, light_wheel, run_app):
+    install(light_wheel)
+    commands = install(wheel)
+    run_app(commands / "python", APPS / "tour.py")
+    assert "both installed" in run(commands / "stoker", "doctor").stdout
+
+
+@installing
+def test_the_light_client_uses_a_worker_but_cannot_start_one(
+    install, light_wheel, endpoint, models, monkeypatch
+):
+    commands = install(light_wheel)
+    packages = run(UV, "pip", "freeze", "--python", commands / "python").stdout
+    assert not re.search("llama|numpy|huggingface", packages)
+    version = run(commands / "stoker", "--version").stdout
+    assert version == f"stoker-client {metadata.version('stoker')}\n"
+    assert "Only the client is installed" in run(commands / "stoker", "doctor").stdout
+    shown = run(commands / "stoker", "show", models["dense"], "--json", STOKER_ENDPOINT=endpoint)
+    assert json.loads(shown.stdout)["header"]["architecture"] == "llama"
     code = """
 import stoker, sys
 with stoker.connect(sys.argv[1]) as client:
@@ -139,7 +185,7 @@ except stoker.WorkerUnavailableError as error:
     print(error)
 """
     printed = run(commands / "python", "-c", code, endpoint, models["dense"]).stdout
-    assert printed.startswith("llama-cpp-python is not installed")
+    assert printed.startswith("Only stoker-client is installed")
 
     monkeypatch.setattr(http_kit, "STOKER", [commands / "stoker"])
     with closing(
@@ -180,8 +226,8 @@ def bundles(wheel, tmp_path_factory):
     folder = tmp_path_factory.mktemp("bundles")
     site, work = folder / "site", folder / "work"
     run(UV, "pip", "install", "--python", sys.executable, "--target", site, "--no-deps", wheel)
-    build = ["-m", "PyInstaller", APPS / "tour.spec", "--distpath", folder, "--workpath", work]
-    log = run(sys.executable, *build, PYTHONPATH=f"{site}{os.pathsep}{APPS}").stderr
+    command = ["-m", "PyInstaller", APPS / "tour.spec", "--distpath", folder, "--workpath", work]
+    log = run(sys.executable, *command, PYTHONPATH=f"{site}{os.pathsep}{APPS}").stderr
     modules = set(re.findall(r"\('(\w+)", (work / "tour/PYZ-00.toc").read_text()))
     yield SimpleNamespace(
         folder=folder / "folder/tour", file=folder / "file", log=log, modules=modules
@@ -223,3 +269,14 @@ def test_a_shared_worker_outlives_a_one_file_app(bundles, connect, models, clean
     worker.kill()
     answer = chat(connect(), model=models["dense"], max_tokens=3, ignore_eos=True)
     assert fold(answer).usage[1] == 3
+
+
+@bundling
+def test_a_bundle_of_the_light_client_uses_a_worker(install, light_wheel, stoker_worker, tmp_path):
+    commands = install(light_wheel, "pyinstaller")
+    code = "import stoker\nprint(stoker.connect().generate('Hello'))"
+    (app := tmp_path / "app.py").write_text(code)
+    log = run(commands / "pyinstaller", app, "--distpath", tmp_path / "dist").stderr
+    assert "stoker_engine" not in log
+    stoker_worker.answer("Hi")
+    assert run(tmp_path / "dist/app/app").stdout == "Hi\n"

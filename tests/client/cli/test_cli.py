@@ -72,6 +72,7 @@ def test_a_model_is_pulled_listed_shown_and_removed(command, connect, models, mo
     client.reload("acme/tiny")
     shown = document("show", "acme/tiny")
     assert (shown["header"]["architecture"], shown["loaded"]["device"]) == ("llama", "CPU")
+    assert shown["header"]["quantization"] == shown["details"]["quantization"]
     assert output("unload", "acme/tiny:Q8_0") == "Unloaded acme/tiny:Q8_0\n"
     assert loaded(client) == []
     output("rm", "acme/tiny")
