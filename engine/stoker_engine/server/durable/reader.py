@@ -55,7 +55,10 @@ class AnswerReader(ChunkBuffer):
         while not self.ended:
             run = self._answers.run_of(entry)
             changed = run.changed if run else None  # Taken first, so that no change is missed.
-            entry, chunks = await self._answers.journal.read(entry, self._position, READ_AHEAD)
+            if run and (chunks := run.chunks_after(self._position)) is not None:
+                entry = run.entry
+            else:
+                entry, chunks = await self._answers.journal.read(entry, self._position, READ_AHEAD)
             self._start_if_known(entry)
             if chunks:
                 self._position += len(chunks)

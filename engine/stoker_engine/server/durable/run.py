@@ -17,6 +17,7 @@ from stoker_engine.server.inference import GenerationTask
 from stoker_engine.server.request import as_stoker_error
 from stoker_engine.server.session import Session
 from stoker_engine.server.stream import Waiter
+from stoker_protocol.completions import Chunk
 from stoker_protocol.errors import (
     AbortedError,
     AnswerNotFoundError,
@@ -74,6 +75,7 @@ class Run:
         # After a crash, gathered chunks could be lost to the next one, and hide where it happens.
         self._gather_seconds = 0.0 if entry.crashes else _GATHER_SECONDS
         self.entry, self.session, self.stream = entry, session, self._task.stream
+        self._latest_chunks: list[Chunk] = []
         self.progress: tuple[Stage, int, int] | None = None
         """The latest report, until a chunk follows it."""
         self.changed = anyio.Event()
@@ -92,6 +94,11 @@ class Run:
                 self.stream.on_error(error := as_stoker_error(cause))
                 await self._record_failure(error)
 
+    def chunks_after(self, count: int) -> list[Chunk] | None:
+        """Return the committed chunks after the first `count`, if they are still in memory."""
+        missing, latest = self.entry.answer.chunks - count, self._latest_chunks
+        return latest[len(latest) - missing :] if 0 <= missing <= len(latest) else None
+
     def end(self) -> None:
         self.ended.set()
         self._notify()
@@ -105,6 +112,7 @@ class Run:
             batch = await _ask(lambda waiter: stream.pull(waiter, after, seconds))  # noqa: B023
             self.progress = None
             self.entry = await journal.record_chunks(self.entry, batch.chunks)
+            self._latest_chunks = batch.chunks
             self._notify()
 
     async def _record_failure(self, error: StokerError) -> None:
