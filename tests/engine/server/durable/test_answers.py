@@ -253,3 +253,15 @@ def test_the_shared_worker_is_not_idle_while_it_has_an_answer(faults, models):
     eventually(lambda: is_gone(pid))
     with stoker.spawn() as later:
         assert later.answers.retrieve("a").status == "completed"
+
+
+def test_an_unread_answer_goes_on_after_a_standby_or_a_suspension(faults, spawn):
+    faults(seconds_per_step=0.005)
+    client = spawn(standby=True)
+    with chat(client, durable="a", **SHORT) as stream:
+        chunks = take(stream, 5)
+    kill(client)
+    with client.suspend():
+        assert client.answers.retrieve("a").resumable
+    has_status(client, "a", "completed")
+    assert fold([*chunks, *client.answers.attach("a", 5)]) == fold(chat(client, **SHORT))
