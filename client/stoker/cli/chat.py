@@ -147,7 +147,8 @@ class InteractiveChat:
         if not (found := re.fullmatch(r"(?s)(?:parameter\s+)?([\w-]+)[\s=]+(.+)", argument)):
             raise stoker.ConfigError("Usage: /set NAME VALUE. The value null unsets an option.")
         if found[1] == "system":
-            return self._set_system(found[2])
+            self._system = self._conversation.system = found[2]
+            return terminal.print_note("Set the system prompt.")
         name, value = parse_assignment(f"{found[1]}={found[2]}")
         options = {k: v for k, v in (self._options | {name: value}).items() if v is not None}
         clients.load_model(self._client, self._model, options)
@@ -164,7 +165,7 @@ class InteractiveChat:
             ("context", info.context_size),
             ("sampling", terminal.format_sampling(info.sampling)),
             ("options", chosen),
-            ("system", self._system),
+            ("system", self._conversation.system),
         ]
         terminal.print_note(terminal.format_table(row for row in rows if row[1]) + "\n")
 

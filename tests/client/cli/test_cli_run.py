@@ -204,13 +204,14 @@ def test_a_chat_sets_and_shows_options_and_keeps_its_history(terminal, models, t
         ("/set context_window_size=600", "Set context_window_size to 600"),
         ("/set max_tokens 5", "Set max_tokens to 5"),
         ("/show", r"(?s)architecture +llama.*\ncontext +600.*max_tokens=5"),
+        ("/set system Be brief.", "Set the system prompt"),
         ("two", "aaaaa"),
         (f"/save {tmp_path / 'chat.json'}", "Saved"),
     ]:
         enter(child, keys)
         child.expect(expected)
     messages = json.loads((tmp_path / "chat.json").read_text())["messages"]
-    assert [each["content"] for each in messages] == ["one", "aaa", "two", "aaaaa"]
+    assert [each["content"] for each in messages] == ["Be brief.", "one", "aaa", "two", "aaaaa"]
 
 
 def test_a_chat_supports_line_editing_ctrl_c_and_slash_commands(terminal, models, tmp_path):

@@ -61,7 +61,8 @@ def test_an_interrupted_quantisation_leaves_no_model_and_no_process(
 
     def find_quantizer():
         with suppress(psutil.Error):
-            return [each for each in worker.children() if "Q4_K_M" in each.cmdline()]
+            descendants = worker.children(recursive=True)
+            return [each for each in descendants if "Q4_K_M" in each.cmdline()]
 
     with ThreadPoolExecutor() as pool:
         pull = pool.submit(client.models.pull, name, on_progress=lambda _: started.set())
