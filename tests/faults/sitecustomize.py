@@ -8,7 +8,7 @@ import re
 import resource
 import time
 
-CRASH, HANG, CRASH_LATE, SPIN = 1, 2, 3, 4
+CRASH, HANG, CRASH_LATE, SPIN, CRASH_IN_DRAFT = 1, 2, 3, 4, 5
 
 
 def follow_script(tokens, generated, rows):
@@ -55,6 +55,8 @@ def install():
     def faulty_advance(self, sequence, *arguments):
         fault = sequence.tokens[0]
         if fault == CRASH or (fault == CRASH_LATE and len(sequence.tokens) > 20):
+            os.abort()
+        if fault == CRASH_IN_DRAFT and arguments[1]:
             os.abort()
         if fault == HANG:
             time.sleep(3600)

@@ -80,7 +80,7 @@ class Generation:
         if isinstance(body, CompletionRequest) and body.echo:
             self._add_echoes(body)
         self.cache_miss = model.cache_misses.explain(
-            body, spec.chat_template, prompts[0].tokens, spec.cache_scope
+            body, spec.chat_template, prompts[0].tokens, spec.cache_scope, spec.client
         )
 
     def _add_echoes(self, body: CompletionRequest) -> None:

@@ -8,7 +8,7 @@ This runs on the preparation threads, and keeps no text: only tokens and hashes.
 """
 
 import threading
-from collections import deque
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile, zip_longest
@@ -32,6 +32,7 @@ class _Fingerprint:
     """What is remembered of one chat."""
 
     scope: str
+    client: int
     tokens: NDArray[np.int32]
     messages: list[int]
     """The hash of each message."""
@@ -45,37 +46,41 @@ class _Fingerprint:
 
     def is_extended_by(self, later: "_Fingerprint") -> bool:
         same_start = later.messages[: len(self.messages)] == self.messages
-        return same_start and (self.tools, self.settings) == (later.tools, later.settings)
+        same_setup = (self.tools, self.settings) == (later.tools, later.settings)
+        return same_start and same_setup and self.scope == later.scope
 
 
 class CacheMissExplainer:
     """Compares each of one model's chats with the recent chats of the same cache scope."""
 
     def __init__(self) -> None:
-        self._recent: deque[_Fingerprint] = deque(maxlen=_REMEMBERED_CHATS)
+        self._recent: list[_Fingerprint] = []
         """The latest turn of each conversation. The newest comes first."""
         self._lock = threading.Lock()
 
     def explain(
-        self, body: Body, template: str | None, tokens: list[int], scope: str
+        self, body: Body, template: str | None, tokens: list[int], scope: str, client: object
     ) -> CacheMiss | None:
         """Remember a chat, and return where it diverges from one that it nearly matches."""
         if not isinstance(body, ChatCompletionRequest) or len(tokens) <= MIN_REPEATED_TOKENS:
             return None
-        new = _fingerprint(body, template, tokens, scope)
+        new = _fingerprint(body, template, tokens, scope, hash(client))
         with self._lock:
             recent = [each for each in self._recent if each.scope == scope]
-            earlier_turns = [each for each in recent if each.is_extended_by(new)]
-            for each in earlier_turns:
-                self._recent.remove(each)
-            self._recent.appendleft(new)
-        if earlier_turns or not recent:
-            return None
-        return _compare(max(recent, key=lambda each: len(each.sketch & new.sketch)), new)
+            self._remember(new)
+        nearest = max(recent, key=lambda each: len(each.sketch & new.sketch), default=None)
+        return _compare(nearest, new) if nearest else None
+
+    def _remember(self, new: _Fingerprint) -> None:
+        """Make room at the cost of the client with the most chats, such as a batch job."""
+        self._recent = [new, *(each for each in self._recent if not each.is_extended_by(new))]
+        if len(self._recent) > _REMEMBERED_CHATS:
+            counts = Counter(each.client for each in self._recent)
+            self._recent.remove(max(reversed(self._recent), key=lambda each: counts[each.client]))
 
 
 def _fingerprint(
-    body: ChatCompletionRequest, template: str | None, tokens: list[int], scope: str
+    body: ChatCompletionRequest, template: str | None, tokens: list[int], scope: str, client: int
 ) -> _Fingerprint:
     array = np.array(tokens).astype(np.int32)  # An image's placeholders may wrap around.
     messages, tools = ([hash(repr(x)) for x in each] for each in (body.messages, body.tools))
@@ -89,7 +94,7 @@ def _fingerprint(
     hashes = {name: hash(repr(value)) for name, value in settings.items()}
     sample = np.sort(_ngram_hashes(array))[:_SKETCH_SIZE].tolist()
     sketch = frozenset([*sample, *messages])
-    return _Fingerprint(scope, array, messages, len([*system]), tools, hashes, sketch)
+    return _Fingerprint(scope, client, array, messages, len([*system]), tools, hashes, sketch)
 
 
 def _compare(old: _Fingerprint, new: _Fingerprint) -> CacheMiss | None:
@@ -107,6 +112,8 @@ def _compare(old: _Fingerprint, new: _Fingerprint) -> CacheMiss | None:
 
 def _first_change(old: _Fingerprint, new: _Fingerprint) -> str:
     """Name what changed. Tools and settings come before every message but the system prompt."""
+    if old.is_extended_by(new):  # The template has rewritten an earlier turn, or the date.
+        return "chat_template"
     message = _first_difference(old.messages, new.messages)
     if message is None or message >= max(old.system_count, new.system_count):
         if (tool := _first_difference(old.tools, new.tools)) is not None:

@@ -5,7 +5,8 @@ computes nothing, not even the prompts. This runs on the decode thread.
 """
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Protocol
 
 import numpy as np
@@ -21,7 +22,6 @@ from stoker_engine.scheduling.drafting import (
 from stoker_engine.scheduling.prefix_cache import common_prefix
 from stoker_engine.scheduling.proposer import Draft
 from stoker_engine.scheduling.sequence import Logits, Sequence, Slice
-from stoker_protocol.errors import StokerError
 
 MAX_PASSES = 15
 """A pass is one batch of the drafter, which adds a token to each stream's draft."""
@@ -149,18 +149,37 @@ class ModelProposer:
 
     def propose(self, step: Verification, others: list[Draft]) -> list[Slice]:
         """Return the step's slices, each with the better of its draft in `others` and a new one."""
+        if not self._failed:
+            with self._stopping_on_failure():
+                return self._propose(step, others)
+        return step.with_drafts(others)
+
+    def release(self, sequence: Sequence) -> None:
+        if not self._failed:
+            with self._stopping_on_failure():
+                self._settle()
+                self._drafter.release(sequence)
+        self._streams.pop(sequence, None)
+        if generated := _generated(sequence):
+            self._answer_length += _LEARNING_RATE * (generated - self._answer_length)
+
+    @contextmanager
+    def _stopping_on_failure(self) -> Iterator[None]:
+        """No answer depends on a drafter, so none of its errors may end the decode thread."""
+        try:
+            yield
+        except Exception:
+            log.exception("The drafter failed, and is no longer used")
+            self._failed, self._drafted = True, []
+
+    def _propose(self, step: Verification, others: list[Draft]) -> list[Slice]:
         self._steps += 1
         self._settle()
         began = self._clock()
         if not step.plain_seconds or not self._is_due(step.plain_seconds):
             return step.with_drafts(others)
         self._seconds_per_token = step.plain_seconds / len(others)
-        try:
-            overhead = self._draft(step, others, step.plain_seconds)
-        except StokerError as error:  # No answer depends on a drafter.
-            log.error("The drafter failed, and is no longer used: %s", error)
-            self._failed, self._drafted = True, []
-            return step.with_drafts(others)
+        overhead = self._draft(step, others, step.plain_seconds)
         if self._last_active_step == self._steps:
             self._lost_seconds += self._clock() - began
         own = {each.sequence: each.draft for each in self._drafted}
@@ -169,13 +188,6 @@ class ModelProposer:
             for part, other in zip(step.slices, others, strict=True)
         ]
         return step.with_drafts(drafts, overhead)
-
-    def release(self, sequence: Sequence) -> None:
-        self._settle()
-        self._drafter.release(sequence)
-        self._streams.pop(sequence, None)
-        if generated := _generated(sequence):
-            self._answer_length += _LEARNING_RATE * (generated - self._answer_length)
 
     def _time_warm_up(self) -> float:
         """The first pass pages in the weights and compiles kernels."""
@@ -197,7 +209,7 @@ class ModelProposer:
         if not self._lost_seconds and self._steps - self._last_active_step > _STEPS_TO_RETRY:
             self._start_from_priors()
         is_plain = self._steps % _STEPS_BETWEEN_PLAIN_STEPS == 0
-        return self._steps >= self._next_estimate and not is_plain and not self._failed
+        return self._steps >= self._next_estimate and not is_plain
 
     def _settle(self) -> None:
         """Learn from the last drafts. Their first tokens count even if they were not verified."""

@@ -68,7 +68,9 @@ class GenerationTask:
             body=body,
             client=session,
             cache_scope=session.cache_scope,
-            speculate=server.settings.speculation,
+            # A replay's first token needs no draft. So if drafting caused the crash, each new
+            # worker would give one token, which counts as progress, and then crash too.
+            speculate=server.settings.speculation and not context.crashes,
             seed=next(seed for seed in seeds if seed is not None) % SEED_LIMIT,
             created=created,
             received=received,

@@ -191,6 +191,16 @@ def test_a_request_that_kills_the_worker_fails_alone(spawn, connect, faults, mod
     eventually(lambda: is_idle(client))
 
 
+def test_a_request_whose_drafts_kill_the_worker_finishes_without_them(spawn, faults):
+    faults(seconds_per_step=0.01)
+    client = spawn(config=NO_BACKOFF)
+    losses = []
+    client.on_worker_lost(lambda: losses.append(1))
+    repetitive = {"prompt": "\x05", "logit_bias": {97: 100}, "max_tokens": 60}
+    assert client.completions.create(**repetitive).choices[0].text == "a" * 60
+    assert eventually(lambda: losses) == [1]
+
+
 def test_a_model_that_crashes_the_worker_while_loading_fails_alone(spawn, faults, models):
     faults(seconds_per_step=0.002)
     client = spawn(config=NO_BACKOFF)

@@ -68,6 +68,29 @@ def test_a_changed_tool_or_setting_is_named(client, tmp_path):
     assert miss(client, messages, reasoning_effort="high").param == "reasoning_effort"
 
 
+def test_a_template_that_rewrites_earlier_turns_is_named(client, models):
+    template = "{{ messages | length }}{% for each in messages %}{{ each.content }}{% endfor %}"
+    client.reload(models["dense"], chat_template=template)
+    messages = conversation()
+    assert miss(client, messages[:2]) is None
+    assert miss(client, messages).param == "chat_template"
+
+
+def test_a_change_is_found_though_the_first_turn_was_sent_again(client):
+    messages = [*conversation(), {"role": "assistant", "content": text()}, *say(text())]
+    assert miss(client, messages) is None
+    assert miss(client, messages[:2]) is None
+    assert miss(client, edited(messages, 3)).param == "messages[3]"
+
+
+def test_a_busy_client_does_not_make_the_worker_forget_anothers_chat(client, connect, models):
+    messages, busy = conversation(), connect(client.endpoint)
+    assert miss(client, messages) is None
+    for _ in range(40):
+        usage(busy, say(text(40)), model=models["dense"])
+    assert miss(client, edited(messages, 0)).param == "messages[0]"
+
+
 def test_ordinary_turns_repeats_and_new_questions_are_not_misses(client):
     messages = conversation()
     turn = [{"role": "assistant", "content": text()}, *say(messages[1]["content"])]

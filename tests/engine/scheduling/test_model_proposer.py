@@ -145,3 +145,12 @@ def test_drafting_starts_again_when_the_text_becomes_easier():
     device.speedup()
     device.acceptance = 0.9
     assert device.speedup() > 1.8
+
+
+@pytest.mark.parametrize("method", ["begin", "settle", "release"])
+def test_a_drafter_that_raises_is_no_longer_used(method, monkeypatch):
+    device, calls = Device(0.9), []
+    monkeypatch.setattr(device, method, lambda *_: calls.append(method) or 1 / 0)
+    device.speedup(requests=1)
+    assert device.speedup(requests=2) == pytest.approx(1)
+    assert calls == [method]
