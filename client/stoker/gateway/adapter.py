@@ -18,12 +18,14 @@ from starlette.responses import JSONResponse
 from starlette.routing import Route
 from starlette.types import Scope
 
+from stoker.gateway.history import results_with_images
+from stoker.gateway.lenient import read_request
 from stoker_protocol import errors
 from stoker_protocol.codec import validate
 from stoker_protocol.completions import ChatCompletion, Chunk, Completion, Usage
 from stoker_protocol.embeddings import CreateEmbeddingResponse, EmbeddingRequest
 from stoker_protocol.options import CatalogueEntry, ChatOptions
-from stoker_protocol.requests import Body, ChatCompletionRequest
+from stoker_protocol.requests import Body, ChatCompletionRequest, Message
 from stoker_protocol.rerank import RerankRequest, RerankResponse
 from stoker_protocol.results import DurableAnswer
 from stoker_protocol.settings import Limits
@@ -145,6 +147,8 @@ class Adapter(ABC):
     """Translates one HTTP request and its response. Each request has its own, to hold state."""
 
     stream_type = "text/event-stream; charset=utf-8"
+    tool_image_path = "messages.content.image_url"
+    """The name for `ignore` of an image in a tool's result."""
 
     def __init__(self, request_id: str) -> None:
         self.request_id = request_id
@@ -154,6 +158,10 @@ class Adapter(ABC):
         """The model's name for HTTP callers. The handler sets it after `parse`."""
         self.ignored: list[str] = []
         """What `ignore` was given, escaped and shortened for a header or the log."""
+        self.origins: dict[str, str] = {}
+        """Where the body has a part of the translated chat, by that part's path or its field."""
+        self.tool_images: list[Message] = []
+        """The chat's tool results that have an image."""
         self.client = ""
         """The name of the caller's API key. The handler sets it before `parse`."""
         self.load_options: ChatOptions | None = None
@@ -181,6 +189,17 @@ class Adapter(ABC):
     ) -> None:
         """Call `ignore` for each field that is neither known nor null."""
         self.ignore(*(prefix + k for k, v in fields.items() if k not in known and v is not None))
+
+    def origin_of(self, path: str) -> str:
+        """Return the path in the body that a path in the translated chat comes from."""
+        return self.origins.get(path) or self.origins.get(path.partition("[")[0], path)
+
+    def read_request(self, fields: dict[str, Any], kind: type[S]) -> S:
+        """Return the request that fields in the form of OpenAI's API mean."""
+        request = read_request(fields, kind, self.ignore)
+        if isinstance(request, ChatCompletionRequest):
+            self.tool_images = results_with_images(request.messages)
+        return request
 
     def read_object(
         self, fields: Mapping[str, Any], kind: type[S], path: str = "", inert: tuple[str, ...] = ()

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from datetime import UTC, datetime
-from functools import partial
 
 from starlette.datastructures import Headers
 from starlette.requests import Request
@@ -22,8 +21,6 @@ from stoker.gateway.adapter import (
 )
 from stoker.gateway.anthropic_request import Json, RequestTranslator
 from stoker.gateway.encoding import arguments_object, named_event
-from stoker.gateway.history import leave_out_images, results_with_images
-from stoker.gateway.lenient import read_request
 from stoker.gateway.upstream import Upstream
 from stoker_protocol.codec import decode_json
 from stoker_protocol.completions import (
@@ -37,10 +34,7 @@ from stoker_protocol.completions import (
 )
 from stoker_protocol.errors import InvalidRequestError
 from stoker_protocol.options import CatalogueEntry
-from stoker_protocol.requests import (
-    ChatCompletionRequest,
-    Message,
-)
+from stoker_protocol.requests import ChatCompletionRequest
 from stoker_protocol.settings import Limits
 
 _ERROR_TYPES = {
@@ -74,10 +68,7 @@ def build_api(upstream: Upstream) -> Api:
 
     return Api(
         prefix="/v1/messages",
-        adapters={
-            "/v1/messages": partial(MessagesAdapter, upstream),
-            "/v1/messages/count_tokens": partial(CountAdapter, upstream),
-        },
+        adapters={"/v1/messages": MessagesAdapter, "/v1/messages/count_tokens": CountAdapter},
         error_body=error_body,
         routes=[
             _ModelsRoute("/v1/models", list_models),
@@ -104,13 +95,12 @@ class _ModelsRoute(Route):
 class MessagesAdapter(Adapter):
     """Translates `/v1/messages`. A stream has one content block open at a time."""
 
-    def __init__(self, upstream: Upstream, request_id: str) -> None:
+    tool_image_path = "messages.content.image"
+
+    def __init__(self, request_id: str) -> None:
         super().__init__(request_id)
-        self._upstream = upstream
         self.headers["request-id"] = request_id
         self._max_tokens: int | None = None
-        self._tool_images: list[Message] = []
-        """The tool results that have an image."""
         self._started = False
         self._block_index = -1
         self._block_type: str | None = None
@@ -121,13 +111,6 @@ class MessagesAdapter(Adapter):
             message = "Object missing required field `max_tokens`"
             raise InvalidRequestError(message, param="max_tokens")
         return chat
-
-    async def prepare(self, request: StokerRequest, entry: CatalogueEntry) -> StokerRequest:
-        info = await self._upstream.model_info(entry) if self._tool_images else None
-        if info and "vision" not in info.capabilities:
-            self.ignore("messages.content.image")
-            leave_out_images(self._tool_images)
-        return request
 
     def response(self, result: StokerResult) -> object:
         assert isinstance(result, ChatCompletion)
@@ -163,9 +146,7 @@ class MessagesAdapter(Adapter):
     def _translate(self, data: bytes, limits: Limits) -> ChatCompletionRequest:
         translator = RequestTranslator(self, decode_json(data, limits))
         self._max_tokens = translator.request.max_tokens
-        chat = read_request(translator.chat_fields(), ChatCompletionRequest, self.ignore)
-        self._tool_images = results_with_images(chat.messages)
-        return chat
+        return self.read_request(translator.chat_fields(), ChatCompletionRequest)
 
     @property
     def _signature(self) -> str:

@@ -173,6 +173,10 @@ class RequestTranslator:
         self._read, self._ignore = adapter.read_object, adapter.ignore
         self.request = self._read(body, MessagesRequest, inert=_INERT_FIELDS)
         self._mentioned_tools: set[str] = set()
+        self._origins = adapter.origins
+        self._origins |= {"messages": "messages", "tools": "tools"}
+        has_effort = self.request.output_config.get("effort")
+        self._origins["reasoning_effort"] = "output_config.effort" if has_effort else "thinking"
 
     def chat_fields(self) -> Json:
         request, messages = self.request, self._messages()
@@ -213,9 +217,11 @@ class RequestTranslator:
     def _tool_fields(self) -> Json:
         """Call this after `_messages`, which finds the deferred tools that are now offered."""
         tools, hosted_names = [], []
+        paths: dict[str, str] = {}
         for i, given in enumerate(self.request.tools):
             if (kind := given.get("type") or "custom") == "custom":
                 tools.append(self._read(given, _Tool, f"tools[{i}]", _INERT_TOOL_FIELDS))
+                paths[tools[-1].name] = f"tools[{i}]"
             else:  # Anthropic runs such a tool, or only Anthropic's models know its schema.
                 self._ignore(f"tools.{kind}")
                 hosted_names.append(str(given.get("name")))
@@ -228,6 +234,7 @@ class RequestTranslator:
         if hosted_names and (choice.name in hosted_names or (choice.type == "any" and not tools)):
             self._ignore("tool_choice")
             choice.type = "auto"
+        self._origins |= {f"tools[{at}]": paths[each.name] for at, each in enumerate(tools)}
         named = {"type": "function", "function": {"name": choice.name}}
         return {
             "tools": [*map(_function_tool, tools)],
@@ -237,15 +244,23 @@ class RequestTranslator:
 
     def _messages(self) -> list[Json]:
         """As in Anthropic's API, consecutive messages of one role are one turn."""
-        messages = [*self._system_turn([*_blocks(self.request.system, "system")])]
+        messages: list[Json] = []
+
+        def add(turn: Iterator[Json], origin: str) -> None:
+            for message in turn:
+                self._origins[f"messages[{len(messages)}]"] = origin
+                messages.append(message)
+
+        add(self._system_turn([*_blocks(self.request.system, "system")]), "system")
         given = (
             (self._read(each, _Message, f"messages[{i}]", _INERT_MESSAGE_FIELDS), f"messages[{i}]")
             for i, each in enumerate(self.request.messages)
         )
         turns = {"system": self._system_turn, "user": self._user_turn}
         for role, group in groupby(given, lambda each: each[0].role):
-            blocks = [b for each, path in group for b in _blocks(each.content, f"{path}.content")]
-            messages += turns.get(role, self._assistant_turn)(blocks)
+            turn = [*group]
+            blocks = [b for each, path in turn for b in _blocks(each.content, f"{path}.content")]
+            add(turns.get(role, self._assistant_turn)(blocks), turn[0][1])
         if not messages:
             raise InvalidRequestError("Every message is empty", param="messages")
         return messages

@@ -16,6 +16,7 @@ from stoker.core.client_state import ClientState
 from stoker.core.connection import Connection
 from stoker.core.durable import DurableCall
 from stoker.core.generation import GenerationCall
+from stoker.core.logs import log
 from stoker.core.unary import UnaryCall
 from stoker.gateway.access import ApiKeys, Caller
 from stoker.gateway.adapter import (
@@ -29,10 +30,11 @@ from stoker.gateway.adapter import (
     journal_namespace,
 )
 from stoker.gateway.encoding import CompactEmbedding, CompactGeneration, encode_in_blocks
+from stoker.gateway.history import leave_out_images
 from stoker.gateway.limits import Allocation, BodyReader, Quota
 from stoker.gateway.telemetry import Telemetry
 from stoker.gateway.upstream import Upstream
-from stoker_protocol.completions import Chunk, Usage
+from stoker_protocol.completions import ChatCompletion, Chunk, Usage
 from stoker_protocol.embeddings import EmbeddingRequest
 from stoker_protocol.errors import StokerError
 from stoker_protocol.messages import (
@@ -124,6 +126,10 @@ class RequestHandler:
         entry = await self._upstream.find_model(body.model, needs=needs)
         adapter.model = entry.model_id
         body = await adapter.prepare(body, entry)
+        info = await self._upstream.model_info(entry) if adapter.tool_images else None
+        if info and "vision" not in info.capabilities:
+            adapter.ignore(adapter.tool_image_path)
+            leave_out_images(adapter.tool_images)
         self._record_ignored(request, adapter)
         body.model, options = entry.name_and_options
         options = with_defaults(adapter.load_options, options) if adapter.load_options else options
@@ -185,7 +191,7 @@ class Responder:
         self._call: Call[Any] | None = None
         self._embedded_tokens = 0
         self._command_streams = False
-        self._stream_started = False
+        self._stream_started = self._stream_ended = False
         self._silent = True
 
     @property
@@ -211,6 +217,8 @@ class Responder:
             result = await call.wait_async()
             if not isinstance(result, TokenCount | DurableAnswer):
                 self._embedded_tokens = result.usage.prompt_tokens
+            if isinstance(result, ChatCompletion):
+                self._locate_cache_miss(result.usage)
             await self._send_json(self.adapter.response(result))
         finally:
             call.cancel()
@@ -225,6 +233,8 @@ class Responder:
         """Send nothing before a worker has the request, so that a refusal can set the status."""
         while True:
             await anyio.sleep(_KEEP_ALIVE_SECONDS)
+            if self._stream_ended:  # Its last events are waiting for a slow reader.
+                return
             call = self._call
             streaming = isinstance(call, GenerationCall) and call.streamed and call.accepted
             streaming |= self._command_streams
@@ -238,6 +248,13 @@ class Responder:
             return await self._send_events(self.adapter.error_event(error), last=True)
         response = scope["api"].error_response(error, self.adapter.headers)
         await response(scope, self._request.receive, self._send)
+
+    def _locate_cache_miss(self, usage: Usage) -> None:
+        """The worker names a part of the translated chat, which the caller has never seen."""
+        miss, adapter = usage.extra.cache_miss, self.adapter
+        if miss and (origin := adapter.origin_of(miss.param)) != miss.param:
+            log.info("%s: the cache miss is at %s in the HTTP body", adapter.request_id, origin)
+            miss.param = origin
 
     def _suspension_comment(self) -> bytes:
         """Only server-sent events have comments, in which to say why the stream waits."""
@@ -258,10 +275,13 @@ class Responder:
         last = False
         while not last:
             chunks: list[Chunk] = await generation.results.aget_all()
-            last = chunks[-1].usage is not None
+            if usage := chunks[-1].usage:
+                last = True
+                self._locate_cache_miss(usage)
             await self._send_events(b"".join(map(self.adapter.events, chunks)), last=last)
 
     async def _send_events(self, events: bytes, *, last: bool = False) -> None:
+        self._stream_ended |= last
         if events:  # An adapter may hold chunks back, as for a tool call that it sends whole.
             self._silent = False
         if not self._stream_started:

@@ -4,6 +4,7 @@ A value of the wrong type is left as it is, so that validation reports it with i
 """
 
 import json
+from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
@@ -19,19 +20,38 @@ _ASSISTANT_KEYS = _COMMON_KEYS | {"reasoning_content", "tool_calls"}
 _TOOL_KEYS = _COMMON_KEYS | {"tool_call_id"}
 
 
+class _Calls:
+    """The tool calls of one assistant message, with which results that have no id are matched."""
+
+    def __init__(self, names_by_id: dict[str, Any]) -> None:
+        self.answered: set[str] = set()
+        self._all = deque(names_by_id)
+        self._by_name: dict[str, deque[str]] = defaultdict(deque)
+        for call_id, name in names_by_id.items():
+            self._by_name[repr(name)].append(call_id)
+
+    def first_open(self, name: object) -> str:
+        """Return the id of the first open call that has this name, or else of the first."""
+        for ids in (self._by_name[repr(name)], self._all):
+            while ids and ids[0] in self.answered:
+                ids.popleft()
+            if ids:
+                return ids[0]
+        return ""
+
+
 def normalize_messages(messages: list[Any], ignore: Ignore) -> list[Any]:
     """Return a chat's messages with only Stoker's keys, and an id on each call and result."""
-    result = []
-    unanswered: dict[str, Any] = {}  # The names of the last assistant message's open calls, by id.
+    result, calls = [], _Calls({})
     for at, message in enumerate(messages):
         if isinstance(message, dict):
             message, keys = {"content": ""} | message, _COMMON_KEYS
             if isinstance(parts := message["content"], list):
                 message["content"] = [*map(_normalize_part, parts)]
             if message.get("role") == "assistant":
-                unanswered, keys = _normalize_answer(message, f"call_{at}"), _ASSISTANT_KEYS
+                calls, keys = _Calls(_normalize_answer(message, f"call_{at}")), _ASSISTANT_KEYS
             elif message.get("role") in ("tool", "function"):
-                _normalize_result(message, unanswered)
+                _normalize_result(message, calls)
                 keys = _TOOL_KEYS
             ignore(*(f"messages.{key}" for key in message if key not in keys))
             message = {key: value for key, value in message.items() if key in keys}
@@ -120,15 +140,13 @@ def _normalize_call(call: Any, default_id: str) -> Any:
     return {"id": call.get("id") or default_id, "function": function}
 
 
-def _normalize_result(message: dict[str, Any], unanswered: dict[str, Any]) -> None:
-    """A result without an id answers the first open call that has its name, or else the first."""
+def _normalize_result(message: dict[str, Any], calls: _Calls) -> None:
     message["role"] = "tool"
     if not isinstance(message["content"], list):
         message["content"] = _as_text(message["content"])
     if not message.get("tool_call_id"):
-        named = (call_id for call_id, name in unanswered.items() if name == message.get("name"))
-        message["tool_call_id"] = next(named, next(iter(unanswered), ""))
-    unanswered.pop(str(message["tool_call_id"]), None)
+        message["tool_call_id"] = calls.first_open(message.get("name"))
+    calls.answered.add(str(message["tool_call_id"]))
 
 
 def _as_text(value: object) -> str:

@@ -55,8 +55,10 @@ def read_request(body: Fields, kind: type[R], ignore: Ignore) -> R:
     spellings = _rename_aliases(fields, known)
     if kind is ChatCompletionRequest:
         _read_old_functions(fields)
-        _read_tools(fields, ignore)
+        has_hosted_tools = _read_tools(fields, ignore)
         _read_tool_choice(fields, ignore)
+        if has_hosted_tools:
+            _drop_unmet_requirement(fields, ignore)
         _read_thinking(fields, ignore)
     fields = without_ignored_fields(fields)
     if kind is ChatCompletionRequest and isinstance(fields.get("messages"), list):
@@ -169,9 +171,10 @@ def _read_old_functions(fields: Fields) -> None:
         fields["tool_choice"] = choice if isinstance(choice, str) else named
 
 
-def _read_tools(fields: Fields, ignore: Ignore) -> None:
+def _read_tools(fields: Fields, ignore: Ignore) -> bool:
+    """Return whether a hosted tool was left out."""
     if not isinstance(given := fields.get("tools"), list):
-        return
+        return False
     tools = fields["tools"] = []
     for at, tool in enumerate(given):
         match _type(tool), tool:
@@ -185,6 +188,7 @@ def _read_tools(fields: Fields, ignore: Ignore) -> None:
                 tools.append(tool)
             case hosted, _:  # Only its provider can run it.
                 ignore(f"tools.{hosted}")
+    return len(tools) < len(given)
 
 
 def _type(tool: Any) -> str:
@@ -220,6 +224,13 @@ def _read_tool_choice(fields: Fields, ignore: Ignore) -> None:
         case {"type": str(hosted)} if hosted != "allowed_tools":
             ignore(f"tool_choice.{hosted}")
             del fields["tool_choice"]
+
+
+def _drop_unmet_requirement(fields: Fields, ignore: Ignore) -> None:
+    """A call cannot be required once the only tools that were allowed have been left out."""
+    if fields.get("tool_choice") == "required" and not fields.get("allowed_tools", fields["tools"]):
+        ignore("tool_choice")
+        del fields["tool_choice"]
 
 
 def _name(reference: Any) -> Any:

@@ -223,6 +223,7 @@ class GenerationAdapter(ModelAdapter):
 class ChatAdapter(GenerationAdapter):
     """Translates `/api/chat`."""
 
+    tool_image_path = "messages.images"
     body_type = ollama_request.ChatRequest
     _body: ollama_request.ChatRequest
 

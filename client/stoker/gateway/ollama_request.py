@@ -6,7 +6,6 @@ from typing import Any
 from msgspec import Struct
 
 from stoker.gateway.adapter import Adapter
-from stoker.gateway.lenient import read_request
 from stoker_protocol.embeddings import EmbeddingRequest
 from stoker_protocol.errors import InvalidRequestError
 from stoker_protocol.requests import ChatCompletionRequest, CompletionRequest
@@ -150,7 +149,7 @@ def generate_request(
         raise InvalidRequestError(message, param="images")
     adapter.ignore(*(name for name in ("system", "think") if getattr(body, name)))
     fields = _generation_fields(body, options) | {"prompt": body.prompt, "suffix": body.suffix}
-    return read_request(fields, CompletionRequest, adapter.ignore)
+    return adapter.read_request(fields, CompletionRequest)
 
 
 def embedding_request(adapter: Adapter, body: EmbedRequest) -> EmbeddingRequest:
@@ -158,7 +157,7 @@ def embedding_request(adapter: Adapter, body: EmbedRequest) -> EmbeddingRequest:
     texts = [body.input] if isinstance(body.input, str) else [each or " " for each in body.input]
     fields: Json = {"model": body.model or None, "input": texts, "truncate": body.truncate}
     fields["dimensions"] = body.dimensions or None
-    return read_request(fields, EmbeddingRequest, adapter.ignore)
+    return adapter.read_request(fields, EmbeddingRequest)
 
 
 def _chat(
@@ -172,7 +171,7 @@ def _chat(
     fields["messages"] = [_message_fields(each, call_ids) for each in messages]
     fields["think"] = None if body.think == "" else body.think
     fields |= _generation_fields(body, options)
-    return read_request(fields, ChatCompletionRequest, adapter.ignore)
+    return adapter.read_request(fields, ChatCompletionRequest)
 
 
 def _message_fields(message: _Message, call_ids: set[str]) -> Json:

@@ -11,7 +11,7 @@ from starlette.routing import Route
 
 from stoker.gateway.adapter import Adapter, Api, HttpError, StokerRequest, StokerResult, TokenCount
 from stoker.gateway.custom_tools import InputDecoder
-from stoker.gateway.lenient import custom_tool_names, read_request, uses_old_functions
+from stoker.gateway.lenient import custom_tool_names, uses_old_functions
 from stoker.gateway.upstream import Upstream
 from stoker_protocol.codec import decode_json
 from stoker_protocol.completions import (
@@ -73,7 +73,7 @@ class OpenAIAdapter(Adapter):
 
     def parse(self, data: bytes, limits: Limits) -> StokerRequest:
         body = decode_json(data, limits)
-        request = read_request(body, self._request_type, self.ignore)
+        request = self.read_request(body, self._request_type)
         if isinstance(request, ChatCompletionRequest):
             self._calls = CallRewriter.for_request(body)
         self._include_usage = not isinstance(request, EmbeddingRequest) and request.include_usage

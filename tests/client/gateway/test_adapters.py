@@ -2,11 +2,13 @@
 
 import json
 
+import anyio
 import pytest
 from starlette.testclient import TestClient
 
 from stoker.config.file import ApiKey, Config
 from stoker.core.connection import Connection
+from stoker.gateway import handler
 from stoker.gateway.access import ApiKeys
 from stoker.gateway.adapter import Adapter, Api
 from stoker.gateway.app import APIS, build_app
@@ -89,3 +91,22 @@ def test_every_error_under_its_prefix_has_its_format(http):
         response = http.post(path, json=body, headers=headers)
         assert (response.status_code, response.json()) == (status, {"problem": status})
     assert http.get("/v1/models", headers=KEY).json()["error"]["code"] == "invalid_api_key"
+
+
+def test_no_keep_alive_follows_the_last_events_to_a_slow_reader(http, monkeypatch):
+    monkeypatch.setattr(handler, "_KEEP_ALIVE_SECONDS", 0.001)
+    monkeypatch.setattr(LinesAdapter, "keep_alive", lambda _: b"\n")
+    app, messages = http.app.middleware_stack, []
+
+    async def slowly_read_app(scope, receive, send):
+        async def send_slowly(message):
+            messages.append(message)
+            if message.get("more_body") is False:
+                await anyio.sleep(0.1)
+            await send(message)
+
+        await app(scope, receive, send_slowly)
+
+    http.app.middleware_stack = slowly_read_app
+    http.post("/lines/chat", json={"stream": True}, headers=KEY)
+    assert messages[-1]["more_body"] is False

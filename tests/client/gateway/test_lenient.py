@@ -81,6 +81,11 @@ FORMS = [
         {"tools": [TOOL], "tool_choice": "required"},
         ["tools.web_search", "tools.cache_control"],
     ),
+    (
+        {"tools": [{"type": "web_search"}], "tool_choice": "required"},
+        {},
+        ["tools.web_search", "tool_choice"],
+    ),
     ({"tool_choice": {"type": "file_search"}}, {}, ["tool_choice.file_search"]),
     (
         {"functions": [WEATHER], "function_call": {"name": "weather"}},

@@ -19,7 +19,6 @@ from stoker.gateway.adapter import (
     count_tokens,
 )
 from stoker.gateway.encoding import encode_in_blocks
-from stoker.gateway.history import leave_out_images, results_with_images
 from stoker.gateway.responses import background
 from stoker.gateway.responses.background import BackgroundResponses
 from stoker.gateway.responses.store import ResponseStore, StoredResponse
@@ -118,6 +117,8 @@ class StoredRoutes:
 class ResponsesAdapter(Adapter):
     """Translates `POST /v1/responses`, and stores the response before the caller sees its end."""
 
+    tool_image_path = "input.output.input_image"
+
     def __init__(self, upstream: Upstream, store: ResponseStore, request_id: str) -> None:
         super().__init__(request_id)
         self._upstream, self._store = upstream, store
@@ -161,10 +162,6 @@ class ResponsesAdapter(Adapter):
             self._header.model = self.model
             if request.durable and self._input_items:
                 self.journal_metadata = background.pack_metadata(self._header, self._input_items)
-        info = await self._upstream.model_info(entry) if self._tool_images else None
-        if info and "vision" not in info.capabilities:
-            self.ignore("input.output.input_image")
-            leave_out_images(self._tool_images)
         return request
 
     def response(self, result: StokerResult) -> object:
@@ -212,9 +209,7 @@ class ResponsesAdapter(Adapter):
 
     def _translate(self, data: bytes, limits: Limits) -> tuple[Translation, ChatCompletionRequest]:
         translation = Translation(data, limits, self, partial(self._store.find, self.client))
-        chat = translation.chat_request()
-        self._tool_images = results_with_images(chat.messages)
-        return translation, chat
+        return translation, translation.chat_request()
 
     def _store_response(self) -> None:
         writer = self._writer

@@ -32,6 +32,20 @@ class Part(Struct, omit_defaults=True):
             raise ValueError("Object missing required field `text`")
 
 
+class OutputPart(Part):
+    """A part of a tool's output. An agent keeps it in its history, so it is never refused."""
+
+    def __post_init__(self) -> None:
+        pass
+
+    @property
+    def is_readable(self) -> bool:
+        with suppress(ValueError):
+            super().__post_init__()
+            return True
+        return False
+
+
 class ToolFormat(Struct, omit_defaults=True):
     """What a custom tool's input must look like."""
 
@@ -120,7 +134,7 @@ class FunctionOutput(Struct, tag="function_call_output"):
     """What a function returned."""
 
     call_id: str = ""
-    output: str | list[Part] = ""
+    output: str | list[OutputPart] = ""
 
 
 class CustomToolOutput(FunctionOutput, tag="custom_tool_call_output"):

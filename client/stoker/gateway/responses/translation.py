@@ -7,7 +7,6 @@ import msgspec
 
 from stoker.gateway import custom_tools
 from stoker.gateway.adapter import Adapter
-from stoker.gateway.lenient import read_request
 from stoker.gateway.responses import schema
 from stoker.gateway.responses.schema import Item, Json, Part, ResponsesRequest, Tool
 from stoker.gateway.responses.store import StoredResponse
@@ -38,6 +37,9 @@ _ECHOED_DEFAULTS: Json = {
     "top_logprobs": 0,
     "top_p": None,
 }
+_ORIGINS = {"messages": "input", "reasoning_effort": "reasoning.effort", "tools": "tools"}
+_HISTORY_PATH = "previous_response_id"
+_UNREADABLE = Part("text", "[A part is left out, because the model cannot read its format.]")
 _DEFAULT_NAMESPACE = "functions"
 _ITEMS_DECODER, _ITEM_DECODER = msgspec.json.Decoder(list[Item]), msgspec.json.Decoder(Item)
 
@@ -67,6 +69,9 @@ class Translation:
         self.previous = self._find_previous()
         self.input_items = [*map(self._resolve, _as_items(request.input))]
         self.items = [*self._history(), *self.input_items]
+        self._hosted_tools: list[Json] = []
+        self._tool_paths: dict[str, str] = {}
+        adapter.origins |= _ORIGINS
         self.tools = self._offered_tools()
         """By the name under which the model sees each."""
 
@@ -83,9 +88,11 @@ class Translation:
         chat = {name: value for name, value in fields.items() if name not in used}
         if chat.get("truncation") == "disabled":
             del chat["truncation"]
+        paths = (self._tool_paths[name] for name in self.tools)
+        self._adapter.origins |= {f"tools[{at}]": path for at, path in enumerate(paths)}
         translated = {
             "messages": self._messages(),
-            "tools": [_as_function(*each) for each in self.tools.items()],
+            "tools": [_as_function(*each) for each in self.tools.items()] + self._hosted_tools,
             "max_tokens": request.max_output_tokens,
             "logprobs": self.wants_logprobs,
             "top_logprobs": request.top_logprobs or None,
@@ -94,7 +101,7 @@ class Translation:
             "tool_choice": self._tool_choice(),
         }
         chat |= {name: value for name, value in translated.items() if value is not None}
-        return read_request(chat, ChatCompletionRequest, self._adapter.ignore)
+        return self._adapter.read_request(chat, ChatCompletionRequest)
 
     def echoed_fields(self) -> dict[str, msgspec.Raw]:
         """Return what a response repeats from its request. It is encoded once, for all events."""
@@ -155,25 +162,40 @@ class Translation:
 
     def _offered_tools(self) -> dict[str, OfferedTool]:
         """A tool among the input items replaces an earlier one of the same name."""
-        added = [each.tools for each in self.items if isinstance(each, schema.AdditionalTools)]
+        added = [
+            (item.tools, path)
+            for item, path in self._with_paths()
+            if isinstance(item, schema.AdditionalTools)
+        ]
         offered: dict[str, OfferedTool] = {}
-        for tools in (self.request.tools, *added):
+        for tools, path in ((self.request.tools, ""), *added):
             in_this_list: dict[str, OfferedTool] = {}
-            for each in self._flatten(tools, None):
+            for each, tool_path in self._flatten(tools, None, path):
                 name = _flat_name(each.namespace, each.tool.name or "")
                 if in_this_list.setdefault(name, each) is not each:
                     raise InvalidRequestError(f"Two tools are named {name!r}", param="tools")
+                self._tool_paths[name] = _HISTORY_PATH if path == _HISTORY_PATH else tool_path
             offered |= in_this_list
         return offered
 
-    def _flatten(self, tools: Iterable[Tool], namespace: str | None) -> Iterator[OfferedTool]:
-        for tool in tools:
+    def _flatten(
+        self, tools: Iterable[Tool], namespace: str | None, parent_path: str
+    ) -> Iterator[tuple[OfferedTool, str]]:
+        """Yield each function and custom tool with its path in the body."""
+        for at, tool in enumerate(tools):
+            path = f"{parent_path}.tools[{at}]".removeprefix(".")
             if tool.is_hosted:
-                self._adapter.ignore(f"tools.{tool.type}")
+                self._hosted_tools.append({"type": tool.type})
             elif tool.type == "namespace":
-                yield from self._flatten(_members(tool), tool.name)
+                yield from self._flatten(_members(tool), tool.name, path)
             else:
-                yield OfferedTool(tool, namespace)
+                yield OfferedTool(tool, namespace), path
+
+    def _with_paths(self) -> Iterator[tuple[Item, str]]:
+        """Yield each item with the path in the body that brought it."""
+        is_text = isinstance(self.request.input, str)
+        for at, item in enumerate(self.items, len(self.input_items) - len(self.items)):
+            yield item, _HISTORY_PATH if at < 0 else "input" if is_text else f"input[{at}]"
 
     def _tool_choice(self) -> str | Json:
         choice = self.request.tool_choice
@@ -190,22 +212,34 @@ class Translation:
     def _messages(self) -> list[Json]:
         instructions = self.request.instructions
         messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
-        for item in self.items:
+        origins = ["instructions"] * len(messages)
+        for item, path in self._with_paths():
             match item:
                 case schema.Message("assistant", content):
                     _add_to_answer(messages, "content", _content(content))
                 case schema.Message(role, content):
                     messages.append({"role": role, "content": _content(content)})
                 case schema.Reasoning() if text := item.text:
-                    _add_to_answer(messages, "reasoning_content", text)
+                    _add_to_answer(messages, "reasoning_content", [text])
                 case schema.FunctionCall() | schema.CustomToolCall():
                     _add_to_answer(messages, "tool_calls", [_tool_call(item)])
                 case schema.FunctionOutput(call_id, output):
-                    result = {"role": "tool", "tool_call_id": call_id, "content": _content(output)}
-                    messages.append(result)
+                    parts = _content(self._readable(output))
+                    messages.append({"role": "tool", "tool_call_id": call_id, "content": parts})
+            origins += [path] * (len(messages) - len(origins))
         if not messages:
             raise InvalidRequestError("`input` has no message", param="input")
+        for at, (message, origin) in enumerate(zip(messages, origins, strict=True)):
+            self._adapter.origins[f"messages[{at}]"] = origin
+            if "reasoning_content" in message:
+                message["reasoning_content"] = "".join(message["reasoning_content"])
         return messages
+
+    def _readable(self, output: str | list[schema.OutputPart]) -> str | list[Part]:
+        if isinstance(output, str):
+            return output
+        self._adapter.ignore(*(f"input.output.{p.type}" for p in output if not p.is_readable))
+        return [part if part.is_readable else _UNREADABLE for part in output]
 
 
 def not_stored(unknown_id: str) -> str:
@@ -219,7 +253,7 @@ def _as_items(value: str | list[Item]) -> list[Item]:
     return [schema.Message("user", value)] if isinstance(value, str) else value
 
 
-def _add_to_answer(messages: list[Json], field: str, value: str | list[Json]) -> None:
+def _add_to_answer(messages: list[Json], field: str, value: list[str] | list[Json]) -> None:
     """Join the items of one answer into one message, so that the prompt repeats what was cached.
 
     Anything that follows a call joins it too, because the call's result must come next.
@@ -228,10 +262,7 @@ def _add_to_answer(messages: list[Json], field: str, value: str | list[Json]) ->
     has_ended = field != "tool_calls" and "content" in last and "tool_calls" not in last
     if last.get("role") != "assistant" or has_ended:
         messages.append(last := {"role": "assistant"})
-    if field in last:
-        last[field] += value
-    else:
-        last[field] = value
+    last.setdefault(field, []).extend(value)
 
 
 def _content(content: str | list[Part]) -> list[Json]:
