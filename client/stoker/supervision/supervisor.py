@@ -163,8 +163,10 @@ class Supervisor:
             code = worker.stop()
             if self._stopping.is_set() or self._draining or code == IDLE:
                 return
-            if code == SUSPENDED:
+            # A worker may be killed, or hand over, just as it is suspended.
+            if code == SUSPENDED or self._settings.suspension_file.exists():
                 self._standby.reset()  # It may hold the device too.
+            if code == SUSPENDED:
                 successor, worker = self._successor, self._start_process(self._next_settings)
                 continue
             if worker.ready and code not in _NON_CRASH_CODES:

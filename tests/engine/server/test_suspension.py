@@ -14,7 +14,18 @@ import pytest
 import stoker
 from stoker.config import keys
 from tests.cli_kit import cli, document, output
-from tests.kit import HELLO, chat, eventually, fold, is_gone, kill, loaded, refusal, take
+from tests.kit import (
+    HELLO,
+    chat,
+    eventually,
+    fold,
+    is_gone,
+    kill,
+    loaded,
+    refusal,
+    standby_of,
+    take,
+)
 
 FIXED = {"seed": 1, "max_tokens": 900, "ignore_eos": True}
 
@@ -55,6 +66,7 @@ def test_work_in_flight_and_new_work_wait_past_their_timeouts_and_go_on(
     embed = {"model": models["embedder"], "input": "a"}
     stream = chat(client, **FIXED, timeout=1.5, on_progress=notices[0])
     first = take(stream, 3)
+    chat(client, **FIXED, durable="unread").close()
     waiting = [
         threads.submit(list, stream),
         threads.submit(connect(client.endpoint).reload, models["slow"], on_progress=notices[1]),
@@ -71,7 +83,9 @@ def test_work_in_flight_and_new_work_wait_past_their_timeouts_and_go_on(
         assert (status.device, reasons(client)) == (before.device, ["a game"])
         assert "suspended" in client.models.retrieve(models["dense"]).load_error
     rest, info, embedding, answer = (each.result() for each in waiting)
-    assert fold(first + rest) == fold(chat(client, **FIXED))
+    assert (
+        fold(first + rest) == fold(client.answers.attach("unread")) == fold(chat(client, **FIXED))
+    )
     assert (info.model_id, answer.usage.completion_tokens) == (models["slow"], 5)
     assert embedding.data == client.embeddings.create(**embed).data
     told = {(each.stage, each.text) for call in notices for each in call.seen}
@@ -80,9 +94,11 @@ def test_work_in_flight_and_new_work_wait_past_their_timeouts_and_go_on(
 
 
 def test_the_worker_waits_for_every_borrower_and_a_restart_changes_nothing(spawn, connect):
-    client = spawn()
+    client = spawn(standby=True)
+    standby = standby_of(client)
     first, second = (connect(client.endpoint) for _ in range(2))
     hold = first.suspend("one")
+    assert is_gone(standby)  # It had the model loaded too.
     pid = client.status().pid
     second.suspend("two")
     assert client.status().pid == pid
