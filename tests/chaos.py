@@ -44,7 +44,7 @@ class Chaos:
                 if failed.wait(rng.uniform(0, 1.2)):
                     break
                 if self.faults["kill"] < kills:
-                    self._inject_fault(rng)
+                    self.inject_fault(rng)
 
     @contextmanager
     def clients(self):
@@ -62,7 +62,7 @@ class Chaos:
                 client.result()
         eventually(lambda: is_idle(self._owner) and self._owner.status().clients == 1)
 
-    def _inject_fault(self, rng):
+    def inject_fault(self, rng):
         fault = rng.choices(["kill", "freeze", "drain"], [8, 1, 1])[0]
         signals = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "drain": signal.SIGTERM}
         with suppress(ProcessLookupError):
