@@ -24,6 +24,7 @@ _MAX_COPY_RATIO = 16
 # An agent repeats its whole chat in each request. This is the most of it that a restart may lose.
 _MAX_UNSAVED_SHARE_AT_BOUNDARY = 0.04
 _MAX_SEGMENT_BYTES = 32 * 2**20  # Copying this takes a few milliseconds.
+_MAX_UNSPLIT_BYTES = 2**20  # A finished state this small is not worth several files.
 # A segment is merged with those after it once they are together this many times as long. That keeps
 # chains short, and writes each token only a few times.
 _MERGE_RATIO, _MERGE_RATIO_AT_BOUNDARY = 8, 2
@@ -135,6 +136,8 @@ class KVOffloader:
         ratio = _MERGE_RATIO_AT_BOUNDARY if at_boundary else _MERGE_RATIO
         segments = pairwise([*sequence.segment_starts, saved])
         start = next((a for a, b in segments if ratio * (b - a) <= end - a <= max_tokens), saved)
+        if at_boundary and end * token_bytes <= _MAX_UNSPLIT_BYTES:
+            start = 0
         fits = end > max(saved, MIN_TOKENS - 1) and end * token_bytes <= self._disk.max_bytes
         if not fits or not self._disk.accepts(int((end - start) * token_bytes)):
             return

@@ -140,7 +140,7 @@ def test_an_answer_about_an_image_is_unchanged_by_a_worker_crash(spawn):
 def test_images_that_share_positions_are_restored_from_segments(spawn, tmp_path, home):
     tiny_models.write_projector(tmp_path / "mmproj-it.gguf", "qwen2vl_merger")
     client = spawn(tiny_models.write(tmp_path / "it.gguf", "qwen2vl", **tiny_models.VISION_TOKENS))
-    first = with_images(picture(size=(80, 48)), text="x" * 600)
+    first = with_images(picture(size=(80, 48)), text="x" * 1200)
     second = [*first, *with_images(picture("blue", (48, 96)), text="y" * 70)]
     logprobs_and_usage(client, first)
     expected, _ = logprobs_and_usage(client, second)
