@@ -21,7 +21,7 @@ def unknown_name_error(name: str, stored: list[str]) -> ModelNotFoundError:
     else:
         advice = (
             f"Give a Hugging Face `owner/repo[:QUANT]` such as `{_EXAMPLE}`, the URL of a .gguf"
-            " file there, a .gguf file, a checkpoint folder or a catalogue id."
+            " file on Hugging Face, a .gguf file, a checkpoint folder or a catalogue id."
         )
     return ModelNotFoundError(f"There is no model {name!r}. {advice}", suggestions=suggestions)
 
