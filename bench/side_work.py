@@ -1,4 +1,4 @@
-"""Measures a stream's speed while the worker encodes an image or a large batch of embeddings."""
+"""Measures a stream's speed while the worker computes embeddings, an image or an import."""
 
 import time
 from collections.abc import Callable
@@ -10,6 +10,7 @@ import stoker
 from bench import kit
 
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+IMPORTED_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct:Q5_0"
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
@@ -23,6 +24,12 @@ def encode_image(client: stoker.Client, rng: Random) -> None:
     image = Image.frombytes("RGB", (64, 64), rng.randbytes(3 * 64 * 64))
     messages = [{"role": "user", "content": [image, "What is this?"]}]
     client.chat.completions.create(model=VISION_MODEL, messages=messages, max_tokens=1)
+
+
+def import_model(client: stoker.Client, _: Random) -> None:
+    """Nothing else uses this quantisation, so it can be imported anew each time."""
+    client.models.pull(IMPORTED_MODEL)
+    client.models.delete(IMPORTED_MODEL)
 
 
 def measure(client: stoker.Client, work: Callable[[stoker.Client, Random], None]) -> None:
@@ -50,13 +57,13 @@ def measure(client: stoker.Client, work: Callable[[stoker.Client, Random], None]
 
 
 def main() -> None:
-    kit.print_heading("Embeddings and images during a stream")
+    kit.print_heading("Other work during a stream")
     with stoker.spawn() as client:
         client.reload(
             [VISION_MODEL, EMBEDDING_MODEL, kit.MODEL],
             chat_opts=[{"image_max_tokens": 64}, None, None],
         )
-        for work in (embed, encode_image):
+        for work in (embed, encode_image, import_model):
             measure(client, work)
 
 

@@ -12,6 +12,9 @@ _CGROUPS = Path("/sys/fs/cgroup")
 _SAMPLE_SECONDS = 0.25
 _TOLERATED_LOAD = 0.35  # A core counts as free until other programs use this fraction of it.
 
+background_children: set[object] = set()
+"""The worker's running child processes that lower their own priority."""
+
 
 def usable_cores() -> int:
     """Count physical cores. llama.cpp's threads spin-wait, so one thread too many is far slower."""
@@ -27,18 +30,27 @@ def usable_cores() -> int:
     return max(cores, 1)
 
 
-def _spare_cpu_seconds() -> float:
-    """The CPU time so far that this process has used, or could have had.
+class _SpareTime:
+    """Adds up the CPU time that this process has used, or could have had."""
 
-    That includes the time of processes with a lowered priority, such as an import.
-    """
-    times = psutil.cpu_times(percpu=True)
-    allowed = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
-    if allowed and allowed[-1] < len(times):
-        times = [times[cpu] for cpu in allowed]
-    kinds = ("idle", "iowait", "steal", *(["nice"] if psutil.Process().nice() <= 0 else []))
-    unused = (getattr(cpu_time, kind, 0.0) for cpu_time in times for kind in kinds)
-    return time.process_time() + sum(unused)
+    def __init__(self) -> None:
+        self._nice_seconds = self._last_nice = 0.0
+
+    def __call__(self) -> float:
+        times = psutil.cpu_times(percpu=True)
+        allowed = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+        if allowed and allowed[-1] < len(times):
+            times = [times[cpu] for cpu in allowed]
+        idle, iowait, steal, nice = (
+            float(sum(getattr(each, kind, 0.0) for each in times))
+            for kind in ("idle", "iowait", "steal", "nice")
+        )
+        # The worker's own imports give way to it. Another program of a low priority may not, since
+        # Linux weighs priorities only within one session or cgroup.
+        if background_children and psutil.Process().nice() <= 0:
+            self._nice_seconds += nice - self._last_nice
+        self._last_nice = nice
+        return time.process_time() + idle + iowait + steal + self._nice_seconds
 
 
 class FreeCores:
@@ -50,11 +62,11 @@ class FreeCores:
     def __init__(
         self,
         clock: Callable[[], float] = time.monotonic,
-        spare_seconds: Callable[[], float] = _spare_cpu_seconds,
+        spare_seconds: Callable[[], float] | None = None,
     ) -> None:
-        self._clock, self._spare_seconds = clock, spare_seconds
+        self._clock, self._spare_seconds = clock, spare_seconds or _SpareTime()
         self._count = os.cpu_count() or 1
-        self._sampled_at, self._spare = clock(), spare_seconds()
+        self._sampled_at, self._spare = clock(), self._spare_seconds()
 
     def count(self, *, was_idle: bool) -> int:
         """Count the free cores.

@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import IO, Any, TypeVar
 
 from stoker_engine.runtime.children import lower_priority, module_command
+from stoker_engine.runtime.host import background_children
 from stoker_engine.runtime.jobs import REPORT_INTERVAL, ProgressCallback
 from stoker_engine.runtime.logs import log
 from stoker_engine.store.preview import Preview
@@ -53,6 +54,7 @@ def _run_in_child(work: Callable[[ProgressCallback], T], report: ProgressCallbac
     ):
         assert child.stdin
         assert child.stdout
+        background_children.add(child)
         try:
             _send(child.stdin, (work, log.getEffectiveLevel()))
             result: T = _follow(child.stdout, report)
@@ -62,6 +64,8 @@ def _run_in_child(work: Callable[[ProgressCallback], T], report: ProgressCallbac
                 os.write(child.stdin.fileno(), b"!")
             child.stdout.read()
             raise
+        finally:
+            background_children.discard(child)
     raise DownloadError(f"The process that downloads and imports ended with {child.returncode}")
 
 
