@@ -58,8 +58,8 @@ class Chaos:
                 yield done
             finally:
                 done.set()
-            for client in clients:
-                client.result()
+                for client in clients:  # A client's failure may be why the block has failed.
+                    client.result()
         eventually(lambda: is_idle(self._owner) and self._owner.status().clients == 1)
 
     def inject_fault(self, rng):
