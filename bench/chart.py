@@ -1,33 +1,26 @@
 """Draws the results of `bench.race` as the README's chart."""
 
-import math
 from pathlib import Path
 from statistics import median
 
 CHART = Path(__file__).parents[1] / "docs" / "race.png"
-_COLUMNS = 2
-_LABELS = {
-    "-np 32": "llama-server -np 32",
-    "-np 8": "llama-server -np 8",
-    "tuned": "llama-server, tuned",
-}
+_TICKS = (0.25, 0.5, 1, 2, 5, 10, 20, 50)
 
 
-def draw(figures: dict[str, dict[str, list[float]]]) -> None:
-    """`figures` holds each round's result, by scenario title and then by server."""
+def draw(speedups: dict[str, list[float]]) -> None:
+    """`speedups` holds Stoker's advantage in each round, by scenario title."""
     from matplotlib.figure import Figure
 
-    rows = math.ceil(len(figures) / _COLUMNS)
-    figure = Figure(figsize=(5 * _COLUMNS, 1.6 * rows), layout="constrained")
-    panels = figure.subplots(rows, _COLUMNS, sharey=True).flat
-    for axes, (title, row) in zip(panels, figures.items(), strict=False):
-        medians = [median(each) if each else 0 for each in row.values()]
-        colours = ["#d9480f"] + ["#adb5bd"] * (len(row) - 1)
-        bars = axes.barh([_LABELS.get(name, name) for name in row], medians, color=colours)
-        axes.bar_label(bars, [f"{each:.3g}" if each else "n/a" for each in medians], padding=3)
-        better = "more" if title.endswith("tokens/s") else "less"
-        axes.set_title(f"{title} ({better} is better)", loc="left", fontsize=9)
-        axes.set(xticks=[], xlim=(0, max(medians) * 1.2), ylim=(len(row) - 0.5, -0.5))
-        axes.spines[["top", "right", "bottom"]].set_visible(False)
-        axes.tick_params(length=0)
+    figure = Figure(figsize=(8, 0.3 * len(speedups) + 0.8), layout="constrained")
+    axes = figure.subplots()
+    medians = [median(each) for each in speedups.values()]
+    titles = [title.rpartition(", ")[0] for title in speedups]
+    colours = ["#d9480f" if each >= 1 else "#adb5bd" for each in medians]
+    bars = axes.barh(titles, [each - 1 for each in medians], left=1, color=colours)
+    axes.bar_label(bars, [f"{each:.3g}" for each in medians], padding=3)
+    axes.set(xscale="log", xlim=(0.2, 100), xlabel="Times better than llama-server")
+    axes.set_xticks(_TICKS, map(str, _TICKS))
+    axes.minorticks_off()
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(CHART, dpi=110)

@@ -1,4 +1,4 @@
-"""Compares Stoker with llama-server and llama-cpp-python's server, over HTTP, on one GGUF file.
+"""Compares Stoker with llama-server, over HTTP, on one GGUF file.
 
 Arguments select scenarios by their function names in `bench.scenarios`.
 """
@@ -12,7 +12,7 @@ from random import Random
 
 from bench import kit, scenarios, servers
 from bench.chart import draw
-from bench.servers import BINDING, DEFAULT, NP8, NP32, STOKER, TUNED, Server
+from bench.servers import DEFAULT, NP8, NP32, STOKER, TUNED, Server
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,12 @@ class Comparison:
     target: float
     baselines: tuple[str, ...] = (DEFAULT,)
     """In each round, Stoker is compared with the best of these servers."""
+    shown: tuple[str, ...] = ()
+    """These are measured too, though the target is not set against them."""
+
+    @property
+    def servers(self) -> tuple[str, ...]:
+        return (STOKER, *self.baselines, *self.shown)
 
     def speedups(self, figures: dict[str, list[float]]) -> list[float]:
         rounds = list(zip(*(figures[name] for name in self.baselines), strict=True))
@@ -40,10 +46,15 @@ COMPARISONS = [
     Comparison("Four chats of 1,000 tokens, tokens/s", scenarios.deep_chats, 1.15, (DEFAULT, NP8)),
     Comparison("Eight on one new 1,000-token prompt, s", scenarios.shared_prompt, 3),
     Comparison(
-        f"Worst pause beside a {kit.LONG_PROMPT:,}-token prompt, s", scenarios.worst_pause, 20
+        f"Worst pause beside a {kit.LONG_PROMPT:,}-token prompt, s",
+        scenarios.worst_pause,
+        20,
+        shown=(TUNED,),
     ),
     Comparison("First token behind that prompt, s", scenarios.question_behind, 12),
-    Comparison("First token after its client hangs up, s", scenarios.after_hang_up, 20),
+    Comparison(
+        "First token after its client hangs up, s", scenarios.after_hang_up, 20, shown=(TUNED,)
+    ),
     Comparison("A form of 12 booleans, s", scenarios.form, 3),
     Comparison("Copying a passage, tokens/s", scenarios.copying, 1.5, _BEST),
     Comparison("A repeated answer, tokens/s", scenarios.repeated_output, 2, _BEST),
@@ -54,38 +65,27 @@ COMPARISONS = [
     Comparison("Start to the first token, s", scenarios.cold_start, 1),
     Comparison("Peak memory for eight short answers, MiB", scenarios.memory, 1),
 ]
-# llama-cpp-python's server serves one request at a time, and has no `json_schema` format.
-_UNSUPPORTED_BY_BINDING = (scenarios.worst_pause, scenarios.form)
-_SECONDS_TO_SETTLE = 2.5  # Each scenario starts on a server that has been idle.
-
-
-def _takes_part(name: str, case: Comparison, *, selected: bool) -> bool:
-    """A full run measures every server that can run the scenario. `-np 32` has short slots."""
-    if name == STOKER or name in case.baselines:
-        return True
-    unable = name == NP32 or (name == BINDING and case.run in _UNSUPPORTED_BY_BINDING)
-    return not selected and not unable
 
 
 def main(chosen: list[str]) -> None:
-    kit.print_heading("Against other servers")
+    kit.print_heading("Against llama-server")
     cases = [case for case in COMPARISONS if not chosen or case.run.__name__ in chosen]
-    needed = [STOKER, *sorted({name for case in cases for name in case.baselines})]
-    names = needed if chosen else [STOKER, DEFAULT, NP8, TUNED, NP32, BINDING]
+    names = list(dict.fromkeys(name for case in cases for name in case.servers))
     figures = {case: {name: [] for name in names} for case in cases}
     with ExitStack() as stack:
         running = [stack.enter_context(closing(servers.start(name))) for name in names]
+        time.sleep(scenarios.SECONDS_TO_SETTLE)
         for round_index in range(kit.ROUNDS):
             first = round_index % len(running)  # The servers take turns to go first.
             for case in cases:
                 for server in running[first:] + running[:first]:
-                    if not _takes_part(server.name, case, selected=bool(chosen)):
+                    if server.name not in case.servers:
                         continue
                     server.ask(messages=kit.question(Random(0)), max_tokens=2)
-                    time.sleep(_SECONDS_TO_SETTLE if server.name == STOKER else 0)
                     figures[case][server.name].append(
                         case.run(server, Random(f"{round_index}{case.title}"))
                     )
+                    time.sleep(scenarios.SECONDS_TO_SETTLE if server.name == STOKER else 0)
     print(f"\n| | {' | '.join(names)} |\n|{'---|' * (len(names) + 1)}")
     for case, row in figures.items():
         cells = (kit.summary(each) if each else "n/a" for each in row.values())
@@ -96,7 +96,7 @@ def main(chosen: list[str]) -> None:
     for case, row in figures.items():
         kit.check_target(f"{case.title}, speed-up", case.speedups(row), at_least=case.target)
     if not chosen:
-        draw({case.title: row for case, row in figures.items()})
+        draw({case.title: case.speedups(row) for case, row in figures.items()})
 
 
 if __name__ == "__main__":

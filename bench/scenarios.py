@@ -9,7 +9,9 @@ from random import Random
 from bench import kit
 from bench.servers import Server
 
-_ALLOW_EOS = {"ignore_eos": False, "logit_bias": {}, "max_tokens": 600}
+SECONDS_TO_SETTLE = 2.5
+"""How long Stoker takes to start its standby, or to save a KV cache, after it has answered."""
+_ALLOW_EOS = {"ignore_eos": False, "max_tokens": 600}
 
 
 def one_client(server: Server, rng: Random) -> float:
@@ -113,6 +115,7 @@ def memory(server: Server, rng: Random) -> float:
     server.stop()
     server.start()
     many_clients(server, rng, tokens=16)
+    time.sleep(SECONDS_TO_SETTLE)
     return server.measure_peak_bytes() / 2**20
 
 

@@ -16,11 +16,10 @@ import psutil
 
 from bench import kit
 from bench.llama_server import find_program
-from stoker_engine.runtime.host import usable_cores
 
 # llama-server's defaults, sent to every server so that all do the same work.
 SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
-STOKER, DEFAULT, BINDING = "Stoker", "llama-server", "llama-cpp-python"
+STOKER, DEFAULT = "Stoker", "llama-server"
 NP8, NP32, TUNED = "-np 8", "-np 32", "tuned"
 
 
@@ -47,15 +46,17 @@ class Server:
             )
         while self._process.poll() is None:
             with suppress(OSError), closing(self._connect()) as connection:
-                connection.request("GET", "/v1/models" if self.name == BINDING else "/health")
+                connection.request("GET", "/health")
                 if connection.getresponse().status == 200:
                     return
             time.sleep(0.02)
         raise RuntimeError(f"{self.name} did not start:\n{log.read_text()}")
 
     def measure_peak_bytes(self) -> int:
-        """The peak memory since the server started, with its child processes."""
-        return sum(map(_peak_memory, [self._process, *self._process.children(recursive=True)]))
+        """The peak memory of the server and its children. Mapped files count only once."""
+        processes = [self._process, *self._process.children(recursive=True)]
+        peaks, mapped = zip(*map(_peak_and_mapped_bytes, processes), strict=True)
+        return sum(peaks) - sum(mapped) + max(mapped)
 
     def stop(self) -> None:
         self.peak_bytes = max(self.peak_bytes, self.measure_peak_bytes())
@@ -71,11 +72,8 @@ class Server:
 
     def send(self, **body: object) -> http.client.HTTPConnection:
         path = "/v1/completions" if "prompt" in body else "/v1/chat/completions"
-        # llama-cpp-python's server has no `ignore_eos`, so it gets a bias against end tokens.
-        no_eos = {"logit_bias": dict.fromkeys(kit.vocabulary().end_ids, -100)}
-        no_eos = no_eos if self.name == BINDING else {"ignore_eos": True}
         connection = self._connect()
-        text = json.dumps({**SAMPLING, **no_eos, "stream": True, **body})
+        text = json.dumps({**SAMPLING, "ignore_eos": True, "stream": True, **body})
         connection.request("POST", path, text, {"content-type": "application/json"})
         return connection
 
@@ -102,13 +100,9 @@ class Server:
 
 
 def start(name: str, *flags: object) -> Server:
-    model, cores = kit.model_path(), usable_cores()
+    model = kit.model_path()
     if name == STOKER:
         command = [sys.executable, "-m", "stoker", "serve", model, "--http", "127.0.0.1:{port}"]
-    elif name == BINDING:
-        command = [sys.executable, "-m", "llama_cpp.server", "--model", model, "--port", "{port}"]
-        command += ["--host", "127.0.0.1", "--n_ctx", 8192, "--n_gpu_layers", -1]
-        command += ["--n_threads", cores, "--n_threads_batch", cores, "--interrupt_requests", False]
     else:
         command = [find_program(DEFAULT), "-m", model, "--port", "{port}"]
         command += {
@@ -121,8 +115,8 @@ def start(name: str, *flags: object) -> Server:
     return Server(name, [*command, *flags])
 
 
-def _peak_memory(process: psutil.Process) -> int:
+def _peak_and_mapped_bytes(process: psutil.Process) -> tuple[int, int]:
     with suppress(OSError):
         status = Path(f"/proc/{process.pid}/status").read_text()
-        return int(status.split("VmHWM:")[1].split()[0]) * 1024
-    return process.memory_info().rss
+        return tuple(int(status.split(key)[1].split()[0]) * 1024 for key in ("VmHWM:", "RssFile:"))
+    return process.memory_info().rss, 0
