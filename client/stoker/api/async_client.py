@@ -19,8 +19,9 @@ from stoker.api.resources import AsyncChatResource, AsyncCompletions, AsyncEmbed
 from stoker.api.streams import Done
 from stoker.api.suspension import AsyncSuspensionHold
 from stoker.api.tool_loop import Outcome, ToolLoop
+from stoker.conversation.async_manager import AsyncConversationManager
 from stoker.conversation.history import History
-from stoker.conversation.manager import AsyncConversationManager, ConversationManager, Overflow
+from stoker.conversation.manager import ConversationManager, Overflow
 from stoker.conversation.turn import OnDropped
 from stoker.core.arguments import ModelName
 from stoker.core.async_support import (

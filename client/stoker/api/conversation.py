@@ -9,7 +9,8 @@ from stoker.api.keywords import RegenerateKeywords as Regenerate
 from stoker.api.keywords import SendKeywords as Send
 from stoker.api.streams import AsyncStream, Stream, open_async_stream, open_stream
 from stoker.config.paths import StrPath
-from stoker.conversation.manager import AsyncConversationManager, ConversationManager
+from stoker.conversation.async_manager import AsyncConversationManager
+from stoker.conversation.manager import ConversationManager
 from stoker.structured.typed_output import Partial
 from stoker_protocol.completions import ChatCompletion, ChatCompletionChunk
 

@@ -17,7 +17,7 @@ from stoker.config.file import ApiKey, Config
 from stoker.core.connection import Connection
 from stoker.gateway.access import ApiKeys
 from stoker.gateway.app import build_app
-from stoker.gateway.upstream import WorkerUpstream
+from stoker.gateway.worker_upstream import WorkerUpstream
 from stoker_protocol.errors import AccessDeniedError, StokerError, WorkerUnavailableError
 from stoker_protocol.options import CatalogueEntry
 from stoker_protocol.settings import Limits

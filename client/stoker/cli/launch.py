@@ -77,7 +77,7 @@ def _private_gateway(
 ) -> Iterator[ServedModel]:
     """Serve a model of the running or a private worker on a free port, with a new API key."""
     from stoker.gateway.server import GatewayServer
-    from stoker.gateway.upstream import WorkerUpstream
+    from stoker.gateway.worker_upstream import WorkerUpstream
 
     # Log lines would be drawn over the agent's screen.
     start_logging("INFO" if terminal.is_debugging() else "SILENT", "text")

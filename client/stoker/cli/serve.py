@@ -62,7 +62,7 @@ Level = Annotated[
     str | None, Option(metavar="LEVEL", help="TRACE, DEBUG, INFO, WARN, ERROR or SILENT.")
 ]
 Format = Annotated[str | None, Option(metavar="FORMAT", help="text, or json for JSON Lines.")]
-Http = Annotated[str | None, Option(metavar="HOST:PORT", help="Where to serve the OpenAI API.")]
+Http = Annotated[str | None, Option(metavar="HOST:PORT", help="Where to serve the HTTP APIs.")]
 ApiKeyText = Annotated[
     str | None,
     Option(metavar="KEY", envvar="STOKER_API_KEY", help="The API key that HTTP clients must send."),
@@ -103,7 +103,7 @@ def serve(
     ] = None,
     check: Annotated[bool, Option("--check", help="Check the config and exit.")] = False,
 ) -> None:
-    """Run a worker, and restart it if it dies. With --http, also serve the OpenAI API."""
+    """Run a worker, and restart it if it dies. With --http, also serve the HTTP APIs."""
 
     def load_config() -> Config:
         config = read_config(config_file)
@@ -181,12 +181,12 @@ def gateway(
     log_level: Level = None,
     log_format: Format = None,
 ) -> None:
-    """Serve the OpenAI API in front of a running worker.
+    """Serve the OpenAI, Anthropic and Ollama APIs for a running worker.
 
     It offers the models named here, or else those that the worker was started with.
     """
     from stoker.gateway.server import GatewayServer
-    from stoker.gateway.upstream import WorkerUpstream
+    from stoker.gateway.worker_upstream import WorkerUpstream
 
     def load_config() -> Config:
         config = read_config(config_file)

@@ -1,10 +1,8 @@
 """Keeps a conversation's history and starts its turns. It runs on the app's threads."""
 
 import threading
-from collections import deque
-from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import Context
 from dataclasses import replace
 from functools import partial
@@ -21,12 +19,11 @@ from stoker.conversation.history import (
 from stoker.conversation.tool_turn import ToolTurn
 from stoker.conversation.turn import DurableTurn, OnDropped, Turn
 from stoker.core.arguments import to_plain
-from stoker.core.async_support import run_on_thread
-from stoker.core.call import InterruptWatch, LocalCall, new_id
+from stoker.core.call import LocalCall, new_id
 from stoker.core.call_factory import CallFactory
 from stoker.core.durable import describing_body
 from stoker.core.generation import GenerationCall
-from stoker.core.images import encode_images, find_images, is_sequence
+from stoker.core.images import is_sequence
 from stoker.structured.tools import MAX_ROUNDS, Toolset
 from stoker.structured.typed_output import AnswerParser, is_type
 from stoker_protocol.errors import InvalidRequestError, StokerError
@@ -302,104 +299,3 @@ def _reject_unsupported(keywords: Mapping[str, Any]) -> None:
         for name in ("messages", "stream"):
             if name in given:
                 raise InvalidRequestError(f"A conversation sets `{name}` itself", param=name)
-
-
-class AsyncConversationManager:
-    """Wraps a `ConversationManager`, and encodes images on a thread instead of the event loop."""
-
-    def __init__(
-        self, manager: ConversationManager, system: str | None, messages: Iterable[object] | None
-    ) -> None:
-        self.connection = manager.connection
-        self._manager = manager
-        self._changes = _ChangeQueue()
-        self._is_initialised = False
-        copied, has_images = find_images(messages)
-
-        def initialise() -> None:
-            manager.replace(History.of(system, copied))
-            self._is_initialised = True
-
-        self._changes.apply(initialise, slow=has_images)
-
-    @property
-    def history(self) -> History:
-        self._changes.wait()
-        return self._initialised_manager().history
-
-    @property
-    def pending_answer(self) -> str | None:
-        self._changes.wait()
-        return self._initialised_manager().pending_answer
-
-    @property
-    def metadata(self) -> dict[str, Any]:
-        return self._manager.metadata
-
-    async def ready(self) -> ConversationManager:
-        """Wait for all queued changes, and return the wrapped manager."""
-        await self._changes
-        return self._initialised_manager()
-
-    async def send(self, content: object, stream: bool, keywords: Mapping[str, Any]) -> AnyTurn:
-        with InterruptWatch(self.connection) as watch:
-            messages, has_images = find_images([{"content": content}])
-            if has_images:
-                messages = await run_on_thread(partial(encode_images, messages))
-            send = partial((await self.ready()).send, messages[0]["content"], stream, keywords)
-            return watch.start(send)
-
-    async def regenerate(self, stream: bool, keywords: Mapping[str, Any]) -> AnyTurn:
-        with InterruptWatch(self.connection) as watch:
-            return watch.start(partial((await self.ready()).regenerate, stream, keywords))
-
-    def set_system(self, system: str | None) -> None:
-        self._changes.apply(partial(self._manager.set_system, system), slow=False)
-
-    def annotate(self, index: int, metadata: object) -> None:
-        self._changes.apply(
-            partial(self._manager.annotate, index, to_metadata(metadata)), slow=False
-        )
-
-    def edit(self, index: int, content: object) -> Awaitable[None]:
-        [message], has_images = find_images([{"content": content}])
-        self._changes.apply(partial(self._manager.edit, index, message["content"]), slow=has_images)
-        return self._changes
-
-    def _initialised_manager(self) -> ConversationManager:
-        if not self._is_initialised:
-            reason = "The conversation's first messages were refused. Begin another."
-            raise InvalidRequestError(reason, param="messages")
-        return self._manager
-
-
-class _ChangeQueue:
-    """Applies history changes in order. A failed change raises in the next caller that waits."""
-
-    def __init__(self) -> None:
-        self._executor = ThreadPoolExecutor(1, "stoker-images")
-        self._futures: deque[Future[None]] = deque()
-
-    def apply(self, change: Callable[[], None], *, slow: bool) -> None:
-        """Apply a change at once, or on the thread if it is slow or others are still running."""
-        if slow or self._running():
-            self._futures.append(self._executor.submit(change))
-        else:
-            self.wait()
-            change()
-
-    def wait(self) -> None:
-        for future in list(self._futures):
-            error = future.exception()
-            with suppress(ValueError):  # Another thread has already removed it.
-                self._futures.remove(future)
-            if error:
-                raise error
-
-    def __await__(self) -> Generator[Any, None, None]:
-        while running := self._running():
-            yield from run_on_thread(running[-1].exception).__await__()
-        self.wait()
-
-    def _running(self) -> list[Future[None]]:
-        return [each for each in list(self._futures) if not each.done()]

@@ -21,7 +21,7 @@ from stoker.gateway.access import ApiKeys
 from stoker.gateway.adapter import HttpError
 from stoker.gateway.app import build_app
 from stoker.gateway.listener import BACKLOG, is_exposed
-from stoker.gateway.upstream import WorkerUpstream
+from stoker.gateway.worker_upstream import WorkerUpstream
 from stoker_protocol.errors import WorkerUnavailableError
 from stoker_protocol.service import SystemdNotifier
 

@@ -84,7 +84,8 @@ class Service:
     def _serve_with_gateway(self, listener: socket.socket) -> None:
         # These imports are slow, so they come after the worker has been started.
         from stoker.gateway.server import GatewayServer
-        from stoker.gateway.upstream import WorkerUpstream, ids_only
+        from stoker.gateway.upstream import ids_only
+        from stoker.gateway.worker_upstream import WorkerUpstream
 
         address = Address(paths.connectable_endpoint(self._settings.endpoint))
         if secret := self._settings.secret_key:

@@ -12,7 +12,7 @@ from stoker.gateway import handler
 from stoker.gateway.access import ApiKeys
 from stoker.gateway.adapter import Adapter, Api
 from stoker.gateway.app import APIS, build_app
-from stoker.gateway.upstream import WorkerUpstream
+from stoker.gateway.worker_upstream import WorkerUpstream
 from stoker_protocol.codec import validate
 from stoker_protocol.errors import AbortedError
 from stoker_protocol.options import CatalogueEntry
