@@ -15,7 +15,7 @@ from hypothesis import settings
 import stoker
 from tests import FAULTS, tiny_models
 from tests.http_kit import GatewayProcess
-from tests.kit import STOKER, Wire
+from tests.kit import STOKER, Wire, spawn_obedient
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -121,15 +121,9 @@ def faults(monkeypatch):
 @pytest.fixture(scope="module")
 def obedient(models):
     """A client whose worker follows `kit.script`. The tests of one file share it."""
-    with (
-        pytest.MonkeyPatch.context() as patch,
-        tempfile.TemporaryDirectory(prefix="stoker") as folder,
-    ):
-        patch.setenv("PYTHONPATH", str(FAULTS), prepend=os.pathsep)
-        with stoker.spawn(home=folder, offline=True) as spawned:
-            spawned.reload(models["dense"])
-            patch.undo()
-            yield spawned
+    with spawn_obedient() as client:
+        client.reload(models["dense"])
+        yield client
 
 
 @pytest.fixture

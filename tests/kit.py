@@ -6,13 +6,19 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import msgspec
 import psutil
 import zmq
+
+import stoker
+from tests import FAULTS
 
 STOKER = [sys.executable, "-m", "stoker"]
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -74,6 +80,17 @@ def script(*tokens):
     """Messages that bias a worker with `faults` towards generating these tokens and texts."""
     ids = [i for each in tokens for i in (each.encode() if isinstance(each, str) else [each])]
     return say(f"<<{' '.join(map(str, ids))}>>")
+
+
+@contextmanager
+def spawn_obedient(**variables):
+    """Start a worker that follows `script`. No other process gets the fault variables."""
+    path = os.pathsep.join(filter(None, [str(FAULTS), os.getenv("PYTHONPATH")]))
+    with tempfile.TemporaryDirectory(prefix="stoker") as home, ExitStack() as stack:
+        with mock.patch.dict(os.environ, PYTHONPATH=path, **variables):
+            client = stack.enter_context(stoker.spawn(home=home, offline=True))
+            client.keep_alive()
+        yield client
 
 
 def saying(*tokens):

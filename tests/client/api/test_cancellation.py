@@ -1,16 +1,13 @@
 """Stopping `act`: by an interrupt, by closing the client, and by cancelling its task."""
 
 import asyncio
-import os
-import tempfile
 import threading
 
 import anyio
 import pytest
 
 import stoker
-from tests import FAULTS
-from tests.kit import ENDLESS, HELLO, eventually, is_idle, script
+from tests.kit import ENDLESS, HELLO, eventually, is_idle, script, spawn_obedient
 from tests.tiny_models import END
 
 CALL = '<tool_call>\n{"name": "%s", "arguments": {}}\n</tool_call>'
@@ -19,13 +16,8 @@ TWO_CALLS = script(CALL % "first", CALL % "second", END)
 
 @pytest.fixture(scope="module")
 def scripted_endpoint():
-    with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as home:
-        patch.setenv("PYTHONPATH", str(FAULTS), os.pathsep)
-        patch.setenv("SECONDS_PER_STEP", "0.002")
-        with stoker.spawn(home=home, offline=True) as owner:
-            owner.keep_alive()
-            patch.undo()
-            yield owner.endpoint
+    with spawn_obedient(SECONDS_PER_STEP="0.002") as owner:
+        yield owner.endpoint
 
 
 @pytest.fixture

@@ -4,7 +4,6 @@ import json
 import os
 import signal
 import subprocess
-import tempfile
 
 import pexpect
 import pytest
@@ -12,9 +11,9 @@ from PIL import Image
 
 import stoker
 from stoker.cli.schema import read_response_format
-from tests import FAULTS, model_families
+from tests import model_families
 from tests.cli_kit import cli, document
-from tests.kit import STOKER, script
+from tests.kit import STOKER, script, spawn_obedient
 from tests.tiny_models import END, TILE_TOKENS
 
 SCHEMA = {"type": "object", "properties": {"né": {"const": 1}}, "required": ["né"]}
@@ -25,13 +24,8 @@ REPEAT_A_FLAGS = ["-o", "ignore_eos=true", "-o", 'logit_bias={"97": 100}']
 @pytest.fixture(scope="module")
 def scripted_endpoint():
     """A worker whose models follow a `script`, slowed down so an answer can be interrupted."""
-    with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as home:
-        patch.setenv("PYTHONPATH", str(FAULTS), os.pathsep)
-        patch.setenv("SECONDS_PER_STEP", "0.01")
-        with stoker.spawn(home=home, offline=True) as owner:
-            owner.keep_alive()
-            patch.undo()
-            yield owner.endpoint
+    with spawn_obedient(SECONDS_PER_STEP="0.01") as owner:
+        yield owner.endpoint
 
 
 @pytest.fixture(autouse=True)
