@@ -5,7 +5,7 @@ from importlib import metadata
 
 _ADVICE = (
     "On another CPU, the bundle's worker can die of an illegal instruction. Before you ship it,"
-    ' build llama-cpp-python with CMAKE_ARGS="-DGGML_NATIVE=OFF": see Stoker\'s docs/shipping.md.'
+    ' build llama-cpp-python with CMAKE_ARGS="-DGGML_NATIVE=OFF": see Stoker\'s docs/install.md.'
 )
 
 
