@@ -62,10 +62,10 @@ class GatewayProcess(GatewayClient):
         if arguments[0] == "serve" and "--standby" not in arguments:
             command.append("--no-standby")  # Its start would cost each test a second.
         self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options)
-        self._early_lines = []  # The worker may log before the gateway has started.
+        self.early_lines = []  # The worker may log before the gateway has started.
         while not (line := self.process.stderr.readline()).startswith("Serving http"):
-            assert line, "".join(self._early_lines)
-            self._early_lines.append(line)
+            assert line, "".join(self.early_lines)
+            self.early_lines.append(line)
         super().__init__(line.split()[1])
 
     def reload(self, config, text):
@@ -74,7 +74,7 @@ class GatewayProcess(GatewayClient):
 
     def logged(self, text):
         """Wait for the next log line that holds this text."""
-        early, self._early_lines = self._early_lines, []
+        early, self.early_lines = self.early_lines, []
         return next(line for line in chain(early, self.process.stderr) if text in line)
 
     def close(self):

@@ -75,7 +75,7 @@ class LazyBuffers:
         pages = (c_void_p(start), c_size_t(stop - start))
         if value == 0 and self._libc.madvise(*pages, mmap.MADV_DONTNEED) == 0:
             self._cleared_pages[buffer] = (start, stop - start)
-            if not self.allows_huge_pages:
+            if sys.platform == "linux" and not self.allows_huge_pages:
                 self._libc.madvise(*pages, mmap.MADV_NOHUGEPAGE)
             ctypes.memset(base, 0, start - base)
             ctypes.memset(stop, 0, end - stop)

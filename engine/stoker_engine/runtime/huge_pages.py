@@ -7,7 +7,7 @@ TLB misses. The huge pages stay in the page cache, so later loads and other work
 import ctypes
 import errno
 import mmap
-import sys
+import platform
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -23,18 +23,19 @@ def collapse_files(paths: Sequence[Path]) -> Iterator[bool]:
 
     It ends at the first refusal: many kernels and file systems cannot do this at all.
     """
-    if sys.platform == "linux":
-        madvise = ctypes.CDLL(None, use_errno=True).madvise  # Python's own keeps the GIL.
-        with suppress(OSError, ValueError):  # The file has been removed or replaced.
-            for path in paths:
-                for offset in range(0, path.stat().st_size - _HUGE_PAGE + 1, _HUGE_PAGE):
-                    with path.open("rb") as file:
-                        page = mmap.mmap(
-                            file.fileno(), _HUGE_PAGE, access=mmap.ACCESS_READ, offset=offset
-                        )
-                    with page:
-                        address = ctypes.c_void_p(np.frombuffer(page).ctypes.data)
-                        failed = madvise(address, ctypes.c_size_t(_HUGE_PAGE), _MADV_COLLAPSE)
-                    if failed and ctypes.get_errno() != errno.EAGAIN:  # Only this page is busy.
-                        return
-                    yield True
+    if platform.system() != "Linux":
+        return
+    madvise = ctypes.CDLL(None, use_errno=True).madvise  # Python's own keeps the GIL.
+    with suppress(OSError, ValueError):  # The file has been removed or replaced.
+        for path in paths:
+            for offset in range(0, path.stat().st_size - _HUGE_PAGE + 1, _HUGE_PAGE):
+                with path.open("rb") as file:
+                    page = mmap.mmap(
+                        file.fileno(), _HUGE_PAGE, access=mmap.ACCESS_READ, offset=offset
+                    )
+                with page:
+                    address = ctypes.c_void_p(np.frombuffer(page).ctypes.data)
+                    failed = madvise(address, ctypes.c_size_t(_HUGE_PAGE), _MADV_COLLAPSE)
+                if failed and ctypes.get_errno() != errno.EAGAIN:  # Only this page is busy.
+                    return
+                yield True

@@ -68,11 +68,11 @@ class DraftCostModel:
         if extra in known:
             return known[extra].value
         token_cost = ASSUMED_TOKEN_COST / streams if extra else 0
-        if fewer := max((each for each in known if each < extra), default=0):
+        if costs := [(cost.value - 1) / fewer for fewer, cost in known.items() if fewer < extra]:
             # A larger batch costs no more for each token. It is taken to gain as much again from
-            # batching as the smaller one did, which on some devices is nothing.
-            measured = (known[fewer].value - 1) / fewer
-            token_cost = min(max(token_cost, measured * measured * streams), measured)
+            # batching as the best smaller one did, which on some devices is nothing.
+            least = min(costs)
+            token_cost = min(max(token_cost, least * least * streams), least)
         return 1 + token_cost * extra
 
     def hoped_slowdown(self, streams: int, extra: int) -> float:

@@ -129,7 +129,7 @@ def test_a_startup_failure_is_reported_in_one_line(models, cleanup, tmp_path):
     (broken := tmp_path / "broken.gguf").write_text("No model")
     with closing(GatewayProcess("serve", broken)) as gateway:
         assert gateway.process.wait(20) == 1
-        assert gateway.process.stderr.read().count("\n") == 1
+        assert len([*gateway.early_lines, *gateway.process.stderr]) == 1
 
 
 def test_a_stalled_reader_does_not_block_shutdown(serve, connect):

@@ -120,9 +120,9 @@ def test_headers_pipelines_and_quoted_input_are_bounded(start_gateway, send):
     assert response_on(send(gateway, HEAD + b"x: " + b"a" * 66_000)) == (431, "headers_too_large")
     pipelined = send(gateway, b"GET /health HTTP/1.1\r\nhost: localhost\r\n\r\n" * 1000)
     assert is_closed(pipelined)
-    refused = gateway.chat(BOB, **{"a" * 2**20: 1})
+    refused = gateway.chat(BOB, priority="a" * 2**20)
     assert (refused.status, len(refused.text) < 20_000) == (400, True)
-    assert "does not support" in error_of(refused)["message"]
+    assert "aaa...aaa" in error_of(refused)["message"]
 
 
 def test_a_chat_of_too_many_messages_is_refused_without_a_worker(start_gateway):

@@ -11,18 +11,19 @@ LETTERS |= {"temperature": 5, "top_p": 1, "min_p": 0}
 
 
 @pytest.mark.parametrize("kind", tiny_models.KINDS)
-def test_drafts_save_steps_and_change_no_token(spawn, client, models, kind):
-    plain = spawn(None, {"speculation": False})
-    before = client.status().counters
+def test_drafts_save_steps_and_change_no_token(spawn, models, kind):
+    plain, client = spawn(None, {"speculation": False}), spawn()
+    # A new worker has measured no costs, so it is sure to verify this partly wrong draft.
+    request = LETTERS | {"model": models[kind], "max_tokens": 20}
+    expected = plain.chat.completions.create(messages=HELLO, **request).choices[0].message.content
+    prediction = {"type": "content", "content": expected[:2] + "0123456789"}
+    assert fold(chat(client, **request, prediction=prediction)) == fold(chat(plain, **request))
     for options in REPETITIVE:
         request = {"model": models[kind], "seed": 5, "n": 2, "max_tokens": 301, "ignore_eos": True}
         assert fold(chat(client, **request, **options)) == fold(chat(plain, **request, **options))
-    after, without_drafts = client.status().counters, plain.status().counters
-    accepted = after.accepted_tokens - before.accepted_tokens
-    assert (
-        0 == without_drafts.drafted_tokens < accepted < after.drafted_tokens - before.drafted_tokens
-    )
-    assert after.steps - before.steps < without_drafts.steps
+    drafts, no_drafts = client.status().counters, plain.status().counters
+    assert 0 == no_drafts.drafted_tokens < drafts.accepted_tokens < drafts.drafted_tokens
+    assert drafts.steps < no_drafts.steps - 20  # The plain worker gave one answer more.
 
 
 def test_little_is_drafted_for_text_that_does_not_repeat(client):
