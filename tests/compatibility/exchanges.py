@@ -42,6 +42,8 @@ def _http_reply(response):
     lines = response.text.splitlines()
     if kind == "application/json":
         fields = _paths(json.loads(response.text))
+    elif kind == "application/x-ndjson":
+        fields = _paths([*map(json.loads, lines)])
     elif kind == "text/event-stream":
         fields = _paths([json.loads(line[5:]) for line in lines if line.startswith("data: {")])
     else:

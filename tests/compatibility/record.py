@@ -31,6 +31,11 @@ SHORT = {"max_tokens": 2, "seed": 1, "logit_bias": {"97": 100}, "user": "ignored
 CHAT = {"model": "chat", "messages": HELLO, "logprobs": True, "top_logprobs": 1, **SHORT}
 TEXT = {"model": "chat", "prompt": "Hello", **SHORT}
 EMBED = {"model": "embedder", "input": ["Hello"]}
+RERANK = {"model": "reranker", "query": "Hello", "documents": ["Hi", "Bye"]}
+RESPONSE = {"model": "chat", "input": "Hello", "max_output_tokens": 16, "temperature": 0}
+MESSAGE = {"model": "chat", "messages": HELLO, "max_tokens": 2, "temperature": 0}
+OLLAMA = {"model": "chat", "options": {"num_predict": 2, "temperature": 0}}
+ANSWER = {"sessionId": "report"}
 STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 
 HTTP = {
@@ -40,10 +45,24 @@ HTTP = {
     "POST /v1/completions": ("/v1/completions", TEXT),
     "POST /v1/completions, streamed": ("/v1/completions", TEXT | STREAMED),
     "POST /v1/embeddings": ("/v1/embeddings", EMBED),
+    **{f"POST {path}": (path, RERANK) for path in ("/rerank", "/v1/rerank", "/v2/rerank")},
+    "POST /v1/responses": ("/v1/responses", RESPONSE),
+    "POST /v1/responses, streamed": ("/v1/responses", RESPONSE | {"stream": True}),
+    "POST /v1/responses/input_tokens": ("/v1/responses/input_tokens", RESPONSE),
+    "POST /v1/messages": ("/v1/messages", MESSAGE),
+    "POST /v1/messages, streamed": ("/v1/messages", MESSAGE | {"stream": True}),
+    "POST /v1/messages/count_tokens": ("/v1/messages/count_tokens", MESSAGE),
+    "POST /api/chat": ("/api/chat", OLLAMA | {"messages": HELLO, "stream": False}),
+    "POST /api/chat, streamed": ("/api/chat", OLLAMA | {"messages": HELLO}),
+    "POST /api/generate": ("/api/generate", OLLAMA | {"prompt": "Hello", "stream": False}),
+    "POST /api/embed": ("/api/embed", EMBED),
+    "POST /api/embeddings": ("/api/embeddings", {"model": "embedder", "prompt": "Hello"}),
+    "POST /api/show": ("/api/show", {"model": "chat"}),
     **{
         f"GET {path}": (path, None)
         for path in ("/v1/models", "/v1/models/chat", "/health", "/ready", "/metrics")
     },
+    **{f"GET /api/{name}": (f"/api/{name}", None) for name in ("version", "tags", "ps")},
 }
 # Each key is the request's kind, and also its uuid, which is what names a stream.
 WIRE = {
@@ -52,7 +71,14 @@ WIRE = {
     "setAppConfig": {"model_list": [{"model_id": "alias", "model": "example/downloaded"}]},
     "reload": {"modelId": "chat", "chatOpts": {"context_window_size": 256}},
     "chatCompletionNonStreaming": {"request": CHAT},
-    "completionNonStreaming": {"request": TEXT},
+    "completionNonStreaming": {"request": TEXT | {"durable": "report"}},
+    "listResumableSessions": None,
+    "getResumableSession": ANSWER,
+    "resumeChatCompletion": ANSWER | {"options": {"continueGeneration": True}},
+    "resumeChatCompletionStreamInit": ANSWER | {"after": 1},
+    "completionStreamReturn": {"streamId": "resumeChatCompletionStreamInit"},
+    "cancelResumableSession": ANSWER,
+    "deleteResumableSession": ANSWER,
     "chatCompletionStreamInit": {"request": CHAT | {"max_tokens": 1}},
     "chatCompletionStreamNextChunk": {"streamId": "chatCompletionStreamInit"},
     "completionStreamInit": {"request": TEXT | {"max_tokens": 1}},
@@ -61,6 +87,7 @@ WIRE = {
     "interruptGenerate": {"streamId": "completionStreamInit"},
     "closeStream": {"streamId": "completionStreamInit"},
     "embedding": {"request": EMBED},
+    "rerank": {"request": RERANK},
     "tokenize": {"text": "Hello"},
     "detokenize": {"tokens": [72, 105]},
     "generate": {"input": "Hello", "streamInterval": 1, "genConfig": SHORT},
@@ -78,6 +105,10 @@ WIRE = {
     "deleteModel": {"modelId": "example/imported"},
     "listRequests": None,
     "cancelRequest": {"requestId": "unknown"},
+    # A suspension would end the worker, so these two are recorded with a refusal.
+    "suspend": {"suspensionId": "game", "reason": "Two\nlines"},
+    "holdSuspension": {"suspensionId": "game", "reason": "Two\nlines"},
+    "resume": None,
     "evictModel": {"modelId": "embedder"},
     "unload": None,
     "closeClient": None,
@@ -88,6 +119,7 @@ version = 1
 bind = "ipc://worker.sock"
 key = "keys/worker.key_secret"
 allow = ["keys/client.key"]
+operators = ["keys/client.key"]
 insecure = false
 offline = true
 log_level = "ERROR"
@@ -110,6 +142,10 @@ max_n = 2
 max_models = 4
 ttl_seconds = 60
 
+[journal]
+max_bytes = 1_000_000
+ttl_seconds = 60
+
 [cache]
 shared = false
 disk = false
@@ -119,6 +155,8 @@ max_disk_bytes = 1_000_000
 immediate_restarts = 2
 max_backoff_seconds = 5
 hang_seconds = 60
+standby = false
+standby_loads_all = false
 
 [http]
 address = "127.0.0.1:0"
@@ -127,6 +165,7 @@ allowed_hosts = ["stoker.example"]
 cors_origins = ["https://app.example"]
 drain_seconds = 1
 worker_timeout_seconds = 60
+allow_downloads = false
 """
 
 
@@ -154,8 +193,27 @@ def record_files(files, scratch):
                 "models": {each.id: read_model(client, each.id) for each in client.models.list()},
                 "conversation": _record_conversation(client, files / "conversation.json"),
             }
+    found["answers"] = _record_answers(scratch / "journal", files / "journal")
     shutil.copytree(scratch / "models", files / "models")
     return found
+
+
+def _record_answers(journal, copy):
+    """Journal a completed answer, and one whose worker ends while it runs. Neither expires."""
+    request = {"model": "example/downloaded", "prompt": "Hi", "ignore_eos": True, "stream": True}
+    with stoker.spawn(config={"journal": {"ttl_seconds": 2**32}}) as client:
+        completed = client.completions.create(**request, max_tokens=8, durable="completed")
+        answers = {"completed": {"tokens": token_ids(completed), "total": 8}}
+        paused = client.completions.create(**request, max_tokens=400, n=4, durable="paused")
+        answers["paused"] = {"tokens": token_ids([next(paused)]), "total": 4 * 400}
+    with stoker.spawn() as client:
+        assert client.answers.retrieve("paused").status == "paused"
+    shutil.copytree(journal, copy, ignore=shutil.ignore_patterns("workers", "*-shm"))
+    return answers
+
+
+def token_ids(chunks):
+    return [token.id for chunk in chunks for choice in chunk.choices for token in choice.tokens]
 
 
 def read_model(client, name):
@@ -164,7 +222,7 @@ def read_model(client, name):
         model=name, prompt=[72, 105], temperature=0, max_tokens=3, ignore_eos=True, stream=True
     )
     return {
-        "answer": [token.id for chunk in answer for c in chunk.choices for token in c.tokens],
+        "answer": token_ids(answer),
         "tokens": client.tokenize("The naïve world", model=name),
         "size": client.models.retrieve(name).size,
         "digest": client.reload(name).digest,
@@ -185,6 +243,8 @@ def _record_conversation(client, path):
     chat.send("And tomorrow?")
     chat.send("A picture follows.")
     chat.edit(-2, ["What is this?", image.getvalue()])
+    chat.metadata["title"] = "Weather"
+    chat.annotate(1, {"starred": True})
     chat.save(path)
     assert chat.dropped
     return {"messages": chat.messages, "dropped": len(chat.dropped)}
@@ -193,7 +253,11 @@ def _record_conversation(client, path):
 def replay(requests, folder):
     """Describe the replies of a server whose home is `folder`, and holds a release's store."""
     embedder = tiny_models.write_embedder(folder / "embedder.gguf")
-    return describe_replies(requests, folder, {"chat": "example/downloaded", "embedder": embedder})
+    reranker = tiny_models.write_embedder(
+        folder / "reranker.gguf", pooling=None, labels=["score"], heads=("cls", "cls.output")
+    )
+    models = {"chat": "example/downloaded", "embedder": embedder, "reranker": reranker}
+    return describe_replies(requests, folder, models)
 
 
 def main(version):

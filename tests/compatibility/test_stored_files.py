@@ -8,7 +8,7 @@ import pytest
 import zmq
 
 import stoker
-from tests.compatibility.record import read_model
+from tests.compatibility.record import read_model, token_ids
 from tests.http_kit import GatewayProcess
 from tests.kit import HELLO, eventually
 
@@ -76,3 +76,14 @@ def test_a_conversation_loads_and_saves_unchanged(files, recorded, connect):
     chat.save(files / "again.json")
     old, new = (json.loads((files / f"{n}.json").read_bytes()) for n in ("conversation", "again"))
     assert {key: new[key] for key in old} == old
+
+
+def test_journaled_answers_are_read_and_continued(files, recorded, spawn):
+    if not (answers := recorded("contents").get("answers")):
+        pytest.skip("This release had no journal")
+    client = spawn(None, offline=True)
+    assert {each.name: each.status for each in client.answers.list()} == {n: n for n in answers}
+    for name, expected in answers.items():
+        tokens = token_ids(client.answers.attach(name))
+        assert tokens[: len(expected["tokens"])] == expected["tokens"]
+        assert len(tokens) == expected["total"]
