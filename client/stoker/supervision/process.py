@@ -81,7 +81,7 @@ def _bundle_environment(outlives_parent: bool) -> dict[str, str]:
 
 def worker_command(settings: WorkerSettings) -> Command:
     arguments, environment = module_command("stoker_engine")
-    # With huge pages, glibc clears a new context's memory three times as fast.
+    # With the KV cache in huge pages, a CPU's attention over long chats has fewer TLB misses.
     environment.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
     return arguments, environment | settings.to_variables()
 

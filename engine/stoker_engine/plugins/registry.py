@@ -7,6 +7,9 @@ import sys
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -69,6 +72,7 @@ class PluginRegistry:
     def _load(self, plugin: PluginSpec) -> None:
         if plugin.folder and plugin.folder not in sys.path:
             sys.path.append(plugin.folder)
+        _check_not_shadowed(plugin)
         try:
             importlib.import_module(plugin.module).register(self)
         except (Exception, SystemExit) as cause:
@@ -117,6 +121,17 @@ def as_plugin_error(plugin: str) -> Iterator[None]:
             raise
         log.exception("%s failed", plugin)
         raise PluginError(f"{plugin} raised {cause!r}") from None
+
+
+def _check_not_shadowed(plugin: PluginSpec) -> None:
+    """Python would import a module of the same name, such as its own `trace`, in its place."""
+    name = plugin.module.partition(".")[0]
+    wanted = PathFinder.find_spec(name, [plugin.folder]) if plugin.folder else None
+    if not (wanted and wanted.origin and (found := find_spec(name)) and found.origin):
+        return
+    if Path(found.origin).resolve() != Path(wanted.origin).resolve():
+        message = f"The plugin {wanted.origin} has the name of another module ({found.origin})"
+        raise ConfigError(f"{message}. Rename it.")
 
 
 def _is_being_cancelled() -> bool:

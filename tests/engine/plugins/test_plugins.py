@@ -79,6 +79,14 @@ def test_a_plugin_can_be_a_file_and_a_missing_one_stops_the_start(spawn):
     assert "No module named 'absent'" in refusal("worker", "--plugin", "absent")
 
 
+def test_a_plugin_with_the_name_of_another_module_is_refused(tmp_path):
+    (tmp_path / "trace.py").write_text("def register(plugins): ...")
+    assert "name of another module" in refusal("worker", "--plugin", str(tmp_path / "trace.py"))
+    (twin := tmp_path / "sample_plugin.py").write_text("def register(plugins): ...")
+    flags = ("--plugin", sample_plugin.__file__, "--plugin", str(twin))
+    assert f"{twin} has the name of another module" in refusal("worker", *flags)
+
+
 def test_an_alias_keeps_the_operators_processor_and_engine(
     command, connect, models, tmp_path, port
 ):
