@@ -14,7 +14,8 @@ _STANDBY_NICENESS = 10
 
 def _import_at_low_priority() -> None:
     """Imports are most of a standby's start, which must not slow the active worker's streams."""
-    os.nice(_STANDBY_NICENESS)
+    if sys.platform != "win32":
+        os.nice(_STANDBY_NICENESS)
     import filelock  # noqa: F401  Otherwise the take-over would import it.
 
     import stoker_engine.process.worker  # noqa: F401

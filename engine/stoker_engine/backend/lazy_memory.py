@@ -17,6 +17,7 @@ _Allocate = CFUNCTYPE(c_void_p, c_void_p, c_size_t)
 _Free = CFUNCTYPE(None, c_void_p)
 _Clear = CFUNCTYPE(None, c_void_p, c_uint8)
 _MIN_LAZY_BYTES = 4 * 2**20
+_MADV_DONTNEED, _MADV_NOHUGEPAGE = 4, 15
 
 
 class _BufferType(Structure):
@@ -73,10 +74,10 @@ class LazyBuffers:
         end = base + call_ggml("ggml_backend_buffer_get_size", c_size_t, c_void_p(buffer))
         start, stop = base + -base % mmap.PAGESIZE, end - end % mmap.PAGESIZE
         pages = (c_void_p(start), c_size_t(stop - start))
-        if value == 0 and self._libc.madvise(*pages, mmap.MADV_DONTNEED) == 0:
+        if value == 0 and self._libc.madvise(*pages, _MADV_DONTNEED) == 0:
             self._cleared_pages[buffer] = (start, stop - start)
-            if sys.platform == "linux" and not self.allows_huge_pages:
-                self._libc.madvise(*pages, mmap.MADV_NOHUGEPAGE)
+            if not self.allows_huge_pages:
+                self._libc.madvise(*pages, _MADV_NOHUGEPAGE)
             ctypes.memset(base, 0, start - base)
             ctypes.memset(stop, 0, end - stop)
         else:

@@ -2,6 +2,7 @@
 
 import os
 import socket as sockets
+import sys
 from collections.abc import Callable, Collection
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -62,11 +63,11 @@ class ListenerStore:
         socket.use_fd = -1
 
     def keep(self, descriptor: int) -> None:
-        if self._ends:
+        if sys.platform != "win32" and self._ends:
             sockets.send_fds(self._ends[0], [self._file_id()], [descriptor])
 
     def _take(self) -> int | None:
-        if self._ends:
+        if sys.platform != "win32" and self._ends:
             with suppress(BlockingIOError):
                 file_id, [descriptor], *_ = sockets.recv_fds(self._ends[1], 64, 1)
                 if file_id == self._file_id():
