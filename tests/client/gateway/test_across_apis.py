@@ -101,9 +101,10 @@ def test_a_tools_result_that_the_model_cannot_read_fails_no_chat(scripted, route
 
 
 def test_a_required_call_to_a_hosted_tool_becomes_an_answer(scripted):
-    body = {"input": "Hi", "tools": [{"type": "web_search"}], "tool_choice": "required"}
-    response = scripted.fetch("/v1/responses", body | {"max_output_tokens": 1})
-    assert json.loads(response.text)["output"][0]["type"] == "message"
+    body = {"tools": [{"type": "web_search"}], "tool_choice": "required"}
+    response = scripted.fetch("/v1/responses", body | {"input": scripted.prompt("Hello")})
+    (message,) = json.loads(response.text)["output"]
+    assert (message["type"], message["content"][0]["text"]) == ("message", "Hello")
     assert response.getheader(HEADER) == "tools.web_search, tool_choice"
 
 

@@ -233,7 +233,7 @@ def test_no_input_loads_a_model_and_a_zero_keep_alive_unloads_it(sdk):
     assert "base:latest" in [each.model for each in sdk.list().models]
     assert [each.done_reason for each in sdk.chat("base", stream=True)] == ["load"]
     assert "base" in loaded(sdk)
-    assert sdk.generate("base", "Hi", keep_alive="0s", options={"num_predict": 2}).eval_count == 2
+    assert sdk.generate("base", "Hi", keep_alive="0s", options={"num_predict": 1}).eval_count == 1
     eventually(lambda: "base" not in loaded(sdk))
 
 
