@@ -6,6 +6,7 @@ import signal
 import tempfile
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import stoker
 from tests import chaos, tiny_models
@@ -34,6 +35,8 @@ def kill_next(client: stoker.Client, rng: random.Random) -> bool:
 
 def main() -> None:
     with (
+        # A busy worker waits five seconds for its standby, which would make this run take hours.
+        patch("stoker.supervision.standby._MAX_SECONDS_TO_START", 0),
         tempfile.TemporaryDirectory() as folder,
         stoker.spawn(home=folder, config=CONFIG, standby=True) as client,
     ):
@@ -44,6 +47,8 @@ def main() -> None:
         with run.clients() as failed:
             while len(take_overs) < KILLS and time.monotonic() < deadline and not failed.is_set():
                 take_overs.append(kill_next(client, rng))
+                if len(take_overs) % 100 == 0:
+                    print(f"{len(take_overs)} kills, {run.outcomes.total()} requests", flush=True)
     print(
         f"{len(take_overs)} kills, {sum(take_overs)} with a standby ready."
         f" {run.outcomes.total()} requests, all as in a clean run: {dict(run.outcomes)}"
