@@ -151,7 +151,8 @@ class ServiceChaos(ExitStack):
             chunks += [msgspec.json.decode(x, type=stoker.ChatCompletionChunk) for x in lines]
             self.faults["client"] += not chunks[-1].usage
         self._owner.answers.delete(name)
-        assert fold(chunks) == fold(chat(self._owner, **case))
+        answer, expected = fold(chunks), fold(chat(self._owner, **case))
+        assert answer == expected, (case, answer, expected)
         self.outcomes["durable"] += 1
 
     def _read_over_http(self, rng, cut):

@@ -74,8 +74,28 @@ def install():
     EmbeddingContext.encode = slow_encode
 
 
+def crash_after_each_delete():
+    """The worker dies after it has deleted something, and before it has replied."""
+    from stoker_engine.server.durable.answers import DurableAnswers
+    from stoker_engine.store.store import Store
+
+    delete_answer, delete_model = DurableAnswers.delete, Store.delete
+
+    async def delete_answer_and_crash(*arguments):
+        await delete_answer(*arguments)
+        os.abort()
+
+    def delete_model_and_crash(*arguments):
+        delete_model(*arguments)
+        os.abort()
+
+    DurableAnswers.delete, Store.delete = delete_answer_and_crash, delete_model_and_crash
+
+
 if "STOKER_WORKER_SETTINGS" in os.environ:
     if "CRASH_AT_START" in os.environ:
         os.write(2, b"libcuda.so.1: cannot open shared object file\n")
         os._exit(127)
     install()
+    if "CRASH_AFTER_DELETE" in os.environ:
+        crash_after_each_delete()

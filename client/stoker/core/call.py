@@ -14,8 +14,20 @@ import msgspec
 
 from stoker.core.cancellation import join_scope, raise_if_cancelled
 from stoker.core.channels import CallbackThread, Channel
-from stoker_protocol.errors import AbortedError, StokerError, WorkerCrashedError
-from stoker_protocol.messages import CRASHES_TO_FAIL, CRASHES_TO_RUN_ALONE, Request
+from stoker_protocol.errors import (
+    AbortedError,
+    AnswerNotFoundError,
+    ModelNotFoundError,
+    StokerError,
+    WorkerCrashedError,
+)
+from stoker_protocol.messages import (
+    CRASHES_TO_FAIL,
+    CRASHES_TO_RUN_ALONE,
+    DeleteAnswer,
+    DeleteModel,
+    Request,
+)
 from stoker_protocol.results import Progress
 
 T = TypeVar("T")
@@ -27,6 +39,12 @@ OnProgress = Callable[[Progress], object]
 # sends. So kills do count once a call has seen this many without making progress. Using up the
 # memory takes time, so a kill that comes sooner after the call was sent is not one of them.
 _MAX_UNCOUNTED_KILLS, _MIN_SECONDS_TO_EXHAUST_MEMORY = 15, 1.0
+
+# A worker can die between a delete and its reply. The next worker then finds nothing to delete.
+_ERROR_IF_ALREADY_DONE: dict[type[Request] | None, type[StokerError]] = {
+    DeleteAnswer: AnswerNotFoundError,
+    DeleteModel: ModelNotFoundError,
+}
 
 _start_deferred = ContextVar("stoker_start_deferred", default=False)
 """The initial value of `Call.deferred`, which `InterruptWatch.start` sets for a new call."""
@@ -75,6 +93,10 @@ class Call(Generic[T]):
         self.ended = False
         self.pending_uuid: str | None = None
         """The uuid of the request that has been sent and not yet answered."""
+        self.request_type: type[Request] | None = None
+        """The type of the request that was sent last."""
+        self.lost_a_reply = False
+        """Whether a connection was lost with a request unanswered, which may have taken effect."""
         self.deferred = _start_deferred.get()
         """Whether sending is postponed, as it is after a draining worker rejects the request."""
         self.seconds_waiting = 0.0
@@ -137,6 +159,8 @@ class Call(Generic[T]):
         raise NotImplementedError
 
     def on_throw(self, error: StokerError) -> None:
+        if self.lost_a_reply and type(error) is _ERROR_IF_ALREADY_DONE.get(self.request_type):
+            return self.on_return(None)
         self.end(error)
 
     def on_progress(self, progress: Progress) -> None:

@@ -158,7 +158,7 @@ class Connection:
                 self._transport.send(request)
             except StokerError as error:
                 return call.end(error)
-            call.pending_uuid = request.uuid
+            call.pending_uuid, call.request_type = request.uuid, type(request)
             self._pending[request.uuid] = call
 
     def drop_request(self, call: Call[Any]) -> None:
@@ -225,6 +225,7 @@ class Connection:
 
     def on_offline(self, *, drained: bool) -> None:
         for call in list(self._calls):
+            call.lost_a_reply |= call.pending_uuid is not None
             call.on_disconnect(drained=drained)
             call.deferred = False
             self.drop_request(call)

@@ -226,6 +226,20 @@ def test_a_client_can_describe_pull_list_and_delete_a_model(hub, spawn, models, 
     assert (client.models.list(), loaded(client)) == ([], [])
 
 
+def test_a_delete_whose_reply_is_lost_in_a_crash_succeeds(hub, faults, spawn):
+    faults(crash_after_delete=1)
+    client = spawn()
+    client.completions.create(prompt="a", max_tokens=1, durable="report")
+    stored = client.models.pull("acme/tiny")
+    for resource, name in [(client.answers, "report"), (client.models, stored.id)]:
+        worker = client.status().worker_id
+        resource.delete(name)
+        assert resource.list() == []
+        assert client.status().worker_id != worker
+        with pytest.raises(LookupError):
+            resource.delete(name)
+
+
 def test_a_catalogue_is_limited_in_size_and_depth(client, models):
     chain = [{"model_id": f"m{i}", "model": f"m{i + 1}"} for i in range(9_999)]
     chain.append({"model_id": "m9999", "model": models["dense"]})
