@@ -186,9 +186,10 @@ def test_a_request_over_the_workers_frame_limit_fails_without_being_sent(calls, 
     assert_nothing_else_was_sent(calls, worker)
 
 
-def test_a_worker_with_another_protocol_version_is_rejected(calls, worker):
+def test_a_worker_with_another_protocol_version_is_rejected(connection, calls, worker):
     worker.heartbeat.protocol += 1
     call = get_vendor(calls)
+    assert open_calls(connection) == [call]  # Only one ping is answered, so the call comes first.
     worker.next_request()
     with pytest.raises(stoker.WorkerUnavailableError, match="Upgrade the older one"):
         call.wait()

@@ -113,6 +113,7 @@ def test_the_worker_waits_for_every_borrower_and_a_restart_changes_nothing(spawn
 
     # A suspension that someone else has ended does not come back with the next worker.
     with first.suspend("three"):
+        first.status()  # Its request to hold the suspension has now arrived, and cannot renew it.
         assert [each.reason for each in client.resume()] == ["three"]
         first.status()
         kill(client)
